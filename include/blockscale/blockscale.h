@@ -1,0 +1,281 @@
+/* blockscale: block-scaled GEMM and mixture-of-experts layers, for NVIDIA GPUs and the CPU.
+ *
+ * Every struct starts with `size`. Zero the struct, set `size` to its sizeof and fill in what you need: zero is each
+ * field's default, and later releases only append fields. Matrices are row-major, and a stride of 0 means contiguous.
+ *
+ * A call that takes a stream enqueues its work there and returns. It never allocates, synchronises or reads device
+ * memory on the host, so it can be captured in a CUDA graph. On the CPU the stream is ignored and the call blocks.
+ * Plans and weights do not change once made, and may be shared between threads.
+ */
+#ifndef BLOCKSCALE_BLOCKSCALE_H
+#define BLOCKSCALE_BLOCKSCALE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define BLOCKSCALE_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors ---- */
+
+typedef int32_t blockscale_status;
+enum {
+  BLOCKSCALE_OK = 0,
+  BLOCKSCALE_INVALID_ARGUMENT = 1,
+  BLOCKSCALE_UNSUPPORTED = 2,
+  BLOCKSCALE_BAD_FILE = 3,
+  BLOCKSCALE_IO_ERROR = 4,
+  BLOCKSCALE_OUT_OF_MEMORY = 5,
+  BLOCKSCALE_CUDA_ERROR = 6,
+  BLOCKSCALE_INTERNAL_ERROR = 7
+};
+
+/* Why this thread's last failed call failed. Valid until its next failure. */
+BLOCKSCALE_API const char* blockscale_last_error(void);
+
+/* "MAJOR.MINOR.PATCH" */
+BLOCKSCALE_API const char* blockscale_version(void);
+
+/* ---- Devices and types ---- */
+
+typedef int32_t blockscale_device;
+#define BLOCKSCALE_CPU 0
+#define BLOCKSCALE_CUDA(ordinal) (1 + (ordinal))
+
+/* 0 without a driver or a GPU, and in a CPU-only build. */
+BLOCKSCALE_API int32_t blockscale_cuda_device_count(void);
+
+typedef int32_t blockscale_dtype;
+enum { BLOCKSCALE_BF16 = 1, BLOCKSCALE_F16 = 2, BLOCKSCALE_F32 = 3, BLOCKSCALE_I32 = 4, BLOCKSCALE_I64 = 5 };
+
+typedef int32_t blockscale_format;
+enum { BLOCKSCALE_NVFP4 = 1, BLOCKSCALE_MXFP4 = 2, BLOCKSCALE_MXFP8_E4M3 = 3, BLOCKSCALE_MXFP8_E5M2 = 4 };
+
+typedef int32_t blockscale_scale_layout;
+enum { BLOCKSCALE_SCALES_LINEAR = 0, BLOCKSCALE_SCALES_TILED_128X4 = 1 };
+
+/* A block-scaled matrix as checkpoints hold it. Blocks lie along a row. Only blockscale_quantize writes through it. */
+typedef struct blockscale_matrix {
+  size_t size;
+  blockscale_format format;
+  blockscale_scale_layout scale_layout;
+  int64_t rows;
+  int64_t cols; /* a multiple of the format's block: 16 for NVFP4, else 32 */
+  void* codes;  /* FP4: element 2j is the low nibble of byte j */
+  int64_t codes_stride_bytes;
+  void* scales;
+  int64_t scales_stride_bytes;  /* linear layout only */
+  float* global_scale;          /* one value, in the same kind of memory as `codes`; NULL means 1 */
+  int64_t global_scale_divides; /* nonzero for compressed-tensors' and Transformer Engine's sense */
+} blockscale_matrix;
+
+/* The sizes of a contiguous matrix of this format, layout and shape. */
+BLOCKSCALE_API blockscale_status blockscale_matrix_bytes(const blockscale_matrix* matrix, int64_t* codes_bytes,
+                                                         int64_t* scales_bytes);
+
+/* ---- Quantize and dequantize ---- */
+
+/* How scales are chosen. docs/formats.md gives each one's arithmetic. */
+typedef int32_t blockscale_recipe;
+enum {
+  BLOCKSCALE_MX_FLOOR = 1,
+  BLOCKSCALE_MX_RCEIL = 2,
+  BLOCKSCALE_MX_EVEN = 3,
+  BLOCKSCALE_MX_EVEN175 = 4,
+  BLOCKSCALE_MX_CEIL = 5,
+  BLOCKSCALE_NVFP4_MODELOPT = 6,
+  BLOCKSCALE_NVFP4_COMPRESSED_TENSORS = 7,
+  BLOCKSCALE_NVFP4_COMPRESSED_TENSORS_BF16 = 8,
+  BLOCKSCALE_NVFP4_TORCHAO = 9,
+  BLOCKSCALE_NVFP4_TRANSFORMER_ENGINE = 10
+};
+
+typedef struct blockscale_quantize_args {
+  size_t size;
+  blockscale_device device;
+  blockscale_dtype dtype; /* of `input` */
+  const void* input;
+  int64_t input_stride; /* in elements */
+  const blockscale_matrix* output;
+  blockscale_recipe recipe;     /* required; an NVFP4 recipe must agree with output->global_scale_divides */
+  int32_t compute_global_scale; /* NVFP4: nonzero writes *output->global_scale, zero reads it */
+  void* stream;
+} blockscale_quantize_args;
+
+BLOCKSCALE_API blockscale_status blockscale_quantize(const blockscale_quantize_args* args);
+
+typedef struct blockscale_dequantize_args {
+  size_t size;
+  blockscale_device device;
+  blockscale_dtype dtype; /* of `output` */
+  const blockscale_matrix* input;
+  void* output;
+  int64_t output_stride; /* in elements */
+  void* stream;
+} blockscale_dequantize_args;
+
+BLOCKSCALE_API blockscale_status blockscale_dequantize(const blockscale_dequantize_args* args);
+
+/* ---- Routers ---- */
+
+typedef int32_t blockscale_router;
+enum {
+  BLOCKSCALE_SOFTMAX_TOPK = 1,   /* Qwen3-MoE, Mixtral */
+  BLOCKSCALE_TOPK_SOFTMAX = 2,   /* gpt-oss, Granite */
+  BLOCKSCALE_GROUPED_SIGMOID = 3 /* DeepSeek-V3 */
+};
+
+/* Gives each token top_k distinct experts, best first, whatever the logits. A tie goes to the lower id. */
+typedef struct blockscale_route_args {
+  size_t size;
+  blockscale_device device;
+  blockscale_router router;
+  int64_t tokens;
+  int64_t experts;
+  int64_t top_k;
+  const void* logits;    /* [tokens, experts] */
+  int64_t logits_stride; /* in elements */
+  blockscale_dtype logits_dtype;
+  int32_t renormalize;      /* divide the chosen weights by their sum */
+  const float* choice_bias; /* grouped sigmoid: [experts] or NULL; it chooses, but does not weigh */
+  int64_t groups;           /* grouped sigmoid; 0 means 1 */
+  int64_t groups_kept;      /* grouped sigmoid; 0 means all */
+  double scaling;           /* multiplies the weights; 0 means 1 */
+  int32_t* topk_ids;        /* out: [tokens, top_k] */
+  float* topk_weights;      /* out: [tokens, top_k] */
+  void* stream;
+} blockscale_route_args;
+
+BLOCKSCALE_API blockscale_status blockscale_route(const blockscale_route_args* args);
+
+/* ---- Plans and packed weights: plan, pack for that plan, then run at any batch size ---- */
+
+typedef struct blockscale_plan blockscale_plan;
+typedef struct blockscale_weights blockscale_weights;
+
+BLOCKSCALE_API void blockscale_plan_destroy(blockscale_plan* plan);
+BLOCKSCALE_API void blockscale_weights_destroy(blockscale_weights* weights);
+
+/* The memory that this plan's packed weights take. */
+BLOCKSCALE_API blockscale_status blockscale_plan_packed_bytes(const blockscale_plan* plan, int64_t* bytes);
+
+/* Enough workspace for any call of up to `rows` rows or tokens. Its contents never matter. Align it to 256 bytes. */
+BLOCKSCALE_API blockscale_status blockscale_plan_workspace_bytes(const blockscale_plan* plan, int64_t rows,
+                                                                 int64_t* bytes);
+
+/* The kernel that a call of `rows` rows or tokens runs. The name lives as long as the library. */
+BLOCKSCALE_API blockscale_status blockscale_plan_kernel(const blockscale_plan* plan, const blockscale_weights* weights,
+                                                        int64_t rows, const char** name);
+
+/* A weight matrix [out, in] and its bias, both in host memory. */
+typedef struct blockscale_linear {
+  size_t size;
+  const blockscale_matrix* weight;
+  const float* bias; /* [out] or NULL */
+} blockscale_linear;
+
+/* ---- Dense and grouped GEMM: output[rows of g] = input[rows of g] * weight[g]^T + bias[g] ---- */
+
+typedef struct blockscale_gemm_desc {
+  size_t size;
+  blockscale_device device;
+  blockscale_format format;
+  blockscale_dtype dtype; /* of input and output */
+  int32_t has_bias;
+  int64_t n;
+  int64_t k;
+  int64_t groups;     /* 0 for a dense GEMM */
+  const char* kernel; /* NULL, or the name of a kernel to force */
+} blockscale_gemm_desc;
+
+BLOCKSCALE_API blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blockscale_plan** plan);
+
+/* Packs one linear per group (one if dense), and blocks until that is done; the sources may then be freed.
+ * `storage` is blockscale_plan_packed_bytes of idle memory on the plan's device, aligned to 256 bytes, that outlives
+ * the weights; with NULL the weights own their memory. */
+BLOCKSCALE_API blockscale_status blockscale_gemm_pack(const blockscale_plan* plan, const blockscale_linear* linears,
+                                                      int64_t count, void* storage, blockscale_weights** weights);
+
+typedef struct blockscale_gemm_args {
+  size_t size;
+  const blockscale_weights* weights;
+  int64_t m;
+  const void* input;    /* [m, k]; on a GPU, rows start at multiples of 16 bytes */
+  int64_t input_stride; /* in elements */
+  void* output;         /* [m, n] */
+  int64_t output_stride;
+  /* Grouped only: [groups] row counts, on the plan's device. A negative size counts as 0, the groups are cut off at
+   * m, and rows after the last group become zeros. */
+  const int32_t* group_sizes;
+  void* workspace;
+  int64_t workspace_bytes;
+  void* stream;
+} blockscale_gemm_args;
+
+BLOCKSCALE_API blockscale_status blockscale_gemm_run(const blockscale_plan* plan, const blockscale_gemm_args* args);
+
+/* ---- The mixture-of-experts layer ----
+ *
+ * expert(x) = down(g * sigmoid(alpha * g) * (u + up_offset)), g = min(gate(x), limit), u = clamp(up(x), +-limit)
+ * output[t] = sum over j of topk_weights[t, j] * expert[topk_ids[t, j]](input[t]), plus shared(input[t])
+ */
+
+typedef struct blockscale_moe_desc {
+  size_t size;
+  blockscale_device device;
+  blockscale_format format;
+  blockscale_dtype dtype; /* of input and output */
+  int32_t has_bias;
+  int64_t experts;
+  int64_t top_k;
+  int64_t hidden;
+  int64_t intermediate;
+  int64_t shared_intermediate; /* the shared expert's width, a multiple of `intermediate`; 0 for none */
+  double swiglu_alpha;         /* 0 means 1; gpt-oss has 1.702 */
+  double swiglu_limit;         /* 0 means no clamp; gpt-oss has 7 */
+  double swiglu_up_offset;     /* gpt-oss has 1 */
+  const char* kernel;          /* NULL, or the name of a kernel to force */
+} blockscale_moe_desc;
+
+BLOCKSCALE_API blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscale_plan** plan);
+
+/* Interleaved gate and up rows (gpt-oss) are two matrices with doubled strides. */
+typedef struct blockscale_expert {
+  size_t size;
+  const blockscale_linear* gate; /* [intermediate, hidden] */
+  const blockscale_linear* up;   /* [intermediate, hidden] */
+  const blockscale_linear* down; /* [hidden, intermediate] */
+} blockscale_expert;
+
+/* As blockscale_gemm_pack. `experts` holds the routed experts, then the shared one if the plan has one. */
+BLOCKSCALE_API blockscale_status blockscale_moe_pack(const blockscale_plan* plan, const blockscale_expert* experts,
+                                                     int64_t count, void* storage, blockscale_weights** weights);
+
+typedef struct blockscale_moe_args {
+  size_t size;
+  const blockscale_weights* weights;
+  int64_t tokens;
+  const void* input;    /* [tokens, hidden]; on a GPU, input and output rows start at multiples of 16 bytes */
+  int64_t input_stride; /* in elements */
+  void* output;         /* [tokens, hidden] */
+  int64_t output_stride;
+  /* [tokens, top_k]. An id outside [0, experts) adds nothing, whatever its weight; a repeated id counts each time. */
+  const void* topk_ids;
+  const float* topk_weights;
+  void* workspace;
+  int64_t workspace_bytes;
+  void* stream;
+  blockscale_dtype ids_dtype; /* I32 or I64; 0 means I32 */
+  int32_t reserved;           /* 0 */
+} blockscale_moe_args;
+
+BLOCKSCALE_API blockscale_status blockscale_moe_run(const blockscale_plan* plan, const blockscale_moe_args* args);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* BLOCKSCALE_BLOCKSCALE_H */

@@ -1,0 +1,98 @@
+// What a kernel is asked to do. ops/ has checked everything here: sizes are not zero, and strides are explicit.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "formats/layer.h"
+#include "formats/recipe.h"
+#include "kernels/packing.h"
+
+namespace blockscale {
+
+enum class Op : uint8_t { kGemm, kGroupedGemm, kMoe, kRoute, kQuantize, kDequantize };
+
+// Everything that selection and the workspace's size may depend on.
+struct Problem {
+  Op op = Op::kGemm;
+  Format format = Format::kNvfp4;
+  DType dtype = DType::kBf16;  // Of the activations, the logits, or the side that is not quantized.
+  int64_t m = 0;               // Rows, or tokens.
+  int64_t n = 0;               // MoE: the intermediate width.
+  int64_t k = 0;               // MoE: the hidden width.
+  int64_t groups = 1;          // MoE: the routed experts.
+  int64_t top_k = 0;
+  // A wide shared expert is cut into this many of the routed width. They follow the routed ones in the packed
+  // weights, and every token uses each with weight 1.
+  int64_t shared_experts = 0;
+  bool has_bias = false;
+
+  constexpr int64_t all_groups() const { return groups + shared_experts; }
+  constexpr int64_t slots_per_token() const { return top_k + shared_experts; }
+  constexpr GroupShape gemm_shape() const { return {format, dtype, n, k, has_bias, false}; }
+  constexpr GroupShape gate_up_shape() const { return {format, dtype, 2 * n, k, has_bias, true}; }
+  constexpr GroupShape down_shape() const { return {format, dtype, k, n, has_bias, false}; }
+};
+
+// Strides are in elements. The workspace is aligned to 256 bytes, and holds anything.
+struct GemmCall {
+  const void* input = nullptr;
+  int64_t input_stride = 0;
+  void* output = nullptr;
+  int64_t output_stride = 0;
+  const int32_t* group_sizes = nullptr;  // Null if dense. Unchecked: see blockscale_gemm_args.
+  const std::byte* weights = nullptr;
+  std::byte* workspace = nullptr;
+  void* stream = nullptr;
+};
+
+struct MoeCall {
+  const void* input = nullptr;
+  int64_t input_stride = 0;
+  void* output = nullptr;
+  int64_t output_stride = 0;
+  const void* topk_ids = nullptr;  // Unchecked: an id outside [0, groups) adds nothing.
+  DType ids_dtype = DType::kI32;
+  const float* topk_weights = nullptr;
+  Swiglu swiglu;
+  const std::byte* gate_up = nullptr;
+  const std::byte* down = nullptr;
+  std::byte* workspace = nullptr;
+  void* stream = nullptr;
+};
+
+// m tokens, `groups` experts.
+struct RouteCall {
+  Router router;
+  const void* logits = nullptr;
+  int64_t logits_stride = 0;
+  const float* choice_bias = nullptr;
+  int32_t* topk_ids = nullptr;
+  float* topk_weights = nullptr;
+  void* stream = nullptr;
+};
+
+// An [m, k] matrix.
+struct QuantizeCall {
+  const void* input = nullptr;
+  int64_t input_stride = 0;
+  uint8_t* codes = nullptr;
+  int64_t codes_stride_bytes = 0;
+  uint8_t* scales = nullptr;
+  int64_t scales_stride_bytes = 0;
+  ScaleLayout scale_layout = ScaleLayout::kLinear;
+  Recipe recipe = Recipe::kMxFloor;
+  float* global_scale = nullptr;  // NVFP4, in the recipe's own sense. Null means 1.
+  bool compute_global_scale = false;
+  void* stream = nullptr;
+};
+
+struct DequantizeCall {
+  ScaledMatrix input;
+  const float* global_scale = nullptr;  // If given, it replaces input.global_scale.value; it lies beside the codes.
+  void* output = nullptr;
+  int64_t output_stride = 0;
+  void* stream = nullptr;
+};
+
+}  // namespace blockscale

@@ -1,0 +1,36 @@
+// Dense and grouped GEMM on packed weights. blockscale.h documents the arguments.
+#pragma once
+
+#include "ops/plan.h"
+
+namespace blockscale {
+
+struct GemmDesc {
+  Format format = Format::kNvfp4;
+  DType dtype = DType::kBf16;
+  int64_t n = 0;
+  int64_t k = 0;
+  int64_t groups = 0;  // 0 for a dense GEMM.
+  bool has_bias = false;
+};
+
+struct GemmArgs {
+  int64_t m = 0;
+  const void* input = nullptr;
+  int64_t input_stride = 0;
+  void* output = nullptr;
+  int64_t output_stride = 0;
+  const int32_t* group_sizes = nullptr;
+  Workspace workspace;
+  void* stream = nullptr;
+};
+
+class GemmPlan : public Plan {
+ public:
+  GemmPlan(const Device& device, const GemmDesc& desc, std::string_view forced_kernel = {});
+
+  PackedWeights pack(std::span<const Linear> linears, void* storage = nullptr) const;
+  void run(const PackedWeights& weights, const GemmArgs& args) const;
+};
+
+}  // namespace blockscale

@@ -1,0 +1,41 @@
+// The fused mixture-of-experts layer. blockscale.h documents the arguments.
+#pragma once
+
+#include "ops/plan.h"
+
+namespace blockscale {
+
+struct MoeDesc {
+  Format format = Format::kNvfp4;
+  DType dtype = DType::kBf16;
+  MoeShape shape;
+  Swiglu swiglu;
+  bool has_bias = false;
+};
+
+struct MoeArgs {
+  int64_t tokens = 0;
+  const void* input = nullptr;
+  int64_t input_stride = 0;
+  void* output = nullptr;
+  int64_t output_stride = 0;
+  const void* topk_ids = nullptr;
+  DType ids_dtype = DType::kI32;
+  const float* topk_weights = nullptr;
+  Workspace workspace;
+  void* stream = nullptr;
+};
+
+class MoePlan : public Plan {
+ public:
+  MoePlan(const Device& device, const MoeDesc& desc, std::string_view forced_kernel = {});
+
+  // The routed experts, then the shared one if there is one.
+  PackedWeights pack(std::span<const Expert> experts, void* storage = nullptr) const;
+  void run(const PackedWeights& weights, const MoeArgs& args) const;
+
+ private:
+  Swiglu swiglu_;
+};
+
+}  // namespace blockscale

@@ -1,0 +1,33 @@
+// Plain float64 operations on weights as checkpoints hold them: what every back end is checked against.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "formats/layer.h"
+#include "formats/matrix.h"
+
+namespace blockscale::reference {
+
+// Matrices are row-major and contiguous.
+using Values = std::vector<double>;
+
+// [rows, cols], with the global scale applied.
+Values dequantize(const ScaledMatrix& matrix);
+
+// [m, k] to [m, n].
+Values linear(const Linear& linear, std::span<const double> input);
+
+// Negative sizes count as 0, the groups are cut off at m, and rows after the last group are zeros.
+Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> group_sizes,
+                      std::span<const double> input);
+
+// `experts` holds the routed experts, then the shared one if the shape has one. An id outside the layer adds nothing.
+Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> experts, std::span<const double> input,
+           std::span<const int64_t> topk_ids, std::span<const double> topk_weights);
+
+// |got - want| / |want| in the L2 norm. Infinite if `got` holds a NaN; 0 if both are all zeros.
+double relative_error(std::span<const double> got, std::span<const double> want);
+
+}  // namespace blockscale::reference
