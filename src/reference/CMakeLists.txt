@@ -1,0 +1,1 @@
+target_sources(blockscale_core PRIVATE layers.cpp routers.cpp)

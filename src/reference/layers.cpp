@@ -1,0 +1,189 @@
+#include "reference/layers.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "base/error.h"
+#include "base/parallel.h"
+
+namespace blockscale::reference {
+namespace {
+
+constexpr int64_t kRowsPerTask = 16;
+
+class RowDecoder {
+ public:
+  explicit RowDecoder(const ScaledMatrix& matrix) : matrix_(matrix) {
+    const Element element = element_of(matrix.format);
+    for (uint32_t code = 0; code < 2 * element.sign_bit(); ++code) elements_[code] = decode(code, element);
+  }
+
+  void operator()(int64_t row, double* values) const {
+    const Format format = matrix_.format;
+    const uint8_t* codes = matrix_.row_codes(row);
+    const int64_t size = block_size(format);
+    for (int64_t block = 0; block < matrix_.blocks_per_row(); ++block) {
+      const double scale = block_scale(matrix_.scale_byte(row, block));
+      for (int64_t col = block * size; col < (block + 1) * size; ++col) {
+        values[col] = elements_[code_at(codes, col, format)] * scale;
+      }
+    }
+    const auto [global, divides] = matrix_.global_scale;
+    for (double& value : std::span(values, matrix_.cols)) value = divides ? value / global : value * global;
+  }
+
+ private:
+  // E8M0's byte 0 is a subnormal float, which a thread that flushes would widen to zero.
+  double block_scale(uint8_t byte) const {
+    return matrix_.format != Format::kNvfp4 && byte == 0 ? 0x1p-127 : decode_scale(byte, matrix_.format);
+  }
+
+  const ScaledMatrix& matrix_;
+  std::array<double, 256> elements_{};
+};
+
+// Calls visit(row, values) for every row, on several threads. Each holds one decoded row at a time.
+template <class Visit>
+void for_each_row(const ScaledMatrix& matrix, Visit visit) {
+  const RowDecoder decode_row(matrix);
+  parallel_for(ceil_div(matrix.rows, kRowsPerTask), [&](int64_t task, int) {
+    Values values(matrix.cols);
+    for (int64_t row = task * kRowsPerTask; row < std::min(matrix.rows, (task + 1) * kRowsPerTask); ++row) {
+      decode_row(row, values.data());
+      visit(row, values);
+    }
+  });
+}
+
+// Rows are whole blocks, so their length divides among the lanes. One running sum would wait on every addition.
+double dot(const Values& a, const double* b) {
+  std::array<double, 8> lanes{};
+  for (size_t i = 0; i < a.size(); i += lanes.size()) {
+    for (size_t lane = 0; lane < lanes.size(); ++lane) lanes[lane] += a[i + lane] * b[i + lane];
+  }
+  double sum = 0;
+  for (const double lane : lanes) sum += lane;
+  return sum;
+}
+
+int64_t row_count(std::span<const double> input, int64_t cols) {
+  if (cols <= 0 || std::ssize(input) % cols != 0) {
+    fail(Status::kInvalidArgument, "the reference's input has {} values, which are not rows of {}", input.size(), cols);
+  }
+  return std::ssize(input) / cols;
+}
+
+double activate(const Swiglu& swiglu, double gate, double up) {
+  const double limit = swiglu.limit;
+  const double g = std::min(gate, limit);
+  return g / (1 + std::exp(-swiglu.alpha * g)) * (std::clamp(up, -limit, limit) + swiglu.up_offset);
+}
+
+struct Use {
+  int64_t token;
+  double weight;
+};
+
+void add_expert(const Expert& expert, const Swiglu& swiglu, std::span<const Use> uses, std::span<const double> input,
+                Values& output) {
+  if (uses.empty()) return;
+  const int64_t width = expert.gate.weight.cols;
+  Values gathered;
+  for (const Use& use : uses) {
+    const auto token = input.subspan(use.token * width, width);
+    gathered.insert(gathered.end(), token.begin(), token.end());
+  }
+  Values hidden = linear(expert.gate, gathered);
+  const Values up = linear(expert.up, gathered);
+  for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = activate(swiglu, hidden[i], up[i]);
+  const Values down = linear(expert.down, hidden);
+  for (int64_t i = 0; i < std::ssize(uses); ++i) {
+    for (int64_t col = 0; col < width; ++col) {
+      output[uses[i].token * width + col] += uses[i].weight * down[i * width + col];
+    }
+  }
+}
+
+}  // namespace
+
+Values dequantize(const ScaledMatrix& matrix) {
+  Values output(matrix.rows * matrix.cols);
+  for_each_row(
+      matrix, [&](int64_t row, const Values& values) { std::ranges::copy(values, output.data() + row * matrix.cols); });
+  return output;
+}
+
+Values linear(const Linear& linear, std::span<const double> input) {
+  const int64_t n = linear.weight.rows;
+  const int64_t k = linear.weight.cols;
+  const int64_t m = row_count(input, k);
+  Values output(m * n);
+  if (m == 0) return output;
+  for_each_row(linear.weight, [&](int64_t row, const Values& weights) {
+    const double bias = linear.bias.empty() ? 0 : linear.bias[row];
+    for (int64_t i = 0; i < m; ++i) output[i * n + row] = dot(weights, &input[i * k]) + bias;
+  });
+  return output;
+}
+
+Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> group_sizes,
+                      std::span<const double> input) {
+  if (linears.empty() || linears.size() != group_sizes.size()) {
+    fail(Status::kInvalidArgument, "the reference got {} weights for {} groups", linears.size(), group_sizes.size());
+  }
+  const int64_t n = linears[0].weight.rows;
+  const int64_t k = linears[0].weight.cols;
+  const int64_t m = row_count(input, k);
+  Values output(m * n);
+  int64_t first = 0;
+  for (size_t group = 0; group < linears.size(); ++group) {
+    const int64_t rows = std::clamp<int64_t>(group_sizes[group], 0, m - first);
+    std::ranges::copy(linear(linears[group], input.subspan(first * k, rows * k)), output.data() + first * n);
+    first += rows;
+  }
+  return output;
+}
+
+Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> experts, std::span<const double> input,
+           std::span<const int64_t> topk_ids, std::span<const double> topk_weights) {
+  const int64_t tokens = row_count(input, shape.hidden);
+  const bool has_shared = shape.shared_intermediate > 0;
+  if (std::ssize(experts) != shape.experts + (has_shared ? 1 : 0)) {
+    fail(Status::kInvalidArgument, "the reference got {} experts for a layer of {} routed and {:d} shared",
+         experts.size(), shape.experts, has_shared);
+  }
+  if (std::ssize(topk_ids) != tokens * shape.top_k || topk_weights.size() != topk_ids.size()) {
+    fail(Status::kInvalidArgument, "the reference got {} ids and {} weights for {} tokens with top-k {}",
+         topk_ids.size(), topk_weights.size(), tokens, shape.top_k);
+  }
+  std::vector<std::vector<Use>> uses(experts.size());
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t slot = token * shape.top_k; slot < (token + 1) * shape.top_k; ++slot) {
+      const int64_t id = topk_ids[slot];
+      if (id >= 0 && id < shape.experts) uses[id].push_back({token, topk_weights[slot]});
+    }
+    if (has_shared) uses.back().push_back({token, 1});
+  }
+  Values output(input.size());
+  for (size_t id = 0; id < experts.size(); ++id) add_expert(experts[id], swiglu, uses[id], input, output);
+  return output;
+}
+
+double relative_error(std::span<const double> got, std::span<const double> want) {
+  if (got.size() != want.size()) {
+    fail(Status::kInvalidArgument, "cannot compare {} values with {}", got.size(), want.size());
+  }
+  double difference = 0;
+  double norm = 0;
+  for (size_t i = 0; i < got.size(); ++i) {
+    difference += (got[i] - want[i]) * (got[i] - want[i]);
+    norm += want[i] * want[i];
+  }
+  if (difference == 0) return 0;
+  const double error = std::sqrt(difference / norm);
+  return std::isnan(error) ? std::numeric_limits<double>::infinity() : error;
+}
+
+}  // namespace blockscale::reference
