@@ -1,0 +1,1 @@
+target_sources(blockscale_core PRIVATE impostors.cpp json.cpp)

@@ -1,0 +1,76 @@
+#include "base/mapped_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+
+namespace blockscale {
+namespace {
+
+// Advice is only advice: a refusal changes no result.
+void advise(std::span<const uint8_t> part, int advice) {
+  if (part.empty()) return;
+  const size_t into_page = reinterpret_cast<uintptr_t>(part.data()) % static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  madvise(const_cast<uint8_t*>(part.data() - into_page), part.size() + into_page, advice);
+}
+
+std::span<const uint8_t> map(int descriptor, const std::filesystem::path& path) {
+  struct stat status{};
+  if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
+    fail(Status::kIo, "{}: is {}, not a regular file", path.string(),
+         S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
+  }
+  const auto size = static_cast<size_t>(status.st_size);
+  if (size == 0) return {};
+  const void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  if (data == MAP_FAILED) {
+    const std::string reason = std::generic_category().message(errno);
+    fail(Status::kIo, "{}: cannot map its {} bytes: {}", path.string(), size, reason);
+  }
+  return {static_cast<const uint8_t*>(data), size};
+}
+
+}  // namespace
+
+MappedFile::MappedFile(std::filesystem::path path) : path_(std::move(path)) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int descriptor = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) {
+    const std::string reason = std::generic_category().message(errno);
+    std::error_code not_a_link;
+    const std::filesystem::path target = std::filesystem::read_symlink(path_, not_a_link);
+    fail(Status::kIo, "{}: {}{}", path_.string(), reason, not_a_link ? "" : " (it links to " + target.string() + ")");
+  }
+  try {
+    bytes_ = map(descriptor, path_);
+  } catch (...) {
+    close(descriptor);
+    throw;
+  }
+  close(descriptor);
+  advise(bytes_, MADV_RANDOM);
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty()) munmap(const_cast<uint8_t*>(bytes_.data()), bytes_.size());
+}
+
+void MappedFile::prefetch(std::span<const uint8_t> part) {
+  // Linux cuts each request down to the device's read-ahead size, which is rarely smaller than this.
+  constexpr size_t kStepBytes = size_t{128} << 10;
+  for (size_t done = 0; done < part.size(); done += kStepBytes) {
+    advise(part.subspan(done, std::min(kStepBytes, part.size() - done)), MADV_WILLNEED);
+  }
+}
+
+void MappedFile::release(std::span<const uint8_t> part) { advise(part, MADV_DONTNEED); }
+
+}  // namespace blockscale

@@ -1,0 +1,54 @@
+#include "checkpoint/impostors.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <string>
+
+#include "base/error.h"
+
+namespace blockscale {
+namespace {
+
+struct Impostor {
+  std::string_view start;  // In lower case.
+  std::string_view what;
+  std::string_view remedy;
+};
+
+constexpr std::string_view kDownloadAgain = "the download failed, so fetch the file again";
+constexpr std::string_view kSaveAsUtf8 = "save it as UTF-8";
+
+constexpr std::array kImpostors{
+    Impostor{"version https://git-lfs", "a Git LFS pointer", "run 'git lfs pull'"},
+    Impostor{"/annex/objects/", "a git-annex pointer", "run 'git annex get'"},
+    Impostor{"<!doctype", "an HTML page", kDownloadAgain},
+    Impostor{"<html", "an HTML page", kDownloadAgain},
+    Impostor{"<head", "an HTML page", kDownloadAgain},
+    Impostor{"<?xml", "an XML page", kDownloadAgain},
+    Impostor{"{\"error\"", "a server's error message", kDownloadAgain},
+    Impostor{"entry not found", "a server's error message", kDownloadAgain},
+    Impostor{"access to model", "a server's error message", "log in and fetch the file again"},
+    Impostor{"pk\x03\x04", "a zip archive, as torch.save writes", "save the weights as safetensors"},
+    Impostor{"gguf", "a GGUF file", "this version reads only safetensors"},
+    Impostor{"\x1f\x8b\x08", "a gzip archive", "unpack it"},
+    Impostor{"\xff\xfe", "UTF-16 text", kSaveAsUtf8},
+    Impostor{"\xfe\xff", "UTF-16 text", kSaveAsUtf8},
+};
+
+}  // namespace
+
+void refuse_impostor(const MappedFile& file, std::string_view expected) {
+  const std::string path = file.path().string();
+  if (file.bytes().empty()) fail(Status::kBadFile, "{}: is empty, not {}", path, expected);
+  std::string start(as_text(file.bytes()).substr(0, 256));
+  start.erase(0, start.find_first_not_of(" \t\r\n\xEF\xBB\xBF"));
+  std::ranges::transform(start, start.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  for (const Impostor& impostor : kImpostors) {
+    if (start.starts_with(impostor.start)) {
+      fail(Status::kBadFile, "{}: is {}, not {}; {}", path, impostor.what, expected, impostor.remedy);
+    }
+  }
+}
+
+}  // namespace blockscale

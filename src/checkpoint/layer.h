@@ -1,0 +1,35 @@
+// One feed-forward layer of a model, ready to pack.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "formats/layer.h"
+#include "formats/matrix.h"
+
+namespace blockscale {
+
+// A dense gated MLP is the case of one expert, top-k 1 and no router.
+struct Layer {
+  int64_t number = 0;
+  Format format = Format::kNvfp4;
+  MoeShape shape;
+  Swiglu swiglu;
+  bool has_bias = false;  // If so, every matrix of `experts` has one.
+
+  Router router;
+  std::vector<float> router_weight;  // [experts, hidden], or empty if the layer is dense.
+  std::vector<float> router_bias;    // [experts] or empty. It is added to the logits.
+  std::vector<float> choice_bias;    // [experts] or empty. It chooses, but does not weigh.
+
+  // The routed experts, then the shared one if the shape has one. They view the checkpoint's files or `storage`, so
+  // keep the Checkpoint, and move a Layer rather than copy it.
+  std::vector<Expert> experts;
+  std::vector<std::vector<uint8_t>> storage;  // For weights that the file holds in another order.
+
+  // The layer's tensors that have no part in the result, such as the scales for quantizing activations.
+  std::vector<std::string> ignored;
+};
+
+}  // namespace blockscale

@@ -1,0 +1,56 @@
+// One safetensors file: an 8-byte length, a JSON header of that length, then the tensors' bytes.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "base/atomic_file.h"
+#include "checkpoint/json.h"
+#include "checkpoint/tensor.h"
+
+namespace blockscale {
+
+// Reads and checks the header, and nothing else.
+class SafetensorsFile {
+ public:
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return file_->path(); }
+  const Json& metadata() const { return metadata_; }
+  std::span<const Tensor> tensors() const { return tensors_; }  // Sorted by name.
+  const Tensor* find(std::string_view name) const;
+  const Tensor& at(std::string_view name) const;
+
+ private:
+  std::unique_ptr<MappedFile> file_;
+  Json metadata_;
+  std::vector<Tensor> tensors_;
+};
+
+// Names and shapes come first, so that the data can be streamed. The file appears at commit().
+class SafetensorsWriter {
+ public:
+  SafetensorsWriter(const std::filesystem::path& path, std::span<const TensorSpec> tensors, const Json& metadata = {});
+
+  // Adds to the end of tensors[index]. Tensors may be filled in any order.
+  void append(size_t index, const void* data, int64_t bytes);
+  void commit();
+
+ private:
+  struct Unwritten {
+    int64_t begin = 0;
+    int64_t end = 0;
+  };
+
+  AtomicFile file_;
+  std::vector<Unwritten> unwritten_;
+};
+
+// Fails if the type is unknown, or the shape is not a whole number of bytes that fits in 64 bits.
+int64_t size_bytes(const TensorSpec& tensor);
+
+}  // namespace blockscale

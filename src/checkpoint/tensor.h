@@ -1,0 +1,50 @@
+// A named array in a mapped file.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+#include "base/mapped_file.h"
+#include "formats/dtype.h"
+
+namespace blockscale {
+
+using Shape = std::vector<int64_t>;
+
+struct TensorSpec {
+  std::string name;
+  std::string dtype;  // As safetensors spells it: "BF16", "F8_E4M3". One that we do not know is kept, and never read.
+  Shape shape;
+};
+
+struct Tensor : TensorSpec {
+  std::span<const uint8_t> bytes;  // Not aligned.
+  const MappedFile* file = nullptr;
+
+  // Empty unless it is BF16, F16, F32, I32 or I64.
+  std::optional<DType> plain_dtype() const;
+  // Every value. Fails unless it is BF16, F16 or F32.
+  std::vector<float> floats() const;
+  // "BF16 [2, 3]"
+  std::string describe() const;
+};
+
+std::string_view dtype_name(DType dtype);
+// 0 for a type that we do not know.
+int dtype_bits(std::string_view dtype);
+// "[2, 3]"
+std::string to_string(const Shape& shape);
+
+// Fails with "FILE: 'NAME' " and then the rest of the sentence.
+template <class... Args>
+[[noreturn]] void fail_tensor(const Tensor& tensor, fmt::format_string<Args...> rest, Args&&... args) {
+  fail(Status::kBadFile, "{}: '{}' {}", tensor.file->path().string(), tensor.name,
+       fmt::format(rest, std::forward<Args>(args)...));
+}
+
+}  // namespace blockscale
