@@ -1,0 +1,73 @@
+// Dense and grouped GEMM, a batch of rows at a time: stage them as floats, multiply, round into the output.
+#include <cstring>
+
+#include "kernels/cpu/driver.h"
+
+namespace blockscale::cpu {
+namespace {
+
+constexpr int64_t kBatchBytes = 16 << 20;  // Of staged rows: they should still be in cache when they are multiplied.
+
+struct GemmWorkspace {
+  int64_t batch_rows;
+  Run* runs;
+  Staged input;
+  int64_t bytes;
+};
+
+GemmWorkspace carve(const Problem& problem, std::byte* workspace) {
+  const int64_t run_bytes = kMaxRunRows * Staged::row_floats(problem.k) * int64_t{sizeof(float)};
+  const int64_t rows = std::min(problem.m, ceil_div(kBatchBytes, run_bytes) * kMaxRunRows);
+  Carver carver(workspace);
+  return {rows, carver.take<Run>(max_runs(rows, problem.groups)), carver.take_staged(rows, problem.k), carver.bytes()};
+}
+
+void multiply_batch(MultiplySlab multiply, const Problem& problem, const GemmCall& call, int64_t first_row,
+                    std::span<const Run> runs, const Staged& staged) {
+  const auto* input = static_cast<const std::byte*>(call.input);
+  input += first_row * call.input_stride * dtype_bytes(problem.dtype);
+  stage({input, problem.dtype, call.input_stride}, runs, staged);
+
+  const GroupLayout layout{problem.gemm_shape()};
+  multiply_runs(multiply, layout, call.weights, runs, staged, [&](const Run& run, int64_t slab, const float* results) {
+    for (int64_t row = 0; row < run.rows; ++row) {
+      store_floats(results + row * kSlabRows, layout.slab_width(slab), call.output, problem.dtype,
+                   (first_row + run.first_row + row) * call.output_stride + slab * kSlabRows);
+    }
+  });
+}
+
+}  // namespace
+
+int64_t gemm_workspace_bytes(const Problem& problem) { return carve(problem, nullptr).bytes; }
+
+void run_gemm(MultiplySlab multiply, const Problem& problem, const GemmCall& call) {
+  const GemmWorkspace workspace = carve(problem, call.workspace);
+  Run* runs_end = workspace.runs;
+  int64_t batch_start = 0;
+  int64_t row = 0;
+  const auto flush = [&] {
+    multiply_batch(multiply, problem, call, batch_start, {workspace.runs, runs_end}, workspace.input);
+    runs_end = workspace.runs;
+    batch_start = row;
+  };
+  for (int64_t group = 0; group < problem.groups; ++group) {
+    const int64_t size = call.group_sizes == nullptr ? problem.m : call.group_sizes[group];
+    const int64_t group_end = std::min(problem.m, row + size);
+    while (row < group_end) {
+      const int64_t end = std::min(group_end, batch_start + workspace.batch_rows);
+      runs_end = append_runs(runs_end, group, row - batch_start, end - row);
+      row = end;
+      if (row == batch_start + workspace.batch_rows) flush();
+    }
+  }
+  if (row > batch_start) flush();
+
+  const int64_t element_bytes = dtype_bytes(problem.dtype);
+  for (; row < problem.m; ++row) {
+    std::memset(static_cast<std::byte*>(call.output) + row * call.output_stride * element_bytes, 0,
+                problem.n * element_bytes);
+  }
+}
+
+}  // namespace blockscale::cpu

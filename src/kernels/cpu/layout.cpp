@@ -1,0 +1,67 @@
+#include "kernels/cpu/layout.h"
+
+#include <cstring>
+
+#include "base/parallel.h"
+
+namespace blockscale::cpu {
+namespace {
+
+int64_t group_bytes(const GroupShape& shape) { return GroupLayout{shape}.bytes(); }
+
+// The unit's size is a constant, so that each copy is one move.
+template <int64_t kUnitBytes>
+void pack_slab(const GroupLayout& layout, const GroupSource& source, int64_t slab, std::byte* group) {
+  const Format format = layout.shape.format;
+  const int64_t width = layout.slab_width(slab);
+  const int64_t units = block_units(format);
+  std::array<const uint8_t*, kSlabRows> codes{};
+  std::array<const uint8_t*, kSlabRows> scales{};
+  for (int64_t row = 0; row < width; ++row) {
+    codes[row] = source.codes(slab * kSlabRows + row);
+    scales[row] = source.scales(slab * kSlabRows + row);
+  }
+  for (int64_t block = 0, blocks = layout.blocks(); block < blocks; ++block) {
+    std::byte* const start = group + layout.block_offset(slab, block);
+    for (int64_t row = 0; row < width; ++row) {
+      start[row] = std::byte{scales[row][block]};
+      const uint8_t* const from = codes[row] + block * units * kUnitBytes;
+      for (int64_t unit = 0; unit < units; ++unit) {
+        std::memcpy(start + unit_offset(format, width, unit, row), from + unit * kUnitBytes, kUnitBytes);
+      }
+    }
+  }
+}
+
+void pack(const GroupShape& shape, const GroupSource& source, std::byte* group) {
+  const GroupLayout layout{shape};
+  const auto pack_one = is_fp4(shape.format) ? pack_slab<unit_bytes(Format::kMxfp4)> : pack_slab<1>;
+  parallel_for(layout.slabs(), [&](int64_t slab, int) { pack_one(layout, source, slab, group); });
+
+  const int64_t slabs_end = shape.rows * layout.row_bytes();
+  std::memset(group + slabs_end, 0, layout.bytes() - slabs_end);
+  const Multipliers multipliers{source.global_scale(0).multiplier(), source.global_scale(1).multiplier()};
+  std::memcpy(group + layout.multipliers_offset(), &multipliers, sizeof(multipliers));
+  if (!shape.has_bias) return;
+  auto* const bias = reinterpret_cast<float*>(group + layout.bias_offset());
+  for (int64_t row = 0; row < shape.rows; ++row) bias[row] = source.bias(row);
+}
+
+double unpack(const GroupShape& shape, const std::byte* group, int64_t row, int64_t col) {
+  const GroupLayout layout{shape};
+  const Format format = shape.format;
+  const int64_t slab = row / kSlabRows;
+  const int64_t lane = row % kSlabRows;
+  const int64_t unit = col % block_size(format) / unit_codes(format);
+  const auto* block = reinterpret_cast<const uint8_t*>(group + layout.block_offset(slab, col / block_size(format)));
+  const uint8_t* codes = block + unit_offset(format, layout.slab_width(slab), unit, lane);
+  const double element = decode(code_at(codes, col % unit_codes(format), format), element_of(format));
+  return element * decode_scale(block[lane], format);
+}
+
+}  // namespace
+
+constinit const Packing kSlabPacking{
+    .name = "cpu_slabs", .group_bytes = group_bytes, .holds_exactly = nullptr, .pack = pack, .unpack = unpack};
+
+}  // namespace blockscale::cpu

@@ -1,0 +1,151 @@
+// The MoE layer, a batch of tokens at a time: sort the slots by expert, gather, gate/up with SwiGLU, down, weighted
+// sum. A slot is one token's use of one expert. Everything between the input and the output is FP32.
+#include <cstring>
+
+#include "kernels/cpu/driver.h"
+#include "kernels/cpu/swiglu.h"
+
+namespace blockscale::cpu {
+namespace {
+
+// Of staged rows. Every batch reads the experts again, so it should give each of them dozens of tokens.
+constexpr int64_t kBatchBytes = 256 << 20;
+constexpr int32_t kNoRow = -1;
+
+struct MoeWorkspace {
+  int64_t batch_tokens;
+  int32_t* next_row_of_expert;
+  int32_t* row_of_slot;
+  int32_t* token_of_row;
+  int32_t* run_of_row;
+  Run* runs;
+  Staged hidden;  // The experts' inputs, and later their outputs.
+  Staged intermediate;
+  int64_t bytes;
+};
+
+MoeWorkspace carve(const Problem& problem, std::byte* workspace) {
+  const int64_t slot_bytes = (Staged::row_floats(problem.k) + Staged::row_floats(problem.n)) * int64_t{sizeof(float)};
+  const int64_t tokens = std::min(problem.m, ceil_div(kBatchBytes, slot_bytes * problem.slots_per_token()));
+  const int64_t slots = tokens * problem.slots_per_token();
+  Carver carver(workspace);
+  return {.batch_tokens = tokens,
+          .next_row_of_expert = carver.take<int32_t>(problem.all_groups()),
+          .row_of_slot = carver.take<int32_t>(slots),
+          .token_of_row = carver.take<int32_t>(slots),
+          .run_of_row = carver.take<int32_t>(slots),
+          .runs = carver.take<Run>(max_runs(slots, problem.all_groups())),
+          .hidden = carver.take_staged(slots, problem.k),
+          .intermediate = carver.take_staged(slots, problem.n),
+          .bytes = carver.bytes()};
+}
+
+class Batch {
+ public:
+  Batch(const Problem& problem, const MoeCall& call, const MoeWorkspace& workspace, int64_t first_token, int64_t tokens)
+      : problem_(problem), call_(call), workspace_(workspace), first_token_(first_token), tokens_(tokens) {}
+
+  void run(MultiplySlab multiply) const {
+    const std::span<const Run> runs = sort_by_expert();
+    stage({call_.input, problem_.dtype, call_.input_stride, workspace_.token_of_row}, runs, workspace_.hidden);
+    gate_up(multiply, runs);
+    down(multiply, runs);
+    combine();
+  }
+
+ private:
+  // Calls visit(slot, token, expert) for each slot that names an expert of the layer.
+  template <class Visit>
+  void for_each_slot(const Visit& visit) const {
+    int64_t slot = 0;
+    for (int64_t token = first_token_; token < first_token_ + tokens_; ++token) {
+      for (int64_t choice = 0; choice < problem_.top_k; ++choice, ++slot) {
+        const int64_t id = load_integer(call_.topk_ids, call_.ids_dtype, token * problem_.top_k + choice);
+        if (id >= 0 && id < problem_.groups) visit(slot, token, id);
+      }
+      for (int64_t shared = problem_.groups; shared < problem_.all_groups(); ++shared) visit(slot++, token, shared);
+    }
+  }
+
+  std::span<const Run> sort_by_expert() const {
+    int32_t* const next_row = workspace_.next_row_of_expert;
+    std::fill_n(next_row, problem_.all_groups(), 0);
+    for_each_slot([&](int64_t, int64_t, int64_t expert) { ++next_row[expert]; });
+
+    Run* runs_end = workspace_.runs;
+    int32_t first_row = 0;
+    for (int64_t expert = 0; expert < problem_.all_groups(); ++expert) {
+      const int32_t rows = next_row[expert];
+      runs_end = append_runs(runs_end, expert, first_row, rows);
+      next_row[expert] = first_row;
+      first_row += rows;
+    }
+    for (const Run* run = workspace_.runs; run != runs_end; ++run) {
+      std::fill_n(workspace_.run_of_row + run->first_row, run->rows, static_cast<int32_t>(run - workspace_.runs));
+    }
+
+    std::fill_n(workspace_.row_of_slot, tokens_ * problem_.slots_per_token(), kNoRow);
+    for_each_slot([&](int64_t slot, int64_t token, int64_t expert) {
+      const int32_t row = next_row[expert]++;
+      workspace_.row_of_slot[slot] = row;
+      workspace_.token_of_row[row] = static_cast<int32_t>(token);
+    });
+    return {workspace_.runs, runs_end};
+  }
+
+  void gate_up(MultiplySlab multiply, std::span<const Run> runs) const {
+    const GroupLayout layout{problem_.gate_up_shape()};
+    const auto activate = [&](const Run& run, int64_t slab, const float* results) {
+      const int64_t col = slab * kSlabRows / 2;
+      for (int64_t row = 0; row < run.rows; ++row) {
+        apply_swiglu(call_.swiglu, results + row * kSlabRows, layout.slab_width(slab) / 2,
+                     workspace_.intermediate.at(run, col / kChunk, row) + col % kChunk);
+      }
+    };
+    multiply_runs(multiply, layout, call_.gate_up, runs, workspace_.hidden, activate);
+  }
+
+  void down(MultiplySlab multiply, std::span<const Run> runs) const {
+    const auto keep = [&](const Run& run, int64_t slab, const float* results) {
+      std::memcpy(workspace_.hidden.at(run, slab), results, run.rows * kSlabRows * sizeof(float));
+    };
+    multiply_runs(multiply, GroupLayout{problem_.down_shape()}, call_.down, runs, workspace_.intermediate, keep);
+  }
+
+  void combine() const {
+    const Staged& outputs = workspace_.hidden;
+    for_each_part(tokens_, outputs.chunks(), outputs.chunks(), [&](int64_t index, int64_t chunk) {
+      const int64_t token = first_token_ + index;
+      std::array<float, kChunk> sums{};
+      for (int64_t choice = 0; choice < problem_.slots_per_token(); ++choice) {
+        const int32_t row = workspace_.row_of_slot[index * problem_.slots_per_token() + choice];
+        if (row == kNoRow) continue;
+        const float weight = choice < problem_.top_k ? call_.topk_weights[token * problem_.top_k + choice] : 1.0F;
+        const Run& run = workspace_.runs[workspace_.run_of_row[row]];
+        const float* const values = outputs.at(run, chunk, row - run.first_row);
+        for (int64_t col = 0; col < kChunk; ++col) sums[col] += weight * values[col];
+      }
+      store_floats(sums.data(), outputs.chunk_cols(chunk), call_.output, problem_.dtype,
+                   token * call_.output_stride + chunk * kChunk);
+    });
+  }
+
+  const Problem& problem_;
+  const MoeCall& call_;
+  const MoeWorkspace& workspace_;
+  int64_t first_token_;
+  int64_t tokens_;
+};
+
+}  // namespace
+
+int64_t moe_workspace_bytes(const Problem& problem) { return carve(problem, nullptr).bytes; }
+
+void run_moe(MultiplySlab multiply, const Problem& problem, const MoeCall& call) {
+  const MoeWorkspace workspace = carve(problem, call.workspace);
+  for (int64_t token = 0; token < problem.m; token += workspace.batch_tokens) {
+    Batch(problem, call, workspace, token, std::min(workspace.batch_tokens, problem.m - token)).run(multiply);
+  }
+}
+
+}  // namespace blockscale::cpu
