@@ -1,0 +1,6 @@
+target_sources(blockscale_core PRIVATE buffer.cpp device.cpp)
+if(BLOCKSCALE_HAS_CUDA)
+  target_sources(blockscale_core PRIVATE cuda.cpp)
+else()
+  target_sources(blockscale_core PRIVATE no_cuda.cpp)
+endif()

@@ -9,7 +9,9 @@
 
 namespace blockscale {
 
-// Uninitialised, and aligned to 256 bytes.
+inline constexpr int64_t kBufferAlignment = 256;
+
+// Uninitialised, and aligned to kBufferAlignment.
 class Buffer {
  public:
   Buffer() = default;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -27,5 +28,26 @@ class DeviceScope {
  private:
   int previous_ = -1;
 };
+
+struct Properties {
+  std::string name;
+  int sm = 0;
+  int multiprocessors = 0;
+  int clock_khz = 0;
+  int memory_clock_khz = 0;
+  int memory_bus_bits = 0;
+  int l2_bytes = 0;
+};
+
+Properties properties(int ordinal);
+
+// The GPU whose memory `pointer` is in; nothing for memory that the host can read, pinned and managed included.
+std::optional<int> owner_of(const void* pointer);
+bool is_managed(const void* pointer);
+
+// On the current GPU. buffer.h wraps these.
+void* allocate(int64_t bytes);
+void copy(void* to, const void* from, int64_t bytes);
+void release(int ordinal, void* pointer) noexcept;
 
 }  // namespace blockscale::cuda

@@ -9,6 +9,7 @@
 namespace blockscale {
 
 inline constexpr int kCpuOrdinal = -1;
+inline constexpr int kNominalOrdinal = -2;
 
 struct Device {
   int ordinal = kCpuOrdinal;  // CUDA's.
@@ -21,6 +22,7 @@ struct Device {
   int64_t l2_bytes = 0;          // GPU only.
 
   bool is_cpu() const { return arch == nullptr; }
+  bool is_nominal() const { return ordinal == kNominalOrdinal; }
 };
 
 Device cpu_device();

@@ -21,12 +21,19 @@ enum class Feature : uint8_t {
   kScatter4,
   kDependentLaunch,
   // The CPU's.
-  kAvx2,  // With FMA and F16C.
-  kAvx512,
+  kAvx2,    // With FMA and F16C.
+  kAvx512,  // F, BW, DQ and VL.
   kAvx512Bf16,
   kAvx512Vnni,
   kNeon,
 };
+
+inline constexpr std::array<std::string_view, static_cast<int>(Feature::kNeon) + 1> kFeatureNames{
+    "mma.sync",     "wgmma",        "tcgen05",  "block-scaled mma.sync", "bulk copies", "clusters",
+    "multicast",    "gather4",      "scatter4", "dependent launch",      "AVX2",        "AVX-512",
+    "AVX-512 BF16", "AVX-512 VNNI", "NEON"};
+
+constexpr std::string_view name_of(Feature feature) { return kFeatureNames[static_cast<int>(feature)]; }
 
 enum class Evidence : uint8_t { kRunOnHardware, kRunAsShadowBuild, kCompiledOnly };
 
@@ -67,6 +74,14 @@ inline constexpr std::array kArchs{
 constexpr const Arch* find_arch(int sm) {
   for (const Arch& arch : kArchs) {
     if (arch.sm == sm) return &arch;
+  }
+  return nullptr;
+}
+
+// The row that serves a chip: code runs on the later minor versions of its major. Null if there is none.
+constexpr const Arch* nearest_arch(int sm) {
+  for (int lower = sm; lower >= sm / 10 * 10; --lower) {
+    if (const Arch* arch = find_arch(lower)) return arch;
   }
   return nullptr;
 }

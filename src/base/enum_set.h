@@ -19,6 +19,14 @@ class EnumSet {
   constexpr bool contains_all(EnumSet other) const { return (other.bits_ & ~bits_) == 0; }
   constexpr bool empty() const { return bits_ == 0; }
 
+  // In rising order.
+  template <class Visit>
+  constexpr void for_each(Visit visit) const {
+    for (int value = 0; value < 32; ++value) {
+      if ((bits_ >> value & 1) != 0) visit(static_cast<Enum>(value));
+    }
+  }
+
  private:
   static constexpr uint32_t bit(Enum member) { return uint32_t{1} << static_cast<int>(member); }
   uint32_t bits_ = 0;

@@ -1,18 +1,41 @@
 #include "base/parallel.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <exception>
+#include <utility>
 
 namespace blockscale {
+namespace {
 
-int thread_count() { return omp_get_max_threads(); }
+thread_local int scoped_threads = 0;
+
+// A forked child inherits libgomp's record of its threads but not the threads, and would wait for them for ever.
+std::atomic<bool> pool_lost = false;
+
+void watch_for_fork() {
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { pool_lost = true; });
+}
+
+}  // namespace
+
+int thread_count() { return scoped_threads > 0 ? scoped_threads : omp_get_max_threads(); }
+
+ThreadScope::ThreadScope(int threads) : previous_(std::exchange(scoped_threads, threads)) {}
+ThreadScope::~ThreadScope() { scoped_threads = previous_; }
 
 void parallel_for(int64_t count, const std::function<void(int64_t, int)>& body) {
+  const int threads = thread_count();
+  if (count <= 1 || threads == 1 || pool_lost) {
+    for (int64_t index = 0; index < count; ++index) body(index, 0);
+    return;
+  }
+  watch_for_fork();
   std::atomic<bool> failed = false;
   std::exception_ptr first_error;
-#pragma omp parallel for schedule(dynamic) num_threads(thread_count()) if (count > 1)
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int64_t index = 0; index < count; ++index) {
     if (failed) continue;
     try {

@@ -1,0 +1,1 @@
+target_sources(blockscale_core PRIVATE gemm.cpp group.cpp moe.cpp operand.cpp plan.cpp)

@@ -9,6 +9,8 @@
 
 #include "arch/buffer.h"
 #include "kernels/kernel.h"
+#include "ops/group.h"
+#include "ops/operand.h"
 
 namespace blockscale {
 
@@ -40,10 +42,32 @@ class Plan {
  protected:
   Plan(const Device& device, const Problem& problem, std::string_view forced_kernel);
 
+  // Lays the groups end to end, in the best packing that holds them all exactly.
+  PackedWeights pack_groups(std::span<const Group> groups, void* storage) const;
+
+  Problem problem_at(int64_t m) const;
+  // What rows of activations are aligned to, whichever kernel runs.
+  int64_t alignment_bytes() const { return alignment_bytes_; }
+  // The part of `workspace` that a call of m rows may write.
+  Operand checked_workspace(const Workspace& workspace, int64_t m) const;
+
  private:
+  // The kernels that read one packing.
+  struct Family {
+    const Packing* packing;
+    std::vector<const Kernel*> kernels;
+  };
+
+  void sort_families();
+  const Family& family_of(const PackedWeights& weights) const;
+  const Packing& exact_packing(std::span<const Group> groups) const;
+  int64_t packed_bytes(const Packing& packing) const;
+  void check_storage(const void* storage) const;
+
   Device device_;
   Problem problem_;
-  std::vector<const Kernel*> kernels_;
+  std::vector<Family> families_;  // The fastest first.
+  int64_t alignment_bytes_ = 1;
 };
 
 }  // namespace blockscale

@@ -1,0 +1,34 @@
+// cuda.h for a CPU-only build.
+#include "arch/cuda.h"
+#include "arch/device.h"
+#include "base/error.h"
+
+namespace blockscale::cuda {
+namespace {
+
+[[noreturn]] void refuse() { fail(Status::kUnsupported, "no GPU can be used: {}", why_no_device()); }
+
+}  // namespace
+
+int device_count() { return 0; }
+
+std::string why_no_device() { return "this is a CPU-only build; build with nvcc on PATH and -DBLOCKSCALE_CUDA=ON"; }
+
+void check(int code, std::string_view doing) {
+  if (code != 0) fail(Status::kInternal, "{} failed with code {}", doing, code);
+}
+
+DeviceScope::DeviceScope(int ordinal) {
+  if (ordinal != kCpuOrdinal) refuse();
+}
+
+DeviceScope::~DeviceScope() = default;
+
+Properties properties(int /*ordinal*/) { refuse(); }
+std::optional<int> owner_of(const void* /*pointer*/) { return std::nullopt; }
+bool is_managed(const void* /*pointer*/) { return false; }
+void* allocate(int64_t /*bytes*/) { refuse(); }
+void copy(void* /*to*/, const void* /*from*/, int64_t /*bytes*/) { refuse(); }
+void release(int /*ordinal*/, void* /*pointer*/) noexcept {}
+
+}  // namespace blockscale::cuda

@@ -1,0 +1,191 @@
+#include "kernels/registry.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace blockscale {
+namespace {
+
+// The first check that a kernel fails. Kept apart from its sentence, which only a refusal or `select` pays for.
+enum class Obstacle : uint8_t { kNone, kOtherTarget, kNotBuilt, kFormat, kDType, kFeatures, kSharedMemory, kOwnRule };
+
+std::string_view target_of(const Device& device) { return device.is_cpu() ? "cpu" : device.arch->target; }
+
+bool has_word(std::string_view words, std::string_view word) {
+  while (!words.empty()) {
+    const size_t end = std::min(words.find(' '), words.size());
+    if (words.substr(0, end) == word) return true;
+    words.remove_prefix(std::min(end + 1, words.size()));
+  }
+  return false;
+}
+
+std::span<const Kernel> kernels_of(const KernelFile& file) {
+  return file.kernels != nullptr ? file.kernels() : std::span<const Kernel>{};
+}
+
+Obstacle find_obstacle(const KernelFile& file, const Kernel& kernel, const Problem& problem, const Device& device) {
+  const Needs& needs = kernel.needs;
+  if (!has_word(file.targets, target_of(device))) return Obstacle::kOtherTarget;
+  if (!has_word(file.built_targets, target_of(device))) return Obstacle::kNotBuilt;
+  if (!needs.formats.empty() && !needs.formats.contains(problem.format)) return Obstacle::kFormat;
+  if (!needs.dtypes.contains(problem.dtype)) return Obstacle::kDType;
+  if (!device.features.contains_all(needs.features)) return Obstacle::kFeatures;
+  if (!device.is_cpu() && needs.smem_bytes > device.arch->smem_per_block) return Obstacle::kSharedMemory;
+  if (kernel.refuse != nullptr && kernel.refuse(problem, device) != nullptr) return Obstacle::kOwnRule;
+  return Obstacle::kNone;
+}
+
+template <class Enum>
+std::string names_of(EnumSet<Enum> members, std::string_view separator, EnumSet<Enum> except = {}) {
+  std::string names;
+  members.for_each([&](Enum member) {
+    if (!except.contains(member)) names += fmt::format("{}{}", names.empty() ? "" : separator, name_of(member));
+  });
+  return names;
+}
+
+std::string not_built(const KernelFile& file, const Device& device) {
+  const std::string_view built = file.built_targets.empty() ? "no target" : file.built_targets;
+  return fmt::format(
+      "not in this build: {} needs target {}, and {} was built for {}; build with nvcc and "
+      "-DBLOCKSCALE_TARGETS={}",
+      device.name, target_of(device), file.path, built, target_of(device));
+}
+
+std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& kernel, const Problem& problem,
+                    const Device& device) {
+  const Needs& needs = kernel.needs;
+  switch (obstacle) {
+    case Obstacle::kNone: break;
+    case Obstacle::kOtherTarget:
+      return fmt::format("written for target {}; {} needs {}", file.targets, device.name, target_of(device));
+    case Obstacle::kNotBuilt: return not_built(file, device);
+    case Obstacle::kFormat:
+      return fmt::format("takes {}, not {}", names_of(needs.formats, " or "), name_of(problem.format));
+    case Obstacle::kDType:
+      return fmt::format("takes {}, not {}", names_of(needs.dtypes, " or "), name_of(problem.dtype));
+    case Obstacle::kFeatures:
+      return fmt::format("needs {}, which {} lacks", names_of(needs.features, " and ", device.features), device.name);
+    case Obstacle::kSharedMemory:
+      return fmt::format("needs {} bytes of shared memory; sm_{} has {}", needs.smem_bytes, device.arch->sm,
+                         device.arch->smem_per_block);
+    case Obstacle::kOwnRule: return kernel.refuse(problem, device);
+  }
+  return {};
+}
+
+std::string describe(const Problem& problem, const Device& device) {
+  const std::string format = problem.op == Op::kRoute ? "" : fmt::format("{} and ", name_of(problem.format));
+  return fmt::format("{} with {}{} on {}", name_of(problem.op), format, name_of(problem.dtype), device.name);
+}
+
+[[noreturn]] void refuse_forced(const Problem& problem, const Device& device, std::string_view forced,
+                                std::span<const KernelFile> files) {
+  std::string others;
+  for (const Verdict& verdict : select(problem, device, files).verdicts) {
+    if (verdict.name == forced) {
+      fail(Status::kUnsupported, "kernel '{}' cannot run {}: {}", forced, describe(problem, device), verdict.reason);
+    }
+    if (verdict.supported()) others += fmt::format("{}{}", others.empty() ? "" : ", ", verdict.name);
+  }
+  fail(Status::kInvalidArgument, "this build has no {} kernel named '{}'; those that can run here are: {}",
+       name_of(problem.op), forced, others.empty() ? "none" : others);
+}
+
+// Gives each distinct reason once, and leaves out the kernels written for other devices.
+[[noreturn]] void refuse_all(const Problem& problem, const Device& device, std::span<const KernelFile> files) {
+  std::vector<std::string> seen;
+  std::string reasons;
+  for (const KernelFile& file : files) {
+    if (!has_word(file.targets, target_of(device))) continue;
+    for (const Verdict& verdict : select(problem, device, {&file, 1}).verdicts) {
+      if (std::ranges::find(seen, verdict.reason) != seen.end()) continue;
+      seen.push_back(verdict.reason);
+      reasons += fmt::format("\n  {}: {}", verdict.name, verdict.reason);
+    }
+  }
+  fail(Status::kUnsupported, "no kernel runs {}{}", describe(problem, device), reasons);
+}
+
+}  // namespace
+
+std::string_view name_of(Op op) {
+  switch (op) {
+    case Op::kGemm: return "gemm";
+    case Op::kGroupedGemm: return "grouped_gemm";
+    case Op::kMoe: return "moe";
+    case Op::kRoute: return "route";
+    case Op::kQuantize: return "quantize";
+    case Op::kDequantize: return "dequantize";
+  }
+  return "unknown";
+}
+
+bool serves(const Kernel& kernel, Op op) {
+  switch (op) {
+    case Op::kGemm:
+    case Op::kGroupedGemm: return kernel.gemm != nullptr;
+    case Op::kMoe: return kernel.moe != nullptr;
+    case Op::kRoute: return kernel.route != nullptr;
+    case Op::kQuantize: return kernel.quantize != nullptr;
+    case Op::kDequantize: return kernel.dequantize != nullptr;
+  }
+  return false;
+}
+
+double estimate_us(const Kernel& kernel, const Problem& problem, const Device& device) {
+  return kernel.estimate_us != nullptr ? kernel.estimate_us(problem, device) : 0;
+}
+
+Selection select(const Problem& problem, const Device& device, std::span<const KernelFile> files) {
+  Selection selection;
+  std::vector<const Kernel*> supported;
+  for (const KernelFile& file : files) {
+    if (file.kernels == nullptr && has_word(file.targets, target_of(device))) {
+      selection.verdicts.push_back({.name = file.path, .reason = not_built(file, device)});
+    }
+    for (const Kernel& kernel : kernels_of(file)) {
+      if (!serves(kernel, problem.op)) continue;
+      const Obstacle obstacle = find_obstacle(file, kernel, problem, device);
+      Verdict verdict{kernel.name, &kernel, explain(obstacle, file, kernel, problem, device)};
+      if (obstacle == Obstacle::kNone) {
+        verdict.estimate_us = estimate_us(kernel, problem, device);
+        supported.push_back(&kernel);
+      }
+      selection.verdicts.push_back(std::move(verdict));
+    }
+  }
+  if (!supported.empty()) selection.selected = &fastest(supported, problem, device);
+  return selection;
+}
+
+std::vector<const Kernel*> supported_kernels(const Problem& problem, const Device& device, std::string_view forced,
+                                             std::span<const KernelFile> files) {
+  std::vector<const Kernel*> supported;
+  for (const KernelFile& file : files) {
+    for (const Kernel& kernel : kernels_of(file)) {
+      if (!serves(kernel, problem.op) || (!forced.empty() && kernel.name != forced)) continue;
+      if (find_obstacle(file, kernel, problem, device) == Obstacle::kNone) supported.push_back(&kernel);
+    }
+  }
+  if (!supported.empty()) return supported;
+  if (!forced.empty()) refuse_forced(problem, device, forced, files);
+  refuse_all(problem, device, files);
+}
+
+const Kernel& fastest(std::span<const Kernel* const> kernels, const Problem& problem, const Device& device) {
+  const Kernel* best = kernels.front();
+  double best_us = estimate_us(*best, problem, device);
+  for (const Kernel* kernel : kernels.subspan(1)) {
+    const double us = estimate_us(*kernel, problem, device);
+    if (us < best_us) {
+      best = kernel;
+      best_us = us;
+    }
+  }
+  return *best;
+}
+
+}  // namespace blockscale

@@ -1,0 +1,75 @@
+#include "ops/gemm.h"
+
+#include "base/checked.h"
+#include "base/limits.h"
+#include "ops/launch.h"
+
+namespace blockscale {
+namespace {
+
+Problem checked_problem(const GemmDesc& desc) {
+  check_format(desc.format, "format");
+  check_float(desc.dtype, "dtype");
+  check_range(desc.n, 0, kMaxDimension, "n");
+  check_blocked_length(desc.k, desc.format, "k");
+  check_range(desc.groups, 0, kMaxExperts, "groups");
+  const bool grouped = desc.groups > 0;
+  return {.op = grouped ? Op::kGroupedGemm : Op::kGemm,
+          .format = desc.format,
+          .dtype = desc.dtype,
+          .n = desc.n,
+          .k = desc.k,
+          .groups = grouped ? desc.groups : 1,
+          .has_bias = desc.has_bias};
+}
+
+}  // namespace
+
+GemmPlan::GemmPlan(const Device& device, const GemmDesc& desc, std::string_view forced_kernel)
+    : Plan(device, checked_problem(desc), forced_kernel) {}
+
+PackedWeights GemmPlan::pack(std::span<const Linear> linears, void* storage) const {
+  const Problem& gemm = problem();
+  if (std::ssize(linears) != gemm.groups) {
+    fail(Status::kInvalidArgument, "{} linears were given, but the plan needs {}", linears.size(), gemm.groups);
+  }
+  const cuda::DeviceScope scope(device().ordinal);
+  std::vector<Group> groups;
+  for (size_t index = 0; index < linears.size(); ++index) {
+    check_linear(linears[index], {gemm.format, gemm.n, gemm.k, gemm.has_bias}, device(),
+                 fmt::format("linears[{}]", index));
+    if (gemm.n > 0) groups.push_back(Group::plain(gemm.gemm_shape(), linears[index]));
+  }
+  return pack_groups(groups, storage);
+}
+
+void GemmPlan::run(const PackedWeights& weights, const GemmArgs& args) const {
+  const Kernel& kernel = kernel_for(weights, args.m);
+  if (args.m == 0 || problem().n == 0) return;
+
+  const Problem gemm = problem_at(args.m);
+  const bool grouped = gemm.op == Op::kGroupedGemm;
+  if (!grouped && args.group_sizes != nullptr) {
+    fail(Status::kInvalidArgument, "group_sizes was given, but the plan is for a dense GEMM");
+  }
+  const int64_t element_bytes = dtype_bytes(gemm.dtype);
+  const Operand input("input", args.input, element_bytes, gemm.m, gemm.k, args.input_stride, alignment_bytes());
+  const Operand output("output", args.output, element_bytes, gemm.m, gemm.n, args.output_stride);
+  const Operand sizes("group_sizes", args.group_sizes, sizeof(int32_t), 1, grouped ? gemm.groups : 0);
+  const Operand packed("the weights", weights.data, 1, 1, weights.bytes);
+  const Operand workspace = checked_workspace(args.workspace, gemm.m);
+  output.check_apart_from({input, sizes, packed, workspace});
+  workspace.check_apart_from({input, sizes, packed});
+
+  launch(kernel, &Kernel::gemm, gemm, device(),
+         GemmCall{.input = args.input,
+                  .input_stride = input.stride(),
+                  .output = args.output,
+                  .output_stride = output.stride(),
+                  .group_sizes = args.group_sizes,
+                  .weights = weights.data,
+                  .workspace = static_cast<std::byte*>(args.workspace.data),
+                  .stream = args.stream});
+}
+
+}  // namespace blockscale

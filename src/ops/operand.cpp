@@ -1,0 +1,74 @@
+#include "ops/operand.h"
+
+#include <algorithm>
+
+#include "base/checked.h"
+#include "base/limits.h"
+
+namespace blockscale {
+
+Operand::Operand(std::string_view name, const void* data, int64_t element_bytes, int64_t rows, int64_t cols,
+                 int64_t stride, int64_t alignment_bytes)
+    : name_(name),
+      begin_(reinterpret_cast<uintptr_t>(data)),
+      end_(begin_),
+      element_bytes_(element_bytes),
+      row_bytes_(checked_product({cols, element_bytes}, name)),
+      stride_bytes_(row_bytes_) {
+  if (rows == 0 || cols == 0) return;
+  if (data == nullptr) fail(Status::kInvalidArgument, "{} is null", name);
+  if (stride != 0 && stride < cols) {
+    fail(Status::kInvalidArgument, "{} has a stride of {}, less than its rows' length of {}", name, stride, cols);
+  }
+  if (stride != 0 && rows > 1) stride_bytes_ = checked_product({stride, element_bytes}, name);
+  const auto span_bytes = static_cast<uintptr_t>(checked_product({rows, stride_bytes_}, name));
+  if (__builtin_add_overflow(begin_, span_bytes - (stride_bytes_ - row_bytes_), &end_)) {
+    fail(Status::kInvalidArgument, "{} runs past the end of the address space", name);
+  }
+  const int64_t alignment = std::max(alignment_bytes, element_bytes);
+  if (begin_ % alignment != 0) {
+    fail(Status::kInvalidArgument, "{} is at {}, but must be aligned to {} bytes", name, data, alignment);
+  }
+  if (rows > 1 && stride_bytes_ % alignment != 0) {
+    fail(Status::kInvalidArgument, "{} has rows {} bytes apart, but each must be aligned to {} bytes", name,
+         stride_bytes_, alignment);
+  }
+}
+
+bool Operand::overlaps(const Operand& other) const {
+  if (std::max(begin_, other.begin_) >= std::min(end_, other.end_)) return false;
+  if (stride_bytes_ != other.stride_bytes_) return true;
+  const Operand& first = begin_ <= other.begin_ ? *this : other;
+  const Operand& second = begin_ <= other.begin_ ? other : *this;
+  const auto column = static_cast<int64_t>(second.begin_ - first.begin_) % stride_bytes_;
+  return column < first.row_bytes_ || column + second.row_bytes_ > stride_bytes_;
+}
+
+void Operand::check_apart_from(std::initializer_list<Operand> others) const {
+  for (const Operand& other : others) {
+    if (overlaps(other)) fail(Status::kInvalidArgument, "{} overlaps {}; give each its own memory", name_, other.name_);
+  }
+}
+
+void check_format(Format format, std::string_view what) {
+  if (std::ranges::find(kFormats, format) == kFormats.end()) {
+    fail(Status::kInvalidArgument, "{} is {}, which is no block-scaled format", what, static_cast<int>(format));
+  }
+}
+
+void check_float(DType dtype, std::string_view what) {
+  if (!is_float(dtype)) {
+    fail(Status::kInvalidArgument, "{} is {} ({}), but must be bf16, f16 or f32", what, static_cast<int>(dtype),
+         name_of(dtype));
+  }
+}
+
+void check_blocked_length(int64_t length, Format format, std::string_view what) {
+  check_range(length, block_size(format), kMaxDimension, what);
+  if (length % block_size(format) != 0) {
+    fail(Status::kInvalidArgument, "{} is {}, but must be a multiple of {}'s block of {}", what, length,
+         name_of(format), block_size(format));
+  }
+}
+
+}  // namespace blockscale

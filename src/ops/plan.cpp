@@ -1,0 +1,179 @@
+#include "ops/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
+#include "base/checked.h"
+#include "base/limits.h"
+#include "ops/launch.h"
+
+namespace blockscale {
+namespace {
+
+// All that the packed bytes depend on. Plans that differ only in top-k or the activation function share weights.
+auto layout_key(const Problem& problem) {
+  return std::tie(problem.op, problem.format, problem.dtype, problem.n, problem.k, problem.groups,
+                  problem.shared_experts, problem.has_bias);
+}
+
+std::string describe(const Problem& problem, int ordinal) {
+  return fmt::format("{} ({}, {}, {} x [{}, {}], {} shared, {}) on {}", name_of(problem.op), name_of(problem.format),
+                     name_of(problem.dtype), problem.groups, problem.n, problem.k, problem.shared_experts,
+                     problem.has_bias ? "biases" : "no biases",
+                     ordinal == kCpuOrdinal ? "the CPU" : fmt::format("GPU {}", ordinal));
+}
+
+void pack_in_place(const Packing& packing, std::span<const Group> groups, std::byte* out) {
+  std::vector<uint8_t> scratch;
+  for (const Group& group : groups) {
+    packing.pack(group.shape(), group.source(scratch), out);
+    out += packing.group_bytes(group.shape());
+  }
+}
+
+// Packs as many groups at a time as fit in the staging buffer, so that the host never holds a second copy of a layer.
+void pack_through_host(const Packing& packing, std::span<const Group> groups, const Device& device, std::byte* out) {
+  constexpr int64_t kStagingBytes = int64_t{32} << 20;
+  Buffer staging;
+  while (!groups.empty()) {
+    size_t count = 0;
+    int64_t bytes = 0;
+    do {
+      bytes += packing.group_bytes(groups[count++].shape());
+    } while (count < groups.size() && bytes + packing.group_bytes(groups[count].shape()) <= kStagingBytes);
+    if (bytes > staging.bytes()) staging = Buffer(cpu_device(), bytes);
+    pack_in_place(packing, groups.first(count), staging.data());
+    copy_bytes(device, out, staging.data(), bytes);
+    out += bytes;
+    groups = groups.subspan(count);
+  }
+}
+
+}  // namespace
+
+Plan::Plan(const Device& device, const Problem& problem, std::string_view forced_kernel)
+    : device_(device), problem_(problem) {
+  for (const Kernel* kernel : supported_kernels(problem_at(1), device_, forced_kernel)) {
+    if (!device_.is_nominal()) prepare(*kernel, device_);
+    alignment_bytes_ = std::max(alignment_bytes_, kernel->needs.alignment_bytes);
+    auto family = std::ranges::find(families_, kernel->packing, &Family::packing);
+    if (family == families_.end()) family = families_.insert(family, {kernel->packing, {}});
+    family->kernels.push_back(kernel);
+  }
+  sort_families();
+}
+
+// One packing serves every batch size, so they are ranked by the geometric mean of their best estimates over a range.
+void Plan::sort_families() {
+  std::ranges::stable_sort(families_, {}, [&](const Family& family) {
+    double log_sum = 0;
+    for (const int64_t m : {1, 16, 256, 4096}) {
+      const Problem problem = problem_at(m);
+      log_sum += std::log(estimate_us(fastest(family.kernels, problem, device_), problem, device_));
+    }
+    return log_sum;
+  });
+}
+
+// Kernels are never asked about an empty problem.
+Problem Plan::problem_at(int64_t m) const {
+  check_range(m, 0, kMaxTokens, problem_.op == Op::kMoe ? "tokens" : "m");
+  Problem problem = problem_;
+  problem.m = std::max<int64_t>(m, 1);
+  problem.n = std::max<int64_t>(problem.n, 1);
+  return problem;
+}
+
+int64_t Plan::packed_bytes(const Packing& packing) const {
+  if (problem_.n == 0) return 0;
+  const int64_t group_bytes = problem_.op == Op::kMoe ? packing.group_bytes(problem_.gate_up_shape()) +
+                                                            packing.group_bytes(problem_.down_shape())
+                                                      : packing.group_bytes(problem_.gemm_shape());
+  return checked_product({problem_.all_groups(), group_bytes}, "the packed weights");
+}
+
+int64_t Plan::packed_bytes() const {
+  int64_t bytes = 0;
+  for (const Family& family : families_) bytes = std::max(bytes, packed_bytes(*family.packing));
+  return bytes;
+}
+
+int64_t Plan::workspace_bytes(int64_t m) const {
+  const Problem problem = problem_at(m);
+  if (m == 0 || problem_.n == 0) return 0;
+  const ThreadScope threads(device_.is_cpu() ? device_.cores : 1);
+  int64_t bytes = 0;
+  for (const Family& family : families_) {
+    for (const Kernel* kernel : family.kernels) {
+      if (kernel->workspace_bytes != nullptr) bytes = std::max(bytes, kernel->workspace_bytes(problem, device_));
+    }
+  }
+  return bytes;
+}
+
+Operand Plan::checked_workspace(const Workspace& workspace, int64_t m) const {
+  const int64_t needed = workspace_bytes(m);
+  if (workspace.bytes < needed) {
+    fail(Status::kInvalidArgument, "workspace has {} bytes, but a call of {} rows needs {}", workspace.bytes, m,
+         needed);
+  }
+  return {"workspace", workspace.data, 1, 1, needed, 0, kBufferAlignment};
+}
+
+const Plan::Family& Plan::family_of(const PackedWeights& weights) const {
+  if (weights.packing == nullptr) fail(Status::kInvalidArgument, "the weights have not been packed");
+  if (layout_key(weights.problem) != layout_key(problem_) || weights.ordinal != device_.ordinal) {
+    fail(Status::kInvalidArgument, "the weights were packed for another plan: {}, where this one is {}",
+         describe(weights.problem, weights.ordinal), describe(problem_, device_.ordinal));
+  }
+  const auto family = std::ranges::find(families_, weights.packing, &Family::packing);
+  if (family == families_.end()) {
+    fail(Status::kInvalidArgument, "the weights were packed for another plan: as {}, where {} reads {}",
+         weights.packing->name, families_.front().kernels.front()->name, families_.front().packing->name);
+  }
+  return *family;
+}
+
+const Kernel& Plan::kernel_for(const PackedWeights& weights, int64_t m) const {
+  return fastest(family_of(weights).kernels, problem_at(m), device_);
+}
+
+const Packing& Plan::exact_packing(std::span<const Group> groups) const {
+  std::vector<uint8_t> scratch;
+  for (const Family& family : families_) {
+    const Packing& packing = *family.packing;
+    const auto held = [&](const Group& group) { return packing.holds_exactly(group.shape(), group.source(scratch)); };
+    if (packing.holds_exactly == nullptr || std::ranges::all_of(groups, held)) return packing;
+  }
+  const Family& last = families_.back();
+  fail(Status::kUnsupported,
+       "kernel '{}' cannot hold these weights exactly: their scales are outside what its packing {} folds for {}. "
+       "A plan that forces no kernel takes an exact, slower one where the build has it",
+       last.kernels.front()->name, last.packing->name, name_of(problem_.dtype));
+}
+
+void Plan::check_storage(const void* storage) const {
+  [[maybe_unused]] const Operand checked("storage", storage, 1, 1, packed_bytes(), 0, kBufferAlignment);
+  if (!device_.is_cpu() && cuda::owner_of(storage) != device_.ordinal && !cuda::is_managed(storage)) {
+    fail(Status::kInvalidArgument, "storage is not in the memory of the plan's device, GPU {}", device_.ordinal);
+  }
+}
+
+PackedWeights Plan::pack_groups(std::span<const Group> groups, void* storage) const {
+  const cuda::DeviceScope scope(device_.ordinal);
+  if (storage != nullptr) check_storage(storage);
+  const Packing& packing = exact_packing(groups);
+  PackedWeights weights{
+      .problem = problem_, .ordinal = device_.ordinal, .packing = &packing, .bytes = packed_bytes(packing)};
+  if (storage == nullptr) weights.owned = Buffer(device_, weights.bytes);
+  weights.data = storage != nullptr ? static_cast<std::byte*>(storage) : weights.owned.data();
+  if (device_.is_cpu()) {
+    pack_in_place(packing, groups, weights.data);
+  } else {
+    pack_through_host(packing, groups, device_, weights.data);
+  }
+  return weights;
+}
+
+}  // namespace blockscale
