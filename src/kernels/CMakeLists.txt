@@ -2,8 +2,21 @@
 set(portable 80 90a 100f 110f 120f)
 
 # Hopper
+set(waits "")
+if(BLOCKSCALE_TESTS)
+  set(waits -DBLOCKSCALE_BOUNDED_WAITS)
+endif()
+target_sources(blockscale_core PRIVATE sm90/packing.cpp sm90/planner.cpp)
+blockscale_kernels(sm90/mxfp4.cu TARGETS 90a OPTIONS ${waits})
+blockscale_kernels(sm90/nvfp4.cu TARGETS 90a OPTIONS ${waits})
 
 # Any GPU
+if(BLOCKSCALE_HAS_CUDA)
+  target_sources(blockscale_core PRIVATE cuda/driver.cpp sm80/exact_packing.cpp)
+endif()
+blockscale_cuda_source(cuda/sort.cu TARGETS ${portable})
+blockscale_cuda_source(cuda/combine.cu TARGETS ${portable})
+blockscale_kernels(sm80/exact.cu TARGETS ${portable})
 
 # Quantizers and routers
 

@@ -1,0 +1,39 @@
+// GEMM and the MoE layer around a back end's products: the workspace, the planning before and the sum after.
+#pragma once
+
+#include "kernels/cuda/work.h"
+#include "kernels/kernel.h"
+
+namespace blockscale::cuda {
+
+struct Multiplier {
+  const Packing* packing;
+  int32_t max_tile_slots;
+  // Launches the work's products as chained kernels, which let the next one start only after their own wait.
+  LaunchCode (*launch)(const Work&, const Problem&, const Device&, void* stream);
+  LaunchCode (*prepare)();
+};
+
+int64_t workspace_bytes(const Multiplier& multiplier, const Problem& problem);
+LaunchCode prepare(const Multiplier& multiplier);
+LaunchCode run_gemm(const Multiplier& multiplier, const Problem& problem, const Device& device, const GemmCall& call);
+LaunchCode run_moe(const Multiplier& multiplier, const Problem& problem, const Device& device, const MoeCall& call);
+
+// The registry entry of a multiplier.
+template <const Multiplier& kMultiplier>
+constexpr Kernel describe(std::string_view name, Needs needs, double (*estimate_us)(const Problem&, const Device&)) {
+  needs.alignment_bytes = 16;
+  return {
+      .name = name,
+      .needs = needs,
+      .packing = kMultiplier.packing,
+      .workspace_bytes = [](const Problem& problem, const Device&) { return workspace_bytes(kMultiplier, problem); },
+      .estimate_us = estimate_us,
+      .prepare = [] { return prepare(kMultiplier); },
+      .gemm = [](const Problem& problem, const Device& device,
+                 const GemmCall& call) { return run_gemm(kMultiplier, problem, device, call); },
+      .moe = [](const Problem& problem, const Device& device,
+                const MoeCall& call) { return run_moe(kMultiplier, problem, device, call); }};
+}
+
+}  // namespace blockscale::cuda

@@ -1,0 +1,92 @@
+// Hopper's packed FP4 weights, for every batch size. docs/hopper.md draws the layout.
+//
+// One group (expert) is a header, the biases, then [band of 64 rows][chunk of 64 k]. A chunk is 2048 bytes of codes
+// and then its scales, so any run of a band's chunks is one bulk copy.
+//
+// Rows go in pairs, which are rows g and g + 8 of an MMA fragment: a thread holds a gate beside its up. Thread t of
+// the pair's quad owns 16 bytes, a word per k16 step, whose bits are placed for the fewest instructions to decode.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/packing.h"
+
+namespace blockscale::sm90 {
+
+inline constexpr int kBandRows = 64;
+inline constexpr int kChunkK = 64;
+inline constexpr int kChunkSteps = kChunkK / 16;
+inline constexpr int kChunkCodeBytes = kBandRows * kChunkK / 2;
+inline constexpr int kHeaderBytes = 128;
+
+// A pair's scales are words of two blocks: bytes 0 and 1 are the even row's, bytes 2 and 3 the odd row's.
+constexpr int pair_scale_bytes(Format format) { return 2 * kChunkK / block_size(format); }
+constexpr int chunk_bytes(Format format) { return kChunkCodeBytes + kBandRows / 2 * pair_scale_bytes(format); }
+
+// Pairs lie in the order 0, 1, 3, 2. That is free of bank conflicts whether a thread reads one pair or two adjacent.
+constexpr int codes_offset(int pair, int t) { return (pair ^ (pair >> 1 & 1)) * 64 + t * 16; }
+constexpr int scales_offset(Format format, int pair) { return kChunkCodeBytes + pair * pair_scale_bytes(format); }
+constexpr int scale_byte_index(int row, int block) { return block / 2 * 4 + row % 2 * 2 + block % 2; }
+
+struct alignas(16) Header {
+  // What the sums of the even and the odd rows are multiplied by: the global scale times 2^exponent.
+  std::array<float, 2> multipliers;
+  std::array<int32_t, 2> exponents;
+};
+
+constexpr int64_t bands_offset(int64_t rows, bool has_bias) {
+  return kHeaderBytes + (has_bias ? round_up(rows, kBandRows) * int64_t{sizeof(float)} : 0);
+}
+constexpr int64_t band_bytes(Format format, int64_t k) { return ceil_div(k, kChunkK) * chunk_bytes(format); }
+
+// Where the sign, exponent and mantissa bits of fragment register r lie in each half of a code word. Registers 0 and 2
+// are the even row's; 0 and 1 hold k = 2t and 2t + 1, 2 and 3 hold k = 2t + 8 and 2t + 9.
+constexpr std::array<std::array<int, 4>, 4> code_bits(DType type) {
+  if (type == DType::kBf16) return {{{15, 8, 7, 6}, {12, 5, 4, 3}, {9, 2, 1, 0}, {10, 14, 13, 11}}};
+  return {{{15, 11, 10, 9}, {12, 8, 7, 6}, {14, 5, 4, 3}, {13, 2, 1, 0}}};
+}
+
+// Stops the compiler from rewriting a sequence into a longer one.
+BLOCKSCALE_HOST_DEVICE inline uint32_t opaque(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// A code word as four pairs of 16-bit floats, in nine instructions. E2M1's bits become the lowest exponent bits and
+// the highest mantissa bit, so each is worth its element times 2^-126 in BF16 and 2^-14 in FP16.
+template <DType kType>
+BLOCKSCALE_HOST_DEVICE inline std::array<uint32_t, 4> spread_codes(uint32_t word) {
+  if constexpr (kType == DType::kBf16) {
+    constexpr uint32_t kKeep = 0x81C081C0;
+    // Bits 14 and 13 move to 8 and 7, and bit 10 to 15. Bit 11 lands on 5, and adding 0x20 carries it into 6.
+    const uint32_t last = opaque(word & 0x6C006C00);
+    return {word & kKeep, word << 3 & kKeep, word << 6 & kKeep, ((last >> 6) + opaque(last * 32 + 0x00200020)) & kKeep};
+  } else {
+    constexpr uint32_t kKeep = 0x8E008E00;
+    // One multiplication moves the sign and the magnitude by different distances.
+    return {word & kKeep, word << 3 & kKeep, opaque(word & 0x40384038) * (2 + 64) & kKeep,
+            opaque(word & 0x20072007) * (4 + 512) & kKeep};
+  }
+}
+
+// One block of a scale word as two 16-bit floats: the even row's multiplier in the low half, the odd row's in the high.
+template <Format kFormat, DType kType>
+BLOCKSCALE_HOST_DEVICE inline uint32_t spread_scales(uint32_t word, int block) {
+  if constexpr (kFormat == Format::kNvfp4 && kType == DType::kBf16) {
+    const uint32_t shifted = block == 0 ? word << 4 : word >> 4;
+#ifdef __CUDA_ARCH__
+    uint32_t scales = 0;  // With two constants the compiler would spend two instructions.
+    asm("lop3.b32 %0, %1, 0x0FF00FF0, 0x70007000, 0xEA;" : "=r"(scales) : "r"(shifted));
+    return scales;
+#else
+    return (shifted & 0x0FF00FF0) | 0x70007000;
+#endif
+  } else {
+    return (block == 0 ? word << 7 : word >> 1) & 0x7F807F80;
+  }
+}
+
+extern const Packing kPacking;
+
+}  // namespace blockscale::sm90

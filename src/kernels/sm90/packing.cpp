@@ -1,0 +1,205 @@
+// Packs weights for Hopper. The kernel folds each block's scale into its elements with one 16-bit multiplication, so
+// scales are stored relative to a power of two that the epilogue gives back. Weights that this cannot hold are refused.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <optional>
+
+#include "base/parallel.h"
+#include "kernels/sm90/layout.h"
+
+namespace blockscale::sm90 {
+namespace {
+
+// How the scales of a group's even or odd rows are stored.
+struct Folding {
+  std::array<uint8_t, 256> stored;  // By the checkpoint's byte.
+  int exponent;                     // A decoded weight times 2^exponent is element times scale.
+  float multiplier;
+};
+
+// NVFP4's scales become unsigned E5M3 with bias 20, all normal. Zero scales are stored as zero codes instead.
+Folding nvfp4_folding() {
+  Folding folding{.exponent = 9};
+  for (uint32_t byte = 1; byte <= e4m3().max_code; ++byte) {
+    folding.stored[byte] = static_cast<uint8_t>((float_bits(decode(byte, e4m3())) >> 20) - ((127 - 20) << 3));
+  }
+  return folding;
+}
+
+// How many binades below the largest an MXFP4 scale may lie. In FP16, the next would round a weight of 0.5. BF16 has
+// more, but their products with small activations would leave FP32's range.
+constexpr int mxfp4_depth(DType type) { return type == DType::kBf16 ? 64 : 24; }
+
+// The largest scale becomes 2^126 in BF16 and 2^15 in FP16. Only zero blocks lie outside the window.
+Folding mxfp4_folding(int largest, DType type) {
+  const bool bf16 = type == DType::kBf16;
+  Folding folding{.exponent = largest - 127 - (bf16 ? 0 : 1)};
+  for (int byte = 0; byte < 256; ++byte) {
+    const int below = std::clamp(largest - byte, 0, mxfp4_depth(type));
+    folding.stored[byte] = static_cast<uint8_t>(bf16 ? 253 - below : (30 - below) << 3);
+  }
+  return folding;
+}
+
+bool is_zero_block(const uint8_t* codes) {
+  return std::all_of(codes, codes + block_size(Format::kMxfp4) / 2, [](uint8_t pair) { return (pair & 0x77) == 0; });
+}
+
+std::optional<Folding> fold_scales(const GroupShape& shape, const GroupSource& source, int parity) {
+  const int64_t blocks = shape.k / block_size(shape.format);
+  if (shape.format == Format::kNvfp4) {
+    uint8_t largest = 0;
+    for (int64_t row = parity; row < shape.rows; row += 2) {
+      const uint8_t* scales = source.scales(row);
+      for (int64_t block = 0; block < blocks; ++block) largest = std::max(largest, scales[block]);
+    }
+    if (largest > e4m3().max_code) return std::nullopt;  // NaN, or negative.
+    return nvfp4_folding();
+  }
+  int smallest = 255;
+  int largest = -1;
+  for (int64_t row = parity; row < shape.rows; row += 2) {
+    const uint8_t* scales = source.scales(row);
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int byte = scales[block];
+      if (byte >= smallest && byte <= largest) continue;
+      if (byte == kE8m0Nan) return std::nullopt;
+      if (is_zero_block(source.codes(row) + code_bytes(shape.format, block * block_size(shape.format)))) continue;
+      smallest = std::min(smallest, byte);
+      largest = std::max(largest, byte);
+    }
+  }
+  if (largest - smallest > mxfp4_depth(shape.activations)) return std::nullopt;
+  return mxfp4_folding(largest < 0 ? 127 : largest, shape.activations);
+}
+
+std::optional<Folding> fold(const GroupShape& shape, const GroupSource& source, int parity) {
+  std::optional<Folding> folding = fold_scales(shape, source, parity);
+  if (!folding) return std::nullopt;
+  folding->multiplier = static_cast<float>(std::ldexp(source.global_scale(parity).multiplier(), folding->exponent));
+  return std::isnormal(folding->multiplier) ? folding : std::nullopt;
+}
+
+// By fragment register and checkpoint byte: that byte's two codes at their places in a code word.
+using Placement = std::array<std::array<uint32_t, 256>, 4>;
+
+constexpr Placement placement(DType type) {
+  Placement table{};
+  for (int reg = 0; reg < 4; ++reg) {
+    for (uint32_t byte = 0; byte < 256; ++byte) {
+      for (int bit = 0; bit < 8; ++bit) {
+        table[reg][byte] |= (byte >> bit & 1) << (bit / 4 * 16 + code_bits(type)[reg][3 - bit % 4]);
+      }
+    }
+  }
+  return table;
+}
+
+constexpr Placement kBf16Placement = placement(DType::kBf16);
+constexpr Placement kF16Placement = placement(DType::kF16);
+
+using RowCodes = std::array<uint8_t, kChunkK / 2>;
+
+// Writes one row's scales into its chunk and returns its codes. Whatever lies past the matrix is zeros.
+RowCodes take_row(const GroupShape& shape, const GroupSource& source, const Folding& folding, int64_t row,
+                  int64_t first_k, uint8_t* pair_scales) {
+  RowCodes codes{};
+  const int block_k = block_size(shape.format);
+  const int64_t width = row < shape.rows ? std::min<int64_t>(kChunkK, shape.k - first_k) : 0;
+  if (width > 0) std::memcpy(codes.data(), source.codes(row) + first_k / 2, width / 2);
+  const uint8_t* scales = width > 0 ? source.scales(row) + first_k / block_k : nullptr;
+  for (int block = 0, k = 0; k < kChunkK; ++block, k += block_k) {
+    const uint8_t byte = k < width ? scales[block] : 0;
+    if (shape.format == Format::kNvfp4 && byte == 0) std::fill_n(codes.begin() + k / 2, block_k / 2, 0);
+    pair_scales[scale_byte_index(static_cast<int>(row % 2), block)] = folding.stored[byte];
+  }
+  return codes;
+}
+
+void pack_band(const GroupShape& shape, const GroupSource& source, const std::array<Folding, 2>& foldings,
+               int64_t first_row, uint8_t* chunk) {
+  const Placement& place = shape.activations == DType::kBf16 ? kBf16Placement : kF16Placement;
+  for (int64_t k = 0; k < shape.k; k += kChunkK, chunk += chunk_bytes(shape.format)) {
+    for (int pair = 0; pair < kBandRows / 2; ++pair) {
+      uint8_t* scales = chunk + scales_offset(shape.format, pair);
+      const int64_t row = first_row + int64_t{2} * pair;
+      const RowCodes even = take_row(shape, source, foldings[0], row, k, scales);
+      const RowCodes odd = take_row(shape, source, foldings[1], row + 1, k, scales);
+      for (int t = 0; t < 4; ++t) {
+        std::array<uint32_t, kChunkSteps> words{};
+        for (int step = 0; step < kChunkSteps; ++step) {
+          const int at = 8 * step + t;
+          words[step] = place[0][even[at]] | place[1][odd[at]] | place[2][even[at + 4]] | place[3][odd[at + 4]];
+        }
+        std::memcpy(chunk + codes_offset(pair, t), words.data(), sizeof words);
+      }
+    }
+  }
+}
+
+int64_t band_offset(const GroupShape& shape, int64_t band) {
+  return bands_offset(shape.rows, shape.has_bias) + band * band_bytes(shape.format, shape.k);
+}
+
+int64_t group_bytes(const GroupShape& shape) { return band_offset(shape, ceil_div(shape.rows, kBandRows)); }
+
+bool holds_exactly(const GroupShape& shape, const GroupSource& source) {
+  return fold(shape, source, 0) && fold(shape, source, 1);
+}
+
+void pack(const GroupShape& shape, const GroupSource& source, std::byte* group) {
+  const std::array foldings{fold(shape, source, 0).value(), fold(shape, source, 1).value()};
+  const Header header{{foldings[0].multiplier, foldings[1].multiplier}, {foldings[0].exponent, foldings[1].exponent}};
+  std::memset(group, 0, band_offset(shape, 0));
+  std::memcpy(group, &header, sizeof header);
+  for (int64_t row = 0; shape.has_bias && row < shape.rows; ++row) {
+    const float bias = source.bias(row);
+    std::memcpy(group + kHeaderBytes + row * sizeof bias, &bias, sizeof bias);
+  }
+  parallel_for(ceil_div(shape.rows, kBandRows), [&](int64_t band, int) {
+    pack_band(shape, source, foldings, band * kBandRows, reinterpret_cast<uint8_t*>(group + band_offset(shape, band)));
+  });
+}
+
+// The kernel's own steps, with its rounding to 16 bits.
+template <Format kFormat, DType kType>
+float decode_weight(const std::byte* chunk, int row, int k) {
+  const auto word_at = [&](int offset) {
+    uint32_t word = 0;
+    std::memcpy(&word, chunk + offset, sizeof word);
+    return word;
+  };
+  const auto half_of = [](uint32_t pair, int half) {
+    const auto bits = static_cast<uint16_t>(pair >> 16 * half);
+    return load_float(&bits, kType, 0);
+  };
+  const int block = k / block_size(kFormat);
+  const auto elements = spread_codes<kType>(word_at(codes_offset(row / 2, k % 8 / 2) + k / 16 * 4));
+  const uint32_t scales =
+      spread_scales<kFormat, kType>(word_at(scales_offset(kFormat, row / 2) + block / 2 * 4), block % 2);
+  uint16_t rounded = 0;
+  store_float(&rounded, kType, 0, half_of(elements[k % 16 / 8 * 2 + row % 2], k % 2) * half_of(scales, row % 2));
+  return half_of(rounded, 0);
+}
+
+template <Format kFormat>
+auto decoder(DType type) {
+  return type == DType::kBf16 ? decode_weight<kFormat, DType::kBf16> : decode_weight<kFormat, DType::kF16>;
+}
+
+double unpack(const GroupShape& shape, const std::byte* group, int64_t row, int64_t col) {
+  Header header{};
+  std::memcpy(&header, group, sizeof header);
+  const std::byte* chunk = group + band_offset(shape, row / kBandRows) + col / kChunkK * chunk_bytes(shape.format);
+  const auto decode_at = shape.format == Format::kNvfp4 ? decoder<Format::kNvfp4>(shape.activations)
+                                                        : decoder<Format::kMxfp4>(shape.activations);
+  const double weight = decode_at(chunk, static_cast<int>(row % kBandRows), static_cast<int>(col % kChunkK));
+  return std::ldexp(weight, header.exponents[row % 2]);
+}
+
+}  // namespace
+
+const Packing kPacking{"sm90_fp4", group_bytes, holds_exactly, pack, unpack};
+
+}  // namespace blockscale::sm90
