@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
 
 #include "formats/elements.h"
 
@@ -27,6 +28,16 @@ constexpr std::string_view name_of(DType dtype) {
     case DType::kI64: return "i64";
   }
   return "unknown";
+}
+
+// Calls visit(std::integral_constant<DType, dtype>{}), to turn a run-time float type into a template argument.
+template <class Visit>
+constexpr auto with_float_dtype(DType dtype, Visit visit) {
+  switch (dtype) {
+    case DType::kBf16: return visit(std::integral_constant<DType, DType::kBf16>{});
+    case DType::kF16: return visit(std::integral_constant<DType, DType::kF16>{});
+    default: return visit(std::integral_constant<DType, DType::kF32>{});
+  }
 }
 
 // These three need `data` aligned to its type.

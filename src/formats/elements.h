@@ -1,6 +1,7 @@
-// Small floating-point types, bit by bit. Integer arithmetic only, so flush-to-zero cannot change a result.
+// Small floating-point types, bit by bit. Flush-to-zero cannot change a result, and loops over these vectorise.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -32,47 +33,48 @@ inline constexpr uint32_t kFloatNanBits = 0x7FC00000;
 constexpr uint32_t float_bits(float value) { return std::bit_cast<uint32_t>(value); }
 constexpr float float_from_bits(uint32_t bits) { return std::bit_cast<float>(bits); }
 
+// Orders as |value| does, with infinity and then NaN on top. Signed, because every SIMD set compares signed lanes.
+constexpr int32_t magnitude_bits(float value) { return static_cast<int32_t>(float_bits(value) & 0x7FFFFFFFU); }
+
+constexpr bool is_nan(float value) { return magnitude_bits(value) > int32_t{kFloatInfinityBits}; }
+constexpr bool is_finite(float value) { return magnitude_bits(value) < int32_t{kFloatInfinityBits}; }
+
+// `condition ? a : b`. GCC would move float arithmetic into that one's branches, and then not vectorise them.
+constexpr uint32_t blend(bool condition, uint32_t a, uint32_t b) {
+  const uint32_t mask = 0U - static_cast<uint32_t>(condition);
+  return (a & mask) | (b & ~mask);
+}
+
+constexpr float power_of_two(int exponent) { return float_from_bits(static_cast<uint32_t>(exponent + 127) << 23); }
+
 constexpr float decode(uint32_t code, Element element) {
-  const uint32_t sign = (code & element.sign_bit()) != 0 ? 0x80000000U : 0;
-  const uint32_t hidden_bit = 1U << element.mantissa_bits;
-  const int widen = 23 - element.mantissa_bits;
-  uint32_t magnitude = code & (element.sign_bit() - 1);
-  if (magnitude > element.max_code) {
-    const bool infinite = element.has_infinity && magnitude == element.max_code + 1;
-    return float_from_bits(sign | (infinite ? kFloatInfinityBits : kFloatNanBits));
-  }
-  if (magnitude == 0) return float_from_bits(sign);
-  auto rebias = static_cast<uint32_t>(127 - element.bias());
-  for (; magnitude < hidden_bit; magnitude *= 2) --rebias;
-  return float_from_bits(sign | ((magnitude << widen) + (rebias << 23)));
+  const uint32_t sign = (code & element.sign_bit()) << (31 - element.exponent_bits - element.mantissa_bits);
+  const auto magnitude = static_cast<int32_t>(code & (element.sign_bit() - 1));
+  const auto max_code = static_cast<int32_t>(element.max_code);
+  const float subnormal = static_cast<float>(magnitude) * power_of_two(1 - element.bias() - element.mantissa_bits);
+  const int32_t normal = (magnitude << (23 - element.mantissa_bits)) + ((127 - element.bias()) << 23);
+  const uint32_t finite = blend(magnitude < 1 << element.mantissa_bits, float_bits(subnormal), normal);
+  const uint32_t special = blend(element.has_infinity && magnitude == max_code + 1, kFloatInfinityBits, kFloatNanBits);
+  return float_from_bits(sign | blend(magnitude > max_code, special, finite));
 }
 
-// The nearest magnitude code to |value| / 2^exponent, ties to even. It may exceed max_code. Not for NaN.
-constexpr uint32_t round_magnitude(float value, Element element, int exponent = 0) {
-  const uint32_t bits = float_bits(value) & 0x7FFFFFFFU;
-  if (bits == 0) return 0;
-  if (bits == kFloatInfinityBits) return element.max_code + 1;
-  int field = static_cast<int>(bits >> 23);
-  uint32_t significand = (bits & 0x7FFFFFU) | 0x800000U;
-  if (field == 0) {
-    for (field = 1, significand = bits; significand < 0x800000U; significand *= 2) --field;
-  }
-  const int target_field = field - 127 - exponent + element.bias();
-  const int dropped = 23 - element.mantissa_bits + (target_field < 1 ? 1 - target_field : 0);
-  if (dropped > 24) return 0;
-  const uint32_t rounded = (significand + (1U << (dropped - 1)) - 1 + (significand >> dropped & 1)) >> dropped;
-  return rounded + (target_field > 1 ? static_cast<uint32_t>(target_field - 1) << element.mantissa_bits : 0);
+constexpr float largest(Element element) { return decode(element.max_code, element); }
+
+// The code nearest to `value` once its magnitude is cut off at `limit`; ties go to the even code.
+constexpr uint32_t nearest_code(float value, Element element, float limit) {
+  const int dropped_bits = 23 - element.mantissa_bits;
+  const int32_t first_binade = magnitude_bits(power_of_two(1 - element.bias()));
+  const int32_t magnitude = std::min(magnitude_bits(value), magnitude_bits(limit));
+  const int32_t binade = std::max(magnitude & int32_t{kFloatInfinityBits}, first_binade);
+  // The adder rounds: `anchor` is the power of two whose last place is the element's step in this binade.
+  const uint32_t anchor = binade + (dropped_bits << 23);
+  const uint32_t steps = float_bits(float_from_bits(magnitude) + float_from_bits(anchor)) - anchor;
+  const uint32_t sign = float_bits(value) >> 31 << (element.exponent_bits + element.mantissa_bits);
+  return blend(is_nan(value), element.nan_code, sign | (steps + ((binade - first_binade) >> dropped_bits)));
 }
 
-constexpr bool is_nan(float value) { return (float_bits(value) & 0x7FFFFFFFU) > kFloatInfinityBits; }
-
-// Encodes value / 2^exponent: to nearest, ties to even, saturating (infinity too), keeping the sign of zero.
-constexpr uint32_t encode(float value, Element element, int exponent = 0) {
-  if (is_nan(value)) return element.nan_code;
-  const uint32_t magnitude = round_magnitude(value, element, exponent);
-  const uint32_t sign = float_bits(value) >> 31 != 0 ? element.sign_bit() : 0;
-  return sign | (magnitude < element.max_code ? magnitude : element.max_code);
-}
+// To nearest, ties to even, saturating (infinity too), keeping the sign of zero.
+constexpr uint32_t encode(float value, Element element) { return nearest_code(value, element, largest(element)); }
 
 inline constexpr uint32_t kE8m0Nan = 255;
 
@@ -91,11 +93,6 @@ constexpr uint16_t float_to_bf16(float value) {
   return static_cast<uint16_t>(is_nan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
-constexpr uint16_t float_to_f16(float value) {
-  constexpr uint32_t kInfinity = e5m10().max_code + 1;
-  if (is_nan(value)) return static_cast<uint16_t>(e5m10().nan_code);
-  const uint32_t magnitude = round_magnitude(value, e5m10());
-  return static_cast<uint16_t>((float_bits(value) >> 16 & 0x8000) | (magnitude < kInfinity ? magnitude : kInfinity));
-}
+constexpr uint16_t float_to_f16(float value) { return static_cast<uint16_t>(nearest_code(value, e5m10(), 0x1p16F)); }
 
 }  // namespace blockscale

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
 
 #include "formats/elements.h"
 
@@ -22,6 +23,17 @@ constexpr int64_t code_bytes(Format format, int64_t elements) { return is_fp4(fo
 constexpr Element element_of(Format format) {
   if (is_fp4(format)) return e2m1();
   return format == Format::kMxfp8E4m3 ? e4m3() : e5m2();
+}
+
+// Calls visit(std::integral_constant<Format, format>{}), to turn a run-time format into a template argument.
+template <class Visit>
+constexpr auto with_format(Format format, Visit visit) {
+  switch (format) {
+    case Format::kNvfp4: return visit(std::integral_constant<Format, Format::kNvfp4>{});
+    case Format::kMxfp4: return visit(std::integral_constant<Format, Format::kMxfp4>{});
+    case Format::kMxfp8E4m3: return visit(std::integral_constant<Format, Format::kMxfp8E4m3>{});
+    default: return visit(std::integral_constant<Format, Format::kMxfp8E5m2>{});
+  }
 }
 
 constexpr float decode_scale(uint32_t byte, Format format) {
@@ -49,8 +61,23 @@ constexpr int64_t tiled_scale_offset(int64_t row, int64_t block, int64_t blocks_
   return 512 * tile + 16 * (row % 32) + 4 * (row % 128 / 32) + block % 4;
 }
 
+// Only the linear layout has a stride.
+constexpr int64_t scale_offset(ScaleLayout layout, int64_t stride_bytes, int64_t row, int64_t block,
+                               int64_t blocks_per_row) {
+  return layout == ScaleLayout::kLinear ? row * stride_bytes + block : tiled_scale_offset(row, block, blocks_per_row);
+}
+
+// How many rows of scales a layout stores, and how many scales in each, padding included.
+constexpr int64_t padded_rows(ScaleLayout layout, int64_t rows) {
+  return layout == ScaleLayout::kLinear ? rows : round_up(rows, 128);
+}
+
+constexpr int64_t padded_blocks(ScaleLayout layout, int64_t blocks_per_row) {
+  return layout == ScaleLayout::kLinear ? blocks_per_row : round_up(blocks_per_row, 4);
+}
+
 constexpr int64_t scale_bytes(ScaleLayout layout, int64_t rows, int64_t blocks_per_row) {
-  return layout == ScaleLayout::kLinear ? rows * blocks_per_row : round_up(rows, 128) * round_up(blocks_per_row, 4);
+  return padded_rows(layout, rows) * padded_blocks(layout, blocks_per_row);
 }
 
 }  // namespace blockscale

@@ -31,8 +31,7 @@ struct ScaledMatrix {
   constexpr int64_t blocks_per_row() const { return cols / block_size(format); }
   constexpr const uint8_t* row_codes(int64_t row) const { return codes + row * codes_stride_bytes; }
   constexpr int64_t scale_offset(int64_t row, int64_t block) const {
-    return scale_layout == ScaleLayout::kLinear ? row * scales_stride_bytes + block
-                                                : tiled_scale_offset(row, block, blocks_per_row());
+    return blockscale::scale_offset(scale_layout, scales_stride_bytes, row, block, blocks_per_row());
   }
   constexpr uint8_t scale_byte(int64_t row, int64_t block) const { return scales[scale_offset(row, block)]; }
 };

@@ -19,6 +19,12 @@ blockscale_cuda_source(cuda/combine.cu TARGETS ${portable})
 blockscale_kernels(sm80/exact.cu TARGETS ${portable})
 
 # Quantizers and routers
+blockscale_kernels(cuda/quantize.cu TARGETS ${portable} OPTIONS --fmad=false)
+blockscale_kernels(cuda/dequantize.cu TARGETS ${portable})
+blockscale_kernels(cuda/route.cu TARGETS ${portable})
+blockscale_kernels(cpu/quantize.cpp TARGETS cpu)
+blockscale_kernels(cpu/dequantize.cpp TARGETS cpu)
+blockscale_kernels(cpu/route.cpp TARGETS cpu)
 
 # The CPU's matrix products
 target_sources(blockscale_core PRIVATE cpu/gemm.cpp cpu/layout.cpp cpu/moe.cpp cpu/runs.cpp)

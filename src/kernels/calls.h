@@ -72,7 +72,7 @@ struct RouteCall {
   void* stream = nullptr;
 };
 
-// An [m, k] matrix.
+// An [m, k] matrix. It may be empty if compute_global_scale is set, since the global scale must still be written.
 struct QuantizeCall {
   const void* input = nullptr;
   int64_t input_stride = 0;
@@ -85,6 +85,10 @@ struct QuantizeCall {
   float* global_scale = nullptr;  // NVFP4, in the recipe's own sense. Null means 1.
   bool compute_global_scale = false;
   void* stream = nullptr;
+
+  constexpr uint8_t& scale_at(int64_t row, int64_t block, int64_t blocks_per_row) const {
+    return scales[scale_offset(scale_layout, scales_stride_bytes, row, block, blocks_per_row)];
+  }
 };
 
 struct DequantizeCall {
@@ -93,6 +97,10 @@ struct DequantizeCall {
   void* output = nullptr;
   int64_t output_stride = 0;
   void* stream = nullptr;
+
+  constexpr GlobalScale read_global_scale() const {
+    return {global_scale != nullptr ? *global_scale : input.global_scale.value, input.global_scale.divides};
+  }
 };
 
 }  // namespace blockscale

@@ -25,6 +25,10 @@ struct Needs {
   int64_t alignment_bytes = 1;  // Of each row of activations: a GEMM's input, a layer's input and output.
 };
 
+inline constexpr Needs kAnyFloat{.dtypes = {DType::kBf16, DType::kF16, DType::kF32}};
+inline constexpr Needs kAnyFormatAndFloat{
+    .formats = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3, Format::kMxfp8E5m2}, .dtypes = kAnyFloat.dtypes};
+
 struct Kernel {
   std::string_view name;  // Starts with the back end.
   Needs needs;

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "formats/ieee_scope.h"
 
 namespace blockscale::reference {
 namespace {
@@ -25,7 +26,7 @@ class RowDecoder {
     const uint8_t* codes = matrix_.row_codes(row);
     const int64_t size = block_size(format);
     for (int64_t block = 0; block < matrix_.blocks_per_row(); ++block) {
-      const double scale = block_scale(matrix_.scale_byte(row, block));
+      const double scale = decode_scale(matrix_.scale_byte(row, block), format);
       for (int64_t col = block * size; col < (block + 1) * size; ++col) {
         values[col] = elements_[code_at(codes, col, format)] * scale;
       }
@@ -35,11 +36,6 @@ class RowDecoder {
   }
 
  private:
-  // E8M0's byte 0 is a subnormal float, which a thread that flushes would widen to zero.
-  double block_scale(uint8_t byte) const {
-    return matrix_.format != Format::kNvfp4 && byte == 0 ? 0x1p-127 : decode_scale(byte, matrix_.format);
-  }
-
   const ScaledMatrix& matrix_;
   std::array<double, 256> elements_{};
 };
@@ -49,6 +45,7 @@ template <class Visit>
 void for_each_row(const ScaledMatrix& matrix, Visit visit) {
   const RowDecoder decode_row(matrix);
   parallel_for(ceil_div(matrix.rows, kRowsPerTask), [&](int64_t task, int) {
+    const IeeeScope ieee;
     Values values(matrix.cols);
     for (int64_t row = task * kRowsPerTask; row < std::min(matrix.rows, (task + 1) * kRowsPerTask); ++row) {
       decode_row(row, values.data());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 namespace blockscale::reference {
@@ -74,10 +75,14 @@ Routing route(const Router& router, int64_t experts, int64_t top_k, std::span<co
               std::span<const float> choice_bias) {
   Routing routing;
   for (size_t first = 0; first < logits.size(); first += experts) {
+    const auto token = logits.subspan(first, experts);
     if (router.kind == RouterKind::kGroupedSigmoid) {
-      route_grouped_sigmoid(router, top_k, logits.subspan(first, experts), choice_bias, routing);
+      route_grouped_sigmoid(router, top_k, token, choice_bias, routing);
     } else {
-      route_softmax(router, top_k, logits.subspan(first, experts), routing);
+      route_softmax(router, top_k, token, routing);
+    }
+    if (std::ranges::any_of(token, [](double logit) { return std::isnan(logit); })) {
+      std::ranges::fill(std::span(routing.weights).last(top_k), std::numeric_limits<double>::quiet_NaN());
     }
   }
   return routing;

@@ -16,6 +16,7 @@ struct Routing {
 };
 
 // `logits` is [tokens, experts]; `choice_bias` is [experts], or empty. NaN ranks last, and a tie goes to the lower id.
+// A token with a NaN logit gets NaN weights.
 Routing route(const Router& router, int64_t experts, int64_t top_k, std::span<const double> logits,
               std::span<const float> choice_bias = {});
 
