@@ -34,4 +34,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 blockscale_kernels(cpu/portable.cpp TARGETS cpu)
 
+target_sources(blockscale_core PRIVATE registry.cpp)
 blockscale_write_kernel_table()
