@@ -1,0 +1,1 @@
+"""Times blockscale beside its peers. README.md has the method."""

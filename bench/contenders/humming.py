@@ -1,0 +1,178 @@
+"""Humming's two kinds of MoE GEMM, with its own kernels for the gather and the activation."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import humming
+import torch
+from humming import ops
+from humming.kernel.humming import HummingKernel
+from humming.schema import HummingWeightSchema
+from humming.testing.data import generate_moe_tensors
+from humming.transform import prepare_layer_config, transform_humming_tensors
+from humming.tune import get_heuristics_config
+from torch import Tensor
+
+from bench import reference
+from bench.cases import BLOCK, Cell, Model, Swiglu
+from bench.contenders.base import Call, Contender, Settings, Sources, Variant
+from bench.data import Batch, Linears, Weights
+from bench.routing import sort_by_expert
+from bench.timing import COPIES
+
+STEPS = ("gate_up", "down")
+GEMM_TYPES = ("indexed", "grouped_contiguous")
+DEFAULTS: Settings = {"gemm_type": "indexed", "use_pdl": False}
+
+
+def _layer_config(model: Model, step: str) -> Any:
+    n, k = (2 * model.intermediate, model.hidden) if step == "gate_up" else (model.hidden, model.intermediate)
+    is_nvfp4 = model.format == "nvfp4"
+    schema = HummingWeightSchema(
+        b_dtype="float4e2m1",
+        bs_dtype="float8e4m3" if is_nvfp4 else "float8e8m0",
+        weight_scale_group_size=BLOCK[model.format],
+        weight_scale_2_type="tensor" if is_nvfp4 else None,
+    )
+    return prepare_layer_config(
+        n,
+        k,
+        schema,
+        num_experts=model.experts,
+        pad_n_to_multiple=256,  # as vLLM does; the codes themselves stay unpadded
+        pad_k_to_multiple=128,
+        has_bias=model.has_bias,
+        torch_dtype=torch.bfloat16,
+    )
+
+
+def _packed_copies(config: Any, linears: Linears) -> list[dict[str, Tensor]]:
+    is_nvfp4 = linears.format == "nvfp4"
+    tensors = {
+        "weight": linears.codes.view(torch.int32),
+        "weight_scale": linears.scales.view(torch.float8_e4m3fn if is_nvfp4 else torch.float8_e8m0fnu),
+    }
+    if is_nvfp4:
+        tensors["weight_scale_2"] = linears.global_scales
+    if linears.bias is not None:
+        tensors["bias"] = linears.bias.bfloat16()
+    packed = transform_humming_tensors(config, tensors)
+    return [{name: tensor.clone() for name, tensor in packed.items()} for _ in range(COPIES)]
+
+
+def _heuristic(config: Any, rows: int, gemm_type: str) -> Settings:
+    return dict(json.loads(json.dumps(get_heuristics_config(config, rows, gemm_type=gemm_type))))
+
+
+def _tuning(cell: Cell, step: str, settings: Settings) -> Settings:
+    chosen = settings.get(step) or _heuristic(_layer_config(cell.model, step), cell.slots, settings["gemm_type"])
+    return chosen | {"use_pdl": settings["use_pdl"]}
+
+
+def _alternatives(cell: Cell, step: str, gemm_type: str) -> list[Settings]:
+    """The heuristic's choices for fewer and for more rows, and its own choice with one switch moved."""
+    config = _layer_config(cell.model, step)
+    own = _heuristic(config, cell.slots, gemm_type)
+    tried = [_heuristic(config, rows, gemm_type) for rows in (max(cell.slots // 2, 1), 2 * cell.slots)]
+    tried.append(own | {"use_stream_k": not own.get("use_stream_k", True)})
+    if own.get("use_tma"):
+        tried.append(own | {"evict_weights_first": True})
+    return [tuning for index, tuning in enumerate(tried) if tuning not in [own, *tried[:index]]]
+
+
+def _activate(gate_up: Tensor, form: Swiglu, use_pdl: bool) -> Tensor:
+    gate, up = "a", "b"
+    if form.limit is not None:
+        gate, up = f"fminf(a, {form.limit}f)", f"fminf(fmaxf(b, -{form.limit}f), {form.limit}f)"
+    if form.up_offset:
+        up = f"({up} + {form.up_offset}f)"
+    source = f"__fdividef({gate}, 1.0f + __expf(-{form.alpha}f * {gate})) * {up}"
+    activated: Tensor
+    activated, *_ = ops.process_input(
+        gate_up, activation_type="binary_interleaved", activation_impl=source, use_pdl=use_pdl
+    )
+    return activated
+
+
+def _gather(hidden_states: Tensor, row_of_slot: Tensor, use_pdl: bool) -> Tensor:
+    gathered: Tensor
+    gathered, *_ = ops.process_input(hidden_states, layout="scatter", scatter_idx=row_of_slot, use_pdl=use_pdl)
+    return gathered
+
+
+class Humming(Contender):
+    covers = (
+        "Both GEMMs with their biases, the activation, and the gather (fused, or its own kernel before a grouped "
+        "GEMM). Not timed, since it has no kernels for them: the sort by expert and the weighted sum."
+    )
+
+    def __init__(self, weights: Weights, sources: Sources) -> None:
+        self._model = weights.model
+        self._configs = {step: _layer_config(weights.model, step) for step in STEPS}
+        self._copies = {step: _packed_copies(self._configs[step], getattr(weights, step)) for step in STEPS}
+        self._locks = weights.down.codes.new_zeros(ops.get_stream_k_locks_numel(), dtype=torch.int32)
+
+    @staticmethod
+    def version(sources: Sources) -> str:
+        return str(humming.__version__)
+
+    @staticmethod
+    def variants(cell: Cell) -> list[Variant]:
+        # With about a row to an expert, a grouped GEMM has nothing to win back its extra launch with.
+        gemm_types = GEMM_TYPES if 2 * cell.slots >= cell.model.experts else GEMM_TYPES[:1]
+        return [
+            Variant(
+                {"gemm_type": gemm_type, "use_pdl": use_pdl},
+                {step: _alternatives(cell, step, gemm_type) for step in STEPS if use_pdl},
+            )
+            for gemm_type in gemm_types
+            for use_pdl in (False, True)
+        ]
+
+    @classmethod
+    def compile(cls, cell: Cell, settings: Settings, sources: Sources) -> None:
+        settings, model = DEFAULTS | settings, cell.model
+        for step in STEPS:
+            layer, compute = _layer_config(model, step).to_str(), {"gemm_type": settings["gemm_type"]}
+            HummingKernel.prepare_kernels(layer, compute, _tuning(cell, step, settings))
+        token = torch.zeros(1, model.hidden, dtype=torch.bfloat16, device="cuda")
+        _activate(token.new_zeros(1, 2 * model.intermediate), model.swiglu, settings["use_pdl"])
+        if settings["gemm_type"] != "indexed":
+            _gather(token, torch.arange(model.top_k, dtype=torch.int32, device="cuda")[None], settings["use_pdl"])
+
+    def _gemm(self, step: str, batch: Batch, settings: Settings) -> Callable[[Tensor, int], Tensor]:
+        cell = Cell(self._model, len(batch.topk_ids))
+        tuning = _tuning(cell, step, settings)
+        _, expert_layout, sorted_ids, expert_ids, num_tokens_padded = generate_moe_tensors(
+            batch.topk_ids, cell.model.experts, settings["gemm_type"], tuning["block_shape"][0]
+        )
+        arguments = {
+            "layer_config": self._configs[step].to_str(),
+            "compute_config": json.dumps({"gemm_type": settings["gemm_type"]}),
+            "tuning_config": json.dumps(tuning),
+            "expert_layout": expert_layout,
+            "sorted_ids": sorted_ids,
+            "expert_ids": expert_ids,
+            "num_tokens_padded": num_tokens_padded,
+            "locks": self._locks,
+            "top_k": cell.model.top_k if step == "gate_up" and settings["gemm_type"] == "indexed" else 1,
+            "valid_shape_m": cell.slots,
+        }
+        return lambda inputs, copy: ops.humming_gemm(inputs=inputs, **self._copies[step][copy], **arguments)
+
+    def prepare(self, batch: Batch, settings: Settings) -> Call:
+        settings = DEFAULTS | settings
+        is_indexed, use_pdl = settings["gemm_type"] == "indexed", settings["use_pdl"]
+        row_of_slot = sort_by_expert(batch.topk_ids, self._model.experts).row_of_slot
+        gate_up, down = (self._gemm(step, batch, settings) for step in STEPS)
+
+        def run(copy: int) -> list[Tensor]:
+            inputs = batch.hidden_states if is_indexed else _gather(batch.hidden_states, row_of_slot, use_pdl)
+            return [down(_activate(gate_up(inputs, copy), self._model.swiglu, use_pdl), copy)]
+
+        slots = slice(None) if is_indexed else row_of_slot.flatten()
+        return Call(run, finish=lambda written: reference.combine(written[0][slots], batch.topk_weights))
+
+
+CONTENDER = Humming

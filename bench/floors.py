@@ -1,0 +1,42 @@
+"""The two ceilings behind a floor: a kernel that only reads, and cuBLAS's BF16 rate."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bench.timing import COPIES, MEASURE, time_burst
+
+GEMM_SIZE = 4096
+READ_TILINGS = ((2048, 4), (4096, 8), (8192, 8))  # words and warps of a block
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _read(words: tl.tensor, count: tl.tensor, sink: tl.tensor, block: tl.constexpr) -> None:
+    index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
+    loaded = tl.load(words + index, mask=index < count, other=0, eviction_policy="evict_first")
+    # The words are never negative, so nothing is stored; but the compiler cannot know, and must keep every load.
+    tl.store(sink + tl.zeros_like(index), loaded, mask=loaded < 0)
+
+
+def read_us(size_bytes: int) -> float:
+    """The time to read this many bytes from cold memory, with the best of a few tilings."""
+    count = size_bytes // 64 * 16  # Triton loads 16 bytes at a time only if it knows that the mask allows it.
+    slices = COPIES * MEASURE.draws(size_bytes)
+    words = torch.empty(slices, count, dtype=torch.int32, device="cuda").random_()
+    sink = words.new_zeros(1)
+
+    def time_tiling(block: int, warps: int) -> float:
+        def call(index: int) -> list[Tensor]:
+            _read[(triton.cdiv(count, block),)](words[index], count, sink, block, num_warps=warps)
+            return []
+
+        return time_burst(call, slices, MEASURE)[0]
+
+    return min(time_tiling(*tiling) for tiling in READ_TILINGS)
+
+
+def bf16_tflops() -> float:
+    a, b = torch.randn(2, COPIES, GEMM_SIZE, GEMM_SIZE, dtype=torch.bfloat16, device="cuda")
+    us, _ = time_burst(lambda index: [a[index % COPIES] @ b[index % COPIES].T], 4 * COPIES, MEASURE)
+    return 2 * GEMM_SIZE**3 / us / 1e6

@@ -1,0 +1,132 @@
+"""Times the MoE layer of blockscale and of its peers on this machine's GPU, and checks every timed output."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from bench import measure, reference, timing
+from bench.cases import MODELS, ROUTINGS, TABLE_MODELS, TABLE_TOKENS, Cell
+from bench.contenders import NAMES, OURS
+from bench.contenders.base import Sources
+from bench.floors import GEMM_SIZE
+from bench.results import Results, SavedSettings, device_label
+from bench.runner import Runner, log
+from bench.worker import Worker, WorkerError
+
+BENCH = Path(__file__).resolve().parent
+
+METHOD = {
+    "time": (
+        f"Microseconds per call: the median of {timing.MEASURE.samples} replays of a CUDA graph of 8 to "
+        f"{timing.COPIES * timing.MAX_DRAWS} calls, with the card idle for {timing.MEASURE.rest:g} replays' time "
+        f"before each. The calls rotate over {timing.COPIES} copies of the weights and over routings, so L2 is cold."
+    ),
+    "floor": (
+        "The larger of the time of a kernel that only reads the bytes of the experts in use, and the arithmetic at "
+        f"the rate of cuBLAS BF16 on {GEMM_SIZE}^3. Both are measured in the same run and in the same way."
+    ),
+    "check": (
+        "Every timed call's output against float32 PyTorch on the decoded weights: relative L2 error at most "
+        f"{reference.MAX_ERROR}, and at most {reference.MAX_TOKEN_ERROR} for any one token."
+    ),
+}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a positive integer")
+    return int(text)
+
+
+def _absolute(text: str) -> Path:
+    return Path(text).resolve()
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench.moe", description=__doc__)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=list(MODELS), default=TABLE_MODELS, help="default: the table's four")
+    add("--tokens", nargs="+", type=_positive, default=TABLE_TOKENS, help="default: the table's eight")
+    add("--routing", nargs="+", choices=ROUTINGS, default=["uniform"])
+    add("--contenders", nargs="+", choices=NAMES, default=NAMES)
+    add("--library", type=_absolute, default=BENCH.parent / "build/lib/libblockscale.so", metavar="FILE")
+    add("--triton-kernels", type=_absolute, metavar="DIR", help="the folder that holds the triton_kernels package")
+    add("--triton-kernels-revision", default="unknown", metavar="TEXT", help="recorded as its version")
+    add("--search", action="store_true", help="first search the peers' settings, and save the fastest")
+    add("--settings", type=Path, metavar="FILE", help="default: bench/settings/DEVICE.json")
+    add("--output", type=Path, metavar="FILE", help="default: bench/results/DEVICE.json")
+    add("--commit", metavar="TEXT", help="what the library was built from; default: git's HEAD")
+    add("--jobs", type=_positive, default=os.cpu_count() or 1, help="processes that compile ahead; 1: none")
+    add("--compile-only", action="store_true", help="fill the peers' JIT caches and stop")
+    add("--timeout", type=_positive, default=120, metavar="SECONDS", help="for one measurement or compilation")
+    add("--verbose", action="store_true", help="print tracebacks, and every time that a search takes")
+    return parser.parse_args()
+
+
+def _head_commit() -> str:
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
+        return subprocess.run(command, cwd=BENCH, check=True, capture_output=True, text=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def _run(options: argparse.Namespace, worker: Worker) -> int:
+    device, versions = worker.call(measure.describe_machine)
+    file_name = f"{device_label(device)}.json"
+    cells = [
+        Cell(MODELS[model], tokens, routing)
+        for model in options.models
+        for routing in options.routing
+        for tokens in options.tokens
+    ]
+    runner = Runner(
+        worker,
+        Sources(options.library, options.triton_kernels, options.triton_kernels_revision),
+        cells=list(dict.fromkeys(cells)),
+        names=list(dict.fromkeys(options.contenders)),
+        saved=SavedSettings(options.settings or BENCH / "settings" / file_name),
+        verbose=options.verbose,
+    )
+    contender_versions, covers = runner.describe_contenders()
+    if not contender_versions:
+        raise ValueError("no contender could be loaded")
+    if options.compile_only:
+        runner.compile(options.search, options.jobs, options.timeout)
+        return 0
+
+    tflops, commit = worker.call(measure.bf16_tflops), options.commit or _head_commit()
+    log(f"{device}: cuBLAS BF16 runs at {tflops:.0f} TFLOP/s")
+    header = {
+        "device": device,
+        "commit": commit,
+        "versions": versions | contender_versions,
+        "bf16_tflops": round(tflops, 1),
+        "method": METHOD | {"covers": covers},
+    }
+    output = options.output or BENCH / "results" / file_name
+    results = Results(output, header)
+    if options.jobs > 1:
+        runner.compile(options.search, options.jobs, options.timeout)
+    if options.search:
+        runner.search()
+    rows = runner.measure(results, tflops, commit)
+    log(f"wrote {output}; not measured: {sum(len(row['not_measured']) for row in rows)}")
+    return int(any(OURS in row["not_measured"] for row in rows))
+
+
+def main() -> int:
+    options = _parse_arguments()
+    try:
+        with Worker(options.timeout) as worker:
+            return _run(options, worker)
+    except (WorkerError, OSError, ValueError) as error:
+        trace = error.trace if isinstance(error, WorkerError) and options.verbose else ""
+        print(f"{trace}error: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,66 @@
+import math
+
+import pytest
+import torch
+
+from bench import reference
+from bench.cases import MODELS, Cell
+from bench.data import Linears, quantize, seeded_batches, seeded_weights
+from bench.tests.small_models import SMALL_MODELS
+
+
+def test_expert_bytes_are_the_checkpoints():
+    assert MODELS["gpt-oss-20b"].expert_bytes == 3 * 2880 * 90 * 17
+    assert MODELS["qwen3-30b"].expert_bytes == 3 * 768 * 128 * 9
+
+
+@pytest.mark.parametrize(("format", "scales", "factor"), [("mxfp4", [128], 2.0), ("nvfp4", [0x3C, 0x3C], 1.5)])
+def test_decode_takes_the_low_nibble_first(format, scales, factor):
+    codes = torch.tensor([[[0x71, 0x3A] * 8]], dtype=torch.uint8)
+    linears = Linears(format, codes, torch.tensor([[scales]], dtype=torch.uint8), torch.tensor([0.25]), None)
+    assert linears.decode(0).tolist() == [[value * factor / 4 for value in (0.5, 6, -1, 1.5)] * 8]
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_quantized_weights_are_close_and_exact_in_bf16(format):
+    matrix = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) / 50
+    codes, scales, global_scale = quantize(matrix, format)
+    decoded = Linears(format, codes[None], scales[None], global_scale[None], None).decode(0)
+    assert (decoded - matrix).norm() / matrix.norm() < 0.13
+    assert torch.equal(decoded.bfloat16().float(), decoded)
+
+
+def expert_in_float64(weights, expert, token):
+    def linear(linears, vector):
+        return linears.decode(expert).double() @ vector + (0 if linears.bias is None else linears.bias[expert])
+
+    form, activated = weights.model.swiglu, []
+    limit = form.limit or math.inf
+    for gate, up in linear(weights.gate_up, token.double()).view(-1, 2).tolist():
+        clamped = min(gate, limit)
+        activated.append(
+            clamped / (1 + math.exp(-form.alpha * clamped)) * (max(min(up, limit), -limit) + form.up_offset)
+        )
+    return linear(weights.down, torch.tensor(activated, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("model", SMALL_MODELS, ids=lambda model: model.name)
+def test_layer_matches_float64_token_by_token(model):
+    weights, batches = seeded_weights(model, "cpu"), seeded_batches(Cell(model, 5), 2, "cpu")
+    for batch, output in zip(batches, reference.layer(weights, batches), strict=True):
+        for token, ids, factors, row in zip(
+            batch.hidden_states, batch.topk_ids, batch.topk_weights, output, strict=True
+        ):
+            expected = sum(w * expert_in_float64(weights, e, token) for e, w in zip(ids, factors, strict=True))
+            assert (row - expected).norm() / expected.norm() < 1e-5
+
+
+def test_the_check_passes_rounding_and_nothing_worse():
+    expected = torch.randn(4096, 64, generator=torch.Generator().manual_seed(0))
+    assert 1e-3 < reference.checked_error(expected.bfloat16(), expected) < 3e-3
+    unwritten, one_wrong_token = expected.clone(), expected.clone()
+    unwritten[7, 7] = math.nan
+    one_wrong_token[7] *= 1.1
+    for output in (expected * 1.015, unwritten, one_wrong_token):
+        with pytest.raises(reference.WrongOutputError):
+            reference.checked_error(output, expected)

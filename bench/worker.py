@@ -1,0 +1,117 @@
+"""Runs functions in a child process, so that a crash, a hang or a CUDA fault costs one measurement and no more."""
+
+import multiprocessing
+import queue
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import ParamSpec, Self, TypeVar, cast
+
+import torch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo"])  # Seconds of imports; neither starts CUDA.
+
+
+class WorkerError(Exception):
+    def __init__(self, reason: str, trace: str = "") -> None:
+        super().__init__(reason)
+        self.trace = trace
+
+
+def _cuda_works() -> bool:
+    """A fault in a kernel makes every later CUDA call of the process fail."""
+    try:
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _serve(connection: Connection) -> None:
+    while True:
+        try:
+            function, args, kwargs = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send((function(*args, **kwargs), None))
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            connection.send((None, (reason, traceback.format_exc(), _cuda_works())))
+
+
+class Worker:
+    """A child process that keeps its state between calls, and is replaced when it is of no more use."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._child: tuple[BaseProcess, Connection] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        if self._child is not None:
+            process, connection = self._child
+            process.kill()
+            process.join()
+            connection.close()
+            self._child = None
+
+    def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        process, connection = self._child = self._child or self._start()
+        try:
+            connection.send((function, args, kwargs))
+            if not connection.poll(self._timeout_s):
+                self.stop()
+                raise WorkerError(f"no answer in {self._timeout_s:g} s")
+            result, failure = connection.recv()
+        except (EOFError, ConnectionError):
+            self.stop()
+            raise WorkerError(f"the process died with status {process.exitcode}") from None
+        if failure is None:
+            return cast("Result", result)
+        reason, trace, usable = failure
+        if not usable:
+            self.stop()
+        raise WorkerError(reason, trace)
+
+    @staticmethod
+    def _start() -> tuple[BaseProcess, Connection]:
+        ours, theirs = _CONTEXT.Pipe()
+        process = _CONTEXT.Process(target=_serve, args=(theirs,), daemon=True)
+        process.start()
+        theirs.close()
+        return process, ours
+
+
+def run_in_parallel(jobs: Sequence[Callable[[], None]], workers: int, timeout_s: float) -> list[WorkerError | None]:
+    """How each job failed, if it did."""
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for _ in range(workers):
+        idle.put(Worker(timeout_s))
+
+    def run(job: Callable[[], None]) -> WorkerError | None:
+        worker = idle.get()
+        try:
+            worker.call(job)
+        except WorkerError as error:
+            return error
+        finally:
+            idle.put(worker)
+        return None
+
+    with ThreadPoolExecutor(workers) as threads:
+        failures = list(threads.map(run, jobs))
+        list(threads.map(Worker.stop, [idle.get() for _ in range(workers)]))
+    return failures
