@@ -20,7 +20,8 @@ struct Avx2 {
   using Floats [[gnu::vector_size(32)]] = float;
   using Words [[gnu::vector_size(32)]] = uint32_t;
   using Halves [[gnu::vector_size(16)]] = uint16_t;
-  static constexpr Tile kStreamTile{.vectors = 2, .rows = 4};
+  static constexpr Tile kStreamTile{.vectors = 2, .rows = 5};
+  static constexpr int kFp4StreamPasses = 1;
   static constexpr Tile kCachedTile{.vectors = 2, .rows = 6};
 
   BLOCKSCALE_CPU_INLINE static Floats broadcast(float value) { return _mm256_set1_ps(value); }

@@ -12,7 +12,8 @@ struct Avx512 {
   using Floats [[gnu::vector_size(64)]] = float;
   using Words [[gnu::vector_size(64)]] = uint32_t;
   using Halves [[gnu::vector_size(32)]] = uint16_t;
-  static constexpr Tile kStreamTile{.vectors = 4, .rows = 4};
+  static constexpr Tile kStreamTile{.vectors = 4, .rows = 6};
+  static constexpr int kFp4StreamPasses = 2;
   static constexpr Tile kCachedTile{.vectors = 4, .rows = 6};
 
   BLOCKSCALE_CPU_INLINE static Floats broadcast(float value) { return _mm512_set1_ps(value); }

@@ -14,6 +14,7 @@ struct Portable {
   using Floats [[gnu::vector_size(16)]] = float;
   using Words [[gnu::vector_size(16)]] = uint32_t;
   static constexpr Tile kStreamTile{.vectors = 2, .rows = 1};
+  static constexpr int kFp4StreamPasses = 1;
   static constexpr Tile kCachedTile{.vectors = 4, .rows = 2};
 
   static Floats broadcast(float value) { return Floats{value, value, value, value}; }

@@ -60,7 +60,7 @@ struct SlabProduct {
   const std::byte* group = nullptr;
   int64_t slab = 0;
   const float* input = nullptr;
-  int64_t rows = 0;
+  int rows = 0;
   float* results = nullptr;
 };
 

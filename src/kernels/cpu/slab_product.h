@@ -11,7 +11,7 @@
 //   broadcast, multiply_add, widen_bytes, decode_e2m1, decode_e4m3, decode_e5m2
 #pragma once
 
-#include <bit>
+#include <atomic>
 #include <cstring>
 
 #include "kernels/cpu/runs.h"
@@ -75,6 +75,10 @@ class SlabMultiplier {
 
   // A chunk as it is packed.
   struct Packed {
+    static constexpr Tile kTile = Isa::kStreamTile;
+    static constexpr int kStep = is_fp4(kFormat) ? 8 : 2;  // Columns in one turn of the inner loop.
+    static constexpr int64_t kStepBytes = code_bytes(kFormat, kStep* kSlabRows);
+
     const uint8_t* data;
 
     BLOCKSCALE_CPU_INLINE const uint8_t* step_codes(int64_t block, int64_t step) const {
@@ -104,6 +108,9 @@ class SlabMultiplier {
 
   // A chunk as floats.
   struct Decoded {
+    static constexpr Tile kTile = Isa::kCachedTile;
+    static constexpr int kStep = 1;  // With more, GCC moves the sums between registers and spills some.
+
     Floats element_vectors[kChunk][kSlabVectors];
     Floats scale_vectors[kChunkBlocks][kSlabVectors];
 
@@ -111,12 +118,13 @@ class SlabMultiplier {
       for (int64_t block = 0; block < blocks; ++block) {
         for (int vector = 0; vector < kSlabVectors; ++vector)
           scale_vectors[block][vector] = packed.scales(block, vector);
-        for (int64_t step = 0; step < kBlock / kStep; ++step) {
+        for (int64_t step = 0; step < kBlock / Packed::kStep; ++step) {
           packed.prefetch(block, step);
           for (int vector = 0; vector < kSlabVectors; ++vector) {
 #pragma GCC unroll 8
-            for (int col = 0; col < kStep; ++col) {
-              element_vectors[block * kBlock + step * kStep + col][vector] = packed.elements(block, step, col, vector);
+            for (int col = 0; col < Packed::kStep; ++col) {
+              element_vectors[block * kBlock + step * Packed::kStep + col][vector] =
+                  packed.elements(block, step, col, vector);
             }
           }
         }
@@ -132,6 +140,7 @@ class SlabMultiplier {
   // The inner loop: one block, for kRows rows of activations and kVectors vectors of weights from `first` on.
   template <int kVectors, int kRows, class Weights>
   BLOCKSCALE_CPU_INLINE static void add_block(const Weights& weights, int64_t block, int64_t first, const Work& work) {
+    constexpr int kStep = Weights::kStep;
     Floats partial[kRows][kVectors] = {};
 #pragma GCC unroll 1
     for (int64_t step = 0; step < kBlock / kStep; ++step) {
@@ -163,37 +172,47 @@ class SlabMultiplier {
   }
 
   // Any number of rows up to kRows.
-  template <int kVectors, int kRows, class Weights>
-  BLOCKSCALE_CPU_TARGET static void add_tile(const Weights& weights, const Work work, int64_t rows) {
+  template <int kRows, class Weights>
+  BLOCKSCALE_CPU_INLINE static void add_tile(const Weights& weights, const Work& work, int64_t rows) {
     if constexpr (kRows > 1) {
-      if (rows < kRows) return add_tile<kVectors, kRows - 1>(weights, work, rows);
+      if (rows < kRows) return add_tile<kRows - 1>(weights, work, rows);
     }
+    add_full_tile<kRows>(weights, work);
+  }
+
+  template <int kRows, class Weights>
+  [[gnu::noinline]] BLOCKSCALE_CPU_TARGET static void add_full_tile(const Weights& weights, const Work work) {
+    // The fewer the rows, the more vectors fit; one row needs them to hide the latency of its sums.
+    constexpr int kVectors = kRows == 1 ? std::max(4, Weights::kTile.vectors) : Weights::kTile.vectors;
     for (int64_t block = 0; block < work.blocks; ++block) {
 #pragma GCC unroll 1
       for (int64_t first = 0; first < kSlabVectors; first += kVectors) {
         add_block<kVectors, kRows>(weights, block, first, work);
+        std::atomic_signal_fence(std::memory_order_seq_cst);  // Or the compiler copies the sums to the stack.
       }
     }
   }
 
-  BLOCKSCALE_CPU_TARGET static void add_chunk(const Packed& packed, Work work, int64_t rows) {
-    if (rows <= Isa::kStreamTile.rows) {
-      return add_tile<Isa::kStreamTile.vectors, Isa::kStreamTile.rows>(packed, work, rows);
-    }
-    const Decoded decoded(packed, work.blocks);
-    // Nearly equal tiles: one with a row or two has too few sums to hide their latency.
-    for (int64_t tiles = ceil_div(rows, Isa::kCachedTile.rows); tiles > 0; --tiles) {
-      const int64_t taken = ceil_div(rows, tiles);
-      add_tile<Isa::kCachedTile.vectors, Isa::kCachedTile.rows>(decoded, work, taken);
+  // In nearly equal tiles: one with a row or two makes poor use of the weights that it loads.
+  template <class Weights>
+  BLOCKSCALE_CPU_INLINE static void add_rows(const Weights& weights, Work work, int rows) {
+    const int tiles = ceil_div(rows, Weights::kTile.rows);
+    for (int tile = 0; tile < tiles; ++tile) {
+      const int taken = tiles == 1 ? rows : rows / tiles + (tile < rows % tiles ? 1 : 0);
+      add_tile<Weights::kTile.rows>(weights, work, taken);
       work.input += taken * kChunk;
       work.sums += taken * kSlabRows;
-      rows -= taken;
     }
   }
 
+  BLOCKSCALE_CPU_TARGET static void add_chunk(const Packed& packed, const Work& work, int rows) {
+    // FP4's decoding is cheap enough to repeat once.
+    if (rows <= Packed::kTile.rows * (is_fp4(kFormat) ? Isa::kFp4StreamPasses : 1)) return add_rows(packed, work, rows);
+    add_rows(Decoded(packed, work.blocks), work, rows);
+  }
+
   // A group's last slab is stored without padding, and gets it here.
-  BLOCKSCALE_CPU_TARGET static void add_narrow_chunk(const uint8_t* blocks, int64_t width, const Work& work,
-                                                     int64_t rows) {
+  BLOCKSCALE_CPU_TARGET static void add_narrow_chunk(const uint8_t* blocks, int64_t width, const Work& work, int rows) {
     alignas(kLineBytes) std::array<uint8_t, kChunkBlocks * kBlockBytes> padded{};
     for (int64_t block = 0; block < work.blocks; ++block) {
       const uint8_t* const from = blocks + block * block_bytes(kFormat, width);
