@@ -8,6 +8,11 @@
 #include <new>
 
 #include "base/error.h"
+#include "base/limits.h"
+#include "cli/bench.h"
+#include "cli/device_flag.h"
+#include "cli/doctor.h"
+#include "cli/models.h"
 #include "cli/output.h"
 
 namespace blockscale::cli {
@@ -39,6 +44,42 @@ Subcommand<Options> add_subcommand(CLI::App& app, Invocation& invocation, const 
   return {flags, *options};
 }
 
+void add_device_flag(CLI::App& flags, std::string& device) {
+  const auto check = [](const std::string& text) {
+    return is_device_flag(text) ? "" : fmt::format("{} is not auto, cpu, cuda or cuda:I", text);
+  };
+  flags.add_option("--device", device, "auto, cpu, cuda or cuda:I")->check(check)->capture_default_str();
+}
+
+void add_bench(CLI::App& app, Invocation& invocation) {
+  auto [flags, options] =
+      add_subcommand(app, invocation, "bench", "Time kernels beside their floor, and check them", bench);
+  flags.add_option("--operation", options.operation, "What to time")->required()->check(CLI::IsMember({"moe"}));
+  flags.add_option("--model", options.models, "The models whose layers are timed, between commas")
+      ->delimiter(',')
+      ->check(CLI::IsMember(model_names()))
+      ->capture_default_str();
+  flags
+      .add_option("--tokens", options.tokens, "Batch sizes, between commas; by default 1 to 8192, or to 64 on the CPU")
+      ->delimiter(',')
+      ->check(CLI::Range(int64_t{1}, kMaxTokens));
+  flags.add_option("--kernels", options.kernels, "Time every kernel that one of these globs matches, selected or not")
+      ->delimiter(',');
+  flags.add_option("--routing", options.routing, "How tokens spread over the experts")
+      ->check(CLI::IsMember({"uniform", "zipf", "hot"}))
+      ->capture_default_str();
+  flags.add_option("--dtype", options.dtype, "The activations' type")
+      ->check(CLI::IsMember({"bf16", "f16", "f32"}))
+      ->capture_default_str();
+  add_device_flag(flags, options.device);
+}
+
+void add_doctor(CLI::App& app, Invocation& invocation) {
+  auto [flags, options] =
+      add_subcommand(app, invocation, "doctor", "Describe this build and machine, and test them", doctor);
+  flags.add_option("--arch", options.arch, "Also say what would run on this architecture, such as 120");
+}
+
 ExitStatus report(std::string_view sentence, bool json, ExitStatus status) {
   fmt::print(stderr, "blockscale: {}\n", printable(sentence));
   if (json) print_json(Json::Object{{"error", sentence}});
@@ -50,6 +91,8 @@ ExitStatus dispatch(int argc, char** argv) {
   app.set_version_flag("--version", "blockscale " BLOCKSCALE_VERSION);
   app.require_subcommand(0, 1);
   Invocation invocation;
+  add_bench(app, invocation);
+  add_doctor(app, invocation);
 
   try {
     app.parse(argc, argv);

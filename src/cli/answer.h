@@ -1,0 +1,30 @@
+// What a layer's output should be, by the float64 reference.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "cli/batch.h"
+
+namespace blockscale::cli {
+
+// For every token of a small job; else for a sample, spread from the first token to the last.
+class Answer {
+ public:
+  Answer(const Layer& layer, const HiddenStates& input, const Routing& routing);
+
+  const std::vector<int64_t>& tokens() const { return tokens_; }
+  double tolerance() const { return tolerance_; }
+
+  // The relative L2 error over those tokens. Where the answer is not a finite number of the output's type, as for a
+  // token that holds a NaN, the output must not be one either.
+  double error_of(const HiddenStates& output) const;
+
+ private:
+  std::vector<int64_t> tokens_;
+  std::vector<bool> finite_;
+  std::vector<double> values_;  // Zero where not finite.
+  double tolerance_;
+};
+
+}  // namespace blockscale::cli

@@ -1,0 +1,116 @@
+// This file is compiled with -ffp-contract=fast, so that the probe's multiply and add are one instruction.
+#include <unistd.h>
+
+#include <chrono>
+#include <cstring>
+
+#include "base/math.h"
+#include "base/parallel.h"
+#include "cli/meter.h"
+
+namespace blockscale::cli {
+namespace {
+
+constexpr int64_t kLineBytes = 64;
+constexpr int kChains = 12;  // Enough independent sums to fill two pipelines, and few enough for 16 registers.
+constexpr int64_t kSteps = 100'000;
+
+// Keeps a result, and so the work behind it, from being optimised away.
+[[gnu::always_inline]] inline void keep(const void* result) { asm volatile("" : : "r"(result) : "memory"); }
+
+// Several streams at once keep more lines in flight than one does.
+void read_lines(const std::byte* data, int64_t bytes) {
+  constexpr int64_t kStreams = 4;
+  const int64_t stream_bytes = bytes / (kStreams * kLineBytes) * kLineBytes;
+  uint8_t sum = 0;
+  for (int64_t offset = 0; offset < stream_bytes; offset += kLineBytes) {
+    for (int64_t stream = 0; stream < kStreams; ++stream)
+      sum ^= static_cast<uint8_t>(data[stream * stream_bytes + offset]);
+  }
+  const uint8_t result = sum;
+  keep(&result);
+}
+
+// Returns the operations done.
+template <int kLanes>
+[[gnu::always_inline]] inline double multiply_add() {
+  using Floats [[gnu::vector_size(sizeof(float) * kLanes)]] = float;
+  Floats sums[kChains];
+  for (int chain = 0; chain < kChains; ++chain) sums[chain] = Floats{} + static_cast<float>(chain);
+  for (int64_t step = 0; step < kSteps; ++step) {
+#pragma GCC unroll kChains
+    for (Floats& sum : sums) sum = sum * -0.99999F + 0.3F;
+  }
+  Floats total{};
+#pragma GCC unroll kChains
+  for (const Floats& sum : sums) total += sum;
+  keep(&total);
+  return 2.0 * kLanes * kChains * kSteps;
+}
+
+#ifdef __x86_64__
+[[gnu::target("avx512f")]] double multiply_add_avx512() { return multiply_add<16>(); }
+[[gnu::target("avx2,fma")]] double multiply_add_avx2() { return multiply_add<8>(); }
+#endif
+
+double multiply_add_widest([[maybe_unused]] EnumSet<Feature> features) {
+#ifdef __x86_64__
+  if (features.contains(Feature::kAvx512)) return multiply_add_avx512();
+  if (features.contains(Feature::kAvx2)) return multiply_add_avx2();
+#endif
+  return multiply_add<4>();
+}
+
+double time_us(const Work& work, int64_t index) {
+  const auto start = std::chrono::steady_clock::now();
+  work(index, nullptr);
+  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+}
+
+class CpuMeter final : public Meter {
+ public:
+  explicit CpuMeter(const Device& device) : features_(device.features), threads_(device.cores) {}
+
+  double median_us(int64_t variants, const Work& work) override {
+    constexpr double kBurstUs = 2e5;
+    constexpr double kLongCallUs = 2e6;  // One such call is its own average.
+    const double first_us = time_us(work, 0);
+    if (first_us > kLongCallUs) return first_us;
+    std::vector<double> samples;
+    for (auto call = static_cast<int64_t>(std::clamp(kBurstUs / first_us, 3.0, 200.0)); call-- > 0;) {
+      samples.push_back(time_us(work, call % variants));
+    }
+    return median(samples);
+  }
+
+  void read(const std::byte* data, int64_t bytes, void* /*stream*/) override {
+    const int64_t share = round_up(ceil_div(bytes, 4 * threads_), kLineBytes);
+    parallel_for(ceil_div(bytes, share),
+                 [&](int64_t task, int) { read_lines(data + task * share, std::min(share, bytes - task * share)); });
+  }
+
+  ColdCachePolicy cold_cache_policy() const override {
+    const int64_t cache_bytes = std::max<int64_t>(sysconf(_SC_LEVEL3_CACHE_SIZE), 32 << 20);
+    return {.bytes_between_uses = 4 * cache_bytes, .least_copies = 1, .spare_bytes = 8 * cache_bytes};
+  }
+
+  void fill(std::byte* data, uint8_t value, int64_t bytes) override { std::memset(data, value, bytes); }
+
+ private:
+  double measure_flops_per_us() override {
+    const int64_t tasks = 8 * threads_;
+    const double task_flops = multiply_add_widest(features_);
+    const double us = median_us(
+        1, [&](int64_t, void*) { parallel_for(tasks, [&](int64_t, int) { multiply_add_widest(features_); }); });
+    return static_cast<double>(tasks) * task_flops / us;
+  }
+
+  EnumSet<Feature> features_;
+  int64_t threads_;
+};
+
+}  // namespace
+
+std::unique_ptr<Meter> make_cpu_meter(const Device& device) { return std::make_unique<CpuMeter>(device); }
+
+}  // namespace blockscale::cli

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <optional>
+
+#include "cli/output.h"
+
+namespace blockscale::cli {
+
+struct DoctorOptions {
+  std::optional<int> arch;  // Also say what would run on that architecture, present or not.
+  bool json = false;
+};
+
+ExitStatus doctor(const DoctorOptions& options);
+
+}  // namespace blockscale::cli

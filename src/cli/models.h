@@ -1,0 +1,36 @@
+// Well-known models' MoE layers, with seeded weights in place of the trained ones.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/layer.h"
+#include "ops/moe.h"
+
+namespace blockscale::cli {
+
+inline constexpr Swiglu kClampedSwiglu{.alpha = 1.702F, .limit = 7, .up_offset = 1};  // gpt-oss's.
+
+// It has no shared expert.
+struct Model {
+  std::string_view name;
+  Format format = Format::kNvfp4;
+  MoeShape shape;
+  Swiglu swiglu;
+  bool has_bias = false;
+  Router router;
+
+  MoeDesc desc(DType dtype) const { return {format, dtype, shape, swiglu, has_bias}; }
+  Problem problem(DType dtype, int64_t tokens) const {
+    return {Op::kMoe, format, dtype, tokens, shape.intermediate, shape.hidden, shape.experts, shape.top_k, 0, has_bias};
+  }
+};
+
+std::vector<std::string> model_names();
+const Model& find_model(std::string_view name);
+
+// For inputs of variance 1, gate and up reach gpt-oss's clamp now and then, and the output is of order 1.
+Layer seeded_layer(const Model& model);
+
+}  // namespace blockscale::cli

@@ -1,0 +1,73 @@
+// One batch through one layer on one device: run, checked against the reference, and timed beside its floor.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "cli/answer.h"
+#include "cli/batch.h"
+#include "cli/meter.h"
+#include "ops/moe.h"
+
+namespace blockscale::cli {
+
+// The bytes of an expert's codes and scales, as a checkpoint holds them.
+int64_t source_bytes(const Expert& expert);
+
+// Packed weights, then the copies of them that timing has needed so far.
+using WeightCopies = std::vector<PackedWeights>;
+
+// The least time that the device could take.
+struct Floor {
+  double read_us = 0;      // To read the experts in use, and nothing else.
+  double multiply_us = 0;  // For the arithmetic alone.
+
+  double us() const { return std::max(read_us, multiply_us); }
+};
+
+class Trial {
+ public:
+  // Timed calls take turns among `routings`. The first of them is the one that is checked.
+  Trial(const Layer& layer, const Device& device, Meter& meter, const HiddenStates& input,
+        std::vector<Routing> routings);
+
+  // One call, into a poisoned output and workspace.
+  void run(const MoePlan& plan, const PackedWeights& weights);
+  // After run(), with the same plan. It checks the output of the last timed call too.
+  double time_us(const MoePlan& plan, WeightCopies& copies);
+  Floor measure_floor(WeightCopies& copies);
+
+  const HiddenStates& output() const { return output_; }
+  const Answer& answer() const { return answer_; }
+  // The worst since run() began. Infinite if any part of the output was left unwritten.
+  double rel_error() const { return rel_error_; }
+  bool matches() const { return rel_error_ <= answer_.tolerance(); }
+  // The mean over the routings.
+  double routed_experts_in_use() const;
+
+ private:
+  struct DeviceRouting {
+    Buffer ids;
+    Buffer weights;
+  };
+
+  void call(const MoePlan& plan, const PackedWeights& weights, const DeviceRouting& routing, void* stream) const;
+  int64_t bytes_in_use(double routed_experts) const;
+  int64_t make_copies(WeightCopies& copies) const;
+
+  const Layer& layer_;
+  Device device_;
+  Meter& meter_;
+  std::vector<Routing> routings_;
+  Answer answer_;
+  HiddenStates output_;
+  double rel_error_ = 0;
+
+  Buffer device_input_;
+  Buffer device_output_;
+  std::vector<DeviceRouting> device_routings_;
+  Buffer workspace_;
+};
+
+}  // namespace blockscale::cli
