@@ -5,9 +5,8 @@
 #include "ops/launch.h"
 
 namespace blockscale {
-namespace {
 
-Problem checked_problem(const GemmDesc& desc) {
+Problem problem_of(const GemmDesc& desc) {
   check_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
   check_range(desc.n, 0, kMaxDimension, "n");
@@ -23,10 +22,8 @@ Problem checked_problem(const GemmDesc& desc) {
           .has_bias = desc.has_bias};
 }
 
-}  // namespace
-
 GemmPlan::GemmPlan(const Device& device, const GemmDesc& desc, std::string_view forced_kernel)
-    : Plan(device, checked_problem(desc), forced_kernel) {}
+    : Plan(device, problem_of(desc), forced_kernel) {}
 
 PackedWeights GemmPlan::pack(std::span<const Linear> linears, void* storage) const {
   const Problem& gemm = problem();

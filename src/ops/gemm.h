@@ -14,6 +14,9 @@ struct GemmDesc {
   bool has_bias = false;
 };
 
+// What selection sees of it, with m left at 0. Fails if it is out of range.
+Problem problem_of(const GemmDesc& desc);
+
 struct GemmArgs {
   int64_t m = 0;
   const void* input = nullptr;

@@ -20,7 +20,17 @@ void check_swiglu(const Swiglu& swiglu) {
   }
 }
 
-Problem checked_problem(const MoeDesc& desc) {
+void check_expert(const Expert& expert, size_t index, int64_t width, const Problem& layer, const Device& device) {
+  const LinearSpec inward{layer.format, width, layer.k, layer.has_bias};
+  const LinearSpec outward{layer.format, layer.k, width, layer.has_bias};
+  check_linear(expert.gate, inward, device, fmt::format("experts[{}].gate", index));
+  check_linear(expert.up, inward, device, fmt::format("experts[{}].up", index));
+  check_linear(expert.down, outward, device, fmt::format("experts[{}].down", index));
+}
+
+}  // namespace
+
+Problem problem_of(const MoeDesc& desc) {
   const MoeShape& shape = desc.shape;
   check_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
@@ -46,18 +56,8 @@ Problem checked_problem(const MoeDesc& desc) {
           .has_bias = desc.has_bias};
 }
 
-void check_expert(const Expert& expert, size_t index, int64_t width, const Problem& layer, const Device& device) {
-  const LinearSpec inward{layer.format, width, layer.k, layer.has_bias};
-  const LinearSpec outward{layer.format, layer.k, width, layer.has_bias};
-  check_linear(expert.gate, inward, device, fmt::format("experts[{}].gate", index));
-  check_linear(expert.up, inward, device, fmt::format("experts[{}].up", index));
-  check_linear(expert.down, outward, device, fmt::format("experts[{}].down", index));
-}
-
-}  // namespace
-
 MoePlan::MoePlan(const Device& device, const MoeDesc& desc, std::string_view forced_kernel)
-    : Plan(device, checked_problem(desc), forced_kernel), swiglu_(desc.swiglu) {}
+    : Plan(device, problem_of(desc), forced_kernel), swiglu_(desc.swiglu) {}
 
 PackedWeights MoePlan::pack(std::span<const Expert> experts, void* storage) const {
   const Problem& layer = problem();

@@ -13,6 +13,9 @@ struct MoeDesc {
   bool has_bias = false;
 };
 
+// What selection sees of it, with m left at 0. Fails if it is out of range.
+Problem problem_of(const MoeDesc& desc);
+
 struct MoeArgs {
   int64_t tokens = 0;
   const void* input = nullptr;

@@ -1,0 +1,99 @@
+#include "support/kernel_cases.h"
+
+#include <algorithm>
+
+namespace blockscale::test {
+namespace {
+
+// With `of_device`, only reasons that hold for every problem count.
+std::string reason_against(const KernelCase& kernel_case, const Problem& problem, const Device& device,
+                           bool of_device) {
+  for (const Verdict& verdict : select(problem, device).verdicts) {
+    if (verdict.name != kernel_case.kernel || verdict.supported()) continue;
+    const auto refuse = verdict.kernel->refuse;
+    const char* own_rule = refuse != nullptr ? refuse(problem, device) : nullptr;
+    if (!of_device || own_rule == nullptr || verdict.reason != own_rule) return verdict.reason;
+  }
+  return {};
+}
+
+void skip(std::string_view kernel, const std::string& reason) { GTEST_SKIP() << kernel << ": " << reason; }
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const KernelCase& kernel_case) {
+  out << (kernel_case.gpu ? "Gpu_" : "Cpu_");
+  if (!kernel_case.kernel.empty()) out << kernel_case.kernel << "_with_";
+  return out << name_of(kernel_case.format) << '_' << name_of(kernel_case.dtype);
+}
+
+std::vector<KernelCase> forced_cases(Op op) {
+  std::vector<KernelCase> cases;
+  for (const KernelFile& file : kernel_files()) {
+    if (file.kernels == nullptr) continue;
+    for (const Kernel& kernel : file.kernels()) {
+      if (!serves(kernel, op)) continue;
+      kernel.needs.formats.for_each([&](Format format) {
+        kernel.needs.dtypes.for_each(
+            [&](DType dtype) { cases.push_back({file.targets != "cpu", kernel.name, format, dtype}); });
+      });
+    }
+  }
+  return cases;
+}
+
+std::vector<KernelCase> planned_cases() {
+  std::vector<KernelCase> cases;
+  for (const bool gpu : {false, true}) {
+    for (const Format format : kFormats) {
+      for (const DType dtype : {DType::kBf16, DType::kF16, DType::kF32}) {
+        if (!gpu || dtype != DType::kF32) cases.push_back({gpu, {}, format, dtype});
+      }
+    }
+  }
+  return cases;
+}
+
+std::vector<KernelCase> on_gpu(std::vector<KernelCase> cases) {
+  std::erase_if(cases, [](const KernelCase& kernel_case) { return !kernel_case.gpu; });
+  if (cases.empty()) cases.push_back({.gpu = true});  // So that a CPU-only build says what it skips.
+  return cases;
+}
+
+void KernelTest::SetUp() {
+  if (GetParam().gpu) {
+    SKIP_WITHOUT_GPU();
+  }
+  device_ = GetParam().gpu ? cuda_device(0) : cpu_device();
+  for (const Op op : {Op::kGemm, Op::kMoe}) {
+    const Problem problem{.op = op, .format = format(), .dtype = dtype(), .m = 1, .n = 64, .k = 64, .top_k = 1};
+    const std::string reason = reason_against(GetParam(), problem, device_, true);
+    if (!reason.empty()) return skip(GetParam().kernel, reason);
+  }
+}
+
+bool KernelTest::refuses(Problem problem) const {
+  if (GetParam().kernel.empty()) return false;
+  problem.m = 1;
+  const std::string reason = reason_against(GetParam(), problem, device_, false);
+  if (!reason.empty()) skip(GetParam().kernel, reason);
+  return !reason.empty();
+}
+
+testing::AssertionResult is_refused(const std::function<void()>& statement,
+                                    std::initializer_list<std::string_view> phrases) {
+  try {
+    statement();
+  } catch (const Error& error) {
+    const std::string_view sentence = error.what();
+    for (const std::string_view phrase : phrases) {
+      if (sentence.find(phrase) == std::string_view::npos) {
+        return testing::AssertionFailure() << "\"" << sentence << "\" does not say \"" << phrase << "\"";
+      }
+    }
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "nothing was refused";
+}
+
+}  // namespace blockscale::test

@@ -1,0 +1,103 @@
+// Weights, activations and routing made from a seed, the same on every machine.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "formats/dtype.h"
+#include "reference/layers.h"
+
+namespace blockscale::test {
+
+using reference::Values;
+
+// SplitMix64.
+class Random {
+ public:
+  explicit Random(uint64_t seed) : state_(seed) {}
+
+  uint64_t bits() {
+    uint64_t mixed = state_ += 0x9E3779B97F4A7C15;
+    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9;
+    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB;
+    return mixed ^ mixed >> 31;
+  }
+  // Both ends are included.
+  int between(int lowest, int highest) {
+    return lowest + static_cast<int>((bits() >> 32) * static_cast<uint64_t>(highest - lowest + 1) >> 32);
+  }
+  // Bell-shaped, with mean 0 and variance 1.
+  float bell() {
+    const uint64_t word = bits();
+    const uint64_t sum = (word & 0xFFFF) + (word >> 16 & 0xFFFF) + (word >> 32 & 0xFFFF);
+    return static_cast<float>(sum) / 32768 - 3;
+  }
+
+ private:
+  uint64_t state_;
+};
+
+double rounded(double value, DType dtype);
+
+enum class Numbers : uint8_t {
+  // As in a trained model: rows of about unit norm, with awkward global scales in both senses.
+  kTrained,
+  // Halves up to 6, under a power of two for each block and matrix. With small integers for input, FP32 sums them
+  // exactly in any order.
+  kExact,
+  // Two entries of 1 or 2 in each row. With inputs of -1, 0 and 1, even 8 bits hold every step of an expert exactly.
+  kSparse,
+};
+
+// Rows of activations that suit such weights, and that `dtype` holds exactly.
+Values seeded_input(Random& random, Numbers numbers, DType dtype, int64_t count);
+
+// Owns the bytes behind the matrices that it makes.
+class WeightStore {
+ public:
+  // All codes zero, all scales 1.
+  Linear blank(Format format, int64_t rows, int64_t cols);
+  Linear seeded(Random& random, Numbers numbers, Format format, int64_t rows, int64_t cols, bool has_bias);
+  Expert seeded_expert(Random& random, Numbers numbers, Format format, int64_t hidden, int64_t width, bool has_bias);
+
+  // The same values at odd addresses, with gaps between the rows or with tiled scales, and NaN in what is unused.
+  Linear scattered(const Linear& linear, ScaleLayout layout);
+
+ private:
+  uint8_t* allocate(int64_t bytes, uint8_t fill);
+
+  std::deque<std::vector<uint8_t>> arrays_;
+};
+
+// For matrices from a WeightStore.
+void set_code(const ScaledMatrix& matrix, int64_t row, int64_t col, uint32_t code);
+void set_scale(const ScaledMatrix& matrix, int64_t row, int64_t block, uint32_t byte);
+
+uint8_t power_of_two_scale(Format format, int exponent);
+
+// A row for each element code, which it holds once, among zeros, under the scale `byte`. With `anchored`, two more rows
+// hold a 1 under a scale of 1, so that a layout cannot simply take `byte` as its unit.
+Linear every_code(WeightStore& store, Format format, uint32_t byte, bool anchored);
+
+struct Routing {
+  std::vector<int64_t> ids;
+  Values weights;
+};
+
+// Distinct ids for each token while there are enough, the low ones far more popular.
+Routing seeded_routing(Random& random, Numbers numbers, int64_t tokens, const MoeShape& shape);
+
+// The first `count` values of `pattern` repeated without end.
+template <class T>
+std::vector<T> repeated(const std::vector<T>& pattern, int64_t count) {
+  std::vector<T> values;
+  values.reserve(count);
+  while (std::ssize(values) < count) {
+    values.insert(values.end(), pattern.begin(),
+                  pattern.begin() + std::min(std::ssize(pattern), count - std::ssize(values)));
+  }
+  return values;
+}
+
+}  // namespace blockscale::test
