@@ -1,1 +1,14 @@
-target_sources(blockscale_core PRIVATE impostors.cpp json.cpp)
+target_sources(blockscale_core PRIVATE
+  checkpoint.cpp
+  config.cpp
+  dialects.cpp
+  families.cpp
+  impostors.cpp
+  json.cpp
+  layer_options.cpp
+  layer_tensors.cpp
+  safetensors.cpp
+  shards.cpp
+  tensor.cpp
+  weight.cpp
+)

@@ -19,7 +19,7 @@ struct Layer {
   bool has_bias = false;  // If so, every matrix of `experts` has one.
 
   Router router;
-  std::vector<float> router_weight;  // [experts, hidden], or empty if the layer is dense.
+  std::vector<float> router_weight;  // [experts, hidden], or empty if it is dense or the caller routes.
   std::vector<float> router_bias;    // [experts] or empty. It is added to the logits.
   std::vector<float> choice_bias;    // [experts] or empty. It chooses, but does not weigh.
 
@@ -30,6 +30,8 @@ struct Layer {
 
   // The layer's tensors that have no part in the result, such as the scales for quantizing activations.
   std::vector<std::string> ignored;
+  // What a config would have said, where there is none and the family has one usual value: "hidden_act silu".
+  std::vector<std::string> defaults;
 };
 
 }  // namespace blockscale

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -50,7 +51,7 @@ class SafetensorsWriter {
   std::vector<Unwritten> unwritten_;
 };
 
-// Fails if the type is unknown, or the shape is not a whole number of bytes that fits in 64 bits.
-int64_t size_bytes(const TensorSpec& tensor);
+// Empty if the type is unknown, or the shape is not a whole number of bytes that fits in 64 bits.
+std::optional<int64_t> size_bytes(const TensorSpec& tensor);
 
 }  // namespace blockscale

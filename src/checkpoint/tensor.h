@@ -28,7 +28,9 @@ struct Tensor : TensorSpec {
 
   // Empty unless it is BF16, F16, F32, I32 or I64.
   std::optional<DType> plain_dtype() const;
-  // Every value. Fails unless it is BF16, F16 or F32.
+  bool holds_floats() const;
+  // These two fail unless it is BF16, F16 or F32.
+  DType float_dtype() const;
   std::vector<float> floats() const;
   // "BF16 [2, 3]"
   std::string describe() const;
@@ -40,11 +42,13 @@ int dtype_bits(std::string_view dtype);
 // "[2, 3]"
 std::string to_string(const Shape& shape);
 
-// Fails with "FILE: 'NAME' " and then the rest of the sentence.
+// "FILE: 'NAME'"
+inline std::string where(const Tensor& tensor) { return tensor.file->path().string() + ": '" + tensor.name + "'"; }
+
+// Fails with where() and then the rest of the sentence.
 template <class... Args>
 [[noreturn]] void fail_tensor(const Tensor& tensor, fmt::format_string<Args...> rest, Args&&... args) {
-  fail(Status::kBadFile, "{}: '{}' {}", tensor.file->path().string(), tensor.name,
-       fmt::format(rest, std::forward<Args>(args)...));
+  fail(Status::kBadFile, "{} {}", where(tensor), fmt::format(rest, std::forward<Args>(args)...));
 }
 
 }  // namespace blockscale

@@ -1,0 +1,66 @@
+#include "checkpoint/config.h"
+
+#include <cmath>
+#include <utility>
+
+namespace blockscale {
+
+Config::Config(Json document, std::string source) : document_(std::move(document)), source_(std::move(source)) {
+  if (exists() && document_.object() == nullptr) fail(Status::kBadFile, "{}: is not a JSON object", source_);
+}
+
+Config Config::of(const Shards& shards) {
+  if (shards.files().size() == 1) {
+    const SafetensorsFile& file = shards.files().front();
+    const std::string* embedded = file.metadata()[kEmbeddedConfigKey].string();
+    // A folder's own config.json is the one that its owner sees and edits.
+    if (embedded != nullptr && !(shards.is_folder() && is_listed(shards.folder() / kConfigName))) {
+      const std::string source = fmt::format("{}: {}", file.path().string(), kEmbeddedConfigKey);
+      Config config(Json::parse(*embedded, source), source);
+      config.is_embedded_ = true;
+      return config;
+    }
+  }
+  const std::filesystem::path path = shards.folder() / kConfigName;
+  return {is_listed(path) ? Json::read(path) : Json(), path.string()};
+}
+
+const Json& Config::find(std::string_view key) const {
+  const Json& nested = document_["text_config"][key];
+  return nested.is_null() ? document_[key] : nested;
+}
+
+std::optional<int64_t> Config::integer(std::string_view key) const {
+  if (const int64_t* value = find(key).integer()) return *value;
+  const std::optional<double> value = number(key);
+  if (!value) return std::nullopt;
+  if (*value != std::trunc(*value) || std::abs(*value) > 0x1p62) refuse(key, "must be a whole number");
+  return static_cast<int64_t>(*value);
+}
+
+std::optional<double> Config::number(std::string_view key) const {
+  const Json& value = find(key);
+  if (!value.is_null() && !value.number()) refuse(key, "must be a number");
+  return value.number();
+}
+
+std::optional<bool> Config::flag(std::string_view key) const {
+  const Json& value = find(key);
+  if (value.is_null()) return std::nullopt;
+  if (value.boolean() == nullptr) refuse(key, "must be true or false");
+  return *value.boolean();
+}
+
+std::optional<std::string> Config::text(std::string_view key) const {
+  const Json& value = find(key);
+  if (value.is_null()) return std::nullopt;
+  if (value.string() == nullptr) refuse(key, "must be a string");
+  return *value.string();
+}
+
+void Config::refuse(std::string_view key, std::string_view rest, Status status) const {
+  const Json& value = find(key);
+  fail(status, "{}: '{}' is {:.80}, but {}", source_, key, value.is_null() ? "missing" : value.dump(), rest);
+}
+
+}  // namespace blockscale

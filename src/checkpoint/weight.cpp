@@ -1,0 +1,285 @@
+#include "checkpoint/weight.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "base/checked.h"
+#include "base/limits.h"
+
+namespace blockscale {
+namespace {
+
+// What else may lie beside a weight without changing its meaning.
+constexpr std::array<std::string_view, 3> kActivationScales{"input_scale", "input_global_scale", "output_scale"};
+constexpr std::array<std::string_view, 6> kOtherNeighbours{"bias", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias"};
+
+// A lone layer's state dict has a "weight" with no dot before it.
+bool has_ending(std::string_view name, std::string_view ending) {
+  return name.ends_with(ending) || (ending.starts_with('.') && name == ending.substr(1));
+}
+
+const Tensor* find_with(const Shards& shards, const std::string& name, std::string_view suffix) {
+  return shards.find(name + std::string(suffix));
+}
+
+// Null if no tensor says that the weight is quantized.
+const Spelling* find_spelling(const Shards& shards, const std::string& name) {
+  const Spelling* by_scales = nullptr;
+  for (const Spelling& spelling : kSpellings) {
+    if (!has_ending(name, spelling.weight_ending)) continue;
+    const Tensor* codes = find_with(shards, name, spelling.codes);
+    const bool has_scales = find_with(shards, name, spelling.scales) != nullptr;
+    if (codes != nullptr && (has_scales || !spelling.codes.empty() || !codes->holds_floats())) return &spelling;
+    if (has_scales && (by_scales == nullptr || find_with(shards, name, spelling.global_scale) != nullptr)) {
+      by_scales = &spelling;
+    }
+  }
+  return by_scales;
+}
+
+void sort_neighbours(const Shards& shards, Weight& weight) {
+  const bool in_module = has_ending(weight.name, ".weight");
+  const std::string prefix =
+      in_module ? weight.name.substr(0, weight.name.size() - std::strlen("weight")) : weight.name + "_";
+  for (const Tensor* tensor : shards.starting_with(prefix)) {
+    const std::string_view rest = std::string_view(tensor->name).substr(prefix.size());
+    if (tensor == weight.elements || tensor == weight.scales || tensor == weight.global_scale) continue;
+    if (std::ranges::count(kActivationScales, rest) > 0) {
+      weight.activation_scales.push_back(tensor);
+    } else if (std::ranges::count(kOtherNeighbours, rest) == 0 &&
+               !(prefix.empty() && rest.find('.') != std::string_view::npos)) {
+      fail(Status::kUnsupported, "{} is not supported, and ignoring it would give '{}' the wrong values",
+           where(*tensor), weight.name);
+    }
+  }
+}
+
+// Sets the stack, rows and columns from the last two of `sides`.
+void set_shape(Weight& weight, const Shape& sides) {
+  const Tensor& tensor = *weight.elements;
+  if (sides.size() != 2 && sides.size() != 3) {
+    fail_tensor(tensor, "is {}, but must be a matrix or a stack of them", tensor.describe());
+  }
+  weight.stack.assign(sides.begin(), sides.end() - 2);
+  weight.rows = sides[sides.size() - (weight.transposed ? 1 : 2)];
+  weight.cols = sides[sides.size() - (weight.transposed ? 2 : 1)];
+}
+
+void check_limits(const Weight& weight) {
+  if (weight.count() <= kMaxExperts && weight.rows <= kMaxDimension && weight.cols <= kMaxDimension) return;
+  const std::string tensor = where(*weight.elements);
+  check_range(weight.count(), 0, kMaxExperts, tensor + ": the number of experts", Status::kBadFile);
+  check_range(weight.cols, 0, kMaxDimension, tensor + ": K", Status::kBadFile);
+  // A stack may hold gate and up together.
+  check_range(weight.rows, 0, (weight.stack.empty() ? 1 : 2) * kMaxDimension, tensor + ": N", Status::kBadFile);
+}
+
+Format find_format(const Weight& weight) {
+  const Tensor& codes = *weight.elements;
+  const Tensor& scales = *weight.scales;
+  const bool mx_scales = scales.dtype == "F8_E8M0" || scales.dtype == "U8";
+  if (codes.dtype == "F8_E4M3" && mx_scales) return Format::kMxfp8E4m3;
+  if (codes.dtype == "F8_E5M2" && mx_scales) return Format::kMxfp8E5m2;
+  if (codes.dtype == "U8" || codes.dtype == "F4") {
+    const bool has_nvfp4 = !weight.spelling->global_scale.empty();
+    if (has_nvfp4 && (scales.dtype == "F8_E4M3" || (scales.dtype == "U8" && weight.global_scale != nullptr))) {
+      return Format::kNvfp4;
+    }
+    if (mx_scales) return Format::kMxfp4;
+  }
+  fail(Status::kUnsupported, "{} is {} and '{}' is {}, which is none of NVFP4, MXFP4 and MXFP8", where(codes),
+       codes.describe(), scales.name, scales.describe());
+}
+
+void measure(Weight& weight, Format format) {
+  const Tensor& codes = *weight.elements;
+  const Tensor& scales = *weight.scales;
+  const int block = block_size(format);
+  const int64_t per_element = is_fp4(format) && codes.dtype != "F4" ? 2 : 1;
+  Shape sides = codes.shape;
+  if (weight.spelling->codes_in_blocks) {
+    if (sides.size() < 3 || sides.back() * per_element != block) {
+      fail_tensor(codes, "is {}, but must be U8 [..., rows, blocks, 16]", codes.describe());
+    }
+    sides.pop_back();
+    sides.back() *= block / per_element;
+  } else if (sides.size() == 3 && scales.shape.size() == 3 && codes.dtype != "F4") {
+    weight.transposed = scales.shape[2] == sides[2] && scales.shape[1] != sides[1];
+  }
+  set_shape(weight, sides);
+  weight.cols *= per_element;
+  check_limits(weight);
+  if (weight.cols % block != 0) {
+    fail_tensor(codes, "is {}, so K = {}, but {} needs a multiple of {}", codes.describe(), weight.cols,
+                name_of(format), block);
+  }
+
+  Shape wanted = weight.shape();
+  wanted.back() /= block;
+  if (weight.transposed) std::swap(wanted[1], wanted[2]);
+  if (scales.shape != wanted) {
+    fail_tensor(scales, "is {}, but '{}' is {}, which as {} needs {}", scales.describe(), codes.name, codes.describe(),
+                name_of(format), to_string(wanted));
+  }
+}
+
+void check_global_scale(const Shards& shards, const Weight& weight, Format format) {
+  if (format != Format::kNvfp4) {
+    if (weight.global_scale != nullptr)
+      fail_tensor(*weight.global_scale, "is a global scale, but {} has none", name_of(format));
+    return;
+  }
+  const Tensor& tensor = shards.at(weight.name + std::string(weight.spelling->global_scale));
+  const int64_t values = std::ssize(tensor.bytes) / dtype_bytes(tensor.float_dtype());
+  if (values != 1 && (weight.stack.empty() || values != weight.count() || tensor.shape[0] != values)) {
+    fail_tensor(tensor, "is {}, but must hold one value{}", tensor.describe(),
+                weight.stack.empty() ? "" : ", or one for each expert");
+  }
+}
+
+void check_declarations(std::span<const Declaration> declarations, const Weight& weight, Format format) {
+  for (const Declaration& declared : declarations) {
+    if (!weight.dialects().contains(declared.dialect) ||
+        !(declared.formats.empty() || declared.formats.contains(format))) {
+      fail_tensor(*weight.elements, "is {} in the {} dialect, but {}", name_of(format),
+                  name_of(weight.spelling->dialect), declared.claim);
+    }
+  }
+}
+
+// `per_byte` is how many of the matrix's columns one byte stands for.
+Strided byte_rows(const Weight& weight, const Tensor& tensor, int64_t index, int64_t per_byte) {
+  const int64_t bytes = weight.cols / per_byte;
+  if (weight.transposed) return Strided::in_stack(tensor.bytes.data(), index, bytes, weight.rows, 1).transposed();
+  return Strided::in_stack(tensor.bytes.data(), index, weight.rows, bytes, 1);
+}
+
+Strided with_contiguous_rows(const Strided& rows, std::vector<std::vector<uint8_t>>& storage) {
+  MappedFile::prefetch(rows.extent());
+  if (rows.has_contiguous_rows()) return rows;
+  std::vector<uint8_t>& copy = storage.emplace_back(rows.rows * rows.cols);
+  rows.copy_to(copy.data());
+  MappedFile::release(rows.extent());
+  return Strided::in_stack(copy.data(), 0, rows.rows, rows.cols, 1);
+}
+
+}  // namespace
+
+Shape Weight::shape() const {
+  Shape sides = stack;
+  sides.push_back(rows);
+  sides.push_back(cols);
+  return sides;
+}
+
+std::vector<const Tensor*> Weight::tensors() const {
+  std::vector all{elements, scales, global_scale};
+  std::erase(all, nullptr);
+  return all;
+}
+
+EnumSet<Dialect> Weight::dialects() const {
+  if (!format) return {};
+  if (!is_fp4(*format) && spelling == &spelling_for(Dialect::kCompressedTensors, *format)) {
+    return {Dialect::kModelOpt, Dialect::kCompressedTensors};
+  }
+  return {spelling->dialect};
+}
+
+Strided Weight::element_rows(int64_t index) const {
+  if (format) return byte_rows(*this, *elements, index, is_fp4(*format) ? 2 : 1);
+  const int64_t bytes = dtype_bytes(elements->float_dtype());
+  if (transposed) return Strided::in_stack(elements->bytes.data(), index, cols, rows, bytes).transposed();
+  return Strided::in_stack(elements->bytes.data(), index, rows, cols, bytes);
+}
+
+ScaledMatrix Weight::read(int64_t index, const RowRange& range, std::vector<std::vector<uint8_t>>& storage) const {
+  if (!format) {
+    fail(Status::kUnsupported, "{} is {}, not block-scaled; 'blockscale quantize' converts a model", where(*elements),
+         elements->dtype);
+  }
+  const Strided code_rows = with_contiguous_rows(element_rows(index).slice(range), storage);
+  const Strided scale_rows =
+      with_contiguous_rows(byte_rows(*this, *scales, index, block_size(*format)).slice(range), storage);
+  ScaledMatrix matrix{.format = *format,
+                      .rows = range.count,
+                      .cols = cols,
+                      .codes = code_rows.data,
+                      .codes_stride_bytes = code_rows.row_stride_bytes,
+                      .scales = scale_rows.data,
+                      .scales_stride_bytes = scale_rows.row_stride_bytes};
+  if (const std::optional<int64_t> row = first_row_with_nan_scale(matrix)) {
+    fail_tensor(*scales, "holds a NaN in row {}{}", range.first + *row * range.step,
+                stack.empty() ? "" : fmt::format(" of expert {}", index));
+  }
+  if (global_scale != nullptr) {
+    const std::vector<float> values = global_scale->floats();
+    const float value = values[values.size() == 1 ? 0 : index];
+    if (!std::isfinite(value) || value <= 0) fail_tensor(*global_scale, "is {}, but must be finite and above 0", value);
+    matrix.global_scale = {value, spelling->global_scale_divides};
+  }
+  return matrix;
+}
+
+std::optional<int64_t> first_row_with_nan_scale(const ScaledMatrix& matrix) {
+  // E4M3 has a NaN of either sign.
+  const uint8_t sign = matrix.format == Format::kNvfp4 ? 0x80 : 0;
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    const uint8_t* bytes = matrix.scales + row * matrix.scales_stride_bytes;
+    uint8_t highest = 0;
+    for (int64_t block = 0; block < matrix.blocks_per_row(); ++block)
+      highest = std::max<uint8_t>(highest, bytes[block] | sign);
+    if (highest == 0xFF) return row;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> quantized_weight_name(const Tensor& tensor) {
+  const std::string_view name = tensor.name;
+  for (const Spelling& spelling : kSpellings) {
+    for (const std::string_view suffix : {spelling.codes, spelling.scales}) {
+      if (!name.ends_with(suffix)) continue;
+      const std::string_view weight = name.substr(0, name.size() - suffix.size());
+      const bool in_small_numbers =
+          dtype_bits(tensor.dtype) > 0 && dtype_bits(tensor.dtype) <= 8 && tensor.shape.size() >= 2;
+      if (has_ending(weight, spelling.weight_ending) && (!suffix.empty() || in_small_numbers))
+        return std::string(weight);
+    }
+  }
+  return std::nullopt;
+}
+
+bool has_weight(const Shards& shards, const std::string& name) {
+  return shards.find(name) != nullptr || find_spelling(shards, name) != nullptr;
+}
+
+Weight describe_weight(const Shards& shards, std::span<const Declaration> declarations, const std::string& name) {
+  Weight weight{.name = name, .spelling = find_spelling(shards, name)};
+  if (weight.spelling == nullptr) {
+    weight.elements = &shards.at(name);
+    set_shape(weight, weight.elements->shape);
+    check_limits(weight);
+    return weight;
+  }
+
+  const Spelling& spelling = *weight.spelling;
+  weight.elements = &shards.at(name + std::string(spelling.codes));
+  weight.scales = find_with(shards, name, spelling.scales);
+  if (!spelling.global_scale.empty()) weight.global_scale = find_with(shards, name, spelling.global_scale);
+  if (const Tensor* plain = shards.find(name); plain != nullptr && plain != weight.elements) {
+    fail_tensor(*plain, "lies beside '{}', so it is unclear which is the weight", weight.elements->name);
+  }
+  sort_neighbours(shards, weight);
+  weight.scales = &shards.at(name + std::string(spelling.scales));
+
+  const Format format = find_format(weight);
+  weight.format = format;
+  measure(weight, format);
+  check_global_scale(shards, weight, format);
+  check_declarations(declarations, weight, format);
+  return weight;
+}
+
+}  // namespace blockscale
