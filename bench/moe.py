@@ -59,10 +59,13 @@ def _parse_arguments() -> argparse.Namespace:
     add("--output", type=Path, metavar="FILE", help="default: bench/results/DEVICE.json")
     add("--commit", metavar="TEXT", help="what the library was built from; default: git's HEAD")
     add("--jobs", type=_positive, default=os.cpu_count() or 1, help="processes that compile ahead; 1: none")
-    add("--compile-only", action="store_true", help="fill the peers' JIT caches and stop")
+    add("--stop-after", choices=("compile", "search"), help="only fill the JIT caches, or only save the settings")
     add("--timeout", type=_positive, default=120, metavar="SECONDS", help="for one measurement or compilation")
     add("--verbose", action="store_true", help="print tracebacks, and every time that a search takes")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.stop_after == "search" and not options.search:
+        parser.error("--stop-after search needs --search")
+    return options
 
 
 def _head_commit() -> str:
@@ -93,10 +96,6 @@ def _run(options: argparse.Namespace, worker: Worker) -> int:
     contender_versions, covers = runner.describe_contenders()
     if not contender_versions:
         raise ValueError("no contender could be loaded")
-    if options.compile_only:
-        runner.compile(options.search, options.jobs, options.timeout)
-        return 0
-
     tflops, commit = worker.call(measure.bf16_tflops), options.commit or _head_commit()
     log(f"{device}: cuBLAS BF16 runs at {tflops:.0f} TFLOP/s")
     header = {
@@ -108,10 +107,12 @@ def _run(options: argparse.Namespace, worker: Worker) -> int:
     }
     output = options.output or BENCH / "results" / file_name
     results = Results(output, header)
-    if options.jobs > 1:
+    if options.jobs > 1 or options.stop_after == "compile":
         runner.compile(options.search, options.jobs, options.timeout)
-    if options.search:
+    if options.search and options.stop_after != "compile":
         runner.search()
+    if options.stop_after is not None:
+        return 0
     rows = runner.measure(results, tflops, commit)
     log(f"wrote {output}; not measured: {sum(len(row['not_measured']) for row in rows)}")
     return int(any(OURS in row["not_measured"] for row in rows))

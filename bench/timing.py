@@ -12,7 +12,7 @@ from torch import Tensor
 COPIES = 4  # of the weights; call i reads copy i % COPIES
 CYCLE_BYTES = 10**9  # read before a burst comes back to the same weights: 20 times an H100's L2
 MAX_DRAWS = 8
-SPIN_CYCLES = 300_000
+SPIN_CYCLES = 600_000
 
 
 @dataclass(frozen=True)

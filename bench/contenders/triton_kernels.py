@@ -26,6 +26,11 @@ from triton_kernels.tensor_details import layout  # noqa: E402
 SCALE_BLOCK = BLOCK["mxfp4"]
 K_TILE = 128
 
+# In Triton 3.6 a kernel's cache key depends on whether its callees were hashed before it. Hashing them all up front
+# lets one process find what another compiled.
+for _function in (matmul._matmul, matmul._p_matmul, reduce._reduce_forward, swiglu.swiglu_fn, plain_swiglu):
+    _ = _function.cache_key
+
 
 def _activation(form: Swiglu) -> Any:
     if form == CLAMPED_SWIGLU:
@@ -82,18 +87,22 @@ def _default(tokens: int) -> Settings:
 
 
 def _matmul_choices(cell: Cell) -> list[Settings]:
+    """Stage counts matter most: its heuristic gives the largest tiles only one or two."""
     rows = cell.slots / cell.model.experts
-    block_m = min(max(triton.next_power_of_2(int(1.25 * rows)), 16), 128)
-    choices: list[Settings] = []
-    for warps in (4, 8):
-        tile = {"scale_warps": warps, "block_m": block_m}
-        choices += [tile, tile | {"is_persistent": True}, tile | {"block_k": 64, "num_stages": 4}]
-        choices.append(tile | ({"block_k": 256, "num_stages": 3} if block_m <= 32 else {"num_stages": 3}))
-        if block_m > 16 and rows <= block_m:
-            choices.append(tile | {"block_m": block_m // 2})
-    if rows <= 1:  # Narrow tiles, which only plain scales allow, spread a few experts over more SMs.
-        narrow = {"scale_warps": 0, "swap_xw": True, "block_m": 16, "block_n": 64, "num_warps": 4}
-        choices += [narrow | {"block_k": block_k} for block_k in (128, 256)]
+    tallest = min(max(triton.next_power_of_2(int(1.25 * rows)), 16), 128)
+    heights = [tallest, tallest // 2] if tallest > 16 and rows <= tallest else [tallest]
+    choices: list[Settings] = [
+        {"scale_warps": warps, "block_m": block_m, "num_stages": stages}
+        for block_m in heights
+        for warps in (4, 8)
+        for stages in ((3, 4) if block_m >= 64 else (4, 6))
+    ]
+    if tallest <= 32:  # With taller tiles the persistent kernel takes several times as long.
+        choices.append({"scale_warps": 4, "block_m": tallest, "is_persistent": True})
+    if rows <= 1:  # Few experts are at work: deep steps, and the narrow tiles that only plain scales allow.
+        deep = {"block_m": 16, "block_k": 256}
+        choices += [deep | {"scale_warps": 4, "num_stages": stages} for stages in (3, 5)]
+        choices.append(deep | {"scale_warps": 0, "swap_xw": True, "block_n": 64, "num_warps": 4})
     return choices
 
 
@@ -130,9 +139,9 @@ class TritonKernels(Contender):
         model, matmuls = cell.model, _matmul_choices(cell)
         choices: dict[str, list[Any]] = {"gate_up": matmuls, "down": matmuls, "combine": [[1, 256], [1, 1024]]}
         # Padding K to whole tiles, as vLLM does, adds bytes to read but takes the masks out of the main loop.
-        if (model.hidden % K_TILE or model.intermediate % K_TILE) and cell.slots >= 32 * model.experts:
+        if (model.hidden % K_TILE or model.intermediate % K_TILE) and cell.slots >= 128 * model.experts:
             return [Variant({}), Variant({"pad_k": True}, choices)]
-        return [Variant({}, choices), Variant({"pad_k": True})] if model.hidden % K_TILE else [Variant({}, choices)]
+        return [Variant({}, choices)]
 
     @classmethod
     def compile(cls, cell: Cell, settings: Settings, sources: Sources) -> None:
