@@ -32,13 +32,17 @@ void check_global_scale(const ScaledMatrix& weight, std::string_view name) {
 void check_source_array(const std::string& name, const void* data, int64_t rows, int64_t row_bytes,
                         int64_t stride_bytes, const Device& device) {
   [[maybe_unused]] const Operand checked(name, data, 1, rows, row_bytes, stride_bytes);
-  // A plan for the CPU does not ask, since that would start CUDA.
-  if (!device.is_cpu() && rows > 0 && cuda::owner_of(data)) {
-    fail(Status::kInvalidArgument, "{} is in GPU memory, but weights are packed from host memory", name);
-  }
+  if (rows > 0) check_host_memory(data, device, name);
 }
 
 }  // namespace
+
+// A plan for the CPU does not ask, since that would start CUDA.
+void check_host_memory(const void* data, const Device& device, std::string_view name) {
+  if (!device.is_cpu() && cuda::owner_of(data)) {
+    fail(Status::kInvalidArgument, "{} is in GPU memory, but weights are packed from host memory", name);
+  }
+}
 
 void check_linear(const Linear& linear, const LinearSpec& spec, const Device& device, std::string_view name) {
   const ScaledMatrix& weight = linear.weight;
@@ -51,10 +55,7 @@ void check_linear(const Linear& linear, const LinearSpec& spec, const Device& de
          spec.rows, spec.cols);
   }
   const bool tiled = weight.scale_layout == ScaleLayout::kTiled128x4;
-  if (!tiled && weight.scale_layout != ScaleLayout::kLinear) {
-    fail(Status::kInvalidArgument, "{} has scale layout {}, which is neither linear nor tiled", name,
-         static_cast<int>(weight.scale_layout));
-  }
+  check_scale_layout(weight.scale_layout, fmt::format("{}.scale_layout", name));
   check_source_array(fmt::format("{}.codes", name), weight.codes, weight.rows, code_bytes(weight.format, weight.cols),
                      weight.codes_stride_bytes, device);
   check_source_array(fmt::format("{}.scales", name), weight.scales, weight.rows, weight.blocks_per_row(),

@@ -11,6 +11,8 @@
 
 namespace blockscale {
 
+void check_host_memory(const void* data, const Device& device, std::string_view name);
+
 struct LinearSpec {
   Format format;
   int64_t rows;

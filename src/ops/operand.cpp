@@ -56,6 +56,12 @@ void check_format(Format format, std::string_view what) {
   }
 }
 
+void check_scale_layout(ScaleLayout layout, std::string_view what) {
+  if (layout != ScaleLayout::kLinear && layout != ScaleLayout::kTiled128x4) {
+    fail(Status::kInvalidArgument, "{} is {}, but must be linear (0) or tiled (1)", what, static_cast<int>(layout));
+  }
+}
+
 void check_float(DType dtype, std::string_view what) {
   if (!is_float(dtype)) {
     fail(Status::kInvalidArgument, "{} is {} ({}), but must be bf16, f16 or f32", what, static_cast<int>(dtype),
@@ -69,6 +75,13 @@ void check_blocked_length(int64_t length, Format format, std::string_view what) 
     fail(Status::kInvalidArgument, "{} is {}, but must be a multiple of {}'s block of {}", what, length,
          name_of(format), block_size(format));
   }
+}
+
+void check_matrix_shape(const ScaledMatrix& matrix) {
+  check_format(matrix.format, "format");
+  check_range(matrix.rows, 0, kMaxTokens, "rows");
+  if (matrix.cols != 0) check_blocked_length(matrix.cols, matrix.format, "cols");
+  check_scale_layout(matrix.scale_layout, "scale_layout");
 }
 
 }  // namespace blockscale

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "formats/dtype.h"
-#include "formats/format.h"
+#include "formats/matrix.h"
 
 namespace blockscale {
 
@@ -36,9 +36,13 @@ class Operand {
 
 // These refuse what a C caller can pass for an enum.
 void check_format(Format format, std::string_view what);
+void check_scale_layout(ScaleLayout layout, std::string_view what);
 void check_float(DType dtype, std::string_view what);
 
 // A length along which blocks lie: at least one block, whole blocks, and within the limit.
 void check_blocked_length(int64_t length, Format format, std::string_view what);
+
+// The format, the scale layout and the shape of a matrix to quantize or dequantize. It may be empty.
+void check_matrix_shape(const ScaledMatrix& matrix);
 
 }  // namespace blockscale

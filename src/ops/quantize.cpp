@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "base/checked.h"
-#include "base/limits.h"
 #include "formats/ieee_scope.h"
 #include "ops/launch.h"
 #include "ops/operand.h"
@@ -18,13 +16,8 @@ struct MatrixOperands {
 };
 
 MatrixOperands check_matrix(const ScaledMatrix& matrix, const float* global_scale) {
-  check_format(matrix.format, "format");
-  check_range(matrix.rows, 0, kMaxTokens, "rows");
-  if (matrix.cols != 0) check_blocked_length(matrix.cols, matrix.format, "cols");
+  check_matrix_shape(matrix);
   const ScaleLayout layout = matrix.scale_layout;
-  if (layout != ScaleLayout::kLinear && layout != ScaleLayout::kTiled128x4) {
-    fail(Status::kInvalidArgument, "scale_layout is {}, but must be linear (0) or tiled (1)", static_cast<int>(layout));
-  }
   const int64_t blocks = matrix.blocks_per_row();
   return {
       Operand("codes", matrix.codes, 1, matrix.rows, code_bytes(matrix.format, matrix.cols), matrix.codes_stride_bytes),

@@ -1,0 +1,91 @@
+#include "capi/boundary.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstring>
+#include <new>
+
+#include "formats/dtype.h"
+#include "formats/layer.h"
+#include "formats/recipe.h"
+
+namespace blockscale::capi {
+namespace {
+
+// The C API's enums are cast to ours.
+template <class Enum>
+constexpr bool same(Enum ours, int theirs) {
+  return static_cast<int>(ours) == theirs;
+}
+static_assert(same(Status::kInvalidArgument, BLOCKSCALE_INVALID_ARGUMENT) &&
+              same(Status::kInternal, BLOCKSCALE_INTERNAL_ERROR));
+static_assert(same(DType::kBf16, BLOCKSCALE_BF16) && same(DType::kI64, BLOCKSCALE_I64));
+static_assert(same(Format::kNvfp4, BLOCKSCALE_NVFP4) && same(Format::kMxfp8E5m2, BLOCKSCALE_MXFP8_E5M2));
+static_assert(same(ScaleLayout::kTiled128x4, BLOCKSCALE_SCALES_TILED_128X4));
+static_assert(same(Recipe::kMxFloor, BLOCKSCALE_MX_FLOOR) &&
+              same(Recipe::kTransformerEngine, BLOCKSCALE_NVFP4_TRANSFORMER_ENGINE));
+static_assert(same(RouterKind::kSoftmaxTopK, BLOCKSCALE_SOFTMAX_TOPK) &&
+              same(RouterKind::kGroupedSigmoid, BLOCKSCALE_GROUPED_SIGMOID));
+
+// Of fixed size, so that reporting a lack of memory needs none.
+thread_local std::array<char, 4096> last_error{};
+
+blockscale_status report(Status status, const char* sentence) {
+  std::snprintf(last_error.data(), last_error.size(), "%s", sentence);
+  return static_cast<blockscale_status>(status);
+}
+
+}  // namespace
+
+blockscale_status report_exception() noexcept {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return report(error.status(), error.what());
+  } catch (const std::bad_alloc&) {
+    return report(Status::kOutOfMemory, "the host is out of memory");
+  } catch (const std::exception& error) {
+    return report(Status::kInternal, error.what());
+  } catch (...) {
+    return report(Status::kInternal, "an unknown exception was thrown");
+  }
+}
+
+void copy_sized(void* ours, size_t our_size, const void* theirs, std::string_view name) {
+  constexpr size_t kLargestSize = 4096;  // Anything larger is an uninitialised field.
+  const size_t size = required(static_cast<const size_t*>(theirs), name);
+  if (size == 0 || size % sizeof size != 0 || size > kLargestSize) {
+    fail(Status::kInvalidArgument, "{}.size is {}; set it to the struct's sizeof, which is {} in this release", name,
+         size, our_size);
+  }
+  const auto* bytes = static_cast<const char*>(theirs);
+  if (size > our_size && std::any_of(bytes + our_size, bytes + size, [](char byte) { return byte != 0; })) {
+    fail(Status::kUnsupported, "{} sets a field past its first {} bytes, which blockscale {} does not know", name,
+         our_size, BLOCKSCALE_VERSION);
+  }
+  std::memcpy(ours, theirs, std::min(size, our_size));
+}
+
+Device device_of(blockscale_device device) {
+  if (device < 0) {
+    fail(Status::kInvalidArgument, "device is {}, but must be BLOCKSCALE_CPU or BLOCKSCALE_CUDA(ordinal)", device);
+  }
+  return device == BLOCKSCALE_CPU ? cpu_device() : cuda_device(device - BLOCKSCALE_CUDA(0));
+}
+
+ScaledMatrix matrix_of(const blockscale_matrix& matrix) {
+  return {.format = static_cast<Format>(matrix.format),
+          .rows = matrix.rows,
+          .cols = matrix.cols,
+          .codes = static_cast<const uint8_t*>(matrix.codes),
+          .codes_stride_bytes = matrix.codes_stride_bytes,
+          .scales = static_cast<const uint8_t*>(matrix.scales),
+          .scales_stride_bytes = matrix.scales_stride_bytes,
+          .scale_layout = static_cast<ScaleLayout>(matrix.scale_layout),
+          .global_scale = {.divides = matrix.global_scale_divides != 0}};
+}
+
+}  // namespace blockscale::capi
+
+const char* blockscale_last_error() { return blockscale::capi::last_error.data(); }

@@ -1,0 +1,59 @@
+// What every function of the C API does: reads the caller's structs, and turns exceptions into a status.
+#pragma once
+
+#include <string_view>
+
+#include "arch/device.h"
+#include "base/error.h"
+#include "blockscale/blockscale.h"
+#include "formats/matrix.h"
+
+namespace blockscale::capi {
+
+// Keeps the sentence of the exception being handled for blockscale_last_error(), and returns its status.
+blockscale_status report_exception() noexcept;
+
+template <class Body>
+blockscale_status guard(Body body) noexcept {
+  try {
+    body();
+    return BLOCKSCALE_OK;
+  } catch (...) {
+    return report_exception();
+  }
+}
+
+template <class T>
+T& required(T* pointer, std::string_view name) {
+  if (pointer == nullptr) fail(Status::kInvalidArgument, "{} is null", name);
+  return *pointer;
+}
+
+// `ours` is zeroed. See read_sized.
+void copy_sized(void* ours, size_t our_size, const void* theirs, std::string_view name);
+
+// A struct from an older header is extended with zeros. One from a newer header must have zeros in what we do not know.
+template <class T>
+T read_sized(const T* theirs, std::string_view name) {
+  T ours{};
+  copy_sized(&ours, sizeof ours, theirs, name);
+  return ours;
+}
+
+// The caller's array steps by its own idea of the struct's size.
+template <class T>
+T read_element(const T* array, int64_t index, std::string_view array_name, std::string_view name) {
+  read_sized(array, array_name);
+  const auto* element = reinterpret_cast<const T*>(reinterpret_cast<const char*>(array) + index * array->size);
+  if (element->size != array->size) {
+    fail(Status::kInvalidArgument, "{}.size is {}, but the first element's is {}", name, element->size, array->size);
+  }
+  return read_sized(element, name);
+}
+
+Device device_of(blockscale_device device);
+
+// The global scale's value is left at 1: only the caller knows whether its pointer can be read.
+ScaledMatrix matrix_of(const blockscale_matrix& matrix);
+
+}  // namespace blockscale::capi

@@ -1,0 +1,191 @@
+// Plans, packed weights, and the two operations that use them.
+#include <cstring>
+#include <variant>
+
+#include "arch/cuda.h"
+#include "base/checked.h"
+#include "base/limits.h"
+#include "capi/boundary.h"
+#include "kernels/registry.h"
+#include "ops/gemm.h"
+#include "ops/moe.h"
+
+using namespace blockscale;
+using namespace blockscale::capi;
+
+struct blockscale_plan {
+  std::variant<GemmPlan, MoePlan> of;
+};
+
+struct blockscale_weights {
+  PackedWeights packed;
+};
+
+namespace {
+
+const Plan& any_plan(const blockscale_plan* plan) {
+  return std::visit([](const Plan& base) -> const Plan& { return base; }, required(plan, "plan").of);
+}
+
+template <class Kind>
+const Kind& plan_as(const blockscale_plan* plan, std::string_view maker) {
+  const Kind* typed = std::get_if<Kind>(&required(plan, "plan").of);
+  if (typed == nullptr) {
+    fail(Status::kInvalidArgument, "plan is for {}, but this call needs one from {}",
+         name_of(any_plan(plan).problem().op), maker);
+  }
+  return *typed;
+}
+
+const GemmPlan& gemm_plan(const blockscale_plan* plan) { return plan_as<GemmPlan>(plan, "blockscale_gemm_plan"); }
+const MoePlan& moe_plan(const blockscale_plan* plan) { return plan_as<MoePlan>(plan, "blockscale_moe_plan"); }
+
+// Nulls the result first, so that a failed call leaves nothing to destroy.
+template <class T, class Make>
+blockscale_status create(T** result, std::string_view name, Make make) noexcept {
+  return guard([&] {
+    required(result, name) = nullptr;
+    *result = new T{make()};  // NOLINT(bugprone-unhandled-exception-at-new): guard handles it.
+  });
+}
+
+std::string_view name_or_none(const char* kernel) { return kernel != nullptr ? kernel : ""; }
+
+// The floats of a mapped checkpoint need not be aligned.
+void read_floats(float* to, const float* from, int64_t count, const Device& device, const std::string& name) {
+  check_host_memory(from, device, name);
+  std::memcpy(to, from, count * sizeof *to);
+}
+
+Linear linear_of(const blockscale_linear& source, const Device& device, const std::string& name) {
+  const blockscale_matrix matrix = read_sized(source.weight, name + ".weight");
+  Linear linear{matrix_of(matrix)};
+  if (matrix.global_scale != nullptr) {
+    read_floats(&linear.weight.global_scale.value, matrix.global_scale, 1, device, name + ".global_scale");
+  }
+  if (source.bias != nullptr && matrix.rows != 0) {
+    check_range(matrix.rows, 0, kMaxSharedExperts * kMaxDimension, name + ".rows");
+    linear.bias.resize(matrix.rows);
+    read_floats(linear.bias.data(), source.bias, matrix.rows, device, name + ".bias");
+  }
+  return linear;
+}
+
+Expert expert_of(const blockscale_expert& source, const Device& device, const std::string& name) {
+  const auto part = [&](const blockscale_linear* linear, const std::string& part_name) {
+    return linear_of(read_sized(linear, part_name), device, part_name);
+  };
+  return {part(source.gate, name + ".gate"), part(source.up, name + ".up"), part(source.down, name + ".down")};
+}
+
+template <class Theirs, class Ours>
+std::vector<Ours> read_sources(const Theirs* array, int64_t count, std::string_view array_name, const Device& device,
+                               Ours (*convert)(const Theirs&, const Device&, const std::string&)) {
+  check_range(count, 1, kMaxExperts + 1, "count");
+  const cuda::DeviceScope scope(device.ordinal);
+  std::vector<Ours> sources;
+  for (int64_t index = 0; index < count; ++index) {
+    const std::string name = fmt::format("{}[{}]", array_name, index);
+    sources.push_back(convert(read_element(array, index, array_name, name), device, name));
+  }
+  return sources;
+}
+
+}  // namespace
+
+void blockscale_plan_destroy(blockscale_plan* plan) { delete plan; }
+void blockscale_weights_destroy(blockscale_weights* weights) { delete weights; }
+
+blockscale_status blockscale_plan_packed_bytes(const blockscale_plan* plan, int64_t* bytes) {
+  return guard([&] { required(bytes, "bytes") = any_plan(plan).packed_bytes(); });
+}
+
+blockscale_status blockscale_plan_workspace_bytes(const blockscale_plan* plan, int64_t rows, int64_t* bytes) {
+  return guard([&] { required(bytes, "bytes") = any_plan(plan).workspace_bytes(rows); });
+}
+
+// Kernel names are string literals, and so end in a zero.
+blockscale_status blockscale_plan_kernel(const blockscale_plan* plan, const blockscale_weights* weights, int64_t rows,
+                                         const char** name) {
+  return guard([&] {
+    required(name, "name") = any_plan(plan).kernel_for(required(weights, "weights").packed, rows).name.data();
+  });
+}
+
+blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blockscale_plan** plan) {
+  return create(plan, "plan", [&] {
+    const blockscale_gemm_desc gemm = read_sized(desc, "desc");
+    return GemmPlan(device_of(gemm.device),
+                    {.format = static_cast<Format>(gemm.format),
+                     .dtype = static_cast<DType>(gemm.dtype),
+                     .n = gemm.n,
+                     .k = gemm.k,
+                     .groups = gemm.groups,
+                     .has_bias = gemm.has_bias != 0},
+                    name_or_none(gemm.kernel));
+  });
+}
+
+blockscale_status blockscale_gemm_pack(const blockscale_plan* plan, const blockscale_linear* linears, int64_t count,
+                                       void* storage, blockscale_weights** weights) {
+  return create(weights, "weights", [&] {
+    const GemmPlan& gemm = gemm_plan(plan);
+    return gemm.pack(read_sources(linears, count, "linears", gemm.device(), linear_of), storage);
+  });
+}
+
+blockscale_status blockscale_gemm_run(const blockscale_plan* plan, const blockscale_gemm_args* args) {
+  return guard([&] {
+    const blockscale_gemm_args call = read_sized(args, "args");
+    gemm_plan(plan).run(required(call.weights, "weights").packed, {.m = call.m,
+                                                                   .input = call.input,
+                                                                   .input_stride = call.input_stride,
+                                                                   .output = call.output,
+                                                                   .output_stride = call.output_stride,
+                                                                   .group_sizes = call.group_sizes,
+                                                                   .workspace = {call.workspace, call.workspace_bytes},
+                                                                   .stream = call.stream});
+  });
+}
+
+blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscale_plan** plan) {
+  return create(plan, "plan", [&] {
+    const blockscale_moe_desc layer = read_sized(desc, "desc");
+    Swiglu swiglu{.up_offset = static_cast<float>(layer.swiglu_up_offset)};
+    if (layer.swiglu_alpha != 0) swiglu.alpha = static_cast<float>(layer.swiglu_alpha);
+    if (layer.swiglu_limit != 0) swiglu.limit = static_cast<float>(layer.swiglu_limit);
+    return MoePlan(device_of(layer.device),
+                   {.format = static_cast<Format>(layer.format),
+                    .dtype = static_cast<DType>(layer.dtype),
+                    .shape = {layer.experts, layer.top_k, layer.hidden, layer.intermediate, layer.shared_intermediate},
+                    .swiglu = swiglu,
+                    .has_bias = layer.has_bias != 0},
+                   name_or_none(layer.kernel));
+  });
+}
+
+blockscale_status blockscale_moe_pack(const blockscale_plan* plan, const blockscale_expert* experts, int64_t count,
+                                      void* storage, blockscale_weights** weights) {
+  return create(weights, "weights", [&] {
+    const MoePlan& layer = moe_plan(plan);
+    return layer.pack(read_sources(experts, count, "experts", layer.device(), expert_of), storage);
+  });
+}
+
+blockscale_status blockscale_moe_run(const blockscale_plan* plan, const blockscale_moe_args* args) {
+  return guard([&] {
+    const blockscale_moe_args call = read_sized(args, "args");
+    if (call.reserved != 0) fail(Status::kInvalidArgument, "args.reserved is {}, but must be 0", call.reserved);
+    moe_plan(plan).run(required(call.weights, "weights").packed,
+                       {.tokens = call.tokens,
+                        .input = call.input,
+                        .input_stride = call.input_stride,
+                        .output = call.output,
+                        .output_stride = call.output_stride,
+                        .topk_ids = call.topk_ids,
+                        .ids_dtype = call.ids_dtype != 0 ? static_cast<DType>(call.ids_dtype) : DType::kI32,
+                        .topk_weights = call.topk_weights,
+                        .workspace = {call.workspace, call.workspace_bytes},
+                        .stream = call.stream});
+  });
+}
