@@ -1,7 +1,6 @@
 // Small floating-point types, bit by bit. Flush-to-zero cannot change a result, and loops over these vectorise.
 #pragma once
 
-#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -64,8 +63,9 @@ constexpr float largest(Element element) { return decode(element.max_code, eleme
 constexpr uint32_t nearest_code(float value, Element element, float limit) {
   const int dropped_bits = 23 - element.mantissa_bits;
   const int32_t first_binade = magnitude_bits(power_of_two(1 - element.bias()));
-  const int32_t magnitude = std::min(magnitude_bits(value), magnitude_bits(limit));
-  const int32_t binade = std::max(magnitude & int32_t{kFloatInfinityBits}, first_binade);
+  const bool past_limit = magnitude_bits(value) > magnitude_bits(limit);
+  const uint32_t magnitude = blend(past_limit, magnitude_bits(limit), magnitude_bits(value));
+  const uint32_t binade = blend(magnitude_bits(value) < first_binade, first_binade, magnitude & kFloatInfinityBits);
   // The adder rounds: `anchor` is the power of two whose last place is the element's step in this binade.
   const uint32_t anchor = binade + (dropped_bits << 23);
   const uint32_t steps = float_bits(float_from_bits(magnitude) + float_from_bits(anchor)) - anchor;

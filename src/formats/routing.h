@@ -1,6 +1,7 @@
 // The routers' arithmetic, for host and device.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
