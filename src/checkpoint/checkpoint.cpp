@@ -76,21 +76,17 @@ const LayerName& Checkpoint::find_layer(std::optional<int64_t> number) const {
 }
 
 void Checkpoint::load_router(const LayerName& name, const LayerTensors& tensors, Layer& layer) const {
-  const Family& family = *tensors.family;
-  const RoutingOptions options = read_routing(config_, family, layer.shape.experts);
+  const RoutingOptions options = read_routing(config_, *tensors.family, layer.shape.experts);
   layer.router = options.router;
   layer.shape.top_k = options.top_k;
 
-  const auto load = [&](const Tensor* found, std::string_view usual_name) {
-    return finite_floats(found != nullptr ? *found : shards_.at(name.prefix + std::string(usual_name)));
-  };
-  const std::string module(family.router_modules[0]);
-  layer.router_weight = load(tensors.router_weight, module + ".weight");
-  if (family.has_biases) layer.router_bias = load(tensors.router_bias, module + ".bias");
-  if (!family.choice_bias.empty()) layer.choice_bias = load(tensors.choice_bias, family.choice_bias);
+  const auto [weight, bias, choice_bias] = router_tensors(shards_, name, tensors);
+  layer.router_weight = finite_floats(*weight);
+  if (bias != nullptr) layer.router_bias = finite_floats(*bias);
+  if (choice_bias != nullptr) layer.choice_bias = finite_floats(*choice_bias);
 }
 
-Layer Checkpoint::load_layer(std::optional<int64_t> number, std::optional<int64_t> own_top_k) const {
+Layer Checkpoint::load_layer(std::optional<int64_t> number, bool with_router) const {
   const LayerName& name = find_layer(number);
   const LayerTensors tensors = layer_tensors(name);
   Layer layer{.number = name.number,
@@ -101,8 +97,8 @@ Layer Checkpoint::load_layer(std::optional<int64_t> number, std::optional<int64_
   load_experts(tensors, layer);
   for (const Tensor* tensor : tensors.ignored) layer.ignored.push_back(tensor->name);
 
-  layer.shape.top_k = own_top_k.value_or(1);
-  if (name.is_moe && !own_top_k) load_router(name, tensors, layer);
+  layer.shape.top_k = 1;
+  if (name.is_moe && with_router) load_router(name, tensors, layer);
   return layer;
 }
 

@@ -32,8 +32,8 @@ class Checkpoint {
   }
 
   // Checks every tensor and option of that layer, and starts reading it. By default the first MoE layer, or the first
-  // layer if all are dense. A caller that has its own routing gives its top-k, and then no router is needed or loaded.
-  Layer load_layer(std::optional<int64_t> number = std::nullopt, std::optional<int64_t> own_top_k = std::nullopt) const;
+  // layer if all are dense. Without the router, none of its tensors or options is needed, and top_k is left at 1.
+  Layer load_layer(std::optional<int64_t> number = std::nullopt, bool with_router = true) const;
 
   // Fails if writing to `output` would replace one of the checkpoint's files.
   void refuse_as_output(const std::filesystem::path& output) const;

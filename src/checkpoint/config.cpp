@@ -4,6 +4,14 @@
 #include <utility>
 
 namespace blockscale {
+namespace {
+
+// A file that holds just "null" must not pass for no file.
+Config from_file(Json document, std::string source) {
+  return {document.is_null() ? Json(false) : std::move(document), std::move(source)};
+}
+
+}  // namespace
 
 Config::Config(Json document, std::string source) : document_(std::move(document)), source_(std::move(source)) {
   if (exists() && document_.object() == nullptr) fail(Status::kBadFile, "{}: is not a JSON object", source_);
@@ -16,13 +24,14 @@ Config Config::of(const Shards& shards) {
     // A folder's own config.json is the one that its owner sees and edits.
     if (embedded != nullptr && !(shards.is_folder() && is_listed(shards.folder() / kConfigName))) {
       const std::string source = fmt::format("{}: {}", file.path().string(), kEmbeddedConfigKey);
-      Config config(Json::parse(*embedded, source), source);
+      Config config = from_file(Json::parse(*embedded, source), source);
       config.is_embedded_ = true;
       return config;
     }
   }
   const std::filesystem::path path = shards.folder() / kConfigName;
-  return {is_listed(path) ? Json::read(path) : Json(), path.string()};
+  if (!is_listed(path)) return {Json(), path.string()};
+  return from_file(Json::read(path), path.string());
 }
 
 const Json& Config::find(std::string_view key) const {

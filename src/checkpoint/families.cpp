@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <charconv>
 #include <map>
-#include <ranges>
+
+#include "checkpoint/weight.h"
 
 namespace blockscale {
 namespace {
 
 constexpr std::array<std::string_view, 3> kLayerModules{"mlp.", "block_sparse_moe.", "feed_forward."};
-// A multimodal model's other towers, and draft heads, have numbered layers too.
 constexpr std::array<std::string_view, 4> kOtherTowers{"vision", "visual", "audio", "mtp"};
 
 // 3 for "model.layers.3.mlp.", and 0 if no part is a number.
@@ -42,6 +42,20 @@ bool starts_with_any(std::string_view name, std::span<const std::string_view> st
 
 }  // namespace
 
+bool is_outside_language_model(std::string_view name) {
+  return std::ranges::any_of(kOtherTowers,
+                             [&](std::string_view word) { return name.find(word) != std::string_view::npos; });
+}
+
+const StackNames* find_stacks(const Shards& shards, const LayerName& layer) {
+  for (const StackNames& names : kStackNames) {
+    for (const std::string_view weight : names.weights) {
+      if (has_weight(shards, layer.prefix + std::string(weight))) return &names;
+    }
+  }
+  return nullptr;
+}
+
 std::vector<LayerName> find_layers(const Shards& shards) {
   std::map<std::string_view, bool> is_moe;
   for (const Tensor* tensor : shards.tensors()) {
@@ -56,10 +70,8 @@ std::vector<LayerName> find_layers(const Shards& shards) {
   }
 
   std::vector<LayerName> layers;
-  for (const auto& entry : is_moe) {
-    const auto in_prefix = [&](std::string_view word) { return entry.first.find(word) != std::string_view::npos; };
-    if (std::ranges::any_of(kOtherTowers, in_prefix)) continue;
-    layers.push_back({last_number(entry.first), std::string(entry.first), entry.second});
+  for (const auto& [prefix, has_experts] : is_moe) {
+    if (!is_outside_language_model(prefix)) layers.push_back({last_number(prefix), std::string(prefix), has_experts});
   }
   std::ranges::stable_sort(layers, {}, &LayerName::number);
   return layers;
@@ -74,9 +86,9 @@ const Family& find_family(const Config& config, const Shards& shards, const Laye
     };
     if (model_type ? family.model_type == *model_type : std::ranges::any_of(family.markers, is_present)) return family;
   }
-  config.refuse("model_type",
-                fmt::format("the MoE families that can be read are {}",
-                            fmt::join(kFamilies | std::views::transform(&Family::model_type), ", ")),
+  std::array<std::string_view, kFamilies.size()> known;
+  std::ranges::transform(kFamilies, known.begin(), &Family::model_type);
+  config.refuse("model_type", fmt::format("the MoE families that can be read are {}", fmt::join(known, ", ")),
                 Status::kUnsupported);
 }
 

@@ -16,7 +16,7 @@ namespace blockscale {
 struct Family {
   std::string_view model_type;
   // Without a model_type, a layer is of the first family for which some tensor starts with one of these.
-  std::array<std::string_view, 3> markers;
+  std::array<std::string_view, 4> markers;
   bool markers_are_unique = false;  // If not, other models have such names but route differently.
 
   std::array<std::string_view, 2> router_modules;
@@ -33,7 +33,7 @@ struct Family {
 
 inline constexpr std::array kFamilies{
     Family{.model_type = "gpt_oss",
-           .markers = {"router.bias", "mlp1_", "experts.gate_up_proj_blocks"},
+           .markers = {"router.bias", "gate.bias", "mlp1_", "experts.gate_up_proj_blocks"},
            .markers_are_unique = true,
            .router_modules = {"router", "gate"},
            .router = {.kind = RouterKind::kTopKSoftmax},
@@ -93,6 +93,12 @@ struct LayerName {
   std::string prefix;  // "model.layers.3.mlp."
   bool is_moe = false;
 };
+
+// A multimodal model's other towers, and draft heads, have numbered layers too.
+bool is_outside_language_model(std::string_view name);
+
+// Null if each of the layer's experts has its own tensors.
+const StackNames* find_stacks(const Shards& shards, const LayerName& layer);
 
 // By number. A layer whose name has none is layer 0.
 std::vector<LayerName> find_layers(const Shards& shards);

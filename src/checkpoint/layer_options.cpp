@@ -17,8 +17,9 @@ constexpr std::array<std::string_view, 3> kActivationKeys{"hidden_act", "hidden_
 constexpr std::array<std::string_view, 2> kTopKKeys{"num_experts_per_tok", "experts_per_token"};
 
 [[noreturn]] void fail_for_want_of(const Config& config, std::string_view key) {
-  fail(Status::kBadFile, "{}: {}, and routing needs its '{}'; add that, or put topk_ids and topk_weights in the input",
-       config.source(), config.exists() ? "is incomplete" : "there is no such file", key);
+  fail(Status::kUnsupported,
+       "{}: {}, and routing needs its '{}'; add that, or put topk_ids and topk_weights in the input", config.source(),
+       config.exists() ? "is incomplete" : "there is no such file", key);
 }
 
 int64_t read_count(const Config& config, std::string_view key, int64_t highest, std::string_view why) {
@@ -71,7 +72,7 @@ Swiglu read_swiglu(const Config& config, const Family& family, std::vector<std::
   if (!names_activation && !clamps) {
     // A dense model of some other type has its own default, which we do not know.
     if (&family == &kDenseFamily && config.text("model_type").value_or("llama") != "llama") {
-      config.refuse("hidden_act", "is needed to tell which activation this model has");
+      config.refuse("hidden_act", "is needed to tell which activation this model has", Status::kUnsupported);
     }
     defaults.emplace_back("hidden_act silu");
   }

@@ -174,10 +174,7 @@ class LayerReader {
   }
 
   void read_routed_experts() {
-    const auto* stacks = std::ranges::find_if(kStackNames, [&](const StackNames& names) {
-      return std::ranges::any_of(names.weights, [&](std::string_view name) { return has_weight(shards_, full(name)); });
-    });
-    if (stacks != kStackNames.end()) {
+    if (const StackNames* stacks = find_stacks(shards_, name_)) {
       read_stacks(*stacks);
     } else {
       const int64_t count = count_numbered_experts();
@@ -207,16 +204,16 @@ class LayerReader {
       const Weight weight = take_weight(std::string(module) + ".weight");
       if (weight.format)
         fail(Status::kUnsupported, "{} is a quantized router, which is not supported", where(*weight.elements));
-      layer_.router_weight = weight.elements;
+      layer_.router.weight = weight.elements;
       break;
     }
     for (const std::string_view module : family_.router_modules) {
-      if (family_.has_biases && layer_.router_bias == nullptr) layer_.router_bias = take(std::string(module) + ".bias");
+      if (family_.has_biases && layer_.router.bias == nullptr) layer_.router.bias = take(std::string(module) + ".bias");
     }
-    layer_.choice_bias = take(family_.choice_bias);
-    check_shape(layer_.router_weight, {layer_.shape.experts, layer_.shape.hidden});
-    check_shape(layer_.router_bias, {layer_.shape.experts});
-    check_shape(layer_.choice_bias, {layer_.shape.experts});
+    layer_.router.choice_bias = take(family_.choice_bias);
+    check_shape(layer_.router.weight, {layer_.shape.experts, layer_.shape.hidden});
+    check_shape(layer_.router.bias, {layer_.shape.experts});
+    check_shape(layer_.router.choice_bias, {layer_.shape.experts});
   }
 
   void check_size(std::string_view key, int64_t found, std::string_view unit) const {
@@ -267,6 +264,17 @@ Strided Projection::bias_rows() const {
 LayerTensors find_layer_tensors(const Shards& shards, const Config& config, std::span<const Declaration> declarations,
                                 const LayerName& name) {
   return LayerReader(shards, config, declarations, name).read();
+}
+
+RouterTensors router_tensors(const Shards& shards, const LayerName& name, const LayerTensors& layer) {
+  const Family& family = *layer.family;
+  const auto required = [&](const Tensor* found, const std::string& usual_name) {
+    return found != nullptr ? found : &shards.at(name.prefix + usual_name);
+  };
+  const std::string module(family.router_modules[0]);
+  return {required(layer.router.weight, module + ".weight"),
+          family.has_biases ? required(layer.router.bias, module + ".bias") : nullptr,
+          family.choice_bias.empty() ? nullptr : required(layer.router.choice_bias, std::string(family.choice_bias))};
 }
 
 }  // namespace blockscale

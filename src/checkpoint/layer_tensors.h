@@ -24,14 +24,17 @@ struct Projection {
 
 using ExpertTensors = std::array<Projection, 3>;  // Gate, up, down.
 
+struct RouterTensors {
+  const Tensor* weight = nullptr;
+  const Tensor* bias = nullptr;
+  const Tensor* choice_bias = nullptr;
+};
+
 struct LayerTensors {
   const Family* family = nullptr;
   MoeShape shape;                      // But for top_k, which no tensor says.
   std::vector<ExpertTensors> experts;  // The shared one is last.
-  // Any of these may be missing: only routing needs them.
-  const Tensor* router_weight = nullptr;
-  const Tensor* router_bias = nullptr;
-  const Tensor* choice_bias = nullptr;
+  RouterTensors router;                // Any of them may be missing: only routing needs them.
   std::vector<const Tensor*> ignored;
 
   const Projection& first() const { return experts[0][0]; }
@@ -41,5 +44,8 @@ struct LayerTensors {
 // with the config.
 LayerTensors find_layer_tensors(const Shards& shards, const Config& config, std::span<const Declaration> declarations,
                                 const LayerName& name);
+
+// layer.router, but fails if it lacks one that the family has.
+RouterTensors router_tensors(const Shards& shards, const LayerName& name, const LayerTensors& layer);
 
 }  // namespace blockscale

@@ -67,6 +67,12 @@ int dtype_bits(std::string_view dtype) {
   return 0;
 }
 
+int64_t total_bytes(std::span<const Tensor* const> tensors) {
+  int64_t bytes = 0;
+  for (const Tensor* tensor : tensors) bytes += std::ssize(tensor->bytes);
+  return bytes;
+}
+
 std::string to_string(const Shape& shape) {
   constexpr size_t kShown = 8;
   return fmt::format("[{}{}]", fmt::join(std::span(shape).first(std::min(shape.size(), kShown)), ", "),

@@ -39,6 +39,7 @@ struct Tensor : TensorSpec {
 std::string_view dtype_name(DType dtype);
 // 0 for a type that we do not know.
 int dtype_bits(std::string_view dtype);
+int64_t total_bytes(std::span<const Tensor* const> tensors);
 // "[2, 3]"
 std::string to_string(const Shape& shape);
 

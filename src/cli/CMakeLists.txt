@@ -2,12 +2,17 @@ add_executable(blockscale_command
   answer.cpp
   batch.cpp
   bench.cpp
+  conversion.cpp
   cpu_meter.cpp
+  dequantize.cpp
   device_flag.cpp
   doctor.cpp
+  inspect.cpp
   main.cpp
   models.cpp
   output.cpp
+  progress.cpp
+  quantize.cpp
   self_test.cpp
   trial.cpp
 )

@@ -4,16 +4,21 @@
 #include <csignal>
 #include <cstdio>
 #include <functional>
+#include <initializer_list>
+#include <map>
 #include <memory>
 #include <new>
 
 #include "base/error.h"
 #include "base/limits.h"
 #include "cli/bench.h"
+#include "cli/dequantize.h"
 #include "cli/device_flag.h"
 #include "cli/doctor.h"
+#include "cli/inspect.h"
 #include "cli/models.h"
 #include "cli/output.h"
+#include "cli/quantize.h"
 
 namespace blockscale::cli {
 namespace {
@@ -80,6 +85,47 @@ void add_doctor(CLI::App& app, Invocation& invocation) {
   flags.add_option("--arch", options.arch, "Also say what would run on this architecture, such as 120");
 }
 
+// A flag whose value is the name_of one of `choices`.
+template <class Enum>
+CLI::Option* add_choice(CLI::App& flags, const char* flag, Enum& value, const char* summary,
+                        std::initializer_list<Enum> choices) {
+  std::map<std::string, Enum> by_name;
+  for (const Enum choice : choices) by_name.emplace(name_of(choice), choice);
+  const auto choose = [&value, by_name](const std::string& name) { value = by_name.at(name); };
+  return flags.add_option_function<std::string>(flag, choose, summary)->check(CLI::IsMember(by_name));
+}
+
+void add_inspect(CLI::App& app, Invocation& invocation) {
+  auto [flags, options] =
+      add_subcommand(app, invocation, "inspect", "Show a checkpoint's dialect, formats and layers", inspect);
+  flags.add_option("CHECKPOINT", options.checkpoint, "A model folder or a .safetensors file")->required();
+}
+
+void add_conversion_flags(CLI::App& flags, ConversionOptions& options) {
+  flags.add_option("IN", options.input, "A model folder or a .safetensors file")->required();
+  flags.add_option("OUT", options.output, "A .safetensors file, or a folder that is new or empty")->required();
+  flags.add_option("--max-shard-size", options.shard_bytes, "Start a new file in the folder past this; by default 5GB")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
+}
+
+void add_quantize(CLI::App& app, Invocation& invocation) {
+  auto [flags, options] =
+      add_subcommand(app, invocation, "quantize", "Make a model's linear layers block-scaled", quantize);
+  add_conversion_flags(flags, options);
+  add_choice(flags, "--format", options.format, "What the weights become",
+             {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3})
+      ->required();
+  add_choice(flags, "--dialect", options.dialect, "Whose names and rounding to use; by default modelopt",
+             {Dialect::kModelOpt, Dialect::kCompressedTensors});
+}
+
+void add_dequantize(CLI::App& app, Invocation& invocation) {
+  auto [flags, options] =
+      add_subcommand(app, invocation, "dequantize", "Turn block-scaled weights back into plain floats", dequantize);
+  add_conversion_flags(flags, options);
+  add_choice(flags, "--dtype", options.dtype, "What the weights become; by default bf16", {DType::kBf16, DType::kF32});
+}
+
 ExitStatus report(std::string_view sentence, bool json, ExitStatus status) {
   fmt::print(stderr, "blockscale: {}\n", printable(sentence));
   if (json) print_json(Json::Object{{"error", sentence}});
@@ -91,6 +137,9 @@ ExitStatus dispatch(int argc, char** argv) {
   app.set_version_flag("--version", "blockscale " BLOCKSCALE_VERSION);
   app.require_subcommand(0, 1);
   Invocation invocation;
+  add_inspect(app, invocation);
+  add_quantize(app, invocation);
+  add_dequantize(app, invocation);
   add_bench(app, invocation);
   add_doctor(app, invocation);
 

@@ -15,7 +15,7 @@ COMMON = {
     "pad_token_id": 0,
 }
 FAMILIES = {
-    "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 32, "swiglu_limit": 2.5},
+    "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 32},
     # Twelve, so that experts 10 and 11 sort before expert 2 by name.
     "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": False},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -46,7 +46,7 @@ def tiny_model(family, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, tensor in model.state_dict().items():
         if "norm" not in name:
-            tensor.normal_(std=0.3 if "bias" in name else 0.12)
+            tensor.normal_(std=0.3 if "bias" in name or "gate_up" in name else 0.12)
     return model.eval()
 
 

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "cli/conversion.h"
+#include "cli/output.h"
+
+namespace blockscale::cli {
+
+struct QuantizeOptions : ConversionOptions {
+  Format format = Format::kNvfp4;
+  Dialect dialect = Dialect::kModelOpt;
+};
+
+ExitStatus quantize(const QuantizeOptions& options);
+
+}  // namespace blockscale::cli
