@@ -94,10 +94,11 @@ std::vector<Layer> layers() {
 
 class Route : public KernelTest {
  protected:
-  // Logits are sixteenths and biases 64ths, so two scores either tie or differ by more than FP32 rounds.
+  // Coarse, so that two scores either tie or differ by more than FP32 rounds. No logit is another's negative: those
+  // sigmoids sum to 1, and groups would tie in all but their rounding.
   Values logits(int64_t count) {
     Values values(count);
-    for (double& value : values) value = random.between(-80, 80) / 16.0;
+    for (double& value : values) value = (4 * random.between(-63, 63) + 1) / 64.0;
     return values;
   }
   Values bias(const Layer& layer) {
