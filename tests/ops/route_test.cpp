@@ -139,10 +139,7 @@ TEST_P(Route, GivesDistinctValidIdsForAnyLogits) {
 
 TEST_P(Route, SoftmaxDoesNotOverflow) { check({{kSoftmaxTopK}, 4, 2}, {-4096, 4096, 4096, 0}, {}); }
 
-TEST_P(Route, TakesMoreTokensThanOneGridDimension) {
-  if (dtype() != DType::kBf16) GTEST_SKIP() << "the type makes no difference";
-  check({{kTopKSoftmax}, 2, 1}, logits(2 * (4 * 65536 + 1)), {});
-}
+TEST_P(Route, TakesMoreTokensThanOneGridDimension) { check({{kTopKSoftmax}, 2, 1}, logits(2 * (4 * 65536 + 1)), {}); }
 
 TEST_P(Route, ZeroTokensNeedNoMemory) {
   EXPECT_NO_THROW(route(device(), {.experts = 8, .top_k = 2, .logits_dtype = dtype()}));
