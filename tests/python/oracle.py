@@ -21,6 +21,7 @@ f32 = np.float32
 @dataclass(frozen=True)
 class Element:
     """A small float type. Codes 0..max_code are its finite magnitudes in rising order."""
+
     exp_bits: int
     man_bits: int
     max_code: int
@@ -105,8 +106,13 @@ def mx_scale_byte(amax: float, elem: Element, rule: Rule) -> int:
         return 0
     half, e = math.frexp(target)
     m, e = 2 * half, e - 1  # target = m * 2**e with 1 <= m < 2
-    bump = {"floor": False, "rceil": m > 1, "ceil": m > 1, "even175": m >= 1.75,
-            "even": m >= 2 - 2.0 ** -(elem.man_bits + 1)}[rule]
+    bump = {
+        "floor": False,
+        "rceil": m > 1,
+        "ceil": m > 1,
+        "even175": m >= 1.75,
+        "even": m >= 2 - 2.0 ** -(elem.man_bits + 1),
+    }[rule]
     emax = 0 if rule == "rceil" else math.floor(math.log2(top))
     return min(max(e + bump - emax + 127, 0), 254)
 
@@ -200,8 +206,15 @@ def route_softmax(logits: Array, k: int, renormalize: bool = True) -> Routing:
     return ids, chosen / (chosen if renormalize else p).sum(-1, keepdims=True)
 
 
-def route_deepseek(logits: Array, k: int, bias: Array, n_group: int = 1, topk_group: int = 1, scaling: float = 1.0,
-                   renormalize: bool = True) -> Routing:
+def route_deepseek(
+    logits: Array,
+    k: int,
+    bias: Array,
+    n_group: int = 1,
+    topk_group: int = 1,
+    scaling: float = 1.0,
+    renormalize: bool = True,
+) -> Routing:
     """DeepSeek-V3. The bias only chooses, it never weighs."""
     scores = sigmoid(logits)
     grouped = _blocks(scores + bias, logits.shape[-1] // n_group)

@@ -9,7 +9,7 @@ import numpy as np
 import oracle
 import pytest
 
-BUILD = Path(os.environ.get("BLOCKSCALE_BUILD_DIR", Path(__file__).parents[2] / "build"))
+LIBRARY = os.environ.get("BLOCKSCALE_LIBRARY", Path(__file__).resolve().parents[2] / "build/lib/libblockscale.so")
 
 # The values of blockscale.h.
 DTYPES = {"bf16": 1, "f16": 2, "f32": 3}
@@ -27,7 +27,9 @@ def c_struct(fields):
     types = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "f64": ctypes.c_double, "ptr": ctypes.c_void_p}
 
     class Struct(ctypes.Structure):
-        _fields_ = [("size", ctypes.c_size_t)] + [(name, types[kind]) for kind, name in map(str.split, fields.split(","))]
+        _fields_ = [("size", ctypes.c_size_t)] + [
+            (name, types[kind]) for kind, name in map(str.split, fields.split(","))
+        ]
 
     def make(**values):
         plain = {name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in values.items()}
@@ -53,7 +55,7 @@ RouteArgs = c_struct(
 
 @pytest.fixture(scope="module")
 def call():
-    library = ctypes.CDLL(str(BUILD / "lib" / "libblockscale.so"))
+    library = ctypes.CDLL(str(LIBRARY))
     library.blockscale_last_error.restype = ctypes.c_char_p
 
     def checked(name, args):
@@ -97,11 +99,20 @@ def quantize(call, array, dtype, format_name, recipe, *, tiled=False, global_sca
     scales = np.full_like(oracle.tile_scales(scales) if tiled else scales, 0xFF)
     scale = np.array([global_scale or np.nan], np.float32)
     matrix = Matrix(
-        format=FORMATS[format_name], scale_layout=tiled, rows=rows, cols=cols, codes=codes, scales=scales,
-        global_scale=scale if nvfp4 else None, global_scale_divides=nvfp4 and recipe not in {"modelopt", "torchao"},
+        format=FORMATS[format_name],
+        scale_layout=tiled,
+        rows=rows,
+        cols=cols,
+        codes=codes,
+        scales=scales,
+        global_scale=scale if nvfp4 else None,
+        global_scale_divides=nvfp4 and recipe not in {"modelopt", "torchao"},
     )
     args = QuantizeArgs(
-        dtype=DTYPES[dtype], input=array, output=ctypes.addressof(matrix), recipe=RECIPES[recipe],
+        dtype=DTYPES[dtype],
+        input=array,
+        output=ctypes.addressof(matrix),
+        recipe=RECIPES[recipe],
         compute_global_scale=nvfp4 and global_scale is None,
     )
     call("quantize", args)
@@ -158,8 +169,14 @@ def test_dequantize_every_code_under_every_scale(call, format_name, sense, dtype
         want = widened(stored(oracle.dequantize_mx(codes, scales, MX_ELEMENTS[format_name]), dtype))
     for tiled, scale_bytes in enumerate([scales, oracle.tile_scales(scales)]):
         matrix = Matrix(
-            format=FORMATS[format_name], scale_layout=tiled, rows=256, cols=codes.shape[1], codes=packed,
-            scales=scale_bytes, global_scale=scale if sense else None, global_scale_divides=sense == "divisor",
+            format=FORMATS[format_name],
+            scale_layout=tiled,
+            rows=256,
+            cols=codes.shape[1],
+            codes=packed,
+            scales=scale_bytes,
+            global_scale=scale if sense else None,
+            global_scale_divides=sense == "divisor",
         )
         output = stored(np.ones(codes.shape), dtype)
         call("dequantize", DequantizeArgs(dtype=DTYPES[dtype], input=ctypes.addressof(matrix), output=output))
@@ -170,15 +187,23 @@ def test_dequantize_every_code_under_every_scale(call, format_name, sense, dtype
 def assert_routes(call, logits, want, **options):
     ids, weights = np.full(want[0].shape, -1, np.int32), np.full(want[0].shape, np.nan, np.float32)
     args = RouteArgs(
-        tokens=logits.shape[0], experts=logits.shape[1], top_k=ids.shape[1], logits=logits, logits_dtype=DTYPES["bf16"],
-        topk_ids=ids, topk_weights=weights, **options,
+        tokens=logits.shape[0],
+        experts=logits.shape[1],
+        top_k=ids.shape[1],
+        logits=logits,
+        logits_dtype=DTYPES["bf16"],
+        topk_ids=ids,
+        topk_weights=weights,
+        **options,
     )
     call("route", args)
     np.testing.assert_array_equal(ids, want[0])
     np.testing.assert_allclose(weights, want[1], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("router", "renormalize"), [(SOFTMAX_TOPK, False), (SOFTMAX_TOPK, True), (TOPK_SOFTMAX, False)])
+@pytest.mark.parametrize(
+    ("router", "renormalize"), [(SOFTMAX_TOPK, False), (SOFTMAX_TOPK, True), (TOPK_SOFTMAX, False)]
+)
 def test_softmax_routers(call, router, renormalize):
     logits = stored(np.random.default_rng(3).standard_normal((100, 128)), "bf16")
     want = oracle.route_softmax(widened(logits), 8, renormalize or router == TOPK_SOFTMAX)
@@ -189,6 +214,8 @@ def test_softmax_routers(call, router, renormalize):
 def test_deepseek_router(call, renormalize):
     random = np.random.default_rng(4)
     logits, bias = stored(random.standard_normal((100, 256)), "bf16"), stored(random.normal(-0.8, 0.1, 256), "f32")
-    want = oracle.route_deepseek(widened(logits), 8, bias, n_group=8, topk_group=4, scaling=2.5, renormalize=renormalize)
+    want = oracle.route_deepseek(
+        widened(logits), 8, bias, n_group=8, topk_group=4, scaling=2.5, renormalize=renormalize
+    )
     options = {"choice_bias": bias, "groups": 8, "groups_kept": 4, "scaling": 2.5, "renormalize": renormalize}
     assert_routes(call, logits, want, router=GROUPED_SIGMOID, **options)
