@@ -23,7 +23,7 @@ struct ReadParams {
 };
 
 // Chained as the real kernels are, so that the floor holds no gap between launches that they avoid.
-__global__ void __launch_bounds__(kThreads) read_probe(const ReadParams params) {
+__global__ void __launch_bounds__(kThreads, 4) read_probe(const ReadParams params) {
   const auto [data, count, sink] = params;
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
