@@ -8,11 +8,13 @@ add_executable(blockscale_command
   device_flag.cpp
   doctor.cpp
   inspect.cpp
+  layer_input.cpp
   main.cpp
   models.cpp
   output.cpp
   progress.cpp
   quantize.cpp
+  run.cpp
   self_test.cpp
   trial.cpp
 )

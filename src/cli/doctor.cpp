@@ -83,7 +83,8 @@ class Doctor {
     if (options_.arch) archs = {&known_arch(*options_.arch), 1};
     Json report = describe_build();
     report.set("architectures", describe_archs(archs));
-    report.set("devices", examine_devices());
+    report.set("cpu", examine("cpu", cpu_device()));
+    report.set("gpus", examine_gpus());
     report.set("ok", healthy_);
     if (options_.json) print_json(report);
     if (healthy_) return kDone;
@@ -156,8 +157,8 @@ class Doctor {
     return choices;
   }
 
-  Json examine_devices() {
-    Json::Array rows{examine("cpu", cpu_device())};
+  Json examine_gpus() {
+    Json::Array rows;
     for (int ordinal = 0; ordinal < cuda::device_count(); ++ordinal) {
       const std::string id = fmt::format("cuda:{}", ordinal);
       try {

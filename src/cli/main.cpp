@@ -19,6 +19,7 @@
 #include "cli/models.h"
 #include "cli/output.h"
 #include "cli/quantize.h"
+#include "cli/run.h"
 
 namespace blockscale::cli {
 namespace {
@@ -54,6 +55,26 @@ void add_device_flag(CLI::App& flags, std::string& device) {
     return is_device_flag(text) ? "" : fmt::format("{} is not auto, cpu, cuda or cuda:I", text);
   };
   flags.add_option("--device", device, "auto, cpu, cuda or cuda:I")->check(check)->capture_default_str();
+}
+
+void add_run(CLI::App& app, Invocation& invocation) {
+  auto [flags, options] = add_subcommand(app, invocation, "run", "Run one layer, check it, and time it", run);
+  flags.usage("blockscale run CHECKPOINT|--model NAME [OPTIONS]");
+  CLI::App& source = *flags.add_option_group("Weights");
+  source.add_option("CHECKPOINT", options.checkpoint, "A Hugging Face model folder or a .safetensors file");
+  CLI::Option* const model = source.add_option("--model", options.model, "Seeded weights of this model's shape")
+                                 ->check(CLI::IsMember(model_names()));
+  source.require_option(1);
+  flags.add_option("--layer", options.layer, "The model's own layer number; by default its first MoE layer")
+      ->excludes(model);
+  flags.add_option("--input", options.input,
+                   "A safetensors file: hidden_states, and perhaps topk_ids and topk_weights");
+  flags.add_option("--output", options.output, "The safetensors file to write, with the tensor 'output'");
+  flags
+      .add_option("--tokens", options.tokens,
+                  "How many to take from --input, or else to make up; by default all, or 16")
+      ->check(CLI::Range(int64_t{0}, kMaxTokens));
+  add_device_flag(flags, options.device);
 }
 
 void add_bench(CLI::App& app, Invocation& invocation) {
@@ -137,6 +158,7 @@ ExitStatus dispatch(int argc, char** argv) {
   app.set_version_flag("--version", "blockscale " BLOCKSCALE_VERSION);
   app.require_subcommand(0, 1);
   Invocation invocation;
+  add_run(app, invocation);
   add_inspect(app, invocation);
   add_quantize(app, invocation);
   add_dequantize(app, invocation);
