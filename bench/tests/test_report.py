@@ -6,7 +6,15 @@ from bench import report, summary
 
 
 def row(case, size, us, **peers_us):
-    return dict(suite="moe", case=case, size=size, activations="bf16", us=us, floor_us=10.0, peers_us=peers_us)
+    return {
+        "suite": "moe",
+        "case": case,
+        "size": size,
+        "activations": "bf16",
+        "us": us,
+        "floor_us": 10.0,
+        "peers_us": peers_us,
+    }
 
 
 RESULTS = {
