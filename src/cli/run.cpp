@@ -50,6 +50,7 @@ Json as_json(const Report& report) {
                       {"weight_bytes", report.weight_bytes()},
                       {"packed_bytes", report.packed_bytes},
                       {"ignored", Json::Array(report.layer.ignored.begin(), report.layer.ignored.end())},
+                      {"defaults", Json::Array(report.layer.defaults.begin(), report.layer.defaults.end())},
                       {"tokens", trial.output().tokens},
                       {"activations", name_of(report.desc.dtype)},
                       {"experts_in_use", static_cast<int64_t>(trial.routed_experts_in_use())},
@@ -73,6 +74,7 @@ void print_text(const Report& report) {
              shape.shared_intermediate > 0 ? fmt::format(", shared {}", shape.shared_intermediate) : "");
   fmt::print("weights  {}, {}; packed, {}\n", name_of(desc.format), human_bytes(report.weight_bytes()),
              human_bytes(packed_bytes));
+  for (const std::string& option : layer.defaults) fmt::print("default  {}, since no config says\n", option);
   if (!layer.ignored.empty()) {
     fmt::print("ignored  {} of the layer's tensors, such as {}\n", layer.ignored.size(),
                printable(layer.ignored.front()));
@@ -143,7 +145,8 @@ ExitStatus run(const RunOptions& options) {
   if (options.model) return run_layer(options, seeded_layer(find_model(*options.model)));
   const Checkpoint checkpoint(*options.checkpoint);
   if (options.output) checkpoint.refuse_as_output(*options.output);
-  return run_layer(options, checkpoint.load_layer(options.layer));
+  const bool needs_router = !options.input || SafetensorsFile(*options.input).find("topk_ids") == nullptr;
+  return run_layer(options, checkpoint.load_layer(options.layer, needs_router));
 }
 
 }  // namespace blockscale::cli
