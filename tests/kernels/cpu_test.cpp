@@ -1,0 +1,119 @@
+// What the CPU back end promises beyond the tests that every kernel passes.
+#include <algorithm>
+#include <cmath>
+
+#include "base/parallel.h"
+#include "kernels/cpu/layout.h"
+#include "kernels/cpu/swiglu.h"
+#include "support/compare.h"
+#include "support/flush_to_zero.h"
+#include "support/kernel_cases.h"
+#include "support/trials.h"
+
+namespace blockscale::test {
+namespace {
+
+// F32 shows every bit of a sum.
+std::vector<KernelCase> cpu_cases() {
+  std::vector<KernelCase> cases = forced_cases(Op::kGemm);
+  std::erase_if(cases, [](const KernelCase& one) { return one.gpu || one.dtype != DType::kF32; });
+  return cases;
+}
+
+class CpuKernel : public KernelTest {
+ protected:
+  static SeededMoe make_layer(const Device& on) {
+    return {on, {format(), dtype(), {3, 2, 160, 96, 96}, {}, true}, Numbers::kTrained, GetParam().kernel};
+  }
+};
+
+TEST_P(CpuKernel, GivesATokenTheSameBitsInAnyBatch) {
+  SeededMoe moe = make_layer(device());
+  const Batch pattern = moe.batch(3);
+  const Values want = moe.run(pattern);
+  for (const int64_t tokens : {1, 2, 5, 6, 7, 12, 13, 25, 96, 97, 200}) {
+    const int64_t hidden = moe.desc.shape.hidden;
+    EXPECT_TRUE(same_values(moe.run(moe.resized(pattern, tokens)), repeated(want, tokens * hidden), hidden)) << tokens;
+  }
+}
+
+TEST_P(CpuKernel, GivesTheSameBitsOnAnyNumberOfThreads) {
+  const auto run_on = [](int threads) {
+    const ThreadScope scope(threads);
+    SeededMoe moe = make_layer(cpu_device());
+    return moe.run(moe.batch(40));
+  };
+  const Values want = run_on(1);
+  for (const int threads : {2, 7}) EXPECT_TRUE(same_values(run_on(threads), want, 160)) << threads;
+}
+
+// One row is multiplied as it streams in, and thirteen from decoded weights. 6 * 2^127 is no float, but must not
+// overflow.
+TEST_P(CpuKernel, DecodesEveryCodeUnderEveryScaleEvenIfTheCallerFlushesToZero) {
+  WeightStore store;
+  const int64_t n = every_code(store, format(), 0, false).weight.rows;
+  const ThreadScope only_this_thread(1);
+  SeededGemm gemm(cpu_device(), {format(), dtype(), n, block()}, Numbers::kExact, GetParam().kernel);
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    gemm.linears = {every_code(store, format(), byte, false)};
+    gemm.weights = gemm.plan.pack(gemm.linears);
+    for (const int64_t rows : {1, 13}) {
+      const Values input(rows * block(), byte < 128 ? 1 : 0x1p-40);
+      const GemmTrial trial(gemm, input);
+      {
+        const FlushToZero flushing;
+        trial.enqueue();
+        ASSERT_TRUE(FlushToZero::is_on());
+      }
+      ASSERT_TRUE(same_when_rounded(trial.result(), gemm.expected(input), n, dtype())) << "scale byte " << byte;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, CpuKernel, testing::ValuesIn(cpu_cases()), testing::PrintToStringParamName());
+
+TEST(CpuBatches, ALayerStopsGrowingItsWorkspaceAndRunsInParts) {
+  constexpr int64_t kHidden = 4096;
+  constexpr int64_t kTokens = 300;
+  SeededMoe moe(cpu_device(), {Format::kNvfp4, DType::kF32, {2, 64, kHidden, 16}, {}, true}, Numbers::kTrained);
+  ASSERT_EQ(moe.plan.workspace_bytes(kTokens - 1), moe.plan.workspace_bytes(1 << 20));
+  const Batch pattern = moe.batch(7);
+  EXPECT_TRUE(close_layer(moe.run(moe.resized(pattern, kTokens)), repeated(moe.expected(pattern), kTokens * kHidden),
+                          kHidden, DType::kF32));
+}
+
+TEST(CpuBatches, GroupsMayStraddleThePartsOfALongGemm) {
+  constexpr int64_t kRows = 140'000;
+  SeededGemm gemm(cpu_device(), {Format::kNvfp4, DType::kF32, 3, 16, 5, true}, Numbers::kExact);
+  ASSERT_EQ(gemm.plan.workspace_bytes(kRows / 2), gemm.plan.workspace_bytes(kRows));
+  const Values input = gemm.input(kRows);
+  const std::vector<int64_t> sizes{60'000, 0, 75'000, 1, 4'000};
+  EXPECT_TRUE(same_when_rounded(gemm.run(input, sizes), gemm.expected(input, sizes), 3, DType::kF32));
+}
+
+TEST(CpuLayout, PadsNeitherRowsNorColumns) {
+  for (const Format format : kFormats) {
+    for (const int64_t rows : {1, 63, 65, 2880}) {
+      const int64_t k = 91 * int64_t{block_size(format)};
+      const int64_t source_bytes = rows * (code_bytes(format, k) + 91);
+      EXPECT_LT(cpu::kSlabPacking.group_bytes({format, DType::kBf16, rows, k}), source_bytes + 160);
+    }
+  }
+}
+
+TEST(CpuSwiglu, IsWithinAFewUlpsForEveryGate) {
+  for (int step = -800; step <= 800; ++step) {
+    const float gate = static_cast<float>(step) * 0.1093F;
+    const std::array<float, 8> pairs{gate, 1, gate * 1e-6F, 1, gate * 1e30F, 1, gate * 2, 1};
+    std::array<float, 4> got{};
+    cpu::apply_swiglu({}, pairs.data(), 4, got.data());
+    for (size_t lane = 0; lane < got.size(); ++lane) {
+      const double g = pairs[2 * lane];
+      const double want = g / (1 + std::exp(-g));
+      ASSERT_NEAR(got[lane], want, 3e-7 * std::abs(want) + 1e-36) << g;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace blockscale::test
