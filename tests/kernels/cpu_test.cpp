@@ -72,6 +72,15 @@ TEST_P(CpuKernel, DecodesEveryCodeUnderEveryScaleEvenIfTheCallerFlushesToZero) {
 
 INSTANTIATE_TEST_SUITE_P(Kernels, CpuKernel, testing::ValuesIn(cpu_cases()), testing::PrintToStringParamName());
 
+TEST(CpuVectorKernels, AgreeBitForBit) {
+  if (!cpu_device().features.contains(Feature::kAvx512)) GTEST_SKIP() << "this CPU lacks AVX-512";
+  const auto run = [](std::string_view kernel) {
+    SeededMoe moe(cpu_device(), {Format::kNvfp4, DType::kF32, {3, 2, 160, 96}, {}, true}, Numbers::kTrained, kernel);
+    return moe.run(moe.batch(20));
+  };
+  EXPECT_TRUE(same_values(run("cpu_avx2"), run("cpu_avx512"), 160));
+}
+
 TEST(CpuBatches, ALayerStopsGrowingItsWorkspaceAndRunsInParts) {
   constexpr int64_t kHidden = 4096;
   constexpr int64_t kTokens = 300;

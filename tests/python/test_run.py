@@ -81,6 +81,16 @@ def test_a_nan_token_is_no_mismatch_and_spoils_only_its_row(checkpoint, tmp_path
     assert relative_error(output[[0, 2, 3]], clean[[0, 2, 3]]) < TOLERANCE[dtype]
 
 
+def test_a_mismatch_fails_and_writes_nothing(checkpoint, tmp_path):
+    """These states overflow FP32 inside an expert, though the true answer is an ordinary number."""
+    source = write_input(tmp_path, hidden_states=STATES * 1e25, topk_weights=WEIGHTS * 1e-30)
+    result = attempt("run", checkpoint, "--input", source, "--output", tmp_path / "output.safetensors", "--json")
+    assert result.returncode == 1
+    assert "does not match the reference" in result.stderr
+    assert json.loads(result.stdout)["ok"] is False
+    assert list(tmp_path.iterdir()) == [source]
+
+
 def test_report(checkpoint, tmp_path):
     report = blockscale("run", checkpoint, "--input", write_input(tmp_path), "--layer", 1)
     facts = {"layer": 1, "format": "nvfp4", "experts": EXPERTS, "top_k": 2, "tokens": 4, "experts_in_use": 4}
@@ -165,6 +175,7 @@ def test_never_writes_over_what_it_reads(checkpoint, tmp_path):
 
 def test_output_that_cannot_be_written(checkpoint, tmp_path):
     assert "absent" in refusal("run", checkpoint, "--output", tmp_path / "absent" / "output.safetensors")
+    assert tmp_path.name in refusal("run", checkpoint, "--output", tmp_path)
 
 
 def test_devices_that_cannot_run_it(checkpoint, tmp_path):

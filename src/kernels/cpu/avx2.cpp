@@ -46,7 +46,7 @@ struct Avx2 {
   BLOCKSCALE_CPU_INLINE static Floats from_f16(Halves bits) { return _mm256_cvtph_ps(reinterpret_cast<__m128i>(bits)); }
 };
 
-constexpr CoreRates kRates{.decode = 15e3, .multiply = 40e3};
+constexpr CoreRates kRates{.decode = 22e3, .multiply = 40e3};
 
 }  // namespace
 

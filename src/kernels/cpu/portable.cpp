@@ -1,4 +1,4 @@
-// GEMM and the MoE layer for any CPU: the compiler's own vectors of four, and codes looked up one by one.
+// GEMM and the MoE layer for any CPU: the compiler's own vectors of four.
 #define BLOCKSCALE_CPU_TARGET
 #include "kernels/cpu/driver.h"
 #include "kernels/cpu/slab_product.h"
@@ -6,7 +6,6 @@
 namespace blockscale::cpu {
 namespace {
 
-constexpr auto kE2m1Values = decode_table<16>(e2m1());
 constexpr auto kE4m3Values = decode_table<256>(e4m3());
 constexpr auto kE5m2Values = decode_table<256>(e5m2());
 
@@ -20,18 +19,24 @@ struct Portable {
   static Floats broadcast(float value) { return Floats{value, value, value, value}; }
   static Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
   static Words widen_bytes(const uint8_t* bytes) { return Words{bytes[0], bytes[1], bytes[2], bytes[3]}; }
-  static Floats decode_e2m1(Words codes) { return look_up(kE2m1Values.data(), codes & 0xF); }
+  // Read as normal numbers, the two subnormal codes give 0.5 and 0.75. 2x - 1 mends them, and is no less than x
+  // elsewhere.
+  static Floats decode_e2m1(Words codes) {
+    const auto normal = reinterpret_cast<Floats>(((codes & 7) << 22) + float_bits(0.5F));
+    const Floats subnormal = normal + normal - 1;
+    const Floats magnitude = subnormal < normal ? subnormal : normal;
+    return reinterpret_cast<Floats>(reinterpret_cast<Words>(magnitude) | (codes & 8) << 28);
+  }
   static Floats decode_e4m3(const uint8_t* codes) { return look_up(kE4m3Values.data(), codes); }
   static Floats decode_e5m2(const uint8_t* codes) { return look_up(kE5m2Values.data(), codes); }
 
  private:
-  template <class Codes>
-  static Floats look_up(const float* table, Codes codes) {
+  static Floats look_up(const float* table, const uint8_t* codes) {
     return Floats{table[codes[0]], table[codes[1]], table[codes[2]], table[codes[3]]};
   }
 };
 
-constexpr CoreRates kRates{.decode = 2e3, .multiply = 15e3};
+constexpr CoreRates kRates{.decode = 4e3, .multiply = 15e3};
 
 }  // namespace
 

@@ -6,8 +6,9 @@
 // the L1 cache. Both do the same arithmetic in the same order.
 //
 // The including file defines BLOCKSCALE_CPU_TARGET as its target attribute, and an `Isa` in an anonymous namespace:
-//   Floats, Words               vectors of kLanes floats and uint32_t; a lane is a row of the slab
+//   Floats, Words               vectors of floats and of uint32_t; a lane is a row of the slab
 //   kStreamTile, kCachedTile    the most that its registers hold, for each of the two ways
+//   kFp4StreamPasses            how often decoding FP4 again is cheaper than storing it
 //   broadcast, multiply_add, widen_bytes, decode_e2m1, decode_e4m3, decode_e5m2
 #pragma once
 
@@ -182,7 +183,7 @@ class SlabMultiplier {
 
   template <int kRows, class Weights>
   [[gnu::noinline]] BLOCKSCALE_CPU_TARGET static void add_full_tile(const Weights& weights, const Work work) {
-    // The fewer the rows, the more vectors fit; one row needs them to hide the latency of its sums.
+    // One row needs four sums in flight to hide their latency.
     constexpr int kVectors = kRows == 1 ? std::max(4, Weights::kTile.vectors) : Weights::kTile.vectors;
     for (int64_t block = 0; block < work.blocks; ++block) {
 #pragma GCC unroll 1
@@ -206,7 +207,6 @@ class SlabMultiplier {
   }
 
   BLOCKSCALE_CPU_TARGET static void add_chunk(const Packed& packed, const Work& work, int rows) {
-    // FP4's decoding is cheap enough to repeat once.
     if (rows <= Packed::kTile.rows * (is_fp4(kFormat) ? Isa::kFp4StreamPasses : 1)) return add_rows(packed, work, rows);
     add_rows(Decoded(packed, work.blocks), work, rows);
   }
