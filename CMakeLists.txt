@@ -15,6 +15,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
+include(GNUInstallDirs)
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Kernels.cmake)
@@ -27,6 +28,7 @@ if(BLOCKSCALE_HAS_CUDA)
 endif()
 
 add_subdirectory(src)
+include(cmake/Install.cmake)
 
 if(BLOCKSCALE_TESTS)
   enable_testing()

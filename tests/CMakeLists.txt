@@ -5,6 +5,14 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
 add_executable(blockscale_tests ${sources})
 target_include_directories(blockscale_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(blockscale_tests PRIVATE -O1)
-target_link_libraries(blockscale_tests PRIVATE blockscale_core GTest::gmock GTest::gtest_main)
+target_link_libraries(blockscale_tests PRIVATE blockscale_capi GTest::gmock GTest::gtest_main)
 
-add_test(NAME unit COMMAND blockscale_tests)
+add_test(NAME cpu COMMAND blockscale_tests --gtest_filter=-*Gpu* --gtest_brief=1)
+add_test(NAME gpu COMMAND blockscale_tests --gtest_filter=*Gpu*)
+set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "no GPU: ")
+
+foreach(script exports install layering)
+  add_test(NAME ${script} COMMAND ${CMAKE_COMMAND}
+    -DSOURCE_DIR=${PROJECT_SOURCE_DIR} -DBINARY_DIR=${PROJECT_BINARY_DIR} -DLIBRARY=$<TARGET_FILE:blockscale>
+    -DNM=${CMAKE_NM} -DREADELF=${CMAKE_READELF} -P ${CMAKE_CURRENT_SOURCE_DIR}/package/${script}.cmake)
+endforeach()

@@ -1,8 +1,12 @@
-add_library(blockscale SHARED boundary.cpp library.cpp operations.cpp plans.cpp)
+# Objects, which the tests link too.
+add_library(blockscale_capi OBJECT boundary.cpp library.cpp operations.cpp plans.cpp)
+target_link_libraries(blockscale_capi PUBLIC blockscale_core)
+
+add_library(blockscale SHARED)
 add_library(blockscale::blockscale ALIAS blockscale)
 target_include_directories(blockscale INTERFACE
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(blockscale PRIVATE blockscale_core)
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(blockscale PRIVATE blockscale_capi)
 
 # Only blockscale_* is exported, so that our fmt and CUDA runtime cannot meet another library's. It stays loaded, since
 # its threads and its fork handler outlive any call.

@@ -1,0 +1,134 @@
+// Every packing in the registry. Packing happens on the host, so those for a GPU are tested without one.
+#include <algorithm>
+
+#include "ops/group.h"
+#include "support/compare.h"
+#include "support/kernel_cases.h"
+#include "support/seeded.h"
+#include "support/tensor.h"
+
+namespace blockscale::test {
+namespace {
+
+struct PackingCase {
+  const Packing* packing;
+  Format format;
+  DType dtype;
+
+  bool operator==(const PackingCase&) const = default;
+  friend std::ostream& operator<<(std::ostream& out, const PackingCase& self) {
+    return out << self.packing->name << "_with_" << name_of(self.format) << '_' << name_of(self.dtype);
+  }
+};
+
+std::vector<PackingCase> packing_cases() {
+  std::vector<PackingCase> cases;
+  for (const Op op : {Op::kGemm, Op::kMoe}) {
+    for (const KernelCase& forced : forced_cases(op)) {
+      for (const Verdict& verdict : select({.op = op, .m = 1, .n = 32, .k = 32, .top_k = 1}, cpu_device()).verdicts) {
+        if (verdict.name != forced.kernel) continue;
+        const PackingCase found{verdict.kernel->packing, forced.format, forced.dtype};
+        if (std::ranges::find(cases, found) == cases.end()) cases.push_back(found);
+      }
+    }
+  }
+  return cases;
+}
+
+// Without the global scale, as Packing::unpack gives them.
+Values source_values(const Linear& linear) {
+  ScaledMatrix matrix = linear.weight;
+  matrix.global_scale = {};
+  return reference::dequantize(matrix);
+}
+
+class Packings : public testing::TestWithParam<PackingCase> {
+ protected:
+  static const Packing& packing() { return *GetParam().packing; }
+  static Format format() { return GetParam().format; }
+  static GroupShape shape(int64_t rows, int64_t k, bool has_bias = false, bool gated = false) {
+    return {format(), GetParam().dtype, rows, k, has_bias, gated};
+  }
+
+  bool holds(const Group& group) {
+    return packing().holds_exactly == nullptr || packing().holds_exactly(group.shape(), group.source(untiled_));
+  }
+
+  // Packs over two kinds of poison, which must leave no trace.
+  Values round_trip(const Group& group) {
+    const GroupShape& shape = group.shape();
+    const int64_t bytes = packing().group_bytes(shape);
+    EXPECT_EQ(bytes % 128, 0);
+    const std::array<Scratch, 2> copies{{{cpu_device(), bytes, Poison::kNan}, {cpu_device(), bytes, Poison::kZeros}}};
+    for (const Scratch& copy : copies) {
+      packing().pack(shape, group.source(untiled_), copy.data());
+      copy.expect_guards_intact("the group");
+    }
+    const std::byte* packed = copies[0].data();
+    EXPECT_EQ(std::mismatch(packed, packed + bytes, copies[1].data()).first - packed, bytes) << "an unwritten byte";
+    Values values;
+    for (int64_t at = 0; at < shape.rows * shape.k; ++at) {
+      values.push_back(packing().unpack(shape, packed, at / shape.k, at % shape.k));
+    }
+    return values;
+  }
+
+  Random random{1};
+  WeightStore store;
+
+ private:
+  std::vector<uint8_t> untiled_;
+};
+
+TEST_P(Packings, UnpackToTheSourcesValues) {
+  for (const auto& [rows, blocks] : {std::pair{1, 1}, {2, 3}, {17, 5}, {64, 8}, {131, 9}, {258, 2}}) {
+    const int64_t k = blocks * block_size(format());
+    const Linear linear = store.seeded(random, Numbers::kTrained, format(), rows, k, rows % 2 == 1);
+    const Group group = Group::plain(shape(rows, k, rows % 2 == 1), linear);
+    ASSERT_TRUE(holds(group));
+    ASSERT_TRUE(same_values(round_trip(group), source_values(linear), k));
+  }
+}
+
+TEST_P(Packings, InterleaveGateAndUp) {
+  const Expert expert = store.seeded_expert(random, Numbers::kTrained, format(), 160, 96, true);
+  const std::array halves{source_values(expert.gate), source_values(expert.up)};
+  Values want;
+  for (int64_t row = 0; row < 192; ++row) {
+    const auto first = halves[row % 2].begin() + row / 2 * 160;
+    want.insert(want.end(), first, first + 160);
+  }
+  EXPECT_TRUE(same_values(round_trip(Group::gated(shape(192, 160, true, true), expert.gate, expert.up)), want, 160));
+}
+
+TEST_P(Packings, HoldWhatTheyClaimTo) {
+  int held = 0;
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    for (const bool anchored : {false, true}) {
+      const Linear linear = every_code(store, format(), byte, anchored);
+      const Group group = Group::plain(shape(linear.weight.rows, linear.weight.cols), linear);
+      if (!holds(group)) continue;
+      ++held;
+      ASSERT_TRUE(same_values(round_trip(group), source_values(linear), linear.weight.cols))
+          << "a row is a code; the scale byte is " << byte << (anchored ? ", beside a scale of 1" : "");
+    }
+  }
+  EXPECT_GT(held, 0);
+}
+
+TEST_P(Packings, TakeLittleMoreRoomThanTheCheckpoint) {
+  // gpt-oss, Qwen3-30B, and an eighth of DeepSeek-V3.
+  for (const auto& [hidden, width, has_bias] : {std::tuple{2880, 2880, true}, {2048, 768, false}, {7168, 256, false}}) {
+    const int64_t weights = int64_t{3} * hidden * width;
+    const int64_t bias_bytes = has_bias ? 2 * (2 * width + hidden) : 0;  // In BF16.
+    const int64_t source_bytes = code_bytes(format(), weights) + weights / block_size(format()) + bias_bytes;
+    const int64_t packed_bytes = packing().group_bytes(shape(2 * width, hidden, has_bias, true)) +
+                                 packing().group_bytes(shape(hidden, width, has_bias));
+    EXPECT_LE(100 * packed_bytes, 102 * source_bytes) << hidden << " x " << width;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Registry, Packings, testing::ValuesIn(packing_cases()), testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace blockscale::test

@@ -1,0 +1,168 @@
+// Selection, on a table of made-up kernels and then on the real one. Nothing here needs a GPU.
+#include "kernels/registry.h"
+
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "base/limits.h"
+#include "support/kernel_cases.h"
+
+namespace blockscale::test {
+namespace {
+
+template <int kFixedUs, int kUsPerRow>
+constexpr Kernel made_up(std::string_view name, Needs needs = {{Format::kMxfp4}, {DType::kBf16}}) {
+  return {.name = name,
+          .needs = needs,
+          .refuse = [](const Problem& problem, const Device&) { return problem.k == 96 ? "K may not be 96" : nullptr; },
+          .estimate_us = [](const Problem& problem,
+                            const Device&) { return static_cast<double>(kFixedUs + kUsPerRow * problem.m); },
+          .gemm = [](const Problem&, const Device&, const GemmCall&) { return 0; }};
+}
+
+std::span<const Kernel> portable_kernels() {
+  static constexpr std::array kKernels{
+      made_up<1, 10>("narrow"), made_up<100, 1>("wide"), made_up<100, 1>("wide_twin"),
+      made_up<900, 9>("roomy", {{Format::kMxfp4}, {DType::kBf16}, {}, 131072}),
+      made_up<900, 9>("fancy", {{Format::kMxfp4}, {DType::kBf16}, {Feature::kMmaSync, Feature::kWgmma}})};
+  return kKernels;
+}
+
+constexpr std::array kFiles{KernelFile{"sm80/gemm.cu", "80 90a 120f", "80 90a", portable_kernels},
+                            KernelFile{"sm100/gemm.cu", "100f 110f", "", nullptr}};
+
+constexpr Problem kProblem{.format = Format::kMxfp4, .m = 1, .n = 64, .k = 64};
+
+Device gpu(int sm) { return nominal_device(*find_arch(sm)); }
+
+std::string reason(std::string_view name, const Problem& problem, const Device& device) {
+  for (const Verdict& verdict : select(problem, device, kFiles).verdicts) {
+    if (verdict.name == name) return verdict.reason;
+  }
+  return "no verdict";
+}
+
+TEST(Select, TakesTheLowestEstimateAndThenTheEarlierRow) {
+  Problem problem = kProblem;
+  EXPECT_EQ(select(problem, gpu(90), kFiles).selected->name, "narrow");
+  problem.m = 12;
+  const Selection selection = select(problem, gpu(90), kFiles);
+  EXPECT_EQ(selection.selected->name, "wide");
+  EXPECT_EQ(selection.verdicts.at(0).estimate_us, 121);
+}
+
+TEST(Select, GivesReasonsWithNumbers) {
+  EXPECT_EQ(reason("roomy", kProblem, gpu(80)), "");
+  EXPECT_EQ(reason("roomy", kProblem, gpu(86)), "needs 131072 bytes of shared memory; sm_86 has 101376");
+  EXPECT_EQ(reason("fancy", kProblem, gpu(80)), "needs wgmma, which a typical sm_80 GPU lacks");
+  EXPECT_EQ(reason("wide", kProblem, gpu(100)), "written for target 80 90a 120f; a typical sm_100 GPU needs 100f");
+  EXPECT_EQ(reason("wide", {.format = Format::kNvfp4}, gpu(90)), "takes mxfp4, not nvfp4");
+  EXPECT_EQ(reason("wide", {.format = Format::kMxfp4, .dtype = DType::kF32}, gpu(90)), "takes bf16, not f32");
+  EXPECT_EQ(reason("wide", {.format = Format::kMxfp4, .k = 96}, gpu(90)), "K may not be 96");
+  EXPECT_EQ(reason("wide", {.op = Op::kMoe}, gpu(90)), "no verdict");
+}
+
+TEST(Select, SaysWhatTheBuildLacks) {
+  EXPECT_EQ(select(kProblem, gpu(120), kFiles).selected, nullptr);
+  EXPECT_REFUSED(supported_kernels(kProblem, gpu(120), {}, kFiles), "sm_120", "built for 80 90a",
+                 "-DBLOCKSCALE_TARGETS=120f");
+  EXPECT_REFUSED(supported_kernels(kProblem, gpu(110), {}, kFiles), "sm100/gemm.cu", "-DBLOCKSCALE_TARGETS=110f");
+}
+
+TEST(Select, HoldsAForcedKernelToTheSameChecks) {
+  const std::vector forced = supported_kernels(kProblem, gpu(80), "roomy", kFiles);
+  ASSERT_EQ(forced.size(), 1);
+  EXPECT_EQ(forced[0]->name, "roomy");
+  EXPECT_REFUSED(supported_kernels(kProblem, gpu(86), "roomy", kFiles), "'roomy'", "131072", "101376");
+  EXPECT_REFUSED(supported_kernels(kProblem, gpu(86), "rooomy", kFiles), "'rooomy'", "narrow, wide, wide_twin");
+}
+
+// ---- The real table ----
+
+TEST(Registry, HasSoundEntries) {
+  std::set<std::string_view> names;
+  for (const KernelFile& file : kernel_files()) {
+    if (file.kernels == nullptr) continue;
+    const std::string backend = std::string(file.path.substr(0, file.path.find('/'))) + "_";
+    for (const Kernel& kernel : file.kernels()) {
+      SCOPED_TRACE(kernel.name);
+      EXPECT_TRUE(names.insert(kernel.name).second);
+      EXPECT_TRUE(kernel.name.starts_with(backend));
+      EXPECT_EQ(std::string(kernel.name), kernel.name.data());  // The C API hands it out as a C string.
+      EXPECT_EQ(kernel.packing != nullptr, kernel.gemm != nullptr || kernel.moe != nullptr);
+      EXPECT_LE(kernel.needs.alignment_bytes, 16);  // What blockscale.h promises.
+    }
+  }
+}
+
+// The CPU, and each architecture that this build has code for.
+std::vector<Device> built_devices() {
+  std::vector<Device> devices{cpu_device()};
+  for (const Arch& arch : kArchs) {
+    const auto serves_arch = [&](const KernelFile& file) {
+      return file.built_targets.find(arch.target) != std::string_view::npos;
+    };
+    if (std::ranges::any_of(kernel_files(), serves_arch)) devices.push_back(nominal_device(arch));
+  }
+  return devices;
+}
+
+TEST(Registry, RunsEveryOperationInEveryFormatOnEveryArchitectureBuilt) {
+  for (const Device& device : built_devices()) {
+    for (const Op op : {Op::kGemm, Op::kGroupedGemm, Op::kMoe, Op::kRoute, Op::kQuantize, Op::kDequantize}) {
+      for (const KernelCase& planned : planned_cases()) {
+        if (planned.gpu == device.is_cpu()) continue;
+        const Problem problem{op, planned.format, planned.dtype, 5, 96, 160, op == Op::kGemm ? 1 : 4, 2};
+        EXPECT_NO_THROW(supported_kernels(problem, device)) << device.name << ": " << name_of(op) << ", " << planned;
+      }
+    }
+  }
+}
+
+TEST(Registry, PrefersHoppersOwnKernelsForFp4) {
+  const Device hopper = gpu(90);
+  if (select({.op = Op::kRoute}, hopper).selected == nullptr) GTEST_SKIP() << "this build has no sm_90a code";
+  for (const Format format : {Format::kNvfp4, Format::kMxfp4}) {
+    for (const int64_t tokens : {1, 64, 8192}) {
+      const Problem layer{Op::kMoe, format, DType::kBf16, tokens, 2880, 2880, 128, 4};
+      EXPECT_TRUE(select(layer, hopper).selected->name.starts_with("sm90_"));
+    }
+  }
+}
+
+void expect_growing_workspace(Problem problem, const Device& device) {
+  std::map<std::string_view, int64_t> last_bytes;
+  for (problem.m = 1; problem.m <= kMaxTokens; problem.m += problem.m < 1100 ? 1 : problem.m / 3) {
+    if (problem.m > kMaxTokens / 4 * 3) problem.m = kMaxTokens;
+    for (const Kernel* kernel : supported_kernels(problem, device)) {
+      const int64_t bytes = kernel->workspace_bytes != nullptr ? kernel->workspace_bytes(problem, device) : 0;
+      const double us = estimate_us(*kernel, problem, device);
+      ASSERT_TRUE(bytes >= last_bytes[kernel->name] && us > 0)
+          << kernel->name << " on " << device.name << ", " << name_of(problem.op) << " with m = " << problem.m
+          << ", n = " << problem.n << ": " << bytes << " bytes after " << last_bytes[kernel->name] << ", " << us
+          << " us";
+      last_bytes[kernel->name] = bytes;
+    }
+  }
+}
+
+// Callers size one workspace for their largest batch.
+TEST(Registry, NeverNeedsLessWorkspaceForMoreRows) {
+  constexpr int64_t kMost = kMaxDimension;
+  for (const Device& device : built_devices()) {
+    for (const Format format : {Format::kNvfp4, Format::kMxfp4}) {
+      const DType bf16 = DType::kBf16;
+      for (const Problem& problem :
+           {Problem{Op::kGemm, format, bf16, 0, 1, 32}, Problem{Op::kGemm, format, bf16, 0, 4096, 8192},
+            Problem{Op::kGroupedGemm, format, bf16, 0, kMost, kMost, kMaxExperts},
+            Problem{Op::kMoe, format, bf16, 0, 32, 32, 1, 1}, Problem{Op::kMoe, format, bf16, 0, 2880, 2880, 128, 4},
+            Problem{Op::kMoe, format, bf16, 0, kMost, kMost, kMaxExperts, kMaxTopK, kMaxSharedExperts}}) {
+        expect_growing_workspace(problem, device);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace blockscale::test

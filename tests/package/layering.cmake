@@ -1,0 +1,32 @@
+# A folder under src/ includes only those before it.
+cmake_minimum_required(VERSION 3.25)
+
+set(layers base formats reference arch kernels ops checkpoint capi cli)
+
+file(GLOB_RECURSE files RELATIVE ${SOURCE_DIR}/src
+     ${SOURCE_DIR}/src/*.h ${SOURCE_DIR}/src/*.cpp ${SOURCE_DIR}/src/*.cuh ${SOURCE_DIR}/src/*.cu)
+if(NOT files)
+  message(FATAL_ERROR "There are no sources under ${SOURCE_DIR}/src.")
+endif()
+
+foreach(file IN LISTS files)
+  string(REGEX MATCH "^[^/]+" layer ${file})
+  list(FIND layers ${layer} rank)
+  cmake_path(GET file PARENT_PATH folder)
+  file(STRINGS ${SOURCE_DIR}/src/${file} headers REGEX "^#include \"")
+  list(TRANSFORM headers REPLACE "^#include \"([^\"]+)\".*" "\\1")
+  foreach(header IN LISTS headers)
+    string(REGEX MATCH "^[^/]+" header_layer ${header})
+    list(FIND layers ${header_layer} header_rank)
+    cmake_path(GET header PARENT_PATH header_folder)
+    if(header STREQUAL "blockscale/blockscale.h" AND layer STREQUAL "capi")
+      continue()
+    elseif(header_rank EQUAL -1 OR header_rank GREATER rank)
+      message(SEND_ERROR "${file} includes ${header}, but a folder may include only those before it in: ${layers}")
+    elseif(header_layer STREQUAL "reference" AND NOT layer MATCHES "^(reference|cli)$")
+      message(SEND_ERROR "${file} includes ${header}, but the reference must share no code with what it checks")
+    elseif(header_folder MATCHES "^kernels/(cpu|sm[0-9]+)$" AND NOT header_folder STREQUAL folder)
+      message(SEND_ERROR "${file} includes ${header}, but a back end is reached only through the registry")
+    endif()
+  endforeach()
+endforeach()
