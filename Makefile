@@ -1,0 +1,65 @@
+# Each target installs what it needs. docs/building.md describes them.
+
+BUILD ?= build
+VENV ?= .venv
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+CMAKE_OPTIONS ?=
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export BLOCKSCALE_COMMAND := $(abspath $(BUILD))/bin/blockscale
+
+CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DPython3_EXECUTABLE=$(abspath $(VENV))/bin/python $(CMAKE_OPTIONS)
+COMPILE = cmake --build $(BUILD) --parallel $(JOBS)
+CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+PYTEST = $(VENV)/bin/python -m pytest
+
+.PHONY: build run test test-full test-gpu memcheck lint clean configure-tests build-tests
+.NOTPARALLEL:
+
+build: $(VENV)/build.stamp
+	$(CONFIGURE)
+	$(COMPILE) --target blockscale blockscale_command
+
+run: build
+	$(BUILD)/bin/blockscale run --model gpt-oss-20b
+
+test: build-tests $(VENV)/dev.stamp
+	$(CTEST)
+	$(PYTEST) -m "not full"
+
+test-full: test
+	$(PYTEST) -m full
+
+test-gpu: build-tests $(VENV)/dev.stamp
+	$(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'
+	$(PYTEST) -m "gpu and not full"
+
+memcheck: build-tests
+	compute-sanitizer --tool memcheck --error-exitcode 1 $(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'
+
+lint: configure-tests $(VENV)/dev.stamp
+	tools/debian-packages.sh clang-format-22 clang-tidy-22
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/python tools/lint.py --build $(BUILD) --jobs $(JOBS)
+
+clean:
+	rm -rf $(BUILD)
+
+configure-tests: $(VENV)/build.stamp
+	tools/debian-packages.sh libgtest-dev libgmock-dev
+	$(CONFIGURE) -DBLOCKSCALE_TESTS=ON
+
+build-tests: configure-tests
+	$(COMPILE)
+
+$(VENV)/build.stamp: tools/requirements-build.txt
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+$(VENV)/dev.stamp: tools/requirements-dev.txt tests/python/requirements.txt | $(VENV)/build.stamp
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
