@@ -8,11 +8,13 @@ from torch import Tensor
 from bench.timing import COPIES, MEASURE, time_burst
 
 GEMM_SIZE = 4096
-READ_TILINGS = ((2048, 4), (4096, 8), (8192, 8))  # words and warps of a block
+READ_TILINGS = ((2048, 4, True), (8192, 8, True), (4096, 8, False))  # words and warps of a block; dependent launch
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _read(words: tl.tensor, count: tl.tensor, sink: tl.tensor, block: tl.constexpr) -> None:
+    tl.extra.cuda.gdc_wait()  # With dependent launch only the launches overlap, never two calls' reads.
+    tl.extra.cuda.gdc_launch_dependents()
     index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     loaded = tl.load(words + index, mask=index < count, other=0, eviction_policy="evict_first")
     # The words are never negative, so nothing is stored; but the compiler cannot know, and must keep every load.
@@ -26,9 +28,9 @@ def read_us(size_bytes: int) -> float:
     words = torch.empty(slices, count, dtype=torch.int32, device="cuda").random_()
     sink = words.new_zeros(1)
 
-    def time_tiling(block: int, warps: int) -> float:
+    def time_tiling(block: int, warps: int, chained: bool) -> float:
         def call(index: int) -> list[Tensor]:
-            _read[(triton.cdiv(count, block),)](words[index], count, sink, block, num_warps=warps)
+            _read[(triton.cdiv(count, block),)](words[index], count, sink, block, num_warps=warps, launch_pdl=chained)
             return []
 
         return time_burst(call, slices, MEASURE)[0]
