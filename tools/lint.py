@@ -14,6 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 CLANG_FORMAT = os.environ.get("CLANG_FORMAT", "clang-format-22")
 CLANG_TIDY = os.environ.get("CLANG_TIDY", "clang-tidy-22")
 SUFFIXES = {".c", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
+# Intrinsics that nvcc has and clang lacks.
+INTRINSICS = ["-D__ldca(from)=(*(from))", "-D__stwb(to,value)=(*(to)=(value))"]
 
 
 def all_sources() -> list[Path]:
@@ -29,7 +31,7 @@ def clang_flags(source: Path, command: str) -> list[str]:
         return flags
     toolkit = Path(next(word for word in words if word.endswith("nvcc"))).resolve().parent.parent
     cuda = ["-x", "cuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={toolkit}"]
-    return [*cuda, f"-isystem{toolkit}/include/cccl", *flags]
+    return [*cuda, f"-isystem{toolkit}/include/cccl", *INTRINSICS, *flags]
 
 
 def tidy(source: Path, command: str) -> bool:
