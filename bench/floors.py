@@ -12,9 +12,10 @@ READ_TILINGS = ((2048, 4, True), (8192, 8, True), (4096, 8, False))  # words and
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _read(words: tl.tensor, count: tl.tensor, sink: tl.tensor, block: tl.constexpr) -> None:
-    tl.extra.cuda.gdc_wait()  # With dependent launch only the launches overlap, never two calls' reads.
-    tl.extra.cuda.gdc_launch_dependents()
+def _read(words: tl.tensor, count: tl.tensor, sink: tl.tensor, block: tl.constexpr, chained: tl.constexpr) -> None:
+    if chained:  # Only the launches overlap, never two calls' reads.
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
     index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     loaded = tl.load(words + index, mask=index < count, other=0, eviction_policy="evict_first")
     # The words are never negative, so nothing is stored; but the compiler cannot know, and must keep every load.
@@ -30,12 +31,14 @@ def read_us(size_bytes: int) -> float:
 
     def time_tiling(block: int, warps: int, chained: bool) -> float:
         def call(index: int) -> list[Tensor]:
-            _read[(triton.cdiv(count, block),)](words[index], count, sink, block, num_warps=warps, launch_pdl=chained)
+            launch = _read[(triton.cdiv(count, block),)]
+            launch(words[index], count, sink, block, chained, num_warps=warps, launch_pdl=chained)
             return []
 
         return time_burst(call, slices, MEASURE)[0]
 
-    return min(time_tiling(*tiling) for tiling in READ_TILINGS)
+    can_chain = torch.cuda.get_device_capability() >= (9, 0)
+    return min(time_tiling(block, warps, chained and can_chain) for block, warps, chained in READ_TILINGS)
 
 
 def bf16_tflops() -> float:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import time
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,8 @@ from bench.contenders.base import Contender, Settings, Sources, Variant
 from bench.data import Batch, Weights, seeded_batches, seeded_weights
 from bench.routing import experts_used
 from bench.timing import COPIES, Pace, time_burst
+
+SETTLED_BYTES_PER_SECOND = 100e9
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,13 @@ def _start_cuda() -> None:
         raise RuntimeError("PyTorch finds no NVIDIA GPU")
     # The default stream cannot be captured.
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+
+
+def _release_memory() -> None:
+    """Then waits, since a read that was timed just after 25 GB had been given back came out 17% slow."""
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) / SETTLED_BYTES_PER_SECOND)
 
 
 @functools.lru_cache(maxsize=2)  # a model, and its MXFP4 twin
@@ -47,14 +57,14 @@ _resident: dict[tuple[type[Contender], Model], Contender] = {}
 def _load(kind: type[Contender], model: Model, sources: Sources) -> Contender:
     if (kind, model) not in _resident:
         _resident.clear()  # First, since two contenders' copies may not fit together.
-        torch.cuda.empty_cache()
+        _release_memory()
         _resident[kind, model] = kind(_weights(model), sources)
     return _resident[kind, model]
 
 
 def time_layer(name: str, cell: Cell, settings: Settings, sources: Sources, pace: Pace) -> Measurement:
     _start_cuda()
-    torch.cuda.empty_cache()  # The last graph's memory serves nothing else until then.
+    _release_memory()  # The last graph's memory serves nothing else until then.
     kind = contenders.find(name, sources)
     model = kind.model_as_run(cell.model)
     contender = _load(kind, model, sources)
@@ -72,7 +82,7 @@ def time_layer(name: str, cell: Cell, settings: Settings, sources: Sources, pace
 def time_read(size_bytes: int) -> float:
     _start_cuda()
     _resident.clear()
-    torch.cuda.empty_cache()
+    _release_memory()
     return floors.read_us(size_bytes)
 
 
