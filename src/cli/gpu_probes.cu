@@ -138,7 +138,7 @@ int launch_multiply_probe(const Device& device, uint32_t* sink, void* stream) {
 
 double multiply_probe_flops(const Device& device) {
   constexpr double kWarpFlops = 2.0 * 16 * kCols * 16 * kSteps * kRounds;
-  return kWarpFlops * (kThreads / 32) * kBlocksPerSm * device.cores;
+  return kWarpFlops * (kThreads / 32.0) * kBlocksPerSm * device.cores;
 }
 
 }  // namespace blockscale::cli
