@@ -108,7 +108,10 @@ class LayerReader {
     for (size_t part = 0; part < expert.size(); ++part) {
       const std::string linear = module + std::string((*expert_names_)[part]);
       Weight weight = take_weight(linear + ".weight");
-      if (width == 0) width = weight.rows;
+      if (width == 0) {
+        width = weight.rows;
+        check_range(width, 1, kMaxDimension, where(*weight.elements) + ": N", Status::kBadFile);
+      }
       if (layer_.shape.hidden == 0) set_widths(weight, width);
       check_shape(weight, part < 2 ? Shape{width, layer_.shape.hidden} : Shape{layer_.shape.hidden, width});
       expert[part] = {.rows = {0, 1, weight.rows}, .bias = take_bias(linear + ".bias", weight)};

@@ -46,10 +46,13 @@ void sort_neighbours(const Shards& shards, Weight& weight) {
   for (const Tensor* tensor : shards.starting_with(prefix)) {
     const std::string_view rest = std::string_view(tensor->name).substr(prefix.size());
     if (tensor == weight.elements || tensor == weight.scales || tensor == weight.global_scale) continue;
+    // Beside a bare "weight" lies the whole file, most of which has nothing to do with it.
+    if (prefix.empty() &&
+        (rest.find('.') != std::string_view::npos || !(rest.starts_with("weight_") || rest.ends_with("_scale"))))
+      continue;
     if (std::ranges::count(kActivationScales, rest) > 0) {
       weight.activation_scales.push_back(tensor);
-    } else if (std::ranges::count(kOtherNeighbours, rest) == 0 &&
-               !(prefix.empty() && rest.find('.') != std::string_view::npos)) {
+    } else if (std::ranges::count(kOtherNeighbours, rest) == 0) {
       fail(Status::kUnsupported, "{} is not supported, and ignoring it would give '{}' the wrong values",
            where(*tensor), weight.name);
     }

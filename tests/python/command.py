@@ -20,7 +20,7 @@ def attempt(*args, **options):
 def blockscale(*args):
     """The JSON report of a command that must succeed."""
     result = attempt(*args, "--json")
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return json.loads(result.stdout)
 
 
@@ -28,8 +28,8 @@ def refusal(*args, status=1, **options):
     """The one line of a command that must fail."""
     result = attempt(*args, **options)
     assert (result.returncode, result.stdout) == (status, ""), result.stderr
-    assert result.stderr.startswith("blockscale: ")
-    assert result.stderr.count("\n") == 1
+    assert result.stderr.startswith("blockscale: "), result.stderr
+    assert result.stderr.count("\n") == 1, result.stderr
     return result.stderr
 
 

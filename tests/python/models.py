@@ -47,6 +47,9 @@ def tiny_model(family, **changes):
     for name, tensor in model.state_dict().items():
         if "norm" not in name:
             tensor.normal_(std=0.3 if "bias" in name or "gate_up" in name else 0.12)
+    for module in model.modules():
+        if hasattr(module, "e_score_correction_bias"):  # Loading makes it F32, as DeepSeek's files have it.
+            module.e_score_correction_bias = module.e_score_correction_bias.float()
     return model.eval()
 
 
