@@ -19,7 +19,7 @@ namespace {
 
 // Receives RapidJSON's events, and so has its names.
 // NOLINTBEGIN(readability-identifier-naming)
-class TreeBuilder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, TreeBuilder> {
+class TreeBuilder {
  public:
   explicit TreeBuilder(std::string_view source) : source_(source) {}
   Json take() { return std::move(values_.back()); }
@@ -31,6 +31,8 @@ class TreeBuilder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, TreeB
   bool Int64(int64_t value) { return add(value); }
   bool Uint64(uint64_t value) { return std::in_range<int64_t>(value) ? add(value) : add(static_cast<double>(value)); }
   bool Double(double value) { return add(value); }
+  // Never called: our flags do not ask for numbers as text.
+  static bool RawNumber(const char* /*text*/, rapidjson::SizeType /*size*/, bool /*copy*/) { return false; }
   bool String(const char* text, rapidjson::SizeType size, bool /*copy*/) { return add(std::string(text, size)); }
   bool Key(const char* text, rapidjson::SizeType size, bool /*copy*/) {
     keys_.emplace_back(text, size);

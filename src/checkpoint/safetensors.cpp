@@ -65,7 +65,9 @@ Tensor read_entry(const std::string& name, const Json& entry, const MappedFile& 
     fail_tensor(tensor, "has data_offsets {}, but needs [begin, end]", to_string(range));
   }
   const int64_t bytes = range[1] - range[0];
-  if (dtype_bits(tensor.dtype) != 0) {
+  if (dtype_bits(tensor.dtype) == 0) {
+    tensor.opaque_bytes = bytes;
+  } else {
     const std::optional<int64_t> needed = size_bytes(tensor);
     if (!needed)
       fail_tensor(tensor, "is {}, which is no whole number of bytes that fits in 64 bits", tensor.describe());
@@ -102,7 +104,7 @@ void check_tiling(std::span<const Tensor> tensors, const MappedFile& file, std::
 
 std::optional<int64_t> size_bytes(const TensorSpec& tensor) {
   int64_t bits = dtype_bits(tensor.dtype);
-  if (bits == 0) return std::nullopt;
+  if (bits == 0) return tensor.opaque_bytes;
   // Zeros are left to the end, so that the other sides of an empty tensor can be multiplied safely too.
   for (const int64_t side : tensor.shape) {
     if (__builtin_mul_overflow(bits, std::max<int64_t>(side, 1), &bits)) return std::nullopt;

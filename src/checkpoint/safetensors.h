@@ -51,7 +51,7 @@ class SafetensorsWriter {
   std::vector<Unwritten> unwritten_;
 };
 
-// Empty if the type is unknown, or the shape is not a whole number of bytes that fits in 64 bits.
+// Empty if the size is unknown, or the shape is not a whole number of bytes that fits in 64 bits.
 std::optional<int64_t> size_bytes(const TensorSpec& tensor);
 
 }  // namespace blockscale

@@ -20,6 +20,7 @@ struct TensorSpec {
   std::string name;
   std::string dtype;  // As safetensors spells it: "BF16", "F8_E4M3". One that we do not know is kept, and never read.
   Shape shape;
+  std::optional<int64_t> opaque_bytes;  // The size, for such a type only, so that the tensor can be copied.
 };
 
 struct Tensor : TensorSpec {

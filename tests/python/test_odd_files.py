@@ -67,6 +67,8 @@ def test_oddities_in_any_combination_change_no_bit(quantized, tmp_path, seed):
     states = seeded_states()
     assert torch.equal(run_layer(folder, tmp_path, states), run_layer(clean, tmp_path, states))
     assert blockscale("inspect", folder)["family"] == family
+    blockscale("dequantize", folder, tmp_path / "out.safetensors")
+    assert read_entries(tmp_path / "out.safetensors")['größe "quoted"\n'] == ("FROM_THE_FUTURE", [7], b"abc")
 
 
 def test_layers_may_differ_in_format_and_a_vision_tower_is_passed_over(plain, quantized, tmp_path):
