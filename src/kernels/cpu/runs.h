@@ -11,7 +11,7 @@
 #include <span>
 
 #include "base/parallel.h"
-#include "kernels/cpu/gradual_underflow.h"
+#include "formats/ieee_scope.h"
 #include "kernels/cpu/layout.h"
 
 namespace blockscale::cpu {
@@ -76,7 +76,7 @@ void for_each_part(int64_t items, int64_t parts, int64_t max_span, const Body& b
   const int64_t span = std::clamp(items * parts / (kTasksPerThread * thread_count()), int64_t{1}, max_span);
   const int64_t spans = ceil_div(parts, span);
   const auto task = [&](int64_t index, int /*thread*/) {
-    const GradualUnderflow scope;
+    const IeeeScope ieee;
     const int64_t first = index % spans * span;
     for (int64_t part = first; part < std::min(parts, first + span); ++part) body(index / spans, part);
   };
