@@ -1,5 +1,7 @@
 target_sources(blockscale_core PRIVATE
+  audit.cpp
   checkpoint.cpp
+  comparison.cpp
   config.cpp
   dequantize_model.cpp
   dialects.cpp

@@ -3,32 +3,19 @@
 #include <unordered_set>
 #include <utility>
 
-#include "ops/quantize.h"
-
 namespace blockscale {
 namespace {
 
-bool comes_out_transposed(const Weight& weight) { return weight.transposed || weight.spelling->plain_is_transposed; }
-
-void decode(const Weight& weight, int64_t index, const RowRange& rows, DType dtype, std::vector<uint8_t>& values) {
-  std::vector<std::vector<uint8_t>> storage;
-  const ScaledMatrix matrix = weight.read(index, rows, storage);
-  values.resize(matrix.rows * matrix.cols * dtype_bytes(dtype));
-  static const Device kCpu = cpu_device();
-  dequantize(kCpu, {.input = matrix, .dtype = dtype, .output = values.data()});
-  MappedFile::release(weight.element_rows(index).slice(rows).extent());
-}
-
 void write_values(const Weight& weight, DType dtype, const Append& append) {
   if (weight.rows == 0 || weight.cols == 0) return;
-  const bool transpose = comes_out_transposed(weight);
+  const bool transpose = weight.plain_is_transposed();
   // A transpose takes one expert's matrix whole.
   const int64_t step = transpose ? weight.rows : rows_per_chunk(weight.cols * dtype_bytes(dtype));
   std::vector<uint8_t> values;
   std::vector<uint8_t> transposed;
   for (int64_t index = 0; index < weight.count(); ++index) {
     for (int64_t row = 0; row < weight.rows; row += step) {
-      decode(weight, index, {row, 1, std::min(step, weight.rows - row)}, dtype, values);
+      weight.decode(index, {row, 1, std::min(step, weight.rows - row)}, dtype, values);
       if (transpose) {
         transposed.resize(values.size());
         Strided::in_stack(values.data(), 0, weight.rows, weight.cols, dtype_bytes(dtype))
@@ -39,7 +26,6 @@ void write_values(const Weight& weight, DType dtype, const Append& append) {
       append(0, values.data(), std::ssize(values));
     }
   }
-  for (const Tensor* tensor : weight.tensors()) MappedFile::release(tensor->bytes);
 }
 
 Json config_for(const Config& source, DType dtype) {
@@ -62,7 +48,7 @@ DequantizedModel dequantize_model(const Checkpoint& checkpoint, DType dtype) {
     for (const Tensor* tensor : weight.tensors()) replaced.insert(tensor);
     replaced.insert(weight.activation_scales.begin(), weight.activation_scales.end());
     Shape shape = weight.shape();
-    if (comes_out_transposed(weight)) std::swap(shape[shape.size() - 2], shape.back());
+    if (weight.plain_is_transposed()) std::swap(shape[shape.size() - 2], shape.back());
     result.model.pieces.push_back(
         {{{name, std::string(dtype_name(dtype)), shape}},
          [weight = std::move(weight), dtype](const Append& append) { write_values(weight, dtype, append); }});

@@ -40,11 +40,30 @@ bool equal_but_for_case(std::string_view a, std::string_view b) {
   return std::ranges::equal(a, b, {}, lower, lower);
 }
 
+Exclusions read_exclusions(const Config& section) {
+  Exclusions excluded{section.source()};
+  for (const std::string_view key : {"ignore", "exclude_modules"}) {
+    const Json::Array* items = section.find(key).array();
+    if (items == nullptr) continue;
+    for (const Json& item : *items) {
+      const std::string* text = item.string();
+      if (text == nullptr || text->starts_with("re:")) continue;
+      if (text->find('*') == std::string::npos) {
+        excluded.names.insert(*text);
+      } else {
+        excluded.wildcards.push_back(*text);
+      }
+    }
+  }
+  return excluded;
+}
+
 Declaration read_scheme(const Config& section, Dialect dialect, std::string_view key) {
   const std::string name = section.text(key).value_or("");
   for (const Scheme& scheme : kSchemes) {
     if (scheme.dialect == dialect && equal_but_for_case(scheme.name, name)) {
-      return {dialect, scheme.formats, fmt::format("{} says '{}' is {}", section.source(), key, name)};
+      return {dialect, scheme.formats, fmt::format("{} says '{}' is {}", section.source(), key, name),
+              read_exclusions(section)};
     }
   }
   section.refuse(key, fmt::format("the only {} schemes that can be read are NVFP4, MXFP4 and MXFP8", name_of(dialect)),

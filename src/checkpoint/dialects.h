@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -51,11 +52,19 @@ inline constexpr std::array kSpellings{
     Spelling{Dialect::kModelOpt, "_proj", "", "_weight_scale", "_weight_scale_2"},
 };
 
+// The modules that a config lists as not quantized, but for those that it gives as regular expressions.
+struct Exclusions {
+  std::string source;
+  std::set<std::string> names;
+  std::vector<std::string> wildcards;
+};
+
 // What one config says about the weights. Which of them are quantized is read from the tensors, never from here.
 struct Declaration {
   Dialect dialect;
   EnumSet<Format> formats;  // Empty if they are mixed.
   std::string claim;        // "config.json says 'quant_algo' is NVFP4"
+  Exclusions excluded;
 };
 
 inline constexpr std::string_view kModelOptConfigName = "hf_quant_config.json";

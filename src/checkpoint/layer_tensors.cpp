@@ -130,9 +130,8 @@ class LayerReader {
     // transformers keeps gpt-oss's stacks as [experts, in, out], and ModelOpt exports them so.
     if (family_.interleaves && name.ends_with("_proj")) {
       if (!weight.format) {
-        weight.transposed = true;
-        std::swap(weight.rows, weight.cols);
-      } else if (!weight.transposed && !weight.spelling->plain_is_transposed) {
+        weight.transpose();
+      } else if (!weight.plain_is_transposed()) {
         fail(Status::kUnsupported,
              "{} has its blocks along the outputs, but a product needs them along the inputs; dequantize the model "
              "and quantize it again",

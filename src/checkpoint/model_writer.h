@@ -1,7 +1,6 @@
 // Writes a model that is made from another, a piece at a time, so that memory does not grow with the model.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -21,12 +20,6 @@ struct Piece {
 };
 
 Piece copy_of(const Tensor& tensor);
-
-// How many rows a piece should handle at once.
-constexpr int64_t rows_per_chunk(int64_t row_bytes) {
-  constexpr int64_t kChunkBytes = int64_t{16} << 20;
-  return std::max<int64_t>(1, kChunkBytes / std::max<int64_t>(1, row_bytes));
-}
 
 struct NewModel {
   std::vector<Piece> pieces;

@@ -15,6 +15,12 @@ struct RowRange {
   int64_t count = 0;
 };
 
+// How many rows to handle at once, so that memory does not grow with a tensor.
+constexpr int64_t rows_per_chunk(int64_t row_bytes) {
+  constexpr int64_t kChunkBytes = int64_t{16} << 20;
+  return std::max<int64_t>(1, kChunkBytes / std::max<int64_t>(1, row_bytes));
+}
+
 struct Strided {
   const uint8_t* data = nullptr;
   int64_t rows = 0;

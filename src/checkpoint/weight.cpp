@@ -7,6 +7,7 @@
 
 #include "base/checked.h"
 #include "base/limits.h"
+#include "ops/quantize.h"
 
 namespace blockscale {
 namespace {
@@ -79,7 +80,7 @@ void check_limits(const Weight& weight) {
   check_range(weight.rows, 0, (weight.stack.empty() ? 1 : 2) * kMaxDimension, tensor + ": N", Status::kBadFile);
 }
 
-Format find_format(const Weight& weight) {
+Format find_format(std::span<const Declaration> declarations, const Weight& weight) {
   const Tensor& codes = *weight.elements;
   const Tensor& scales = *weight.scales;
   const bool mx_scales = scales.dtype == "F8_E8M0" || scales.dtype == "U8";
@@ -92,8 +93,11 @@ Format find_format(const Weight& weight) {
     }
     if (mx_scales) return Format::kMxfp4;
   }
-  fail(Status::kUnsupported, "{} is {} and '{}' is {}, which is none of NVFP4, MXFP4 and MXFP8", where(codes),
-       codes.describe(), scales.name, scales.describe());
+  // Under a config that promises FP4, packed codes with other scales are damage, as a cast of the whole model leaves.
+  const bool is_promised = codes.dtype == "U8" && !declarations.empty() && !declarations.front().formats.empty();
+  fail(is_promised ? Status::kBadFile : Status::kUnsupported,
+       "{} is {} and '{}' is {}, which is none of NVFP4, MXFP4 and MXFP8", where(codes), codes.describe(), scales.name,
+       scales.describe());
 }
 
 void measure(Weight& weight, Format format) {
@@ -226,6 +230,25 @@ ScaledMatrix Weight::read(int64_t index, const RowRange& range, std::vector<std:
   return matrix;
 }
 
+void Weight::decode(int64_t index, const RowRange& range, DType dtype, std::vector<uint8_t>& values) const {
+  values.resize(range.count * cols * dtype_bytes(dtype));
+  const Strided source = element_rows(index).slice(range);
+  if (format) {
+    static const Device kCpu = cpu_device();
+    std::vector<std::vector<uint8_t>> storage;
+    dequantize(kCpu, {.input = read(index, range, storage), .dtype = dtype, .output = values.data()});
+    MappedFile::release(scales->bytes);
+  } else {
+    MappedFile::prefetch(source.extent());
+    std::vector<uint8_t> aligned(source.rows * source.row_bytes());
+    source.copy_to(aligned.data());
+    const DType stored = elements->float_dtype();
+    for (int64_t i = 0; i < range.count * cols; ++i)
+      store_float(values.data(), dtype, i, load_float(aligned.data(), stored, i));
+  }
+  MappedFile::release(source.extent());
+}
+
 std::optional<int64_t> first_row_with_nan_scale(const ScaledMatrix& matrix) {
   // E4M3 has a NaN of either sign.
   const uint8_t sign = matrix.format == Format::kNvfp4 ? 0x80 : 0;
@@ -277,7 +300,7 @@ Weight describe_weight(const Shards& shards, std::span<const Declaration> declar
   sort_neighbours(shards, weight);
   weight.scales = &shards.at(name + std::string(spelling.scales));
 
-  const Format format = find_format(weight);
+  const Format format = find_format(declarations, weight);
   weight.format = format;
   measure(weight, format);
   check_global_scale(shards, weight, format);

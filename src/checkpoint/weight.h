@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/dialects.h"
@@ -34,11 +35,21 @@ struct Weight {
   // Those whose spelling this is.
   EnumSet<Dialect> dialects() const;
 
+  // Whether the weight is [experts, cols, rows] when it is not quantized. It must be quantized.
+  bool plain_is_transposed() const { return transposed || spelling->plain_is_transposed; }
+  // Takes plain floats to be the transpose of the weight.
+  void transpose() {
+    transposed = true;
+    std::swap(rows, cols);
+  }
+
   // Matrix `index` of the stack, as rows of plain floats or of code bytes.
   Strided element_rows(int64_t index) const;
   // Some rows of a block-scaled matrix. Reads their scales, and fails on one that is not a number. The result views
   // the file, or copies added to `storage` if the file holds the transpose.
   ScaledMatrix read(int64_t index, const RowRange& range, std::vector<std::vector<uint8_t>>& storage) const;
+  // Some rows of any matrix, as contiguous values of a float type. The file's pages are let go afterwards.
+  void decode(int64_t index, const RowRange& range, DType dtype, std::vector<uint8_t>& values) const;
 };
 
 // The name of the weight whose codes or block scales this tensor is. Empty for any other tensor.

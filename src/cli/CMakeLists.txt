@@ -8,6 +8,7 @@ add_executable(blockscale_command
   device_flag.cpp
   doctor.cpp
   inspect.cpp
+  layer_check.cpp
   layer_input.cpp
   main.cpp
   models.cpp
@@ -17,6 +18,7 @@ add_executable(blockscale_command
   run.cpp
   self_test.cpp
   trial.cpp
+  verify.cpp
 )
 set_target_properties(blockscale_command PROPERTIES OUTPUT_NAME blockscale)
 target_link_libraries(blockscale_command PRIVATE blockscale_core)

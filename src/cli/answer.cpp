@@ -11,9 +11,8 @@ namespace {
 
 std::vector<int64_t> sample_tokens(const MoeShape& shape, int64_t tokens) {
   constexpr int64_t kMostProducts = 1'000'000'000;  // About a second of one core.
-  constexpr int64_t kLeastTokens = 8;
   const int64_t token_products = 3 * shape.hidden * (shape.top_k * shape.intermediate + shape.shared_intermediate);
-  const int64_t count = std::min(tokens, std::max(kLeastTokens, kMostProducts / token_products));
+  const int64_t count = std::min(tokens, std::max(Answer::kLeastTokens, kMostProducts / token_products));
   std::vector<int64_t> sample(count);
   for (int64_t i = 1; i < count; ++i) sample[i] = i * (tokens - 1) / (count - 1);
   return sample;

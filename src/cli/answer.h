@@ -11,6 +11,9 @@ namespace blockscale::cli {
 // For every token of a small job; else for a sample, spread from the first token to the last.
 class Answer {
  public:
+  // A batch of up to this many is always checked whole.
+  static constexpr int64_t kLeastTokens = 8;
+
   Answer(const Layer& layer, const HiddenStates& input, const Routing& routing);
 
   const std::vector<int64_t>& tokens() const { return tokens_; }

@@ -20,6 +20,7 @@
 #include "cli/output.h"
 #include "cli/quantize.h"
 #include "cli/run.h"
+#include "cli/verify.h"
 
 namespace blockscale::cli {
 namespace {
@@ -122,6 +123,15 @@ void add_inspect(CLI::App& app, Invocation& invocation) {
   flags.add_option("CHECKPOINT", options.checkpoint, "A model folder or a .safetensors file")->required();
 }
 
+void add_verify(CLI::App& app, Invocation& invocation) {
+  auto [flags, options] =
+      add_subcommand(app, invocation, "verify", "Find a checkpoint's faults, and check every layer", verify);
+  flags.add_option("CHECKPOINT", options.checkpoint, "A model folder or a .safetensors file")->required();
+  flags.add_option("--against", options.against, "Rank the layers by their error against this original")
+      ->type_name("ORIGINAL");
+  add_device_flag(flags, options.device);
+}
+
 void add_conversion_flags(CLI::App& flags, ConversionOptions& options) {
   flags.add_option("IN", options.input, "A model folder or a .safetensors file")->required();
   flags.add_option("OUT", options.output, "A .safetensors file, or a folder that is new or empty")->required();
@@ -160,6 +170,7 @@ ExitStatus dispatch(int argc, char** argv) {
   Invocation invocation;
   add_run(app, invocation);
   add_inspect(app, invocation);
+  add_verify(app, invocation);
   add_quantize(app, invocation);
   add_dequantize(app, invocation);
   add_bench(app, invocation);

@@ -1,8 +1,9 @@
 import functools
+import shutil
 
 import pytest
 import torch
-from command import COMMAND, blockscale
+from command import COMMAND, blockscale, read_config, read_tensors, write_model
 from models import tiny_model
 
 
@@ -77,3 +78,16 @@ def quantized(plain, tmp_path_factory):
         return folder
 
     return quantize
+
+
+@pytest.fixture
+def damaged(quantized, tmp_path):
+    """A copy of a sound model with some tensors or options replaced, or for None removed."""
+
+    def write(tensors=None, config=None, family="deepseek_v3", dialect="modelopt"):
+        source = quantized(family, dialect)
+        parts = read_tensors(source) | (tensors or {}), read_config(source) | (config or {})
+        shutil.rmtree(tmp_path / "model", ignore_errors=True)
+        return write_model(tmp_path / "model", *({k: v for k, v in part.items() if v is not None} for part in parts))
+
+    return write

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 import torch
-from command import attempt, read_config, read_tensors, refusal, seeded_states, write_model
+from command import attempt, read_tensors, refusal, seeded_states
 from raw_files import write_entries
 from safetensors.torch import save_file
 
@@ -34,19 +34,6 @@ def assert_refused(folder, scratch, expected, commands=("inspect", "run", "dequa
     for command in commands:
         assert expected in refusal(*command_line(command, folder, scratch), **options), command
     assert (output.read_bytes(), sorted(scratch.iterdir())) == (b"precious", before)
-
-
-@pytest.fixture
-def damaged(quantized, tmp_path):
-    """A copy of a sound model with some tensors or options replaced, or for None removed."""
-
-    def write(tensors=None, config=None, family="deepseek_v3", dialect="modelopt"):
-        source = quantized(family, dialect)
-        parts = read_tensors(source) | (tensors or {}), read_config(source) | (config or {})
-        shutil.rmtree(tmp_path / "model", ignore_errors=True)
-        return write_model(tmp_path / "model", *({k: v for k, v in part.items() if v is not None} for part in parts))
-
-    return write
 
 
 @pytest.mark.parametrize(

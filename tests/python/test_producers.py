@@ -101,11 +101,14 @@ def test_blocks_along_the_outputs_are_refused(exported):
 
 
 @pytest.mark.parametrize(("family", "dialect", "format_name"), EXPORTS)
-def test_inspect_and_dequantize_agree_with_the_producer(exported, tmp_path, family, dialect, format_name):
+def test_inspect_verify_and_dequantize_agree_with_the_producer(plain, exported, tmp_path, family, dialect, format_name):
     folder = exported(family, dialect, format_name)
     report = blockscale("inspect", folder)
     assert (report["family"], report["dialect"], list(report["formats"])) == (family, dialect, [format_name])
     assert [layer["cannot_run"] for layer in report["layers"]] == [None, None]
+
+    verdict = blockscale("verify", folder, "--against", plain(family), "--device", "cpu")
+    assert (verdict["warnings"], [layer["ok"] for layer in verdict["layers"]]) == ([], [True, True])
 
     blockscale("dequantize", folder, tmp_path / "out", "--dtype", "f32")
     ours, theirs = read_tensors(tmp_path / "out"), producers.decode(folder)
