@@ -7,6 +7,7 @@ from typing import Any
 
 BF16 = 1
 FORMATS = {"nvfp4": 1, "mxfp4": 2}
+ACTIVATIONS = {"bf16": 0, "int8": 1}
 CPU = 0
 FIRST_GPU = 1
 
@@ -47,6 +48,7 @@ class MoeDesc(_Sized):
         (c_int64, "experts top_k hidden intermediate shared_intermediate"),
         (c_double, "swiglu_alpha swiglu_limit swiglu_up_offset"),
         (c_char_p, "kernel"),
+        (c_int32, "activations reserved"),
     )
 
 

@@ -153,6 +153,13 @@ BLOCKSCALE_API blockscale_status blockscale_route(const blockscale_route_args* a
 
 /* ---- Plans and packed weights: plan, pack for that plan, then run at any batch size ---- */
 
+/* Whether a plan may quantize the input of each product. */
+typedef int32_t blockscale_activations;
+enum {
+  BLOCKSCALE_ACTIVATIONS_AS_GIVEN = 0,
+  BLOCKSCALE_ACTIVATIONS_INT8 = 1 /* 8-bit integers with a scale for each block; FP4 weights on the CPU only */
+};
+
 typedef struct blockscale_plan blockscale_plan;
 typedef struct blockscale_weights blockscale_weights;
 
@@ -189,6 +196,8 @@ typedef struct blockscale_gemm_desc {
   int64_t k;
   int64_t groups;     /* 0 for a dense GEMM */
   const char* kernel; /* NULL, or the name of a kernel to force */
+  blockscale_activations activations;
+  int32_t reserved; /* 0 */
 } blockscale_gemm_desc;
 
 BLOCKSCALE_API blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blockscale_plan** plan);
@@ -238,6 +247,8 @@ typedef struct blockscale_moe_desc {
   double swiglu_limit;         /* 0 means no clamp; gpt-oss has 7 */
   double swiglu_up_offset;     /* gpt-oss has 1 */
   const char* kernel;          /* NULL, or the name of a kernel to force */
+  blockscale_activations activations;
+  int32_t reserved; /* 0 */
 } blockscale_moe_desc;
 
 BLOCKSCALE_API blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscale_plan** plan);

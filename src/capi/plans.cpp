@@ -51,6 +51,10 @@ blockscale_status create(T** result, std::string_view name, Make make) noexcept 
 
 std::string_view name_or_none(const char* kernel) { return kernel != nullptr ? kernel : ""; }
 
+void check_reserved(int32_t value, std::string_view owner) {
+  if (value != 0) fail(Status::kInvalidArgument, "{}.reserved is {}, but must be 0", owner, value);
+}
+
 // The floats of a mapped checkpoint need not be aligned.
 void read_floats(float* to, const float* from, int64_t count, const Device& device, const std::string& name) {
   check_host_memory(from, device, name);
@@ -115,13 +119,15 @@ blockscale_status blockscale_plan_kernel(const blockscale_plan* plan, const bloc
 blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blockscale_plan** plan) {
   return create(plan, "plan", [&] {
     const blockscale_gemm_desc gemm = read_sized(desc, "desc");
+    check_reserved(gemm.reserved, "desc");
     return GemmPlan(device_of(gemm.device),
                     {.format = static_cast<Format>(gemm.format),
                      .dtype = static_cast<DType>(gemm.dtype),
                      .n = gemm.n,
                      .k = gemm.k,
                      .groups = gemm.groups,
-                     .has_bias = gemm.has_bias != 0},
+                     .has_bias = gemm.has_bias != 0,
+                     .activations = static_cast<Activations>(gemm.activations)},
                     name_or_none(gemm.kernel));
   });
 }
@@ -151,6 +157,7 @@ blockscale_status blockscale_gemm_run(const blockscale_plan* plan, const blocksc
 blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscale_plan** plan) {
   return create(plan, "plan", [&] {
     const blockscale_moe_desc layer = read_sized(desc, "desc");
+    check_reserved(layer.reserved, "desc");
     Swiglu swiglu{.up_offset = static_cast<float>(layer.swiglu_up_offset)};
     if (layer.swiglu_alpha != 0) swiglu.alpha = static_cast<float>(layer.swiglu_alpha);
     if (layer.swiglu_limit != 0) swiglu.limit = static_cast<float>(layer.swiglu_limit);
@@ -159,7 +166,8 @@ blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscal
                     .dtype = static_cast<DType>(layer.dtype),
                     .shape = {layer.experts, layer.top_k, layer.hidden, layer.intermediate, layer.shared_intermediate},
                     .swiglu = swiglu,
-                    .has_bias = layer.has_bias != 0},
+                    .has_bias = layer.has_bias != 0,
+                    .activations = static_cast<Activations>(layer.activations)},
                    name_or_none(layer.kernel));
   });
 }
@@ -175,7 +183,7 @@ blockscale_status blockscale_moe_pack(const blockscale_plan* plan, const blocksc
 blockscale_status blockscale_moe_run(const blockscale_plan* plan, const blockscale_moe_args* args) {
   return guard([&] {
     const blockscale_moe_args call = read_sized(args, "args");
-    if (call.reserved != 0) fail(Status::kInvalidArgument, "args.reserved is {}, but must be 0", call.reserved);
+    check_reserved(call.reserved, "args");
     moe_plan(plan).run(required(call.weights, "weights").packed,
                        {.tokens = call.tokens,
                         .input = call.input,

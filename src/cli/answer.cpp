@@ -26,7 +26,7 @@ float round_to(DType dtype, double value) {
 
 }  // namespace
 
-Answer::Answer(const Layer& layer, const HiddenStates& input, const Routing& routing) {
+Answer::Answer(const Layer& layer, const HiddenStates& input, const Routing& routing, Activations activations) {
   MoeShape shape = layer.shape;
   shape.top_k = routing.top_k;
   tokens_ = sample_tokens(shape, input.tokens);
@@ -40,7 +40,7 @@ Answer::Answer(const Layer& layer, const HiddenStates& input, const Routing& rou
       weights.push_back(routing.weights[slot]);
     }
   }
-  values_ = reference::moe(shape, layer.swiglu, layer.experts, states, ids, weights);
+  values_ = reference::moe(shape, layer.swiglu, layer.experts, states, ids, weights, activations);
 
   reference::Values best_possible;
   for (double& value : values_) {
@@ -48,9 +48,10 @@ Answer::Answer(const Layer& layer, const HiddenStates& input, const Routing& rou
     if (!finite_.back()) value = 0;
     best_possible.push_back(round_to(input.dtype, value));
   }
+  // With 8-bit activations, the last bit of a sum can move an integer of the next product's input by one.
+  const bool all_f32 = input.dtype == DType::kF32 && activations == Activations::kAsGiven;
   // Rounding alone decides only for an answer so small that it underflows its type.
-  tolerance_ =
-      std::max(input.dtype == DType::kF32 ? 1e-5 : 1e-2, 2 * reference::relative_error(best_possible, values_));
+  tolerance_ = std::max(all_f32 ? 1e-5 : 1e-2, 2 * reference::relative_error(best_possible, values_));
 }
 
 double Answer::error_of(const HiddenStates& output) const {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cli/batch.h"
+#include "formats/activations.h"
 
 namespace blockscale::cli {
 
@@ -14,7 +15,7 @@ class Answer {
   // A batch of up to this many is always checked whole.
   static constexpr int64_t kLeastTokens = 8;
 
-  Answer(const Layer& layer, const HiddenStates& input, const Routing& routing);
+  Answer(const Layer& layer, const HiddenStates& input, const Routing& routing, Activations activations);
 
   const std::vector<int64_t>& tokens() const { return tokens_; }
   double tolerance() const { return tolerance_; }

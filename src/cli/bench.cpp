@@ -38,8 +38,8 @@ std::vector<int64_t> default_tokens(const Device& device) {
 // One model's layer, packed once for each packing that is asked for.
 class PackedLayer {
  public:
-  PackedLayer(const Model& model, DType dtype, const Device& device)
-      : layer_(seeded_layer(model)), desc_(model.desc(dtype)), plan_(device, desc_) {
+  PackedLayer(const Model& model, const MoeDesc& desc, const Device& device)
+      : layer_(seeded_layer(model)), desc_(desc), plan_(device, desc_) {
     PackedWeights weights = plan_.pack(layer_.experts);
     chosen_ = weights.packing;
     copies_[chosen_].push_back(std::move(weights));
@@ -89,7 +89,7 @@ class Sweep {
 
  private:
   std::vector<const Kernel*> matching_kernels(const Model& model) const {
-    std::vector<const Kernel*> kernels = supported_kernels(model.problem(dtype_, 1), device_);
+    std::vector<const Kernel*> kernels = supported_kernels(model.problem(dtype_, 1, options_.activations), device_);
     std::erase_if(kernels, [&](const Kernel* kernel) {
       return std::ranges::none_of(options_.kernels, [name = std::string(kernel->name)](const std::string& glob) {
         return fnmatch(glob.c_str(), name.c_str(), 0) == 0;
@@ -99,14 +99,14 @@ class Sweep {
   }
 
   void run_model(const Model& model) {
-    PackedLayer packed(model, dtype_, device_);
+    PackedLayer packed(model, model.desc(dtype_, options_.activations), device_);
     for (const int64_t tokens : options_.tokens.empty() ? default_tokens(device_) : options_.tokens) {
       std::vector<Routing> routings;
       for (int seed = 0; seed < kRoutings; ++seed) {
         routings.push_back(seeded_routing(model.shape, tokens, skew_named(options_.routing), seed));
       }
       Trial trial(packed.layer(), device_, *meter_, seeded_states(dtype_, tokens, model.shape.hidden),
-                  std::move(routings));
+                  std::move(routings), options_.activations);
       const Kernel* const selected = &packed.selected(tokens);
       const Floor floor = trial.measure_floor(packed.weights_for(*selected));
       for (const Kernel* kernel : options_.kernels.empty() ? std::vector{selected} : matching_kernels(model)) {
@@ -114,7 +114,7 @@ class Sweep {
         WeightCopies& copies = packed.weights_for(*kernel);
         trial.run(plan, copies.front());
         const double us = trial.time_us(plan, copies);
-        const double estimate = estimate_us(*kernel, model.problem(dtype_, tokens), device_);
+        const double estimate = estimate_us(*kernel, model.problem(dtype_, tokens, options_.activations), device_);
         add_row({model.name, tokens, kernel->name, kernel == selected, us, floor.us(), estimate}, trial);
       }
     }
@@ -140,7 +140,7 @@ class Sweep {
     rows_.emplace_back(Json::Object{{"suite", options_.operation},
                                     {"case", row.model},
                                     {"size", row.tokens},
-                                    {"activations", options_.dtype},
+                                    {"activations", name_of(dtype_, options_.activations)},
                                     {"routing", options_.routing},
                                     {"experts_in_use", trial.routed_experts_in_use()},
                                     {"kernel", row.kernel},
@@ -155,7 +155,7 @@ class Sweep {
   void print_row(std::FILE* file, const Row& row, const Trial& trial) {
     if (rows_.empty()) {
       fmt::print(file, "{}: {:.4g} TFLOP/s measured; {} activations, {} routing; * marks the selected kernel\n",
-                 device_.name, meter_->flops_per_us() / 1e6, options_.dtype, options_.routing);
+                 device_.name, meter_->flops_per_us() / 1e6, name_of(dtype_, options_.activations), options_.routing);
       fmt::print(file, "{:<12} {:>6} {:>7} {:>9} {:>9} {:>7} {:>11} {:>9}   kernel\n", "model", "tokens", "experts",
                  "us", "floor_us", "x floor", "estimate_us", "rel_error");
     }
@@ -176,7 +176,7 @@ class Sweep {
 }  // namespace
 
 ExitStatus bench(const BenchOptions& options) {
-  const MoeDesc first = find_model(options.models.front()).desc(dtype_named(options.dtype));
+  const MoeDesc first = find_model(options.models.front()).desc(dtype_named(options.dtype), options.activations);
   return Sweep(options, choose_device(options.device, first)).run();
 }
 

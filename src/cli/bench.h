@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cli/output.h"
+#include "formats/activations.h"
 
 namespace blockscale::cli {
 
@@ -15,6 +16,7 @@ struct BenchOptions {
   std::vector<std::string> kernels;  // Globs. If empty, only the kernel that is selected.
   std::string routing = "uniform";
   std::string dtype = "bf16";
+  Activations activations = Activations::kAsGiven;
   std::string device = "auto";
   bool json = false;
 };

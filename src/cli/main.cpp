@@ -58,6 +58,21 @@ void add_device_flag(CLI::App& flags, std::string& device) {
   flags.add_option("--device", device, "auto, cpu, cuda or cuda:I")->check(check)->capture_default_str();
 }
 
+// A flag whose value is the name_of one of `choices`.
+template <class Enum>
+CLI::Option* add_choice(CLI::App& flags, const char* flag, Enum& value, const char* summary,
+                        std::initializer_list<Enum> choices) {
+  std::map<std::string, Enum> by_name;
+  for (const Enum choice : choices) by_name.emplace(name_of(choice), choice);
+  const auto choose = [&value, by_name](const std::string& name) { value = by_name.at(name); };
+  return flags.add_option_function<std::string>(flag, choose, summary)->check(CLI::IsMember(by_name));
+}
+
+void add_activations_flag(CLI::App& flags, Activations& activations) {
+  add_choice(flags, "--activations", activations, "Whether to quantize each product's input; by default as-given",
+             {Activations::kAsGiven, Activations::kInt8});
+}
+
 void add_run(CLI::App& app, Invocation& invocation) {
   auto [flags, options] = add_subcommand(app, invocation, "run", "Run one layer, check it, and time it", run);
   flags.usage("blockscale run CHECKPOINT|--model NAME [OPTIONS]");
@@ -75,6 +90,7 @@ void add_run(CLI::App& app, Invocation& invocation) {
       .add_option("--tokens", options.tokens,
                   "How many to take from --input, or else to make up; by default all, or 16")
       ->check(CLI::Range(int64_t{0}, kMaxTokens));
+  add_activations_flag(flags, options.activations);
   add_device_flag(flags, options.device);
 }
 
@@ -98,6 +114,7 @@ void add_bench(CLI::App& app, Invocation& invocation) {
   flags.add_option("--dtype", options.dtype, "The activations' type")
       ->check(CLI::IsMember({"bf16", "f16", "f32"}))
       ->capture_default_str();
+  add_activations_flag(flags, options.activations);
   add_device_flag(flags, options.device);
 }
 
@@ -105,16 +122,6 @@ void add_doctor(CLI::App& app, Invocation& invocation) {
   auto [flags, options] =
       add_subcommand(app, invocation, "doctor", "Describe this build and machine, and test them", doctor);
   flags.add_option("--arch", options.arch, "Also say what would run on this architecture, such as 120");
-}
-
-// A flag whose value is the name_of one of `choices`.
-template <class Enum>
-CLI::Option* add_choice(CLI::App& flags, const char* flag, Enum& value, const char* summary,
-                        std::initializer_list<Enum> choices) {
-  std::map<std::string, Enum> by_name;
-  for (const Enum choice : choices) by_name.emplace(name_of(choice), choice);
-  const auto choose = [&value, by_name](const std::string& name) { value = by_name.at(name); };
-  return flags.add_option_function<std::string>(flag, choose, summary)->check(CLI::IsMember(by_name));
 }
 
 void add_inspect(CLI::App& app, Invocation& invocation) {

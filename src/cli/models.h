@@ -21,9 +21,13 @@ struct Model {
   bool has_bias = false;
   Router router;
 
-  MoeDesc desc(DType dtype) const { return {format, dtype, shape, swiglu, has_bias}; }
-  Problem problem(DType dtype, int64_t tokens) const {
-    return {Op::kMoe, format, dtype, tokens, shape.intermediate, shape.hidden, shape.experts, shape.top_k, 0, has_bias};
+  MoeDesc desc(DType dtype, Activations activations = {}) const {
+    return {format, dtype, shape, swiglu, has_bias, activations};
+  }
+  Problem problem(DType dtype, int64_t tokens, Activations activations = {}) const {
+    Problem result = problem_of(desc(dtype, activations));
+    result.m = tokens;
+    return result;
   }
 };
 

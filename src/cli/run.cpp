@@ -52,7 +52,7 @@ Json as_json(const Report& report) {
                       {"ignored", Json::Array(report.layer.ignored.begin(), report.layer.ignored.end())},
                       {"defaults", Json::Array(report.layer.defaults.begin(), report.layer.defaults.end())},
                       {"tokens", trial.output().tokens},
-                      {"activations", name_of(report.desc.dtype)},
+                      {"activations", name_of(report.desc.dtype, report.desc.activations)},
                       {"experts_in_use", static_cast<int64_t>(trial.routed_experts_in_use())},
                       {"device", report.device.name},
                       {"kernel", report.kernel},
@@ -109,7 +109,7 @@ ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
     writer.emplace(*options.output, std::array{spec});
   }
 
-  MoeDesc desc{layer.format, states.dtype, layer.shape, layer.swiglu, layer.has_bias};
+  MoeDesc desc{layer.format, states.dtype, layer.shape, layer.swiglu, layer.has_bias, options.activations};
   if (input.routing) desc.shape.top_k = input.routing->top_k;
   const Device device = choose_device(options.device, desc);
   const MoePlan plan(device, desc);
@@ -117,7 +117,8 @@ ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
   copies.push_back(plan.pack(layer.experts));
 
   const std::unique_ptr<Meter> meter = make_meter(device);
-  Trial trial(layer, device, *meter, states, {input.routing ? *input.routing : apply_router(layer, states)});
+  Trial trial(layer, device, *meter, states, {input.routing ? *input.routing : apply_router(layer, states)},
+              options.activations);
   trial.run(plan, copies.front());
   const Floor floor = trial.measure_floor(copies);
   const double us = trial.time_us(plan, copies);

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "cli/output.h"
+#include "formats/activations.h"
 
 namespace blockscale::cli {
 
@@ -16,6 +17,7 @@ struct RunOptions {
   std::optional<std::string> input;
   std::optional<std::string> output;
   std::optional<int64_t> tokens;
+  Activations activations = Activations::kAsGiven;
   std::string device = "auto";
   bool json = false;
 };

@@ -44,12 +44,12 @@ int64_t source_bytes(const Expert& expert) {
 }
 
 Trial::Trial(const Layer& layer, const Device& device, Meter& meter, const HiddenStates& input,
-             std::vector<Routing> routings)
+             std::vector<Routing> routings, Activations activations)
     : layer_(layer),
       device_(device),
       meter_(meter),
       routings_(std::move(routings)),
-      answer_(layer, input, routings_.front()),
+      answer_(layer, input, routings_.front(), activations),
       output_(input.dtype, input.tokens, input.hidden),
       device_input_(copy_to(device, input.values.data(), input.values.bytes())),
       device_output_(device, input.values.bytes()) {

@@ -30,7 +30,7 @@ class Trial {
  public:
   // Timed calls take turns among `routings`. The first of them is the one that is checked.
   Trial(const Layer& layer, const Device& device, Meter& meter, const HiddenStates& input,
-        std::vector<Routing> routings);
+        std::vector<Routing> routings, Activations activations = {});
 
   // One call, into a poisoned output and workspace.
   void run(const MoePlan& plan, const PackedWeights& weights);

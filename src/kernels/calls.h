@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats/activations.h"
 #include "formats/layer.h"
 #include "formats/recipe.h"
 #include "kernels/packing.h"
@@ -26,6 +27,7 @@ struct Problem {
   // weights, and every token uses each with weight 1.
   int64_t shared_experts = 0;
   bool has_bias = false;
+  Activations activations = Activations::kAsGiven;
 
   constexpr int64_t all_groups() const { return groups + shared_experts; }
   constexpr int64_t slots_per_token() const { return top_k + shared_experts; }

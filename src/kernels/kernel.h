@@ -23,6 +23,7 @@ struct Needs {
   EnumSet<Feature> features;
   int64_t smem_bytes = 0;
   int64_t alignment_bytes = 1;  // Of each row of activations: a GEMM's input, a layer's input and output.
+  Activations activations = Activations::kAsGiven;
 };
 
 inline constexpr Needs kAnyFloat{.dtypes = {DType::kBf16, DType::kF16, DType::kF32}};

@@ -8,7 +8,17 @@ namespace blockscale {
 namespace {
 
 // The first check that a kernel fails. Kept apart from its sentence, which only a refusal or `select` pays for.
-enum class Obstacle : uint8_t { kNone, kOtherTarget, kNotBuilt, kFormat, kDType, kFeatures, kSharedMemory, kOwnRule };
+enum class Obstacle : uint8_t {
+  kNone,
+  kOtherTarget,
+  kNotBuilt,
+  kActivations,
+  kFormat,
+  kDType,
+  kFeatures,
+  kSharedMemory,
+  kOwnRule
+};
 
 std::string_view target_of(const Device& device) { return device.is_cpu() ? "cpu" : device.arch->target; }
 
@@ -29,6 +39,7 @@ Obstacle find_obstacle(const KernelFile& file, const Kernel& kernel, const Probl
   const Needs& needs = kernel.needs;
   if (!has_word(file.targets, target_of(device))) return Obstacle::kOtherTarget;
   if (!has_word(file.built_targets, target_of(device))) return Obstacle::kNotBuilt;
+  if (needs.activations != problem.activations) return Obstacle::kActivations;
   if (!needs.formats.empty() && !needs.formats.contains(problem.format)) return Obstacle::kFormat;
   if (!needs.dtypes.contains(problem.dtype)) return Obstacle::kDType;
   if (!device.features.contains_all(needs.features)) return Obstacle::kFeatures;
@@ -62,6 +73,8 @@ std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& ker
     case Obstacle::kOtherTarget:
       return fmt::format("written for target {}; {} needs {}", file.targets, device.name, target_of(device));
     case Obstacle::kNotBuilt: return not_built(file, device);
+    case Obstacle::kActivations:
+      return fmt::format("takes {} activations, not {}", name_of(needs.activations), name_of(problem.activations));
     case Obstacle::kFormat:
       return fmt::format("takes {}, not {}", names_of(needs.formats, " or "), name_of(problem.format));
     case Obstacle::kDType:

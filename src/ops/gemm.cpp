@@ -9,6 +9,7 @@ namespace blockscale {
 Problem problem_of(const GemmDesc& desc) {
   check_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
+  check_activations(desc.activations);
   check_range(desc.n, 0, kMaxDimension, "n");
   check_blocked_length(desc.k, desc.format, "k");
   check_range(desc.groups, 0, kMaxExperts, "groups");
@@ -19,7 +20,8 @@ Problem problem_of(const GemmDesc& desc) {
           .n = desc.n,
           .k = desc.k,
           .groups = grouped ? desc.groups : 1,
-          .has_bias = desc.has_bias};
+          .has_bias = desc.has_bias,
+          .activations = desc.activations};
 }
 
 GemmPlan::GemmPlan(const Device& device, const GemmDesc& desc, std::string_view forced_kernel)

@@ -34,6 +34,7 @@ Problem problem_of(const MoeDesc& desc) {
   const MoeShape& shape = desc.shape;
   check_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
+  check_activations(desc.activations);
   check_range(shape.experts, 1, kMaxExperts, "experts");
   // It may exceed `experts`: a rank that holds a few of a layer's experts still sees every slot.
   check_range(shape.top_k, 1, kMaxTopK, "top_k");
@@ -53,7 +54,8 @@ Problem problem_of(const MoeDesc& desc) {
           .groups = shape.experts,
           .top_k = shape.top_k,
           .shared_experts = shape.shared_intermediate / shape.intermediate,
-          .has_bias = desc.has_bias};
+          .has_bias = desc.has_bias,
+          .activations = desc.activations};
 }
 
 MoePlan::MoePlan(const Device& device, const MoeDesc& desc, std::string_view forced_kernel)

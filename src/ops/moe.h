@@ -11,6 +11,7 @@ struct MoeDesc {
   MoeShape shape;
   Swiglu swiglu;
   bool has_bias = false;
+  Activations activations = Activations::kAsGiven;
 };
 
 // What selection sees of it, with m left at 0. Fails if it is out of range.

@@ -56,6 +56,13 @@ void check_format(Format format, std::string_view what) {
   }
 }
 
+void check_activations(Activations activations) {
+  if (activations != Activations::kAsGiven && activations != Activations::kInt8) {
+    fail(Status::kInvalidArgument, "activations is {}, but must be 0 (as given) or 1 (int8)",
+         static_cast<int>(activations));
+  }
+}
+
 void check_scale_layout(ScaleLayout layout, std::string_view what) {
   if (layout != ScaleLayout::kLinear && layout != ScaleLayout::kTiled128x4) {
     fail(Status::kInvalidArgument, "{} is {}, but must be linear (0) or tiled (1)", what, static_cast<int>(layout));

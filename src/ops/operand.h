@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "formats/activations.h"
 #include "formats/dtype.h"
 #include "formats/matrix.h"
 
@@ -36,6 +37,7 @@ class Operand {
 
 // These refuse what a C caller can pass for an enum.
 void check_format(Format format, std::string_view what);
+void check_activations(Activations activations);
 void check_scale_layout(ScaleLayout layout, std::string_view what);
 void check_float(DType dtype, std::string_view what);
 

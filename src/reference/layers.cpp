@@ -72,6 +72,25 @@ int64_t row_count(std::span<const double> input, int64_t cols) {
   return std::ssize(input) / cols;
 }
 
+// Each block as the 8-bit integers and the scale that stand for it. The integers are chosen in FP32, as specified.
+Values through_int8(std::span<const double> input, size_t block_size) {
+  const IeeeScope ieee;
+  Values output(input.begin(), input.end());
+  for (size_t first = 0; first < output.size(); first += block_size) {
+    const std::span block(&output[first], block_size);
+    float largest = 0;
+    for (const double value : block) largest = std::max(largest, std::abs(static_cast<float>(value)));
+    if (std::isinf(largest) || std::ranges::any_of(block, [](double value) { return std::isnan(value); })) {
+      std::ranges::fill(block, std::numeric_limits<double>::quiet_NaN());
+    } else if (largest < kInt8LeastMagnitude) {
+      std::ranges::fill(block, 0);
+    } else {
+      for (double& value : block) value = std::rint(static_cast<float>(value) * (127 / largest)) * (largest / 127.0);
+    }
+  }
+  return output;
+}
+
 double activate(const Swiglu& swiglu, double gate, double up) {
   const double limit = swiglu.limit;
   const double g = std::min(gate, limit);
@@ -84,7 +103,7 @@ struct Use {
 };
 
 void add_expert(const Expert& expert, const Swiglu& swiglu, std::span<const Use> uses, std::span<const double> input,
-                Values& output) {
+                Activations activations, Values& output) {
   if (uses.empty()) return;
   const int64_t width = expert.gate.weight.cols;
   Values gathered;
@@ -92,10 +111,10 @@ void add_expert(const Expert& expert, const Swiglu& swiglu, std::span<const Use>
     const auto token = input.subspan(use.token * width, width);
     gathered.insert(gathered.end(), token.begin(), token.end());
   }
-  Values hidden = linear(expert.gate, gathered);
-  const Values up = linear(expert.up, gathered);
+  Values hidden = linear(expert.gate, gathered, activations);
+  const Values up = linear(expert.up, gathered, activations);
   for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = activate(swiglu, hidden[i], up[i]);
-  const Values down = linear(expert.down, hidden);
+  const Values down = linear(expert.down, hidden, activations);
   for (int64_t i = 0; i < std::ssize(uses); ++i) {
     for (int64_t col = 0; col < width; ++col) {
       output[uses[i].token * width + col] += uses[i].weight * down[i * width + col];
@@ -112,12 +131,17 @@ Values dequantize(const ScaledMatrix& matrix) {
   return output;
 }
 
-Values linear(const Linear& linear, std::span<const double> input) {
+Values linear(const Linear& linear, std::span<const double> input, Activations activations) {
   const int64_t n = linear.weight.rows;
   const int64_t k = linear.weight.cols;
   const int64_t m = row_count(input, k);
   Values output(m * n);
   if (m == 0) return output;
+  Values quantized;
+  if (activations == Activations::kInt8) {
+    quantized = through_int8(input, block_size(linear.weight.format));
+    input = quantized;
+  }
   for_each_row(linear.weight, [&](int64_t row, const Values& weights) {
     const double bias = linear.bias.empty() ? 0 : linear.bias[row];
     for (int64_t i = 0; i < m; ++i) output[i * n + row] = dot(weights, &input[i * k]) + bias;
@@ -126,7 +150,7 @@ Values linear(const Linear& linear, std::span<const double> input) {
 }
 
 Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> group_sizes,
-                      std::span<const double> input) {
+                      std::span<const double> input, Activations activations) {
   if (linears.empty() || linears.size() != group_sizes.size()) {
     fail(Status::kInvalidArgument, "the reference got {} weights for {} groups", linears.size(), group_sizes.size());
   }
@@ -137,14 +161,15 @@ Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> 
   int64_t first = 0;
   for (size_t group = 0; group < linears.size(); ++group) {
     const int64_t rows = std::clamp<int64_t>(group_sizes[group], 0, m - first);
-    std::ranges::copy(linear(linears[group], input.subspan(first * k, rows * k)), output.data() + first * n);
+    std::ranges::copy(linear(linears[group], input.subspan(first * k, rows * k), activations),
+                      output.data() + first * n);
     first += rows;
   }
   return output;
 }
 
 Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> experts, std::span<const double> input,
-           std::span<const int64_t> topk_ids, std::span<const double> topk_weights) {
+           std::span<const int64_t> topk_ids, std::span<const double> topk_weights, Activations activations) {
   const int64_t tokens = row_count(input, shape.hidden);
   const bool has_shared = shape.shared_intermediate > 0;
   if (std::ssize(experts) != shape.experts + (has_shared ? 1 : 0)) {
@@ -164,7 +189,7 @@ Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> 
     if (has_shared) uses.back().push_back({token, 1});
   }
   Values output(input.size());
-  for (size_t id = 0; id < experts.size(); ++id) add_expert(experts[id], swiglu, uses[id], input, output);
+  for (size_t id = 0; id < experts.size(); ++id) add_expert(experts[id], swiglu, uses[id], input, activations, output);
   return output;
 }
 

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "formats/activations.h"
 #include "formats/layer.h"
 #include "formats/matrix.h"
 
@@ -17,15 +18,15 @@ using Values = std::vector<double>;
 Values dequantize(const ScaledMatrix& matrix);
 
 // [m, k] to [m, n].
-Values linear(const Linear& linear, std::span<const double> input);
+Values linear(const Linear& linear, std::span<const double> input, Activations activations = {});
 
 // Negative sizes count as 0, the groups are cut off at m, and rows after the last group are zeros.
 Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> group_sizes,
-                      std::span<const double> input);
+                      std::span<const double> input, Activations activations = {});
 
 // `experts` holds the routed experts, then the shared one if the shape has one. An id outside the layer adds nothing.
 Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> experts, std::span<const double> input,
-           std::span<const int64_t> topk_ids, std::span<const double> topk_weights);
+           std::span<const int64_t> topk_ids, std::span<const double> topk_weights, Activations activations = {});
 
 // |got - want| / |want| in the L2 norm. Infinite if `got` holds a NaN; 0 if both are all zeros.
 double relative_error(std::span<const double> got, std::span<const double> want);

@@ -212,7 +212,7 @@ TEST(CBoundary, TakesStructsOfOlderAndNewerHeaders) {
   desc.known.size = sizeof desc;
   EXPECT_TRUE(succeeds(try_plan(&desc.known)));
   desc.added = 1;
-  EXPECT_TRUE(fails(try_plan(&desc.known), "desc sets a field past its first 56 bytes", BLOCKSCALE_UNSUPPORTED));
+  EXPECT_TRUE(fails(try_plan(&desc.known), "desc sets a field past its first 64 bytes", BLOCKSCALE_UNSUPPORTED));
 
   desc.known.kernel = "not read";
   desc.known.size = offsetof(blockscale_gemm_desc, kernel);
@@ -223,6 +223,15 @@ TEST(CBoundary, TakesStructsOfOlderAndNewerHeaders) {
     desc.known.size = size;
     EXPECT_TRUE(fails(try_plan(&desc.known), "desc.size is " + std::to_string(size)));
   }
+}
+
+TEST(CBoundary, RefusesUnknownActivationsAndAReservedField) {
+  blockscale_gemm_desc desc = kDesc;
+  desc.activations = 2;
+  EXPECT_TRUE(fails(try_plan(&desc), "activations is 2"));
+  desc = kDesc;
+  desc.reserved = 1;
+  EXPECT_TRUE(fails(try_plan(&desc), "desc.reserved is 1"));
 }
 
 TEST(CBoundary, StepsThroughArraysByTheCallersSize) {

@@ -60,6 +60,8 @@ TEST(Select, GivesReasonsWithNumbers) {
   EXPECT_EQ(reason("wide", {.format = Format::kNvfp4}, gpu(90)), "takes mxfp4, not nvfp4");
   EXPECT_EQ(reason("wide", {.format = Format::kMxfp4, .dtype = DType::kF32}, gpu(90)), "takes bf16, not f32");
   EXPECT_EQ(reason("wide", {.format = Format::kMxfp4, .k = 96}, gpu(90)), "K may not be 96");
+  EXPECT_EQ(reason("wide", {.format = Format::kMxfp4, .activations = Activations::kInt8}, gpu(90)),
+            "takes as-given activations, not int8");
   EXPECT_EQ(reason("wide", {.op = Op::kMoe}, gpu(90)), "no verdict");
 }
 

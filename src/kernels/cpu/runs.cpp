@@ -17,7 +17,7 @@ void with_constant(DType dtype, const Body& body) {
 
 }  // namespace
 
-void stage(const Activations& input, std::span<const Run> runs, const Staged& staged) {
+void stage(const Source& input, std::span<const Run> runs, const Staged& staged) {
   for_each_part(std::ssize(runs), staged.chunks(), staged.chunks(), [&](int64_t index, int64_t chunk) {
     const Run& run = runs[index];
     const int64_t cols = staged.chunk_cols(chunk);

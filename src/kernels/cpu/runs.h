@@ -84,14 +84,14 @@ void for_each_part(int64_t items, int64_t parts, int64_t max_span, const Body& b
 }
 
 // A plain matrix of activations. Staged row r comes from its row source_rows[r], or from row r if that is null.
-struct Activations {
+struct Source {
   const void* data = nullptr;
   DType dtype = DType::kBf16;
   int64_t stride = 0;
   const int32_t* source_rows = nullptr;
 };
 
-void stage(const Activations& input, std::span<const Run> runs, const Staged& staged);
+void stage(const Source& input, std::span<const Run> runs, const Staged& staged);
 
 // Rounds `count` values into output[first], output[first + 1], ...
 void store_floats(const float* values, int64_t count, void* output, DType dtype, int64_t first);
