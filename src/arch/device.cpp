@@ -7,6 +7,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include "arch/cuda.h"
@@ -51,7 +53,11 @@ EnumSet<Feature> cpu_features() {
 #elif defined(__aarch64__)
 
 std::string cpu_name() { return "AArch64 CPU"; }
-EnumSet<Feature> cpu_features() { return {Feature::kNeon}; }
+EnumSet<Feature> cpu_features() {
+  EnumSet<Feature> features{Feature::kNeon};
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) features.insert(Feature::kNeonDot);
+  return features;
+}
 
 #else
 

@@ -26,12 +26,13 @@ enum class Feature : uint8_t {
   kAvx512Bf16,
   kAvx512Vnni,
   kNeon,
+  kNeonDot,
 };
 
-inline constexpr std::array<std::string_view, static_cast<int>(Feature::kNeon) + 1> kFeatureNames{
+inline constexpr std::array<std::string_view, static_cast<int>(Feature::kNeonDot) + 1> kFeatureNames{
     "mma.sync",     "wgmma",        "tcgen05",  "block-scaled mma.sync", "bulk copies", "clusters",
     "multicast",    "gather4",      "scatter4", "dependent launch",      "AVX2",        "AVX-512",
-    "AVX-512 BF16", "AVX-512 VNNI", "NEON"};
+    "AVX-512 BF16", "AVX-512 VNNI", "NEON",     "NEON dot products"};
 
 constexpr std::string_view name_of(Feature feature) { return kFeatureNames[static_cast<int>(feature)]; }
 

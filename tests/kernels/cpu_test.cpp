@@ -23,7 +23,8 @@ std::vector<KernelCase> cpu_cases() {
 class CpuKernel : public KernelTest {
  protected:
   static SeededMoe make_layer(const Device& on) {
-    return {on, {format(), dtype(), {3, 2, 160, 96, 96}, {}, true}, Numbers::kTrained, GetParam().kernel};
+    return {
+        on, {format(), dtype(), {3, 2, 160, 96, 96}, {}, true, activations()}, Numbers::kTrained, GetParam().kernel};
   }
 };
 

@@ -25,13 +25,15 @@ class Gemm : public KernelTest {
  protected:
   // Nothing if the kernel turns the shape down.
   std::optional<SeededGemm> make(const Shape& shape, Numbers numbers = Numbers::kExact) const {
-    const GemmDesc desc{format(), dtype(), shape.n, shape.k, shape.groups, shape.has_bias};
+    const GemmDesc desc{format(), dtype(), shape.n, shape.k, shape.groups, shape.has_bias, activations()};
     if (refuses(problem_of(desc))) return std::nullopt;
     return std::optional<SeededGemm>(std::in_place, device(), desc, numbers, GetParam().kernel);
   }
 
   static testing::AssertionResult matches(const SeededGemm& gemm, const Values& got, const Values& want) {
-    const auto compare = gemm.numbers == Numbers::kTrained ? close_product : same_when_rounded;
+    // An 8-bit block's scale is no power of two, so nothing is exact with it.
+    const bool exact = gemm.numbers != Numbers::kTrained && activations() == Activations::kAsGiven;
+    const auto compare = exact ? same_when_rounded : close_product;
     return compare(got, want, gemm.desc.n, dtype())
            << "\n  m = " << std::ssize(got) / gemm.desc.n << ", n = " << gemm.desc.n << ", k = " << gemm.desc.k
            << ", groups = " << gemm.desc.groups;

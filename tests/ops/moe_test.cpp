@@ -21,19 +21,21 @@ class Moe : public KernelTest {
  protected:
   // Nothing if the kernel turns the shape down.
   std::optional<SeededMoe> make(const MoeShape& shape, Numbers numbers, const Swiglu& swiglu, bool has_bias) const {
-    const MoeDesc desc{format(), dtype(), shape, swiglu, has_bias};
+    const MoeDesc desc{format(), dtype(), shape, swiglu, has_bias, activations()};
     if (refuses(problem_of(desc))) return std::nullopt;
     return std::optional<SeededMoe>(std::in_place, device(), desc, numbers, GetParam().kernel);
   }
   auto make_exact(const MoeShape& shape, bool has_bias = true) const {
-    return make(shape, Numbers::kSparse, kBilinear, has_bias);
+    // With 8-bit activations nothing is exact, and small integers would sit on the ties of the rounding.
+    return make(shape, activations() == Activations::kInt8 ? Numbers::kTrained : Numbers::kSparse, kBilinear, has_bias);
   }
   auto make_trained(const MoeShape& shape) const { return make(shape, Numbers::kTrained, kClamped, true); }
 
   static testing::AssertionResult matches(const SeededMoe& moe, const Values& got, const Values& want) {
     const MoeShape& shape = moe.desc.shape;
     const auto compare = moe.numbers == Numbers::kTrained ? close_layer : same_when_rounded;
-    return compare(got, want, shape.hidden, dtype())
+    // The last bit of a sum can move one of the down product's 8-bit inputs by a step, which is BF16's own size.
+    return compare(got, want, shape.hidden, activations() == Activations::kInt8 ? DType::kBf16 : dtype())
            << "\n  tokens = " << std::ssize(got) / shape.hidden << ", experts = " << shape.experts
            << ", top-k = " << shape.top_k << ", hidden = " << shape.hidden << ", intermediate = " << shape.intermediate
            << ", shared = " << shape.shared_intermediate;

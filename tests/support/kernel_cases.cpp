@@ -34,8 +34,9 @@ std::vector<KernelCase> forced_cases(Op op) {
     for (const Kernel& kernel : file.kernels()) {
       if (!serves(kernel, op)) continue;
       kernel.needs.formats.for_each([&](Format format) {
-        kernel.needs.dtypes.for_each(
-            [&](DType dtype) { cases.push_back({file.targets != "cpu", kernel.name, format, dtype}); });
+        kernel.needs.dtypes.for_each([&](DType dtype) {
+          cases.push_back({file.targets != "cpu", kernel.name, format, dtype, kernel.needs.activations});
+        });
       });
     }
   }
@@ -66,7 +67,14 @@ void KernelTest::SetUp() {
   }
   device_ = GetParam().gpu ? cuda_device(0) : cpu_device();
   for (const Op op : {Op::kGemm, Op::kMoe}) {
-    const Problem problem{.op = op, .format = format(), .dtype = dtype(), .m = 1, .n = 64, .k = 64, .top_k = 1};
+    const Problem problem{.op = op,
+                          .format = format(),
+                          .dtype = dtype(),
+                          .m = 1,
+                          .n = 64,
+                          .k = 64,
+                          .top_k = 1,
+                          .activations = activations()};
     const std::string reason = reason_against(GetParam(), problem, device_, true);
     if (!reason.empty()) return skip(GetParam().kernel, reason);
   }

@@ -26,6 +26,7 @@ struct KernelCase {
   std::string_view kernel;  // Empty leaves the choice to the plan.
   Format format = Format::kNvfp4;
   DType dtype = DType::kBf16;
+  Activations activations = Activations::kAsGiven;
 };
 
 std::ostream& operator<<(std::ostream& out, const KernelCase& kernel_case);
@@ -52,6 +53,7 @@ class KernelTest : public testing::TestWithParam<KernelCase> {
   const Device& device() const { return device_; }
   static Format format() { return GetParam().format; }
   static DType dtype() { return GetParam().dtype; }
+  static Activations activations() { return GetParam().activations; }
   static int64_t block() { return block_size(format()); }
 
   // Whether the forced kernel turns this problem down. The test then counts as skipped, with the kernel's reason.
