@@ -1,2 +1,2 @@
-target_sources(blockscale_core PRIVATE parallel.cpp)
+target_sources(blockscale_core PRIVATE cpu_quota.cpp parallel.cpp)
 target_sources(blockscale_core PRIVATE atomic_file.cpp mapped_file.cpp)

@@ -3,9 +3,13 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <exception>
 #include <utility>
+
+#include "base/cpu_quota.h"
 
 namespace blockscale {
 namespace {
@@ -19,9 +23,16 @@ void watch_for_fork() {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { pool_lost = true; });
 }
 
+// OpenMP and PyTorch count the host's cores, and threads past a container's quota only get it throttled.
+int openmp_threads() {
+  static const std::optional<int> quota = std::getenv("OMP_NUM_THREADS") != nullptr ? std::nullopt : cpu_quota();
+  const int threads = omp_get_max_threads();
+  return std::min(threads, quota.value_or(threads));
+}
+
 }  // namespace
 
-int thread_count() { return scoped_threads > 0 ? scoped_threads : omp_get_max_threads(); }
+int thread_count() { return scoped_threads > 0 ? scoped_threads : openmp_threads(); }
 
 ThreadScope::ThreadScope(int threads) : previous_(std::exchange(scoped_threads, threads)) {}
 ThreadScope::~ThreadScope() { scoped_threads = previous_; }

@@ -8,7 +8,7 @@ namespace blockscale {
 // How many threads parallel_for uses at most.
 int thread_count();
 
-// Sets thread_count() on this thread until the end of the scope, so that work uses the count its scratch was sized for.
+// Sets thread_count() on this thread until the end of the scope.
 class ThreadScope {
  public:
   explicit ThreadScope(int threads);

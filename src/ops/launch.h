@@ -5,7 +5,6 @@
 
 #include "arch/cuda.h"
 #include "base/error.h"
-#include "base/parallel.h"
 #include "kernels/registry.h"
 
 namespace blockscale {
@@ -23,7 +22,6 @@ template <class Call>
 void launch(const Kernel& kernel, Launcher<Call> Kernel::* launcher, const Problem& problem, const Device& device,
             const Call& call) {
   const cuda::DeviceScope scope(device.ordinal);
-  const ThreadScope threads(device.is_cpu() ? device.cores : 1);
   if (const LaunchCode code = (kernel.*launcher)(problem, device, call)) {
     cuda::check(code, fmt::format("launching {} on {}", kernel.name, device.name));
   }

@@ -102,7 +102,6 @@ int64_t Plan::packed_bytes() const {
 int64_t Plan::workspace_bytes(int64_t m) const {
   const Problem problem = problem_at(m);
   if (m == 0 || problem_.n == 0) return 0;
-  const ThreadScope threads(device_.is_cpu() ? device_.cores : 1);
   int64_t bytes = 0;
   for (const Family& family : families_) {
     for (const Kernel* kernel : family.kernels) {
