@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "base/parallel.h"
-#include "cli/random.h"
+#include "base/random.h"
 #include "ops/route.h"
 
 namespace blockscale::cli {

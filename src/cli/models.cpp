@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "cli/random.h"
+#include "base/random.h"
 
 namespace blockscale::cli {
 namespace {

@@ -78,7 +78,7 @@ TEST_P(CApi, RunsAGroupedGemm) {
   int64_t workspace_bytes = 0;
   const char* kernel = nullptr;
   ASSERT_TRUE(succeeds(blockscale_plan_packed_bytes(session.plan, &packed_bytes)));
-  const Scratch storage(device(), packed_bytes);
+  const GuardedScratch storage(device(), packed_bytes);
   ASSERT_TRUE(succeeds(blockscale_gemm_pack(session.plan, linears.data(), 2, storage.data(), &session.weights)));
   storage.expect_guards_intact("the weights' storage");
   ASSERT_TRUE(succeeds(blockscale_plan_workspace_bytes(session.plan, 9, &workspace_bytes)));
@@ -134,8 +134,8 @@ TEST_P(CApi, QuantizesAndDequantizes) {
   int64_t scales_bytes = 0;
   ASSERT_TRUE(succeeds(blockscale_matrix_bytes(&matrix, &codes_bytes, &scales_bytes)));
   EXPECT_EQ(std::pair(codes_bytes, scales_bytes), std::pair(int64_t{48}, int64_t{512}));
-  const Scratch codes(device(), codes_bytes);
-  const Scratch scales(device(), scales_bytes);
+  const GuardedScratch codes(device(), codes_bytes);
+  const GuardedScratch scales(device(), scales_bytes);
   const Tensor global_scale(device(), DType::kF32, 1, 1);
   matrix.codes = codes.data();
   matrix.scales = scales.data();

@@ -59,8 +59,9 @@ class Packings : public testing::TestWithParam<PackingCase> {
     const GroupShape& shape = group.shape();
     const int64_t bytes = packing().group_bytes(shape);
     EXPECT_EQ(bytes % 128, 0);
-    const std::array<Scratch, 2> copies{{{cpu_device(), bytes, Poison::kNan}, {cpu_device(), bytes, Poison::kZeros}}};
-    for (const Scratch& copy : copies) {
+    const std::array<GuardedScratch, 2> copies{
+        {{cpu_device(), bytes, Poison::kNan}, {cpu_device(), bytes, Poison::kZeros}}};
+    for (const GuardedScratch& copy : copies) {
       packing().pack(shape, group.source(untiled_), copy.data());
       copy.expect_guards_intact("the group");
     }

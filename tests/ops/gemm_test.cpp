@@ -329,7 +329,7 @@ TEST_P(PlannedGemm, PacksScatteredAndTiledSources) {
     auto gemm = make({131, 5 * block(), 2});
     std::vector<Linear> sources;
     for (const Linear& linear : gemm->linears) sources.push_back(gemm->store.scattered(linear, layout));
-    const Scratch storage(device(), gemm->plan.packed_bytes());
+    const GuardedScratch storage(device(), gemm->plan.packed_bytes());
     gemm->weights = gemm->plan.pack(sources, storage.data());
     storage.expect_guards_intact("the weights' storage");
     EXPECT_TRUE(is_right(*gemm, 9, {4, 5}));

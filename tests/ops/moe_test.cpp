@@ -338,7 +338,7 @@ TEST_P(PlannedMoe, PacksScatteredAndTiledSources) {
     for (const auto& [gate, up, down] : moe->experts) {
       sources.push_back({moe->store.scattered(gate, layout), up, moe->store.scattered(down, layout)});
     }
-    const Scratch storage(device(), moe->plan.packed_bytes());
+    const GuardedScratch storage(device(), moe->plan.packed_bytes());
     moe->weights = moe->plan.pack(sources, storage.data());
     storage.expect_guards_intact("the weights' storage");
     EXPECT_TRUE(is_right(*moe, moe->batch(9)));

@@ -70,7 +70,7 @@ struct RouteTrial {
   int64_t tokens;
   Tensor logits;
   Tensor bias;
-  Scratch ids;
+  GuardedScratch ids;
   Tensor weights;
   RouteArgs args;
 };

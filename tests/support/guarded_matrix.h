@@ -30,7 +30,7 @@ class GuardedBytes {
   int64_t cols_;
   int64_t stride_;
   int64_t offset_;
-  Scratch memory_;
+  GuardedScratch memory_;
 };
 
 struct GuardedMatrix {

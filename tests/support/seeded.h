@@ -5,38 +5,13 @@
 #include <deque>
 #include <vector>
 
+#include "base/random.h"
 #include "formats/dtype.h"
 #include "reference/layers.h"
 
 namespace blockscale::test {
 
 using reference::Values;
-
-// SplitMix64.
-class Random {
- public:
-  explicit Random(uint64_t seed) : state_(seed) {}
-
-  uint64_t bits() {
-    uint64_t mixed = state_ += 0x9E3779B97F4A7C15;
-    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9;
-    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB;
-    return mixed ^ mixed >> 31;
-  }
-  // Both ends are included.
-  int between(int lowest, int highest) {
-    return lowest + static_cast<int>((bits() >> 32) * static_cast<uint64_t>(highest - lowest + 1) >> 32);
-  }
-  // Bell-shaped, with mean 0 and variance 1.
-  float bell() {
-    const uint64_t word = bits();
-    const uint64_t sum = (word & 0xFFFF) + (word >> 16 & 0xFFFF) + (word >> 32 & 0xFFFF);
-    return static_cast<float>(sum) / 32768 - 3;
-  }
-
- private:
-  uint64_t state_;
-};
 
 double rounded(double value, DType dtype);
 

@@ -73,7 +73,7 @@ Values Tensor::read(std::string_view name) const {
 }
 
 // A workspace can be large, so one stretch of poison is copied again and again.
-Scratch::Scratch(const Device& device, int64_t bytes, Poison poison)
+GuardedScratch::GuardedScratch(const Device& device, int64_t bytes, Poison poison)
     : device_(device), bytes_(bytes), buffer_(device, bytes + 2 * kGuardBytes) {
   pattern_ = poisoned(std::min<int64_t>(buffer_.bytes(), 1 << 20), poison);
   copy_bytes(device_, buffer_.data(), pattern_.data(), std::ssize(pattern_));
@@ -83,9 +83,9 @@ Scratch::Scratch(const Device& device, int64_t bytes, Poison poison)
   copy_bytes(device_, data() + bytes_, pattern_.data(), kGuardBytes);
 }
 
-std::byte* Scratch::data() const { return buffer_.data() + kGuardBytes; }
+std::byte* GuardedScratch::data() const { return buffer_.data() + kGuardBytes; }
 
-void Scratch::expect_guards_intact(std::string_view name) const {
+void GuardedScratch::expect_guards_intact(std::string_view name) const {
   std::vector<std::byte> guard(kGuardBytes);
   for (const int64_t start : {-kGuardBytes, bytes_}) {
     copy_bytes(device_, guard.data(), data() + start, kGuardBytes);

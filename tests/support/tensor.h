@@ -54,9 +54,9 @@ class Tensor {
 };
 
 // Poisoned bytes for a call to use as it likes, between guard bands.
-class Scratch {
+class GuardedScratch {
  public:
-  Scratch(const Device& device, int64_t bytes, Poison poison = Poison::kNan);
+  GuardedScratch(const Device& device, int64_t bytes, Poison poison = Poison::kNan);
 
   std::byte* data() const;
   int64_t bytes() const { return bytes_; }

@@ -49,7 +49,7 @@ struct GemmTrial {
   Tensor input;
   Tensor sizes;
   Tensor output;
-  Scratch workspace;
+  GuardedScratch workspace;
 };
 
 struct Batch {
@@ -91,7 +91,7 @@ struct MoeTrial {
   Tensor ids;
   Tensor factors;
   Tensor output;
-  Scratch workspace;
+  GuardedScratch workspace;
 };
 
 // Input and output rows so far apart, in one allocation, that the last lie past 2^31 elements and 2^32 bytes.

@@ -2,15 +2,17 @@
 
 #include <cstdint>
 
-namespace blockscale::cli {
+namespace blockscale {
 
 // SplitMix64. The standard distributions differ between libraries, and a seed should mean one thing everywhere.
 class Random {
  public:
-  Random(uint64_t seed, uint64_t stream) : state_(mix(mix(seed) + stream)) {}
+  explicit Random(uint64_t seed, uint64_t stream = 0) : state_(mix(mix(seed) + stream)) {}
 
   uint64_t bits() { return mix(state_ += 0x9E3779B97F4A7C15); }
   int64_t below(int64_t bound) { return static_cast<int64_t>(bits() % static_cast<uint64_t>(bound)); }
+  // Both ends are included.
+  int between(int lowest, int highest) { return lowest + static_cast<int>(below(highest - lowest + 1)); }
   // In [0, 1).
   float uniform() { return static_cast<float>(bits() >> 40) * 0x1p-24F; }
   // Mean 0 and variance 1: the sum of four uniform numbers, which is close to normal and far cheaper.
@@ -31,4 +33,4 @@ class Random {
   uint64_t state_;
 };
 
-}  // namespace blockscale::cli
+}  // namespace blockscale
