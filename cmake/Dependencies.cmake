@@ -1,9 +1,10 @@
 # The header libraries, as the target blockscale_headers.
 
 add_library(blockscale_headers INTERFACE)
-target_compile_definitions(blockscale_headers INTERFACE FMT_HEADER_ONLY)
 
 if(BLOCKSCALE_SYSTEM_DEPS)
+  # Slower to compile than src/base/fmt_library.cpp, but right for any release.
+  target_compile_definitions(blockscale_headers INTERFACE FMT_HEADER_ONLY)
   foreach(header fmt/format.h rapidjson/reader.h CLI/CLI.hpp indicators/progress_bar.hpp)
     string(MAKE_C_IDENTIFIER "BLOCKSCALE_${header}_DIR" folder)
     find_path(${folder} ${header} REQUIRED)

@@ -1,6 +1,7 @@
 // Selection, on a table of made-up kernels and then on the real one. Nothing here needs a GPU.
 #include "kernels/registry.h"
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <set>
