@@ -90,6 +90,19 @@ class TreeBuilder {
 };
 // NOLINTEND(readability-identifier-naming)
 
+// A path may hold any bytes, but JSON only UTF-8.
+std::string valid_utf8(std::string_view text) {
+  std::string valid;
+  while (!text.empty()) {
+    rapidjson::MemoryStream stream(text.data(), text.size());
+    unsigned code_point = 0;
+    const bool decoded = rapidjson::UTF8<>::Decode(stream, &code_point);
+    valid += decoded ? text.substr(0, stream.Tell()) : "\uFFFD";
+    text.remove_prefix(decoded ? stream.Tell() : 1);
+  }
+  return valid;
+}
+
 template <class Writer>
 void write(const Json& json, Json::Style style, Writer& writer) {  // NOLINT(misc-no-recursion): depth is limited.
   if (const auto* members = json.object()) {
@@ -104,7 +117,8 @@ void write(const Json& json, Json::Style style, Writer& writer) {  // NOLINT(mis
     for (const Json& item : *items) write(item, style, writer);
     writer.EndArray();
   } else if (const auto* text = json.string()) {
-    writer.String(text->data(), static_cast<rapidjson::SizeType>(text->size()));
+    const std::string valid = valid_utf8(*text);
+    writer.String(valid.data(), static_cast<rapidjson::SizeType>(valid.size()));
   } else if (const auto* flag = json.boolean()) {
     writer.Bool(*flag);
   } else if (const auto* integer = json.integer()) {

@@ -39,6 +39,8 @@ TEST(Json, AReportIsStrictAndAConfigIsPythons) {
   EXPECT_EQ(infinity.dump(Json::Style::kConfig), "Infinity\n");
 }
 
+TEST(Json, WritesOnlyUtf8) { EXPECT_EQ(Json("\xFF-\u00E9-\xE2-\xC3").dump(), "\"\uFFFD-\u00E9-\uFFFD-\uFFFD\""); }
+
 TEST(Json, NestsToTheLimitAndNoFurther) {
   EXPECT_EQ(error_in(std::string(128, '[') + std::string(128, ']')), "");
   EXPECT_THAT(error_in(std::string(129, '[') + std::string(129, ']')), HasSubstr("past the limit of 128"));
