@@ -68,7 +68,7 @@ typedef struct blockscale_matrix {
   int64_t codes_stride_bytes;
   void* scales;
   int64_t scales_stride_bytes;  /* linear layout only */
-  float* global_scale;          /* one value, in the same kind of memory as `codes`; NULL means 1 */
+  float* global_scale;          /* NVFP4: one value, in the same kind of memory as `codes`; NULL means 1 */
   int64_t global_scale_divides; /* nonzero for compressed-tensors' and Transformer Engine's sense */
 } blockscale_matrix;
 

@@ -50,6 +50,11 @@ blockscale_status blockscale_dequantize(const blockscale_dequantize_args* args) 
   return guard([&] {
     const blockscale_dequantize_args call = read_sized(args, "args");
     const blockscale_matrix input = read_sized(call.input, "input");
+    const auto format = static_cast<Format>(input.format);
+    check_format(format, "format");
+    if (format != Format::kNvfp4 && input.global_scale != nullptr) {
+      fail(Status::kInvalidArgument, "{} has no global scale, so global_scale must be null", name_of(format));
+    }
     dequantize(device_of(call.device), {.input = matrix_of(input),
                                         .global_scale = input.global_scale,
                                         .dtype = static_cast<DType>(call.dtype),

@@ -153,6 +153,8 @@ TEST_P(CApi, QuantizesAndDequantizes) {
       sized<blockscale_dequantize_args>({0, c_device(), BLOCKSCALE_F32, &matrix, output.data(), 33});
   ASSERT_TRUE(succeeds(blockscale_dequantize(&dequantize)));
   EXPECT_TRUE(same_values(output.read("the output"), values, 32));
+  matrix.format = BLOCKSCALE_MXFP4;
+  EXPECT_TRUE(fails(blockscale_dequantize(&dequantize), "mxfp4 has no global scale"));
 }
 
 TEST_P(CApi, RoutesWithItsDefaultsAndWithout) {
