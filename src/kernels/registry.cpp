@@ -116,7 +116,7 @@ std::string describe(const Problem& problem, const Device& device) {
     for (const Verdict& verdict : select(problem, device, {&file, 1}).verdicts) {
       if (std::ranges::find(seen, verdict.reason) != seen.end()) continue;
       seen.push_back(verdict.reason);
-      reasons += fmt::format("\n  {}: {}", verdict.name, verdict.reason);
+      reasons += fmt::format(". {}: {}", verdict.name, verdict.reason);
     }
   }
   fail(Status::kUnsupported, "no kernel runs {}{}", describe(problem, device), reasons);

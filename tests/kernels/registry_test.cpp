@@ -70,7 +70,8 @@ TEST(Select, SaysWhatTheBuildLacks) {
   EXPECT_EQ(select(kProblem, gpu(120), kFiles).selected, nullptr);
   EXPECT_REFUSED(supported_kernels(kProblem, gpu(120), {}, kFiles), "sm_120", "built for 80 90a",
                  "-DBLOCKSCALE_TARGETS=120f");
-  EXPECT_REFUSED(supported_kernels(kProblem, gpu(110), {}, kFiles), "sm100/gemm.cu", "-DBLOCKSCALE_TARGETS=110f");
+  EXPECT_REFUSED(supported_kernels(kProblem, gpu(110), {}, kFiles),
+                 "GPU. sm100/gemm.cu: ", "-DBLOCKSCALE_TARGETS=110f");
 }
 
 TEST(Select, HoldsAForcedKernelToTheSameChecks) {
