@@ -80,7 +80,7 @@ class Doctor {
 
   ExitStatus run() {
     std::span<const Arch> archs = kArchs;
-    if (options_.arch) archs = {&known_arch(*options_.arch), 1};
+    if (options_.arch) archs = {find_arch(*options_.arch), 1};
     Json report = describe_build();
     report.set("architectures", describe_archs(archs));
     report.set("cpu", examine("cpu", cpu_device()));
@@ -96,13 +96,6 @@ class Doctor {
   template <class... Args>
   void say(fmt::format_string<Args...> text, Args&&... args) const {
     if (!options_.json) fmt::print(text, std::forward<Args>(args)...);
-  }
-
-  static const Arch& known_arch(int sm) {
-    if (const Arch* arch = find_arch(sm)) return *arch;
-    std::vector<int> known;
-    for (const Arch& arch : kArchs) known.push_back(arch.sm);
-    fail(Status::kInvalidArgument, "--arch is {}, but must be one of {}", sm, fmt::join(known, ", "));
   }
 
   Json describe_build() const {

@@ -1,6 +1,7 @@
 // The command line: flags in, exit status out. Each subcommand's work is in a file of its own.
 
 #include <CLI/CLI.hpp>
+#include <cctype>
 #include <csignal>
 #include <cstdio>
 #include <functional>
@@ -8,7 +9,9 @@
 #include <map>
 #include <memory>
 #include <new>
+#include <span>
 
+#include "arch/table.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "cli/bench.h"
@@ -24,6 +27,8 @@
 
 namespace blockscale::cli {
 namespace {
+
+constexpr std::string_view kPrefix = "blockscale: ";
 
 // The subcommand that was chosen, with its options.
 struct Invocation {
@@ -121,7 +126,9 @@ void add_bench(CLI::App& app, Invocation& invocation) {
 void add_doctor(CLI::App& app, Invocation& invocation) {
   auto [flags, options] =
       add_subcommand(app, invocation, "doctor", "Describe this build and machine, and test them", doctor);
-  flags.add_option("--arch", options.arch, "Also say what would run on this architecture, such as 120");
+  std::vector<int> known;
+  for (const Arch& arch : kArchs) known.push_back(arch.sm);
+  flags.add_option("--arch", options.arch, "Also say what would run on this architecture")->check(CLI::IsMember(known));
 }
 
 void add_inspect(CLI::App& app, Invocation& invocation) {
@@ -164,8 +171,30 @@ void add_dequantize(CLI::App& app, Invocation& invocation) {
   add_choice(flags, "--dtype", options.dtype, "What the weights become; by default bf16", {DType::kBf16, DType::kF32});
 }
 
+// CLI11 reads "010" as octal, but a padded layer number means ten.
+void read_integers_as_decimal(CLI::App& flags) {
+  for (CLI::Option* option : flags.get_options()) {
+    if (!option->get_type_name().starts_with("INT")) continue;
+    option->transform([](std::string text) {
+      while (text.size() > 1 && text[0] == '0' && std::isdigit(static_cast<uint8_t>(text[1])) != 0) text.erase(0, 1);
+      return text;
+    });
+  }
+}
+
+// These come from unset shell variables. CLI11 would take the word after "--output=" as the file to write.
+void refuse_empty_values(std::span<char*> words) {
+  for (size_t i = 1; i < words.size(); ++i) {
+    const std::string_view word = words[i];
+    if (word.empty()) throw CLI::ValidationError(fmt::format("the argument after {} is empty", words[i - 1]));
+    if (word.starts_with("--") && word.find('=') == word.size() - 1) {
+      throw CLI::ValidationError(fmt::format("{} has no value", word));
+    }
+  }
+}
+
 ExitStatus report(std::string_view sentence, bool json, ExitStatus status) {
-  fmt::print(stderr, "blockscale: {}\n", printable(sentence));
+  fmt::print(stderr, "{}{}\n", kPrefix, printable(sentence));
   if (json) print_json(Json::Object{{"error", sentence}});
   return status;
 }
@@ -182,15 +211,19 @@ ExitStatus dispatch(int argc, char** argv) {
   add_dequantize(app, invocation);
   add_bench(app, invocation);
   add_doctor(app, invocation);
+  for (CLI::App* flags : app.get_subcommands(nullptr)) read_integers_as_decimal(*flags);
 
   try {
+    refuse_empty_values({argv, argv + argc});
     app.parse(argc, argv);
   } catch (const CLI::Success& help) {
     app.exit(help);
     return kDone;
   } catch (const CLI::ParseError& error) {
     const bool json = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
-    return report(fmt::format("{}; see --help", error.what()), json, kWrongUsage);
+    std::string_view sentence = error.what();
+    if (sentence.starts_with(kPrefix)) sentence.remove_prefix(kPrefix.size());
+    return report(fmt::format("{}; see --help", sentence), json, kWrongUsage);
   }
   if (!invocation.run) {
     fmt::print(stderr, "{}", app.help());

@@ -37,7 +37,7 @@ def test_an_architecture_needs_no_such_gpu():
 
 
 def test_an_unknown_architecture_lists_the_known():
-    assert "--arch is 75, but must be one of 80, " in refusal("doctor", "--arch", 75)
+    assert "--arch: 75 not in {80," in refusal("doctor", "--arch", 75, status=2)
 
 
 def test_says_why_there_is_no_gpu():
