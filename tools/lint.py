@@ -1,6 +1,7 @@
 """Checks the C++ and CUDA sources with clang-format, and with clang-tidy those that a build folder compiles."""
 
 import argparse
+import functools
 import json
 import os
 import re
@@ -23,12 +24,18 @@ def all_sources() -> list[Path]:
     return sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in SUFFIXES)
 
 
+@functools.cache
+def gcc_headers() -> str:
+    """Where omp.h is. Clang's own comes in a package that removes every other release's."""
+    return subprocess.check_output(["g++", "-print-file-name=include"], text=True).strip()
+
+
 def clang_flags(source: Path, command: str) -> list[str]:
     """The include paths and macros of a g++ or nvcc command, and what clang needs beside them."""
     words = shlex.split(re.sub(r"-isystem[ =]", "-isystem", command))
     flags = ["-std=c++20", "-w", *(word for word in words if word.startswith(("-I", "-D", "-isystem")))]
     if source.suffix != ".cu":
-        return flags
+        return [*flags, f"-idirafter{gcc_headers()}"]
     toolkit = Path(next(word for word in words if word.endswith("nvcc"))).resolve().parent.parent
     cuda = ["-x", "cuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={toolkit}"]
     return [*cuda, f"-isystem{toolkit}/include/cccl", *INTRINSICS, *flags]
