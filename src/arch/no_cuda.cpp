@@ -22,7 +22,7 @@ DeviceScope::DeviceScope(int ordinal) {
   if (ordinal != kCpuOrdinal) refuse();
 }
 
-DeviceScope::~DeviceScope() = default;
+DeviceScope::~DeviceScope() {}
 
 Properties properties(int /*ordinal*/) { refuse(); }
 std::optional<int> owner_of(const void* /*pointer*/) { return std::nullopt; }
