@@ -26,6 +26,10 @@ function(blockscale_keep_known_targets)
   set(BLOCKSCALE_TARGETS "${kept}" PARENT_SCOPE)
 endfunction()
 
+if(BLOCKSCALE_WERROR)
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/tools/no-serial-wgmma.sh)
+endif()
+
 set(BLOCKSCALE_HAS_CUDA OFF)
 if(BLOCKSCALE_CUDA)
   # CMake 3.25 knows neither family targets nor C++20 for CUDA, so both are passed as plain options.

@@ -7,6 +7,7 @@ if(BLOCKSCALE_TESTS)
   set(waits -DBLOCKSCALE_BOUNDED_WAITS)
 endif()
 target_sources(blockscale_core PRIVATE sm90/packing.cpp sm90/planner.cpp)
+blockscale_kernels(sm90/few_tokens.cu TARGETS 90a OPTIONS ${waits})
 blockscale_kernels(sm90/mxfp4.cu TARGETS 90a OPTIONS ${waits})
 blockscale_kernels(sm90/nvfp4.cu TARGETS 90a OPTIONS ${waits})
 

@@ -53,10 +53,12 @@ class Layout {
   int64_t slot_outputs_ = 0;
 };
 
-Product product_of(const Multiplier& multiplier, const GroupShape& shape, const std::byte* weights, const void* input,
+}  // namespace
+
+Product product_of(const Packing& packing, const GroupShape& shape, const std::byte* weights, const void* input,
                    int64_t input_stride, void* output, int64_t output_stride) {
   return {.weights = weights,
-          .group_bytes = multiplier.packing->group_bytes(shape),
+          .group_bytes = packing.group_bytes(shape),
           .input = static_cast<const std::byte*>(input),
           .input_stride_bytes = input_stride * kValueBytes,
           .output = static_cast<std::byte*>(output),
@@ -66,8 +68,6 @@ Product product_of(const Multiplier& multiplier, const GroupShape& shape, const 
           .has_bias = shape.has_bias,
           .gated = shape.gated};
 }
-
-}  // namespace
 
 int64_t workspace_bytes(const Multiplier& multiplier, const Problem& problem) {
   return Layout(problem, multiplier.max_tile_slots).bytes();
@@ -81,7 +81,7 @@ LaunchCode prepare(const Multiplier& multiplier) {
 
 LaunchCode run_gemm(const Multiplier& multiplier, const Problem& problem, const Device& device, const GemmCall& call) {
   Work work;
-  work.products[0] = product_of(multiplier, problem.gemm_shape(), call.weights, call.input, call.input_stride,
+  work.products[0] = product_of(*multiplier.packing, problem.gemm_shape(), call.weights, call.input, call.input_stride,
                                 call.output, call.output_stride);
   if (problem.op == Op::kGemm) {
     work.schedule.dense_slots = narrow(problem.m);
@@ -119,9 +119,9 @@ LaunchCode run_moe(const Multiplier& multiplier, const Problem& problem, const D
   std::byte* const slot_outputs = layout.slot_outputs(call.workspace);
   Work work{.schedule = {.list = sort.list}, .product_count = 2, .swiglu = call.swiglu};
   work.products = {
-      product_of(multiplier, problem.gate_up_shape(), call.gate_up, call.input, call.input_stride, activated,
+      product_of(*multiplier.packing, problem.gate_up_shape(), call.gate_up, call.input, call.input_stride, activated,
                  problem.n),
-      product_of(multiplier, problem.down_shape(), call.down, activated, problem.n, slot_outputs, problem.k)};
+      product_of(*multiplier.packing, problem.down_shape(), call.down, activated, problem.n, slot_outputs, problem.k)};
   work.products[0].input_rows = sort.slot_tokens;
   if (const LaunchCode code = multiplier.launch(work, problem, device, call.stream)) return code;
 

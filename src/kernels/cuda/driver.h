@@ -14,6 +14,10 @@ struct Multiplier {
   LaunchCode (*prepare)();
 };
 
+// Strides are in elements.
+Product product_of(const Packing& packing, const GroupShape& shape, const std::byte* weights, const void* input,
+                   int64_t input_stride, void* output, int64_t output_stride);
+
 int64_t workspace_bytes(const Multiplier& multiplier, const Problem& problem);
 LaunchCode prepare(const Multiplier& multiplier);
 LaunchCode run_gemm(const Multiplier& multiplier, const Problem& problem, const Device& device, const GemmCall& call);

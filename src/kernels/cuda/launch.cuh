@@ -26,19 +26,22 @@ struct Grid {
   int64_t blocks;
   int threads;
   int64_t smem_bytes = 0;
+  bool cooperative = false;  // All the blocks run at once, and so may wait for each other.
 };
 
 template <class Params>
 LaunchCode launch_chained(void (*kernel)(Params), const Grid& grid, const Device& device, void* stream,
                           const std::type_identity_t<Params>& params) {
-  cudaLaunchAttribute attribute{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  attribute.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[]{{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                   {.id = cudaLaunchAttributeCooperative}};
+  attributes[0].val.programmaticStreamSerializationAllowed = device.features.contains(Feature::kDependentLaunch);
+  attributes[1].val.cooperative = grid.cooperative;
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.smem_bytes),
                                   .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = &attribute,
-                                  .numAttrs = device.features.contains(Feature::kDependentLaunch) ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = 2};
   return cudaLaunchKernelEx(&config, kernel, params);
 }
 

@@ -81,30 +81,31 @@ __device__ int32_t list_tiles(int32_t groups, int32_t max_slots, int32_t max_til
   return static_cast<int32_t>(slot_scan.total());
 }
 
-// -1 for an id outside the layer.
-__device__ int32_t expert_of(const SortParams& params, uint32_t pair) {
-  const int64_t id = load_integer(params.ids, params.ids_dtype, pair);
-  return id >= 0 && id < params.experts ? static_cast<int32_t>(id) : -1;
+template <class Id>
+__device__ bool in_layer(Id id, const SortParams& params) {
+  return id >= 0 && id < params.experts;
 }
 
+template <class Id>
 __device__ void count_ids(const SortParams& params, uint32_t begin, uint32_t end, int32_t* counts) {
-  constexpr int kInFlight = 8;
+  constexpr int kInFlight = 16;
   for (uint32_t first = begin + threadIdx.x; first < end; first += kInFlight * blockDim.x) {
-    int32_t experts[kInFlight];
+    Id ids[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const uint32_t pair = first + i * blockDim.x;
-      experts[i] = pair < end ? expert_of(params, pair) : -1;
+      ids[i] = pair < end ? static_cast<const Id*>(params.ids)[pair] : -1;
     }
 #pragma unroll
-    for (const int32_t expert : experts) {
-      if (expert >= 0) atomicAdd(counts + expert, 1);
+    for (const Id id : ids) {
+      if (in_layer(id, params)) atomicAdd(counts + id, 1);
     }
   }
 }
 
 constexpr int64_t sort_smem_bytes(int64_t experts) { return 2 * experts * int64_t{sizeof(int32_t)}; }
 
+template <class Id>
 __global__ void __launch_bounds__(kMaxThreads) sort_by_expert(const __grid_constant__ SortParams params) {
   extern __shared__ int32_t counts[];
   int32_t* const cursors = counts;  // At first, the pairs before this block's share.
@@ -119,8 +120,8 @@ __global__ void __launch_bounds__(kMaxThreads) sort_by_expert(const __grid_const
   for (unsigned i = threadIdx.x; i < 2U * params.experts; i += blockDim.x) counts[i] = 0;
   __syncthreads();
   wait_for_previous_kernel();
-  count_ids(params, 0, begin, cursors);
-  count_ids(params, begin, pairs, remaining);
+  count_ids<Id>(params, begin, pairs, remaining);  // First, so that the blocks miss L2 on different ids.
+  count_ids<Id>(params, 0, begin, cursors);
   __syncthreads();
 
   list_tiles(
@@ -137,8 +138,8 @@ __global__ void __launch_bounds__(kMaxThreads) sort_by_expert(const __grid_const
   __syncthreads();
 
   for (uint32_t pair = begin + threadIdx.x; pair < end; pair += blockDim.x) {
-    const int32_t expert = expert_of(params, pair);
-    const int32_t slot = expert >= 0 ? atomicAdd(cursors + expert, 1) : -1;
+    const Id id = static_cast<const Id*>(params.ids)[pair];
+    const int32_t slot = in_layer(id, params) ? atomicAdd(cursors + id, 1) : -1;
     params.pair_slots[pair] = slot;
     if (slot >= 0) params.slot_tokens[slot] = static_cast<int32_t>(pair / params.top_k);
   }
@@ -167,7 +168,9 @@ int threads_for(int64_t items) { return static_cast<int>(std::clamp<int64_t>(rou
 }  // namespace
 
 LaunchCode prepare_sort() {
-  if (const LaunchCode code = reserve_shared_memory(sort_by_expert, sort_smem_bytes(kMaxExperts))) return code;
+  for (const auto kernel : {sort_by_expert<int32_t>, sort_by_expert<int64_t>}) {
+    if (const LaunchCode code = reserve_shared_memory(kernel, sort_smem_bytes(kMaxExperts))) return code;
+  }
   return reserve_shared_memory(list_groups, 0);
 }
 
@@ -176,7 +179,8 @@ LaunchCode launch_sort(const SortParams& params, const Device& device, void* str
   const Grid grid{std::min<int64_t>(ceil_div(pairs, kMaxThreads), kMaxBlocks),
                   threads_for(std::max<int64_t>(pairs, params.experts + params.shared_experts)),
                   sort_smem_bytes(params.experts)};
-  return launch_chained(sort_by_expert, grid, device, stream, params);
+  const auto kernel = params.ids_dtype == DType::kI64 ? sort_by_expert<int64_t> : sort_by_expert<int32_t>;
+  return launch_chained(kernel, grid, device, stream, params);
 }
 
 LaunchCode launch_list_groups(const GroupsParams& params, const Device& device, void* stream) {

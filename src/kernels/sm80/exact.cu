@@ -7,6 +7,7 @@
 #include "kernels/cuda/driver.h"
 #include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/mma.cuh"
 #include "kernels/sm80/exact_packing.h"
 
 namespace blockscale::sm80 {
@@ -31,21 +32,6 @@ struct Tables {
   float scales[256];
 };
 static_assert(kThreads == 256, "a thread fills one entry of the tables");
-
-template <DType kType>
-__device__ __forceinline__ void mma(float (&d)[4], uint2 even_row, uint2 odd_row, uint2 tokens) {
-#define BLOCKSCALE_MMA(TYPE)                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
-      : "r"(even_row.x), "r"(odd_row.x), "r"(even_row.y), "r"(odd_row.y), "r"(tokens.x), "r"(tokens.y))
-  if constexpr (kType == DType::kBf16) {
-    BLOCKSCALE_MMA("bf16");
-  } else {
-    BLOCKSCALE_MMA("f16");
-  }
-#undef BLOCKSCALE_MMA
-}
 
 // Four elements from k on. Both operands take a step's k in this order, which is not the MMA's own; the sum is.
 __device__ __forceinline__ uint2 load_elements(const Tables& tables, const uint8_t* row, int k, Format format) {
@@ -89,7 +75,7 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
     for (int i = 0; i < kMmas; ++i) {
       if (8 * i >= tile.slots) break;
       float step[4] = {};
-      mma<kType>(step, even_row, odd_row, inputs[i][k / 4]);
+      cuda::mma_16x8x16<kType>(step, {even_row.x, odd_row.x, even_row.y, odd_row.y}, inputs[i][k / 4]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[i][j] += step[j] * scale[j / 2];
     }

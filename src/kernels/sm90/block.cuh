@@ -1,22 +1,22 @@
 // What the warps of a block share: a ring of tasks, and a ring of stages that hold the tasks' operands.
 #pragma once
 
+#include <algorithm>
+
 #include "arch/table.h"
+#include "kernels/cuda/dispatch.cuh"
 #include "kernels/sm90/params.h"
 #include "kernels/sm90/ptx.cuh"
 
 namespace blockscale::sm90 {
 
 inline constexpr int kTasks = 4;
-inline constexpr int kTokenThreads = 64;
 
 struct alignas(16) Task {
   int32_t slots;  // 0 ends the kernel.
   int32_t phase;
-  int32_t bands;
-  int32_t stage_chunks;
-  int32_t first_slot;
   int32_t first_band;
+  int32_t first_slot;
   int32_t token_tile;
 };
 
@@ -27,9 +27,11 @@ struct Config {
   static constexpr int kWarpgroups = kTilingOf.warpgroups;
   static constexpr int kPairs = kTilingOf.pairs;
   static constexpr int kMaxSlots = kTilingOf.max_slots;
-  static constexpr bool kSplitsK = kTilingOf.splits_k();
+  static constexpr int kKWays = kTilingOf.k_ways;
+  static constexpr int kBands = kTilingOf.bands();
   static constexpr int kChunkBytes = chunk_bytes(kFormat);
-  static constexpr int kThreads = 128 * (kWarpgroups + 1);
+  static constexpr int kTokenThreads = 32 * kTilingOf.token_warps;
+  static constexpr int kThreads = 128 * kWarpgroups + round_up(64 + kTokenThreads, 128);
 
   // sums[p][4j + i] is the even row of the thread's pair p and sums[p][4j + 2 + i] the odd row, both for slot
   // 8j + 2t + i, where t is the thread's place in its quad.
@@ -38,46 +40,50 @@ struct Config {
   struct TaskSlot {
     Task task;
     Header header;  // The header and the biases arrive with the task's first stage.
-    float biases[kWarpgroups * kPairs * kBandRows];
-    float4 partial_sums[kSplitsK ? (kWarpgroups - 1) * kMaxSlots / 8 * 128 : 1];
+    float biases[kBands * kBandRows];
+    float4 partial_sums[kKWays > 1 ? (kKWays - 1) * kMaxSlots / 8 * 128 : 1];
   };
 
   // The stages follow it.
   struct alignas(kSwizzleBytes) Shared {
-    uint64_t stage_full[kMaxStages];
-    uint64_t stage_empty[kMaxStages];
+    uint64_t stage_full[kStages];
+    uint64_t stage_empty[kStages];
     uint64_t task_posted[kTasks];
     uint64_t task_done[kTasks];
     uint64_t task_retired[kTasks];
     TaskSlot slots[kTasks];
   };
 
-  static constexpr int kRingBytes = kSm90.smem_per_block - sizeof(Shared);
+  static constexpr int kStageBytes = (kSm90.smem_per_block - sizeof(Shared)) / kStages / kSwizzleBytes * kSwizzleBytes;
+  static constexpr int kSmemBytes = sizeof(Shared) + kStages * kStageBytes;
+
+  // A stage is [chunk][slot] of tokens, then [band][chunk] of weights. The fewer the slots, the more chunks it holds.
+  static constexpr int slot_bytes(int slots) { return round_up(slots, cuda::kSlotStep) * kTokenChunkBytes; }
+  static constexpr int stage_chunks(int slots) {
+    constexpr int kMostPerWarp = 4;  // A stage's loop is unrolled.
+    return std::min(kStageBytes / (slot_bytes(slots) + kBands * kChunkBytes) / kKWays, int{kMostPerWarp}) * kKWays;
+  }
 };
 
 // One warp's place in the ring of stages.
 template <class C>
 class StageCursor {
  public:
-  __device__ StageCursor(const Params& params, typename C::Shared& shared) : params_(params), shared_(shared) {}
+  __device__ explicit StageCursor(typename C::Shared& shared) : shared_(shared) {}
 
-  __device__ uint32_t data() const { return shared_address(&shared_ + 1) + index_ * params_.stage_bytes; }
-  __device__ uint32_t full() const { return shared_address(shared_.stage_full) + index_ * 8; }
-  __device__ uint32_t empty() const { return shared_address(shared_.stage_empty) + index_ * 8; }
-  __device__ void wait_until_full() const { barrier_wait(full(), parity_); }
-  __device__ void wait_until_empty() const { barrier_wait(empty(), parity_ ^ 1); }
-  __device__ void next() {
-    if (++index_ == params_.stages) {
-      index_ = 0;
-      parity_ ^= 1;
-    }
-  }
+  __device__ uint32_t data() const { return shared_address(&shared_ + 1) + index() * C::kStageBytes; }
+  __device__ uint32_t full() const { return shared_address(shared_.stage_full + index()); }
+  __device__ uint32_t empty() const { return shared_address(shared_.stage_empty + index()); }
+  __device__ void wait_until_full() const { barrier_wait(full(), parity()); }
+  __device__ void wait_until_empty() const { barrier_wait(empty(), parity() ^ 1); }
+  __device__ void next() { ++count_; }
 
  private:
-  const Params& params_;
+  __device__ uint32_t index() const { return count_ % kStages; }
+  __device__ uint32_t parity() const { return count_ / kStages % 2; }
+
   typename C::Shared& shared_;
-  int index_ = 0;
-  uint32_t parity_ = 0;
+  uint32_t count_ = 0;
 };
 
 // One warp's place in the ring of tasks. A task is posted, then done (stored), then retired (its slot is free).
@@ -91,6 +97,7 @@ class TaskCursor {
 
   __device__ void post(const Task& task) const {
     barrier_wait(shared_address(shared_.task_retired + index()), parity() ^ 1);
+    if (!elect_one()) return;
     slot().task = task;
     barrier_arrive(shared_address(shared_.task_posted + index()));
   }
@@ -117,14 +124,13 @@ class TaskCursor {
 template <class C>
 __device__ __forceinline__ void init_barriers(typename C::Shared& shared) {
   constexpr int kMultiplyingWarps = 4 * C::kWarpgroups;
-  if (threadIdx.x < kMaxStages) {
-    barrier_init(shared_address(shared.stage_full + threadIdx.x), 1 + kTokenThreads);
+  static_assert(kStages == kTasks, "a thread sets up one of each");
+  if (threadIdx.x < kStages) {
+    barrier_init(shared_address(shared.stage_full + threadIdx.x), 1 + C::kTokenThreads);
     barrier_init(shared_address(shared.stage_empty + threadIdx.x), kMultiplyingWarps);
-    if (threadIdx.x < kTasks) {
-      barrier_init(shared_address(shared.task_posted + threadIdx.x), 1);
-      barrier_init(shared_address(shared.task_done + threadIdx.x), kMultiplyingWarps);
-      barrier_init(shared_address(shared.task_retired + threadIdx.x), 1);
-    }
+    barrier_init(shared_address(shared.task_posted + threadIdx.x), 1);
+    barrier_init(shared_address(shared.task_done + threadIdx.x), kMultiplyingWarps);
+    barrier_init(shared_address(shared.task_retired + threadIdx.x), 1);
     fence_async_proxy();
   }
   __syncthreads();

@@ -2,7 +2,7 @@
 //
 // Hopper has no FP4 MMA, and wgmma takes only its A operand from registers. So the weights are A, decoded in
 // registers, and the tokens are B, whose width is chosen per task from 8 up.
-// Roles: the last warpgroup fills the ring (producers.cuh); the others decode, multiply and store.
+// Roles: the first warpgroups decode, multiply and store; the warps after them fill the ring (producers.cuh).
 // Invariant: a stage is released only after the last wgmma that reads it has retired.
 #pragma once
 
@@ -27,25 +27,25 @@ __device__ __forceinline__ void skip_stages(int count, StageCursor<C>& stage) {
 
 // Adds the sums of the warpgroups that split a band's K into the first one's, in a fixed order.
 template <class C>
-__device__ __forceinline__ void add_k_parts(const TaskCursor<C>& tasks, int warpgroup, int k_ways,
-                                            float (&sums)[C::kMaxSlots / 2]) {
+__device__ __forceinline__ void add_k_parts(const TaskCursor<C>& tasks, int k_part, float (&sums)[C::kMaxSlots / 2]) {
   constexpr int kVectors = C::kMaxSlots / 8;
-  const int barrier = 1 + 2 * tasks.index() + warpgroup / k_ways;  // The slot's own, like the buffer.
-  const auto partial = [&](int of, int j) -> float4& {
-    return tasks.slot().partial_sums[((of - 1) * kVectors + j) * 128 + threadIdx.x % 128];
+  const int barrier = 1 + tasks.index();  // The slot's own, like the buffer, so the other parts need not wait.
+  const auto partial = [&](int part, int j) -> float4& {
+    return tasks.slot().partial_sums[((part - 1) * kVectors + j) * 128 + threadIdx.x % 128];
   };
-  if (warpgroup % k_ways != 0) {
+  if (k_part != 0) {
 #pragma unroll
     for (int j = 0; j < kVectors; ++j)
-      partial(warpgroup, j) = {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
-    named_barrier_arrive(barrier, 128 * k_ways);
+      partial(k_part, j) = {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
+    named_barrier_arrive(barrier, 128 * C::kKWays);
     return;
   }
-  named_barrier_sync(barrier, 128 * k_ways);
-  for (int part = 1; part < k_ways; ++part) {
+  named_barrier_sync(barrier, 128 * C::kKWays);
+#pragma unroll
+  for (int part = 1; part < C::kKWays; ++part) {
 #pragma unroll
     for (int j = 0; j < kVectors; ++j) {
-      const float4 other = partial(warpgroup + part, j);
+      const float4 other = partial(part, j);
       sums[4 * j] += other.x;
       sums[4 * j + 1] += other.y;
       sums[4 * j + 2] += other.z;
@@ -55,52 +55,29 @@ __device__ __forceinline__ void add_k_parts(const TaskCursor<C>& tasks, int warp
 }
 
 template <class C>
-__device__ __forceinline__ void run_task(const Params& params, const TaskCursor<C>& tasks, StageCursor<C>& stage,
-                                         int warp) {
-  const Task& task = tasks.slot().task;
-  const Phase& phase = params.phases[uniform(task.phase)];
-  const int slots = uniform(task.slots);
-  const int stage_chunks = uniform(task.stage_chunks);
-  const int k_ways_log2 = C::kSplitsK ? phase.k_ways_log2 : 0;
-  const int k_ways = 1 << k_ways_log2;
-  const int warpgroup = warp / 4;
-  const int k_part = warpgroup & (k_ways - 1);
-  const int warpgroup_band = (warpgroup >> k_ways_log2) * C::kPairs;
-  if (warpgroup_band >= uniform(task.bands)) {
-    skip_stages(ceil_div(phase.chunks, stage_chunks), stage);
-    return;
-  }
-
+__device__ __forceinline__ void multiply_and_store(const Params& params, typename C::Shared& shared, int warp) {
+  const int warpgroup_band = warp / 4 / C::kKWays * C::kPairs;
   // A is in registers, so any thread can take any rows. Each takes adjacent ones.
-  const int band = warpgroup_band + warp % 4 * C::kPairs / 4;
-  const int first_pair = static_cast<int>(threadIdx.x / 4 * C::kPairs % 32);
-  const int tokens_bytes = round_up(slots, cuda::kSlotStep) * kTokenChunkBytes;
-  const Share share{.chunks = (phase.chunks - k_part + k_ways - 1) >> k_ways_log2,
-                    .stage_chunks = stage_chunks >> k_ways_log2,
-                    .k_ways = k_ways,
-                    .tokens_offset = k_part * tokens_bytes,
-                    .weights_offset = stage_chunks * tokens_bytes + (band * stage_chunks + k_part) * C::kChunkBytes,
-                    .first_pair = first_pair};
-  typename C::Sums sums = {};
-  const auto pin_sums = [&] {  // Keeps ordinary accesses to them out of the wgmma region.
-#pragma unroll
-    for (auto& pair : sums) {
-#pragma unroll
-      for (float& sum : pair) pin(sum);
+  const Share share{.band = warpgroup_band + warp % 4 * C::kPairs / 4,
+                    .first_pair = static_cast<int>(threadIdx.x / 4 * C::kPairs % 32),
+                    .k_part = warp / 4 % C::kKWays};
+  StageCursor<C> stage(shared);
+  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.mark_warp_done(), tasks.next()) {
+    const Task& task = tasks.slot().task;
+    const Phase& phase = params.phases[uniform(task.phase)];
+    const int slots = uniform(task.slots);
+    if (uniform(task.first_band) + warpgroup_band >= phase.bands) {
+      skip_stages(ceil_div(phase.chunks, C::stage_chunks(slots)), stage);
+      continue;
     }
-  };
-  pin_sums();
-  multiply_narrowest<C>(slots, share, stage, sums);
-  pin_sums();
-
-  if constexpr (C::kSplitsK) {
-    if (k_ways > 1) {
-      if (k_part != 0 && (phase.chunks - 1) % stage_chunks < k_part) skip_stages(1, stage);  // A short last stage.
-      add_k_parts(tasks, warpgroup, k_ways, sums[0]);
-      if (k_part != 0) return;
-    }
+    typename C::Sums sums;  // Only the width in use is cleared.
+    cuda::with_constant<1, C::kMaxSlots / cuda::kSlotStep>(ceil_div(slots, cuda::kSlotStep), [&](auto steps) {
+      MainLoop<C, steps() * cuda::kSlotStep>(share, stage, sums).run(phase.chunks);
+    });
+    if constexpr (C::kKWays > 1) add_k_parts(tasks, share.k_part, sums[0]);
+    if (share.k_part == 0)
+      store<C>(phase, params.swiglu, tasks.slot(), share.band * kBandRows + 2 * share.first_pair, sums);
   }
-  store<C>(phase, params.swiglu, tasks.slot(), band * kBandRows + 2 * first_pair, sums);
 }
 
 template <class C>
@@ -117,20 +94,20 @@ __global__ void __launch_bounds__(C::kThreads, 1) fp4_products(const __grid_cons
     cuda::let_next_kernel_start();
   }
 
-  constexpr bool kMovesRegisters = C::kPairs == 2;
-  if (producer >= 0) {
+  // Four token warps are a warpgroup, and the sums of that tiling need the registers that the producers can spare.
+  constexpr bool kMovesRegisters = C::kTokenThreads == 128;
+  if (producer < 0) {
+    if constexpr (kMovesRegisters) grow_registers<224>();
+    multiply_and_store<C>(params, shared, warp);
+  } else if (warp >= (C::kThreads - C::kTokenThreads) / 32) {
     if constexpr (kMovesRegisters) shrink_registers<40>();
-    if (producer >= 2) {
-      gather_tokens<C>(params, shared);
-    } else if (elect_one()) {
-      producer == 0 ? stream_weights<C>(params, shared) : retire_tasks<C>(params, shared);
-    }
+    gather_tokens<C>(params, shared);
   } else {
-    if constexpr (kMovesRegisters) grow_registers<232>();
-    StageCursor<C> stage(params, shared);
-    for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.next()) {
-      run_task<C>(params, tasks, stage, warp);
-      tasks.mark_warp_done();
+    if constexpr (kMovesRegisters) shrink_registers<24>();
+    if (producer == 0) {
+      stream_weights<C>(params, shared);
+    } else if (producer == 1) {
+      if (elect_one()) retire_tasks<C>(params, shared);
     }
   }
 }
@@ -140,12 +117,10 @@ struct Entry {
   using C = Config<kFormat, kType, kTiling>;
 
   static LaunchCode launch(const cuda::Work& work, const Problem& problem, const Device& device, void* stream) {
-    const Launch plan = plan_launch(kTiling, C::kRingBytes, work, problem, device);
-    // All of the shared memory, even for a short ring: an early start must not put two blocks on one SM.
-    const cuda::Grid grid{plan.blocks, C::kThreads, kSm90.smem_per_block};
-    return cuda::launch_chained(fp4_products<C>, grid, device, stream, plan.params);
+    const cuda::Grid grid{device.cores, C::kThreads, C::kSmemBytes};
+    return cuda::launch_chained(fp4_products<C>, grid, device, stream, plan_launch(kTiling, work, problem, device));
   }
-  static LaunchCode prepare() { return cuda::reserve_shared_memory(fp4_products<C>, kSm90.smem_per_block); }
+  static LaunchCode prepare() { return cuda::reserve_shared_memory(fp4_products<C>, C::kSmemBytes); }
   static double estimate(const Problem& problem, const Device& device) { return estimate_us(kTiling, problem, device); }
 
   static constexpr cuda::Multiplier kMultiplier{&kPacking, kTiling.max_slots, launch, prepare};
@@ -155,7 +130,7 @@ struct Entry {
                                        {.formats = {kFormat},
                                         .dtypes = {kType},
                                         .features = {Feature::kWgmma, Feature::kBulkCopy, Feature::kDependentLaunch},
-                                        .smem_bytes = kSm90.smem_per_block},
+                                        .smem_bytes = C::kSmemBytes},
                                        estimate);
   }
 };

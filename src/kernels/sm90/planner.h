@@ -7,19 +7,18 @@
 
 namespace blockscale::sm90 {
 
-// For a few tokens: tasks as small as one band, so that every SM has work.
-inline constexpr Tiling kNarrow{.warpgroups = 4, .pairs = 1, .max_slots = 16};
-// For everything else. 160 slots are what the registers hold.
-inline constexpr Tiling kWide{.warpgroups = 2, .pairs = 2, .max_slots = 160};
+// 160 slots are what the registers hold.
+inline constexpr Tiling kWide{.warpgroups = 2, .pairs = 2, .k_ways = 1, .max_slots = 160, .token_warps = 4};
+// Narrow MMAs are short, and four warpgroups hide their latency better than two.
+inline constexpr Tiling kMiddle{.warpgroups = 4, .pairs = 1, .k_ways = 1, .max_slots = 80, .token_warps = 2};
+// A task is one band, so that few rows still give every SM work.
+inline constexpr Tiling kNarrow{.warpgroups = 4, .pairs = 1, .k_ways = 4, .max_slots = 16, .token_warps = 2};
 
-struct Launch {
-  Params params;
-  int64_t blocks;
-};
-
-Launch plan_launch(const Tiling& tiling, int32_t ring_bytes, const cuda::Work& work, const Problem& problem,
-                   const Device& device);
+Params plan_launch(const Tiling& tiling, const cuda::Work& work, const Problem& problem, const Device& device);
 
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device);
+
+// One launch of the few-token kernel, for all of the problem's tokens.
+double few_tokens_estimate_us(const Problem& problem, const Device& device);
 
 }  // namespace blockscale::sm90

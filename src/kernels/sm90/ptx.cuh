@@ -1,11 +1,15 @@
 // The Hopper instructions that the kernel uses, a function for each. Shared memory goes by its 32-bit address.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "formats/dtype.h"
 
 namespace blockscale::sm90 {
+
+// A thread's share of an MMA's A operand: 16 rows by 16 k to a warp.
+using Fragment = uint32_t[4];
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -74,6 +78,13 @@ __device__ __forceinline__ void counter_acquire(const int32_t* counter, int32_t 
                : "memory");
 }
 
+__device__ __forceinline__ void take_ticket_if(bool takes, uint32_t* counter, uint32_t& ticket) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%2], 0xFFFFFFFF; }"
+               : "+r"(ticket)
+               : "r"(static_cast<int>(takes)), "l"(counter)
+               : "memory");
+}
+
 __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
   uint64_t policy = 0;
   if (read_once) {
@@ -90,6 +101,11 @@ __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int byt
           "r"(to),
       "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
+}
+
+__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy)
+               : "memory");
 }
 
 // If `copies`, writes 16 bytes: the source's, or with `zeros` zeros, and then the source is not read.
@@ -117,6 +133,59 @@ __device__ __forceinline__ void load_shared(uint32_t* to, uint32_t from) {
   } else {
     asm volatile("ld.shared.u32 %0, [%1];" : "=r"(to[0]) : "r"(from));
   }
+}
+
+// Weights that are read once, from global memory.
+template <int kWords>
+__device__ __forceinline__ void load_streaming(uint32_t* to, const void* from, uint64_t policy) {
+#define BLOCKSCALE_LOAD "ld.global.L1::no_allocate.L2::cache_hint"
+  if constexpr (kWords == 4) {
+    asm volatile(BLOCKSCALE_LOAD ".v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "l"(from), "l"(policy)
+                 : "memory");
+  } else if constexpr (kWords == 2) {
+    asm volatile(BLOCKSCALE_LOAD ".v2.u32 {%0,%1}, [%2], %3;"
+                 : "=r"(to[0]), "=r"(to[1])
+                 : "l"(from), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile(BLOCKSCALE_LOAD ".u32 %0, [%1], %2;" : "=r"(to[0]) : "l"(from), "l"(policy) : "memory");
+  }
+#undef BLOCKSCALE_LOAD
+}
+
+// Words that another block writes while this one reads.
+__device__ __forceinline__ void store_relaxed_if(bool stores, uint32_t* to, uint32_t word) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.relaxed.gpu.global.u32 [%1], %2; }" ::"r"(static_cast<int>(stores)),
+      "l"(to), "r"(word)
+      : "memory");
+}
+
+__device__ __forceinline__ uint32_t load_relaxed(const uint32_t* from) {
+  uint32_t word = 0;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  return word;
+}
+
+__device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
+  uint4 words;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from)
+               : "memory");
+  return words;
+}
+
+// The B operands of two k16 steps. Lane 8j + n names 16 bytes of column n: the j-th eight k.
+__device__ __forceinline__ uint4 load_matrices(uint32_t from) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(from)
+               : "memory");
+  return words;
 }
 
 // Stores the first kBytes of {low, high}.
@@ -167,6 +236,18 @@ __device__ __forceinline__ void wgmma_wait() {
 // No computation of the value moves across this point.
 __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)); }
+
+__device__ __forceinline__ uint32_t high_word(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer) >> 32;
+}
+
+// Zero, since no address has its top bit set. ptxas cannot know that, so this makes one value wait for another.
+__device__ __forceinline__ uint32_t zero_from(uint32_t high_words) { return high_words >> 31; }
+
+__device__ __forceinline__ const std::byte* offset_by(const std::byte* pointer, uint32_t count, uint32_t bytes) {
+  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(count), "r"(bytes));
+  return pointer;
+}
 
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {

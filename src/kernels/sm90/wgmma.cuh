@@ -3,11 +3,9 @@
 
 #include <cstdint>
 
-#include "formats/dtype.h"
+#include "kernels/sm90/ptx.cuh"
 
 namespace blockscale::sm90 {
-
-using Fragment = uint32_t[4];
 
 // The instruction names its accumulators one by one, so each width needs its own text.
 template <int N>
