@@ -126,8 +126,8 @@ void add_bench(CLI::App& app, Invocation& invocation) {
 void add_doctor(CLI::App& app, Invocation& invocation) {
   auto [flags, options] =
       add_subcommand(app, invocation, "doctor", "Describe this build and machine, and test them", doctor);
-  std::vector<int> known;
-  for (const Arch& arch : kArchs) known.push_back(arch.sm);
+  std::vector<std::string> known;
+  for (const Arch& arch : kArchs) known.push_back(std::to_string(arch.sm));
   flags.add_option("--arch", options.arch, "Also say what would run on this architecture")->check(CLI::IsMember(known));
 }
 
