@@ -70,7 +70,12 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
       skip_stages(ceil_div(phase.chunks, C::stage_chunks(slots)), stage);
       continue;
     }
-    typename C::Sums sums;  // Only the width in use is cleared.
+    typename C::Sums sums;  // The main loop clears the width that it uses.
+    if constexpr (C::kPairs == 1) {
+      // Without setmaxnreg, ptxas counts unset sums as live throughout and runs out of registers.
+#pragma unroll
+      for (float& sum : sums[0]) sum = 0;
+    }
     cuda::with_constant<1, C::kMaxSlots / cuda::kSlotStep>(ceil_div(slots, cuda::kSlotStep), [&](auto steps) {
       MainLoop<C, steps() * cuda::kSlotStep>(share, stage, sums).run(phase.chunks);
     });
