@@ -14,7 +14,12 @@ COMPILE = cmake --build $(BUILD) --parallel $(JOBS)
 CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 PYTEST = $(VENV)/bin/python -m pytest
 
-.PHONY: build run test test-full test-gpu memcheck lint clean configure-tests build-tests
+ARM = $(abspath $(BUILD))/arm
+FOR_ARM = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+QEMU = qemu-aarch64 -L /usr/aarch64-linux-gnu
+
+.PHONY: build run test test-full test-arm test-gpu memcheck lint clean configure-tests build-tests
 .NOTPARALLEL:
 
 build: $(VENV)/build.stamp
@@ -28,8 +33,18 @@ test: build-tests $(VENV)/dev.stamp
 	$(CTEST)
 	$(PYTEST) -m "not full"
 
-test-full: test
+test-full: test test-arm
 	$(PYTEST) -m full
+
+# The CPU's kernels, cross-compiled and emulated: on a recent core, and on one without dot products.
+test-arm: $(VENV)/build.stamp
+	tools/debian-packages.sh g++-aarch64-linux-gnu qemu-user googletest
+	cmake -S /usr/src/googletest -B $(ARM)/googletest -G Ninja $(FOR_ARM) -DCMAKE_INSTALL_PREFIX=$(ARM)/prefix
+	cmake --build $(ARM)/googletest --parallel $(JOBS) --target install
+	$(CONFIGURE) -B $(ARM) $(FOR_ARM) -DCMAKE_PREFIX_PATH=$(ARM)/prefix -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_CUDA=OFF
+	cmake --build $(ARM) --parallel $(JOBS) --target blockscale_tests
+	$(QEMU) -cpu neoverse-n1 $(ARM)/bin/blockscale_tests --gtest_brief=1 --gtest_filter='*cpu_neon*:Cpu*'
+	$(QEMU) -cpu cortex-a72 $(ARM)/bin/blockscale_tests --gtest_brief=1 --gtest_filter='*CpuInt8*:*PlannedMoe*Cpu*'
 
 test-gpu: build-tests $(VENV)/dev.stamp
 	$(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'

@@ -66,7 +66,10 @@ class PackedLayer {
 class Sweep {
  public:
   Sweep(const BenchOptions& options, const Device& device)
-      : options_(options), dtype_(dtype_named(options.dtype)), device_(device), meter_(make_meter(device)) {}
+      : options_(options),
+        dtype_(dtype_named(options.dtype)),
+        device_(device),
+        meter_(make_meter(device, dtype_, options.activations)) {}
 
   ExitStatus run() {
     for (const std::string& name : options_.models) {

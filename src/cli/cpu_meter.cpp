@@ -48,17 +48,44 @@ template <int kLanes>
   return 2.0 * kLanes * kChains * kSteps;
 }
 
-#ifdef __x86_64__
+// The same for an instruction that adds kProducts products to each of kLanes sums.
+#define BLOCKSCALE_DOT_PROBE(kLanes, kProducts, instruction, place)                                                    \
+  using Words [[gnu::vector_size(sizeof(uint32_t) * (kLanes))]] = uint32_t;                                            \
+  const Words operand = Words{} + 0x3F9B3F6DU;                                                                         \
+  Words sums[kChains] = {};                                                                                            \
+  for (int64_t step = 0; step < kSteps; ++step) {                                                                      \
+    _Pragma("GCC unroll kChains") for (Words& sum : sums) asm volatile(instruction : "+" place(sum) : place(operand)); \
+  }                                                                                                                    \
+  return 2.0 * (kLanes) * (kProducts) * kChains * kSteps
+
+using Probe = double (*)();
+
+#if defined(__x86_64__)
 [[gnu::target("avx512f")]] double multiply_add_avx512() { return multiply_add<16>(); }
 [[gnu::target("avx2,fma")]] double multiply_add_avx2() { return multiply_add<8>(); }
+[[gnu::target("avx512f")]] double dot_bf16() { BLOCKSCALE_DOT_PROBE(16, 2, "vdpbf16ps %1, %1, %0", "v"); }
+[[gnu::target("avx512f")]] double dot_vnni() { BLOCKSCALE_DOT_PROBE(16, 4, "vpdpbusd %1, %1, %0", "v"); }
+[[gnu::target("avx2")]] double dot_avx2() { BLOCKSCALE_DOT_PROBE(8, 4, "vpmaddubsw %1, %0, %0", "x"); }
+#elif defined(__aarch64__)
+[[gnu::target("arch=armv8.2-a+dotprod")]] double dot_neon() {
+  BLOCKSCALE_DOT_PROBE(4, 4, "sdot %0.4s, %1.16b, %1.16b", "w");
+}
 #endif
 
-double multiply_add_widest([[maybe_unused]] EnumSet<Feature> features) {
-#ifdef __x86_64__
-  if (features.contains(Feature::kAvx512)) return multiply_add_avx512();
-  if (features.contains(Feature::kAvx2)) return multiply_add_avx2();
+// The candidates for this CPU's fastest way to multiply such activations.
+std::vector<Probe> probes_for([[maybe_unused]] EnumSet<Feature> features, [[maybe_unused]] DType dtype,
+                              Activations activations) {
+  [[maybe_unused]] const bool int8 = activations == Activations::kInt8;
+  std::vector<Probe> probes{[] { return multiply_add<4>(); }};
+#if defined(__x86_64__)
+  if (features.contains(Feature::kAvx2)) probes = {int8 ? dot_avx2 : multiply_add_avx2};
+  if (!int8 && features.contains(Feature::kAvx512)) probes = {multiply_add_avx512};
+  if (!int8 && dtype == DType::kBf16 && features.contains(Feature::kAvx512Bf16)) probes.push_back(dot_bf16);
+  if (int8 && features.contains(Feature::kAvx512Vnni)) probes = {dot_vnni};
+#elif defined(__aarch64__)
+  if (int8 && features.contains(Feature::kNeonDot)) probes = {dot_neon};
 #endif
-  return multiply_add<4>();
+  return probes;
 }
 
 double time_us(const Work& work, int64_t index) {
@@ -69,7 +96,8 @@ double time_us(const Work& work, int64_t index) {
 
 class CpuMeter final : public Meter {
  public:
-  explicit CpuMeter(const Device& device) : features_(device.features), threads_(device.cores) {}
+  CpuMeter(const Device& device, DType dtype, Activations activations)
+      : probes_(probes_for(device.features, dtype, activations)), threads_(device.cores) {}
 
   double median_us(int64_t variants, const Work& work) override {
     constexpr double kBurstUs = 2e5;
@@ -99,18 +127,22 @@ class CpuMeter final : public Meter {
  private:
   double measure_flops_per_us() override {
     const int64_t tasks = 8 * threads_;
-    const double task_flops = multiply_add_widest(features_);
-    const double us = median_us(
-        1, [&](int64_t, void*) { parallel_for(tasks, [&](int64_t, int) { multiply_add_widest(features_); }); });
-    return static_cast<double>(tasks) * task_flops / us;
+    double fastest = 0;
+    for (const Probe probe : probes_) {
+      const double us = median_us(1, [&](int64_t, void*) { parallel_for(tasks, [&](int64_t, int) { probe(); }); });
+      fastest = std::max(fastest, static_cast<double>(tasks) * probe() / us);
+    }
+    return fastest;
   }
 
-  EnumSet<Feature> features_;
+  std::vector<Probe> probes_;
   int64_t threads_;
 };
 
 }  // namespace
 
-std::unique_ptr<Meter> make_cpu_meter(const Device& device) { return std::make_unique<CpuMeter>(device); }
+std::unique_ptr<Meter> make_cpu_meter(const Device& device, DType dtype, Activations activations) {
+  return std::make_unique<CpuMeter>(device, dtype, activations);
+}
 
 }  // namespace blockscale::cli

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "arch/device.h"
+#include "formats/activations.h"
 
 namespace blockscale::cli {
 
@@ -33,7 +34,8 @@ class Meter {
   virtual double median_us(int64_t variants, const Work& work) = 0;
   // Work that only reads. `data` is aligned to 256 bytes.
   virtual void read(const std::byte* data, int64_t bytes, void* stream) = 0;
-  // Measured at the first call: BF16 on a GPU's tensor cores, FP32 on the CPU.
+  // Measured at the first call: BF16 on a GPU's tensor cores, and on the CPU its fastest instruction for the
+  // activations.
   double flops_per_us() {
     if (flops_per_us_ == 0) flops_per_us_ = measure_flops_per_us();
     return flops_per_us_;
@@ -53,14 +55,15 @@ inline double median(std::vector<double> samples) {
   return samples[samples.size() / 2];
 }
 
-std::unique_ptr<Meter> make_cpu_meter(const Device& device);
+std::unique_ptr<Meter> make_cpu_meter(const Device& device, DType dtype, Activations activations);
 std::unique_ptr<Meter> make_gpu_meter(const Device& device);  // Not in a CPU-only build.
 
-inline std::unique_ptr<Meter> make_meter(const Device& device) {
+inline std::unique_ptr<Meter> make_meter(const Device& device, DType dtype = DType::kF32,
+                                         Activations activations = {}) {
 #if BLOCKSCALE_HAS_CUDA
   if (!device.is_cpu()) return make_gpu_meter(device);
 #endif
-  return make_cpu_meter(device);
+  return make_cpu_meter(device, dtype, activations);
 }
 
 }  // namespace blockscale::cli

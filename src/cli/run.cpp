@@ -116,7 +116,7 @@ ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
   WeightCopies copies;
   copies.push_back(plan.pack(layer.experts));
 
-  const std::unique_ptr<Meter> meter = make_meter(device);
+  const std::unique_ptr<Meter> meter = make_meter(device, desc.dtype, desc.activations);
   Trial trial(layer, device, *meter, states, {input.routing ? *input.routing : apply_router(layer, states)},
               options.activations);
   trial.run(plan, copies.front());

@@ -28,10 +28,15 @@ blockscale_kernels(cpu/dequantize.cpp TARGETS cpu)
 blockscale_kernels(cpu/route.cpp TARGETS cpu)
 
 # The CPU's matrix products
-target_sources(blockscale_core PRIVATE cpu/gemm.cpp cpu/layout.cpp cpu/moe.cpp cpu/runs.cpp)
+target_sources(blockscale_core PRIVATE cpu/gemm.cpp cpu/layout.cpp cpu/moe.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  blockscale_kernels(cpu/avx512_vnni.cpp TARGETS cpu)
+  blockscale_kernels(cpu/avx512_bf16.cpp TARGETS cpu)
   blockscale_kernels(cpu/avx512.cpp TARGETS cpu)
   blockscale_kernels(cpu/avx2.cpp TARGETS cpu)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  blockscale_kernels(cpu/neon_dot.cpp TARGETS cpu)
+  blockscale_kernels(cpu/neon.cpp TARGETS cpu)
 endif()
 blockscale_kernels(cpu/portable.cpp TARGETS cpu)
 

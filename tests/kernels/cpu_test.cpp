@@ -1,7 +1,11 @@
 // What the CPU back end promises beyond the tests that every kernel passes.
+#include <omp.h>
+
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 
+#include "base/cpu_quota.h"
 #include "base/parallel.h"
 #include "kernels/cpu/layout.h"
 #include "kernels/cpu/swiglu.h"
@@ -13,10 +17,12 @@
 namespace blockscale::test {
 namespace {
 
-// F32 shows every bit of a sum.
+// F32 shows every bit of a sum, so a kernel gets another type only if it does not take that one.
 std::vector<KernelCase> cpu_cases() {
   std::vector<KernelCase> cases = forced_cases(Op::kGemm);
-  std::erase_if(cases, [](const KernelCase& one) { return one.gpu || one.dtype != DType::kF32; });
+  std::erase_if(cases, [](const KernelCase& one) {
+    return one.gpu || (one.dtype != DType::kF32 && one.kernel != "cpu_avx512_bf16");
+  });
   return cases;
 }
 
@@ -32,7 +38,7 @@ TEST_P(CpuKernel, GivesATokenTheSameBitsInAnyBatch) {
   SeededMoe moe = make_layer(device());
   const Batch pattern = moe.batch(3);
   const Values want = moe.run(pattern);
-  for (const int64_t tokens : {1, 2, 5, 6, 7, 12, 13, 25, 96, 97, 200}) {
+  for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 12, 13, 25, 40, 96, 97, 200}) {
     const int64_t hidden = moe.desc.shape.hidden;
     EXPECT_TRUE(same_values(moe.run(moe.resized(pattern, tokens)), repeated(want, tokens * hidden), hidden)) << tokens;
   }
@@ -48,18 +54,19 @@ TEST_P(CpuKernel, GivesTheSameBitsOnAnyNumberOfThreads) {
   for (const int threads : {2, 7}) EXPECT_TRUE(same_values(run_on(threads), want, 160)) << threads;
 }
 
-// One row is multiplied as it streams in, and thirteen from decoded weights. 6 * 2^127 is no float, but must not
-// overflow.
+// One row is multiplied as it streams in, and thirty from decoded weights. 6 * 2^127 is no float, but must not
+// overflow. 8 bits hold these inputs exactly.
 TEST_P(CpuKernel, DecodesEveryCodeUnderEveryScaleEvenIfTheCallerFlushesToZero) {
   WeightStore store;
   const int64_t n = every_code(store, format(), 0, false).weight.rows;
   const ThreadScope only_this_thread(1);
-  SeededGemm gemm(cpu_device(), {format(), dtype(), n, block()}, Numbers::kExact, GetParam().kernel);
+  SeededGemm gemm(cpu_device(), {format(), dtype(), n, block(), 0, false, activations()}, Numbers::kExact,
+                  GetParam().kernel);
   for (uint32_t byte = 0; byte < 256; ++byte) {
     gemm.linears = {every_code(store, format(), byte, false)};
     gemm.weights = gemm.plan.pack(gemm.linears);
-    for (const int64_t rows : {1, 13}) {
-      const Values input(rows * block(), byte < 128 ? 1 : 0x1p-40);
+    for (const int64_t rows : {1, 30}) {
+      const Values input(rows * block(), (activations() == Activations::kInt8 ? 127 : 1) * (byte < 128 ? 1 : 0x1p-40));
       const GemmTrial trial(gemm, input);
       {
         const FlushToZero flushing;
@@ -73,13 +80,35 @@ TEST_P(CpuKernel, DecodesEveryCodeUnderEveryScaleEvenIfTheCallerFlushesToZero) {
 
 INSTANTIATE_TEST_SUITE_P(Kernels, CpuKernel, testing::ValuesIn(cpu_cases()), testing::PrintToStringParamName());
 
+Values run_layer(std::string_view kernel, Activations activations = {}) {
+  SeededMoe moe(cpu_device(), {Format::kNvfp4, DType::kF32, {3, 2, 160, 96}, {}, true, activations}, Numbers::kTrained,
+                kernel);
+  return moe.run(moe.batch(20));
+}
+
 TEST(CpuVectorKernels, AgreeBitForBit) {
   if (!cpu_device().features.contains(Feature::kAvx512)) GTEST_SKIP() << "this CPU lacks AVX-512";
-  const auto run = [](std::string_view kernel) {
-    SeededMoe moe(cpu_device(), {Format::kNvfp4, DType::kF32, {3, 2, 160, 96}, {}, true}, Numbers::kTrained, kernel);
-    return moe.run(moe.batch(20));
-  };
-  EXPECT_TRUE(same_values(run("cpu_avx2"), run("cpu_avx512"), 160));
+  EXPECT_TRUE(same_values(run_layer("cpu_avx2"), run_layer("cpu_avx512"), 160));
+}
+
+TEST(CpuVectorKernels, AgreeBitForBitOn8BitActivations) {
+  if (!cpu_device().features.contains(Feature::kAvx512Vnni)) GTEST_SKIP() << "this CPU lacks AVX-512 VNNI";
+  EXPECT_TRUE(same_values(run_layer("cpu_avx2_int8", Activations::kInt8),
+                          run_layer("cpu_avx512_int8", Activations::kInt8), 160));
+}
+
+// As PyTorch does for set_num_threads, perhaps long after the plan was made.
+TEST(CpuThreads, FollowOpenMpAtEachCall) {
+  const auto threads_alive = [] { return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {}); };
+  const int before = omp_get_max_threads();
+  omp_set_num_threads(1);
+  SeededMoe moe(cpu_device(), {Format::kMxfp4, DType::kF32, {3, 2, 160, 96}}, Numbers::kTrained);
+  EXPECT_EQ(thread_count(), 1);
+  omp_set_num_threads(static_cast<int>(threads_alive()) + 2);
+  moe.run(moe.batch(1));
+  EXPECT_GE(threads_alive(), thread_count());
+  EXPECT_GE(thread_count(), std::min(3, cpu_quota().value_or(3)));
+  omp_set_num_threads(before);
 }
 
 TEST(CpuBatches, ALayerStopsGrowingItsWorkspaceAndRunsInParts) {

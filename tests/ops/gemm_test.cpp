@@ -238,7 +238,8 @@ TEST_P(Gemm, ConfinesNanAndInfinityToTheirRows) {
   if (!gemm) return;
   const Sizes sizes{9, 12};
   Values input = gemm->input(23);
-  Values want = gemm->expected(input, sizes);
+  Values want = gemm->run(input, sizes);
+  ASSERT_TRUE(matches(*gemm, want, gemm->expected(input, sizes)));
   input[2 * k] = input[9 * k + k - 1] = input[22 * k] = std::nan("");  // Row 22 is in no group, and stays zero.
   input[14 * k + 1] = std::numeric_limits<double>::infinity();
   const Values got = gemm->run(input, sizes);
@@ -246,7 +247,7 @@ TEST_P(Gemm, ConfinesNanAndInfinityToTheirRows) {
     want[2 * 50 + col] = want[9 * 50 + col] = std::nan("");
     EXPECT_FALSE(std::isfinite(want[14 * 50 + col] = got[14 * 50 + col]));
   }
-  EXPECT_TRUE(matches(*gemm, got, want));
+  EXPECT_TRUE(same_values(got, want, 50));
 }
 
 TEST_P(Gemm, ReachesRowsPastThirtyTwoBits) {

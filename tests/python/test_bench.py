@@ -28,6 +28,13 @@ def test_globs_force_kernels_and_mark_the_selected_one():
     assert len({row["floor_us"] for row in rows}) == 1
 
 
+def test_8_bit_activations_run_their_own_kernels():
+    rows = blockscale(*BENCH, "--tokens=2", "--device=cpu", "--activations=int8", "--kernels=*")["rows"]
+    assert "cpu_portable_int8" in [row["kernel"] for row in rows]
+    for row in rows:
+        assert (row["kernel"][-5:], row["activations"], row["ok"]) == ("_int8", "int8", True)
+
+
 @pytest.mark.parametrize("routing", ["zipf", "hot"])
 def test_skewed_routing_touches_fewer_experts(routing):
     (row,) = blockscale(*BENCH, "--tokens=8", f"--routing={routing}")["rows"]

@@ -1,4 +1,4 @@
-// Dense and grouped GEMM, a batch of rows at a time: stage them as floats, multiply, round into the output.
+// Dense and grouped GEMM, a batch of rows at a time: stage them, multiply, round into the output.
 #include <cstring>
 
 #include "kernels/cpu/driver.h"
@@ -15,39 +15,42 @@ struct GemmWorkspace {
   int64_t bytes;
 };
 
-GemmWorkspace carve(const Problem& problem, std::byte* workspace) {
-  const int64_t run_bytes = kMaxRunRows * Staged::row_floats(problem.k) * int64_t{sizeof(float)};
+GemmWorkspace carve(int64_t chunk_bytes, const Problem& problem, std::byte* workspace) {
+  const int64_t run_bytes = kMaxRunRows * Staged{nullptr, problem.k, chunk_bytes}.row_bytes();
   const int64_t rows = std::min(problem.m, ceil_div(kBatchBytes, run_bytes) * kMaxRunRows);
   Carver carver(workspace);
-  return {rows, carver.take<Run>(max_runs(rows, problem.groups)), carver.take_staged(rows, problem.k), carver.bytes()};
+  return {rows, carver.take<Run>(max_runs(rows, problem.groups)), carver.take_staged(rows, problem.k, chunk_bytes),
+          carver.bytes()};
 }
 
-void multiply_batch(MultiplySlab multiply, const Problem& problem, const GemmCall& call, int64_t first_row,
+void multiply_batch(const Routines& routines, const Problem& problem, const GemmCall& call, int64_t first_row,
                     std::span<const Run> runs, const Staged& staged) {
   const auto* input = static_cast<const std::byte*>(call.input);
   input += first_row * call.input_stride * dtype_bytes(problem.dtype);
-  stage({input, problem.dtype, call.input_stride}, runs, staged);
+  stage(routines, {input, problem.dtype, call.input_stride}, runs, staged);
 
   const GroupLayout layout{problem.gemm_shape()};
-  multiply_runs(multiply, layout, call.weights, runs, staged, [&](const Run& run, int64_t slab, const float* results) {
+  multiply_runs(routines, layout, call.weights, runs, staged, [&](const Run& run, int64_t slab, const float* results) {
     for (int64_t row = 0; row < run.rows; ++row) {
-      store_floats(results + row * kSlabRows, layout.slab_width(slab), call.output, problem.dtype,
-                   (first_row + run.first_row + row) * call.output_stride + slab * kSlabRows);
+      routines.store(results + row * kSlabRows, layout.slab_width(slab), call.output, problem.dtype,
+                     (first_row + run.first_row + row) * call.output_stride + slab * kSlabRows);
     }
   });
 }
 
 }  // namespace
 
-int64_t gemm_workspace_bytes(const Problem& problem) { return carve(problem, nullptr).bytes; }
+int64_t gemm_workspace_bytes(int64_t chunk_bytes, const Problem& problem) {
+  return carve(chunk_bytes, problem, nullptr).bytes;
+}
 
-void run_gemm(MultiplySlab multiply, const Problem& problem, const GemmCall& call) {
-  const GemmWorkspace workspace = carve(problem, call.workspace);
+void run_gemm(const Routines& routines, const Problem& problem, const GemmCall& call) {
+  const GemmWorkspace workspace = carve(routines.chunk_bytes, problem, call.workspace);
   Run* runs_end = workspace.runs;
   int64_t batch_start = 0;
   int64_t row = 0;
   const auto flush = [&] {
-    multiply_batch(multiply, problem, call, batch_start, {workspace.runs, runs_end}, workspace.input);
+    multiply_batch(routines, problem, call, batch_start, {workspace.runs, runs_end}, workspace.input);
     runs_end = workspace.runs;
     batch_start = row;
   };

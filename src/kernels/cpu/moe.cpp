@@ -1,9 +1,8 @@
 // The MoE layer, a batch of tokens at a time: sort the slots by expert, gather, gate/up with SwiGLU, down, weighted
-// sum. A slot is one token's use of one expert. Everything between the input and the output is FP32.
+// sum. A slot is one token's use of one expert.
 #include <cstring>
 
 #include "kernels/cpu/driver.h"
-#include "kernels/cpu/swiglu.h"
 
 namespace blockscale::cpu {
 namespace {
@@ -19,13 +18,18 @@ struct MoeWorkspace {
   int32_t* token_of_row;
   int32_t* run_of_row;
   Run* runs;
-  Staged hidden;  // The experts' inputs, and later their outputs.
+  Staged outputs;  // Floats.
   Staged intermediate;
   int64_t bytes;
+
+  // They are used up before the outputs are written over them.
+  Staged inputs() const { return {outputs.data, outputs.cols, intermediate.chunk_bytes}; }
 };
 
-MoeWorkspace carve(const Problem& problem, std::byte* workspace) {
-  const int64_t slot_bytes = (Staged::row_floats(problem.k) + Staged::row_floats(problem.n)) * int64_t{sizeof(float)};
+MoeWorkspace carve(int64_t chunk_bytes, const Problem& problem, std::byte* workspace) {
+  constexpr int64_t kOutputChunkBytes = kChunk * sizeof(float);
+  const int64_t slot_bytes =
+      Staged{nullptr, problem.k, kOutputChunkBytes}.row_bytes() + Staged{nullptr, problem.n, chunk_bytes}.row_bytes();
   const int64_t tokens = std::min(problem.m, ceil_div(kBatchBytes, slot_bytes * problem.slots_per_token()));
   const int64_t slots = tokens * problem.slots_per_token();
   Carver carver(workspace);
@@ -35,8 +39,8 @@ MoeWorkspace carve(const Problem& problem, std::byte* workspace) {
           .token_of_row = carver.take<int32_t>(slots),
           .run_of_row = carver.take<int32_t>(slots),
           .runs = carver.take<Run>(max_runs(slots, problem.all_groups())),
-          .hidden = carver.take_staged(slots, problem.k),
-          .intermediate = carver.take_staged(slots, problem.n),
+          .outputs = carver.take_staged(slots, problem.k, kOutputChunkBytes),
+          .intermediate = carver.take_staged(slots, problem.n, chunk_bytes),
           .bytes = carver.bytes()};
 }
 
@@ -45,12 +49,13 @@ class Batch {
   Batch(const Problem& problem, const MoeCall& call, const MoeWorkspace& workspace, int64_t first_token, int64_t tokens)
       : problem_(problem), call_(call), workspace_(workspace), first_token_(first_token), tokens_(tokens) {}
 
-  void run(MultiplySlab multiply) const {
+  void run(const Routines& routines) const {
     const std::span<const Run> runs = sort_by_expert();
-    stage({call_.input, problem_.dtype, call_.input_stride, workspace_.token_of_row}, runs, workspace_.hidden);
-    gate_up(multiply, runs);
-    down(multiply, runs);
-    combine();
+    stage(routines, {call_.input, problem_.dtype, call_.input_stride, workspace_.token_of_row}, runs,
+          workspace_.inputs());
+    gate_up(routines, runs);
+    down(routines, runs);
+    combine(routines);
   }
 
  private:
@@ -93,27 +98,25 @@ class Batch {
     return {workspace_.runs, runs_end};
   }
 
-  void gate_up(MultiplySlab multiply, std::span<const Run> runs) const {
+  void gate_up(const Routines& routines, std::span<const Run> runs) const {
     const GroupLayout layout{problem_.gate_up_shape()};
     const auto activate = [&](const Run& run, int64_t slab, const float* results) {
       const int64_t col = slab * kSlabRows / 2;
-      for (int64_t row = 0; row < run.rows; ++row) {
-        apply_swiglu(call_.swiglu, results + row * kSlabRows, layout.slab_width(slab) / 2,
-                     workspace_.intermediate.at(run, col / kChunk, row) + col % kChunk);
-      }
+      routines.activate(call_.swiglu, results, run.rows, col % kChunk, layout.slab_width(slab) / 2,
+                        workspace_.intermediate.at(run, col / kChunk));
     };
-    multiply_runs(multiply, layout, call_.gate_up, runs, workspace_.hidden, activate);
+    multiply_runs(routines, layout, call_.gate_up, runs, workspace_.inputs(), activate);
   }
 
-  void down(MultiplySlab multiply, std::span<const Run> runs) const {
+  void down(const Routines& routines, std::span<const Run> runs) const {
     const auto keep = [&](const Run& run, int64_t slab, const float* results) {
-      std::memcpy(workspace_.hidden.at(run, slab), results, run.rows * kSlabRows * sizeof(float));
+      std::memcpy(workspace_.outputs.at(run, slab), results, run.rows * kSlabRows * sizeof(float));
     };
-    multiply_runs(multiply, GroupLayout{problem_.down_shape()}, call_.down, runs, workspace_.intermediate, keep);
+    multiply_runs(routines, GroupLayout{problem_.down_shape()}, call_.down, runs, workspace_.intermediate, keep);
   }
 
-  void combine() const {
-    const Staged& outputs = workspace_.hidden;
+  void combine(const Routines& routines) const {
+    const Staged& outputs = workspace_.outputs;
     for_each_part(tokens_, outputs.chunks(), outputs.chunks(), [&](int64_t index, int64_t chunk) {
       const int64_t token = first_token_ + index;
       std::array<float, kChunk> sums{};
@@ -122,11 +125,11 @@ class Batch {
         if (row == kNoRow) continue;
         const float weight = choice < problem_.top_k ? call_.topk_weights[token * problem_.top_k + choice] : 1.0F;
         const Run& run = workspace_.runs[workspace_.run_of_row[row]];
-        const float* const values = outputs.at(run, chunk, row - run.first_row);
+        const auto* const values = reinterpret_cast<const float*>(outputs.at(run, chunk, row - run.first_row));
         for (int64_t col = 0; col < kChunk; ++col) sums[col] += weight * values[col];
       }
-      store_floats(sums.data(), outputs.chunk_cols(chunk), call_.output, problem_.dtype,
-                   token * call_.output_stride + chunk * kChunk);
+      routines.store(sums.data(), outputs.chunk_cols(chunk), call_.output, problem_.dtype,
+                     token * call_.output_stride + chunk * kChunk);
     });
   }
 
@@ -139,12 +142,14 @@ class Batch {
 
 }  // namespace
 
-int64_t moe_workspace_bytes(const Problem& problem) { return carve(problem, nullptr).bytes; }
+int64_t moe_workspace_bytes(int64_t chunk_bytes, const Problem& problem) {
+  return carve(chunk_bytes, problem, nullptr).bytes;
+}
 
-void run_moe(MultiplySlab multiply, const Problem& problem, const MoeCall& call) {
-  const MoeWorkspace workspace = carve(problem, call.workspace);
+void run_moe(const Routines& routines, const Problem& problem, const MoeCall& call) {
+  const MoeWorkspace workspace = carve(routines.chunk_bytes, problem, call.workspace);
   for (int64_t token = 0; token < problem.m; token += workspace.batch_tokens) {
-    Batch(problem, call, workspace, token, std::min(workspace.batch_tokens, problem.m - token)).run(multiply);
+    Batch(problem, call, workspace, token, std::min(workspace.batch_tokens, problem.m - token)).run(routines);
   }
 }
 

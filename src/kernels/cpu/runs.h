@@ -12,11 +12,12 @@
 
 #include "base/parallel.h"
 #include "formats/ieee_scope.h"
+#include "formats/layer.h"
 #include "kernels/cpu/layout.h"
 
 namespace blockscale::cpu {
 
-// Rows are staged as floats in chunks of this many columns. It equals kSlabRows, so a slab's results are one chunk.
+// Rows are staged in chunks of this many columns. It equals kSlabRows, so a slab's results are one chunk.
 inline constexpr int64_t kChunk = kSlabRows;
 // Enough to make decoding a small share of the work, and few enough that a run's sums stay in the nearest caches.
 inline constexpr int64_t kMaxRunRows = 96;
@@ -41,16 +42,17 @@ inline Run* append_runs(Run* runs, int64_t group, int64_t first_row, int64_t row
   return runs;
 }
 
-// A matrix of floats in which each run is [chunk][row][kChunk]: the order in which a product reads it.
+// A matrix in which each run is [chunk][row]: the order in which a product reads it. staging.h says what a chunk holds.
 struct Staged {
-  float* data = nullptr;
+  std::byte* data = nullptr;
   int64_t cols = 0;
+  int64_t chunk_bytes = 0;
 
-  static constexpr int64_t row_floats(int64_t cols) { return round_up(cols, kChunk); }
   int64_t chunks() const { return ceil_div(cols, kChunk); }
   int64_t chunk_cols(int64_t chunk) const { return std::min(kChunk, cols - chunk * kChunk); }
-  float* at(const Run& run, int64_t chunk, int64_t row = 0) const {
-    return data + run.first_row * row_floats(cols) + (chunk * run.rows + row) * kChunk;
+  int64_t row_bytes() const { return chunks() * chunk_bytes; }
+  std::byte* at(const Run& run, int64_t chunk, int64_t row = 0) const {
+    return data + run.first_row * row_bytes() + (chunk * run.rows + row) * chunk_bytes;
   }
 };
 
@@ -59,13 +61,23 @@ struct SlabProduct {
   GroupLayout layout;
   const std::byte* group = nullptr;
   int64_t slab = 0;
-  const float* input = nullptr;
+  const std::byte* input = nullptr;
   int rows = 0;
   float* results = nullptr;
 };
 
-// The one function that each instruction set provides.
-using MultiplySlab = void (*)(const SlabProduct&);
+// All that is compiled for an instruction set and a format.
+struct Routines {
+  int64_t chunk_bytes;
+  // Makes a chunk of input[first], input[first + 1], ...
+  void (*stage)(const void* input, DType dtype, int64_t first, int64_t cols, std::byte* chunk);
+  void (*multiply)(const SlabProduct&);
+  // Stages SwiGLU of a gate/up slab's results, as `cols` columns from `first_col` on in each row's chunk.
+  void (*activate)(const Swiglu&, const float* results, int64_t rows, int64_t first_col, int64_t cols,
+                   std::byte* chunks);
+  // Rounds `count` values into output[first], output[first + 1], ...
+  void (*store)(const float* values, int64_t count, void* output, DType dtype, int64_t first);
+};
 
 using RunResults = std::array<float, kMaxRunRows * kSlabRows>;
 
@@ -91,22 +103,29 @@ struct Source {
   const int32_t* source_rows = nullptr;
 };
 
-void stage(const Source& input, std::span<const Run> runs, const Staged& staged);
-
-// Rounds `count` values into output[first], output[first + 1], ...
-void store_floats(const float* values, int64_t count, void* output, DType dtype, int64_t first);
+inline void stage(const Routines& routines, const Source& input, std::span<const Run> runs, const Staged& staged) {
+  for_each_part(std::ssize(runs), staged.chunks(), staged.chunks(), [&](int64_t index, int64_t chunk) {
+    const Run& run = runs[index];
+    for (int64_t row = 0; row < run.rows; ++row) {
+      const int64_t source =
+          input.source_rows == nullptr ? run.first_row + row : input.source_rows[run.first_row + row];
+      routines.stage(input.data, input.dtype, source * input.stride + chunk * kChunk, staged.chunk_cols(chunk),
+                     staged.at(run, chunk, row));
+    }
+  });
+}
 
 // Multiplies every run by its group, and calls finish(run, slab, results) on the thread that made the results.
 template <class Finish>
-void multiply_runs(MultiplySlab multiply, const GroupLayout& layout, const std::byte* groups, std::span<const Run> runs,
-                   const Staged& input, const Finish& finish) {
+void multiply_runs(const Routines& routines, const GroupLayout& layout, const std::byte* groups,
+                   std::span<const Run> runs, const Staged& input, const Finish& finish) {
   constexpr int64_t kTaskWeightBytes = 512 << 10;  // Long enough a stream to amortise its cold start.
   const int64_t max_span = ceil_div(kTaskWeightBytes, kSlabRows * layout.row_bytes());
   const int64_t group_bytes = layout.bytes();
   for_each_part(std::ssize(runs), layout.slabs(), max_span, [&](int64_t index, int64_t slab) {
     const Run& run = runs[index];
     alignas(64) RunResults results;
-    multiply({layout, groups + run.group * group_bytes, slab, input.at(run, 0), run.rows, results.data()});
+    routines.multiply({layout, groups + run.group * group_bytes, slab, input.at(run, 0), run.rows, results.data()});
     finish(run, slab, results.data());
   });
 }
@@ -122,7 +141,9 @@ class Carver {
     bytes_ += round_up(count * int64_t{sizeof(T)}, 64);
     return array;
   }
-  Staged take_staged(int64_t rows, int64_t cols) { return {take<float>(rows * Staged::row_floats(cols)), cols}; }
+  Staged take_staged(int64_t rows, int64_t cols, int64_t chunk_bytes) {
+    return {take<std::byte>(rows * Staged{nullptr, cols, chunk_bytes}.row_bytes()), cols, chunk_bytes};
+  }
   int64_t bytes() const { return bytes_; }
 
  private:

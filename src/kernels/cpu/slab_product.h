@@ -2,20 +2,28 @@
 //
 // Each block's products are summed in registers, and then added to the result times the block's scale. No weight is
 // ever multiplied by its scale, so every code and every scale byte is exact, 6 * 2^127 included.
-// A few rows are multiplied as the codes stream in from memory. For more, a chunk of the slab is first decoded into
+// A few rows are multiplied as the codes stream in from memory. For more, a span of the slab is first decoded into
 // the L1 cache. Both do the same arithmetic in the same order.
 //
 // The including file defines BLOCKSCALE_CPU_TARGET as its target attribute, and an `Isa` in an anonymous namespace:
 //   Floats, Words               vectors of floats and of uint32_t; a lane is a row of the slab
-//   kStreamTile, kCachedTile    the most that its registers hold, for each of the two ways
+//   Chunk                       how it wants its activations, from staging.h
+//   kStreamTile, kCachedTile    what suits its registers, for each of the two ways
 //   kFp4StreamPasses            how often decoding FP4 again is cheaper than storing it
-//   broadcast, multiply_add, widen_bytes, decode_e2m1, decode_e4m3, decode_e5m2
+//   kRates                      for selection
+//   broadcast, multiply_add, widen_bytes, decode_e4m3
+//   decode_e2m1(units, word)    the weights that meet that word of a unit's activations
+//   mend_e8m0                   optional: turns a float's exponent field into an E8M0 scale's value
+// and, by its Chunk:
+//   FloatChunk                  decode_e5m2
+//   Bf16Chunk                   dot
+//   Int8Chunk                   dot, start, to_floats
 #pragma once
 
-#include <atomic>
 #include <cstring>
+#include <type_traits>
 
-#include "kernels/cpu/runs.h"
+#include "kernels/cpu/staging.h"
 
 #define BLOCKSCALE_CPU_INLINE [[gnu::always_inline]] BLOCKSCALE_CPU_TARGET inline
 
@@ -24,6 +32,13 @@ namespace blockscale::cpu {
 struct Tile {
   int vectors;  // Of weights.
   int rows;     // Of activations.
+
+  // Fewer rows take more vectors, to keep enough sums in flight.
+  constexpr int vectors_for(int fewer_rows) const {
+    int widest = 4;
+    while (widest * fewer_rows > vectors * rows) widest /= 2;
+    return widest;
+  }
 };
 
 template <class Isa, Format kFormat>
@@ -34,14 +49,16 @@ class SlabMultiplier {
     const int64_t width = layout.slab_width(product.slab);
     const auto* blocks = reinterpret_cast<const uint8_t*>(product.group + layout.block_offset(product.slab, 0));
     std::fill_n(product.results, product.rows * kSlabRows, 0.0F);
-    for (int64_t k = 0; k < layout.shape.k; k += kChunk) {
-      const Work work{std::min(kChunk, layout.shape.k - k) / kBlock, product.input + k * product.rows, product.results};
+    const auto* input = reinterpret_cast<const Chunk*>(product.input);
+    for (int64_t left = layout.blocks(); left > 0; left -= kSpanBlocks) {
+      const Work work{std::min(kSpanBlocks, left), input, product.rows, product.results};
       if (width == kSlabRows) {
-        add_chunk({blocks}, work, product.rows);
+        add_span({blocks}, work);
       } else {
-        add_narrow_chunk(blocks, width, work, product.rows);
+        add_narrow_span(blocks, width, work);
       }
-      blocks += kChunkBlocks * block_bytes(kFormat, width);
+      blocks += work.blocks * block_bytes(kFormat, width);
+      input += work.blocks / kChunkBlocks * product.rows;
     }
     scale_and_add_bias(product, width);
   }
@@ -49,22 +66,49 @@ class SlabMultiplier {
  private:
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
+  using Chunk = typename Isa::Chunk;
+
+  static constexpr bool kFloat = std::is_same_v<Chunk, FloatChunk>;
+  static constexpr bool kInteger = std::is_same_v<Chunk, Int8Chunk>;
+  using Elements = decltype(Isa::decode_e2m1(Words{}, 0));  // A word of weights in each lane.
 
   static constexpr int kLanes = sizeof(Floats) / sizeof(float);
   static constexpr int kSlabVectors = kSlabRows / kLanes;
   static constexpr int kBlock = block_size(kFormat);
   static constexpr int kChunkBlocks = kChunk / kBlock;
   static constexpr int64_t kBlockBytes = block_bytes(kFormat, kSlabRows);
-  static constexpr int kStep = 8;  // Columns in one turn of the inner loop: an FP4 unit.
-  static constexpr int64_t kStepBytes = code_bytes(kFormat, kStep* kSlabRows);
+  static constexpr int kBlockWords = kBlock / Chunk::kWordCols;
   static constexpr int64_t kLineBytes = 64;
-  static constexpr int64_t kPrefetchBytes = 4096;  // The hardware's own prefetch stops at each page's end.
+  // The columns taken at a time: decoded, they are 16 KiB.
+  static constexpr int64_t kSpanBlocks = kChunkBlocks * Chunk::kWordCols;
 
-  // One chunk of columns: its blocks, and input[row][kChunk] and sums[row][kSlabRows] from some row on.
+  // One span of columns: its blocks, and input[chunk][run_rows] and sums[row][kSlabRows] from some row on.
   struct Work {
     int64_t blocks;
-    const float* input;
+    const Chunk* input;
+    int run_rows;
     float* sums;
+  };
+
+  // Asks for the next span a few lines at a time, so that memory is busy during every pass over this one.
+  class Prefetcher {
+   public:
+    BLOCKSCALE_CPU_INLINE Prefetcher(const uint8_t* span, int rows, int passes)
+        : next_(span + std::max<int64_t>(kSpanBlocks * kBlockBytes, 4096)) {
+      // One row in one pass goes at the memory's pace. The hardware's prefetch is then a quarter faster than ours, and
+      // only needs a start in each page.
+      const bool sparse = rows == 1 && passes == 1;
+      step_bytes_ = sparse ? kBlockBytes / 4 : kLineBytes;
+      steps_ = sparse ? 4 : ceil_div(int{kBlockBytes / kLineBytes}, passes);
+    }
+    BLOCKSCALE_CPU_INLINE void advance() {
+      for (int step = 0; step < steps_; ++step, next_ += step_bytes_) __builtin_prefetch(next_, 0, /*into L2*/ 2);
+    }
+
+   private:
+    const uint8_t* next_;
+    int step_bytes_;
+    int steps_;
   };
 
   template <class Vector>
@@ -74,146 +118,195 @@ class SlabMultiplier {
     return vector;
   }
 
-  // A chunk as it is packed.
+  // A span as it is packed.
   struct Packed {
     static constexpr Tile kTile = Isa::kStreamTile;
-    static constexpr int kStep = is_fp4(kFormat) ? 8 : 2;  // Columns in one turn of the inner loop.
-    static constexpr int64_t kStepBytes = code_bytes(kFormat, kStep* kSlabRows);
+    static constexpr int kStep = is_fp4(kFormat) ? 8 / Chunk::kWordCols : 2;  // Words in one turn of the inner loop.
+    static constexpr int64_t kStepBytes = code_bytes(kFormat, kSlabRows * kStep * Chunk::kWordCols);
 
     const uint8_t* data;
 
     BLOCKSCALE_CPU_INLINE const uint8_t* step_codes(int64_t block, int64_t step) const {
       return data + block * kBlockBytes + kSlabRows + step * kStepBytes;
     }
-    BLOCKSCALE_CPU_INLINE void prefetch(int64_t block, int64_t step) const {
-      if (step == 0) __builtin_prefetch(data + block * kBlockBytes + kPrefetchBytes);
-      for (int64_t line = 0; line < kStepBytes; line += kLineBytes) {
-        __builtin_prefetch(step_codes(block, step) + line + kPrefetchBytes);
-      }
-    }
-    BLOCKSCALE_CPU_INLINE Floats elements(int64_t block, int64_t step, int64_t col, int64_t vector) const {
+    BLOCKSCALE_CPU_INLINE Elements elements(int64_t block, int64_t step, int word, int64_t vector) const {
       const uint8_t* const codes = step_codes(block, step) + vector * kLanes * unit_bytes(kFormat);
-      if constexpr (is_fp4(kFormat)) return Isa::decode_e2m1(load<Words>(codes) >> (4 * col));
-      if constexpr (kFormat == Format::kMxfp8E4m3) return Isa::decode_e4m3(codes + col * kSlabRows);
-      return Isa::decode_e5m2(codes + col * kSlabRows);
+      if constexpr (is_fp4(kFormat)) {
+        return Isa::decode_e2m1(load<Words>(codes), word);
+      } else if constexpr (kFormat == Format::kMxfp8E4m3) {
+        return Isa::decode_e4m3(codes + word * kSlabRows);
+      } else {
+        return Isa::decode_e5m2(codes + word * kSlabRows);
+      }
     }
     BLOCKSCALE_CPU_INLINE Floats scales(int64_t block, int64_t vector) const {
       const uint8_t* const bytes = data + block * kBlockBytes + vector * kLanes;
       if constexpr (kFormat == Format::kNvfp4) return Isa::decode_e4m3(bytes);
-      // The top mantissa bit turns byte 0 into 2^-127, and byte 255 into NaN.
-      const Words exponents = Isa::widen_bytes(bytes);
-      const Words bits = exponents << 23;
-      return reinterpret_cast<Floats>(((exponents + 1) & 0xFE) == 0 ? bits | 0x400000 : bits);
+      const auto powers = reinterpret_cast<Floats>(Isa::widen_bytes(bytes) << 23);
+      if constexpr (requires { Isa::mend_e8m0(powers); }) {
+        return Isa::mend_e8m0(powers);
+      } else {
+        // The top mantissa bit turns byte 0 into 2^-127, and byte 255 into NaN.
+        const auto bits = reinterpret_cast<Words>(powers);
+        return reinterpret_cast<Floats>(((bits + (1 << 23)) & (0xFE << 23)) == 0 ? bits | 0x400000 : bits);
+      }
     }
   };
 
-  // A chunk as floats.
+  // A span with its codes and scales decoded.
   struct Decoded {
     static constexpr Tile kTile = Isa::kCachedTile;
     static constexpr int kStep = 1;  // With more, GCC moves the sums between registers and spills some.
 
-    Floats element_vectors[kChunk][kSlabVectors];
-    Floats scale_vectors[kChunkBlocks][kSlabVectors];
+    Elements element_vectors[kSpanBlocks * kBlockWords][kSlabVectors];
+    Floats scale_vectors[kSpanBlocks][kSlabVectors];
 
     BLOCKSCALE_CPU_INLINE Decoded(const Packed& packed, int64_t blocks) {
       for (int64_t block = 0; block < blocks; ++block) {
         for (int vector = 0; vector < kSlabVectors; ++vector)
           scale_vectors[block][vector] = packed.scales(block, vector);
-        for (int64_t step = 0; step < kBlock / Packed::kStep; ++step) {
-          packed.prefetch(block, step);
+        for (int64_t step = 0; step < kBlockWords / Packed::kStep; ++step) {
           for (int vector = 0; vector < kSlabVectors; ++vector) {
 #pragma GCC unroll 8
-            for (int col = 0; col < Packed::kStep; ++col) {
-              element_vectors[block * kBlock + step * Packed::kStep + col][vector] =
-                  packed.elements(block, step, col, vector);
+            for (int word = 0; word < Packed::kStep; ++word) {
+              element_vectors[block * kBlockWords + step * Packed::kStep + word][vector] =
+                  packed.elements(block, step, word, vector);
             }
           }
         }
       }
     }
-    BLOCKSCALE_CPU_INLINE void prefetch(int64_t /*block*/, int64_t /*step*/) const {}
-    BLOCKSCALE_CPU_INLINE Floats elements(int64_t block, int64_t step, int64_t col, int64_t vector) const {
-      return element_vectors[block * kBlock + step * kStep + col][vector];
+    BLOCKSCALE_CPU_INLINE Elements elements(int64_t block, int64_t step, int word, int64_t vector) const {
+      return element_vectors[block * kBlockWords + step * kStep + word][vector];
     }
     BLOCKSCALE_CPU_INLINE Floats scales(int64_t block, int64_t vector) const { return scale_vectors[block][vector]; }
   };
 
+  // A block's sum for one row: where it starts, one word's step, and what it comes to before the weights' scale.
+  BLOCKSCALE_CPU_INLINE static auto start(const Chunk& input, int64_t block) {
+    if constexpr (kInteger)
+      return Words{} + input.starts[block];
+    else
+      return Floats{};
+  }
+  template <class Partial>
+  BLOCKSCALE_CPU_INLINE static Partial advance(Partial partial, Elements elements, const Chunk& input, int64_t word) {
+    if constexpr (kFloat)
+      return Isa::multiply_add(elements, Isa::broadcast(input.words[word]), partial);
+    else
+      return Isa::dot(elements, input.words[word], partial);
+  }
+  template <class Partial>
+  BLOCKSCALE_CPU_INLINE static Floats finish(Partial partial, const Chunk& input, int64_t block) {
+    if constexpr (kInteger)
+      return Isa::to_floats(partial) * input.scales[block];
+    else
+      return partial;
+  }
+
   // The inner loop: one block, for kRows rows of activations and kVectors vectors of weights from `first` on.
   template <int kVectors, int kRows, class Weights>
-  BLOCKSCALE_CPU_INLINE static void add_block(const Weights& weights, int64_t block, int64_t first, const Work& work) {
+  BLOCKSCALE_CPU_INLINE static void add_block(const Weights& weights, int64_t block, int64_t first, const Work& work,
+                                              Floats (&sums)[kRows][kVectors]) {
     constexpr int kStep = Weights::kStep;
-    Floats partial[kRows][kVectors] = {};
+    const Chunk* const input = work.input + static_cast<uint64_t>(block) / kChunkBlocks * work.run_rows;
+    const int64_t place = static_cast<uint64_t>(block) % kChunkBlocks;
+    decltype(start(*input, 0)) partial[kRows][kVectors];
+#pragma GCC unroll 16
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) partial[row][v] = start(input[row], place);
+    }
 #pragma GCC unroll 1
-    for (int64_t step = 0; step < kBlock / kStep; ++step) {
-      if (first == 0) weights.prefetch(block, step);
-      const float* const input = work.input + block * kBlock + step * kStep;
+    for (int64_t step = 0; step < kBlockWords / kStep; ++step) {
 #pragma GCC unroll 8
-      for (int col = 0; col < kStep; ++col) {
-        Floats elements[kVectors];
+      for (int word = 0; word < kStep; ++word) {
+        Elements elements[kVectors];
 #pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) elements[v] = weights.elements(block, step, col, first + v);
-#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) elements[v] = weights.elements(block, step, word, first + v);
+#pragma GCC unroll 16
         for (int row = 0; row < kRows; ++row) {
-          const Floats x = Isa::broadcast(input[row * kChunk + col]);
 #pragma GCC unroll 8
-          for (int v = 0; v < kVectors; ++v) partial[row][v] = Isa::multiply_add(elements[v], x, partial[row][v]);
+          for (int v = 0; v < kVectors; ++v) {
+            partial[row][v] =
+                advance(partial[row][v], elements[v], input[row], place * kBlockWords + step * kStep + word);
+          }
         }
       }
     }
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
       const Floats scales = weights.scales(block, first + v);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row) {
-        float* const sums = work.sums + row * kSlabRows + (first + v) * kLanes;
-        const Floats total = Isa::multiply_add(partial[row][v], scales, load<Floats>(sums));
-        std::memcpy(sums, &total, sizeof(total));
+        sums[row][v] = Isa::multiply_add(finish(partial[row][v], input[row], place), scales, sums[row][v]);
       }
     }
+  }
+
+  // Where there are registers for them, the sums stay there for the whole span.
+  template <int kRows, class Weights>
+  [[gnu::noinline]] BLOCKSCALE_CPU_TARGET static void add_full_tile(const Weights& weights, const Work work,
+                                                                    Prefetcher& prefetcher) {
+    constexpr int kVectors = Weights::kTile.vectors_for(kRows);
+    Prefetcher ahead = prefetcher;
+#pragma GCC unroll 1
+    for (int64_t first = 0; first < kSlabVectors; first += kVectors) {
+      Floats sums[kRows][kVectors];
+      float* const home = work.sums + first * kLanes;
+#pragma GCC unroll 16
+      for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) sums[row][v] = load<Floats>(home + row * kSlabRows + v * kLanes);
+      }
+      for (int64_t block = 0; block < work.blocks; ++block) {
+        ahead.advance();
+        add_block(weights, block, first, work, sums);
+      }
+#pragma GCC unroll 16
+      for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v)
+          std::memcpy(home + row * kSlabRows + v * kLanes, &sums[row][v], sizeof(Floats));
+      }
+    }
+    prefetcher = ahead;
   }
 
   // Any number of rows up to kRows.
   template <int kRows, class Weights>
-  BLOCKSCALE_CPU_INLINE static void add_tile(const Weights& weights, const Work& work, int64_t rows) {
+  BLOCKSCALE_CPU_INLINE static void add_tile(const Weights& weights, const Work& work, int rows,
+                                             Prefetcher& prefetcher) {
     if constexpr (kRows > 1) {
-      if (rows < kRows) return add_tile<kRows - 1>(weights, work, rows);
+      if (rows < kRows) return add_tile<kRows - 1>(weights, work, rows, prefetcher);
     }
-    add_full_tile<kRows>(weights, work);
-  }
-
-  template <int kRows, class Weights>
-  [[gnu::noinline]] BLOCKSCALE_CPU_TARGET static void add_full_tile(const Weights& weights, const Work work) {
-    // One row needs four sums in flight to hide their latency.
-    constexpr int kVectors = kRows == 1 ? std::max(4, Weights::kTile.vectors) : Weights::kTile.vectors;
-    for (int64_t block = 0; block < work.blocks; ++block) {
-#pragma GCC unroll 1
-      for (int64_t first = 0; first < kSlabVectors; first += kVectors) {
-        add_block<kVectors, kRows>(weights, block, first, work);
-        std::atomic_signal_fence(std::memory_order_seq_cst);  // Or the compiler copies the sums to the stack.
-      }
-    }
+    add_full_tile<kRows>(weights, work, prefetcher);
   }
 
   // In nearly equal tiles: one with a row or two makes poor use of the weights that it loads.
   template <class Weights>
-  BLOCKSCALE_CPU_INLINE static void add_rows(const Weights& weights, Work work, int rows) {
-    const int tiles = ceil_div(rows, Weights::kTile.rows);
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int taken = tiles == 1 ? rows : rows / tiles + (tile < rows % tiles ? 1 : 0);
-      add_tile<Weights::kTile.rows>(weights, work, taken);
-      work.input += taken * kChunk;
+  BLOCKSCALE_CPU_INLINE static void add_rows(const Weights& weights, Work work, const uint8_t* packed) {
+    const int tiles = ceil_div(work.run_rows, Weights::kTile.rows);
+    const int passes = tiles * kSlabVectors / Weights::kTile.vectors_for(ceil_div(work.run_rows, tiles));
+    Prefetcher prefetcher(packed, work.run_rows, passes);
+    for (int left = work.run_rows, tile = tiles; tile > 0; --tile) {
+      const int taken = tile == 1 ? left : left / tile;
+      add_tile<Weights::kTile.rows>(weights, work, taken, prefetcher);
+      work.input += taken;
       work.sums += taken * kSlabRows;
+      left -= taken;
     }
   }
 
-  BLOCKSCALE_CPU_TARGET static void add_chunk(const Packed& packed, const Work& work, int rows) {
-    if (rows <= Packed::kTile.rows * (is_fp4(kFormat) ? Isa::kFp4StreamPasses : 1)) return add_rows(packed, work, rows);
-    add_rows(Decoded(packed, work.blocks), work, rows);
+  BLOCKSCALE_CPU_TARGET static void add_span(const Packed& packed, const Work& work) {
+    if (work.run_rows <= Packed::kTile.rows * (is_fp4(kFormat) ? Isa::kFp4StreamPasses : 1))
+      return add_rows(packed, work, packed.data);
+    add_rows(Decoded(packed, work.blocks), work, packed.data);
   }
 
   // A group's last slab is stored without padding, and gets it here.
-  BLOCKSCALE_CPU_TARGET static void add_narrow_chunk(const uint8_t* blocks, int64_t width, const Work& work, int rows) {
-    alignas(kLineBytes) std::array<uint8_t, kChunkBlocks * kBlockBytes> padded{};
+  BLOCKSCALE_CPU_TARGET static void add_narrow_span(const uint8_t* blocks, int64_t width, const Work& work) {
+    alignas(kLineBytes) std::array<uint8_t, kSpanBlocks * kBlockBytes> padded{};
     for (int64_t block = 0; block < work.blocks; ++block) {
       const uint8_t* const from = blocks + block * block_bytes(kFormat, width);
       uint8_t* const to = padded.data() + block * kBlockBytes;
@@ -223,7 +316,7 @@ class SlabMultiplier {
                     width * unit_bytes(kFormat));
       }
     }
-    add_chunk({padded.data()}, work, rows);
+    add_span({padded.data()}, work);
   }
 
   BLOCKSCALE_CPU_TARGET static void scale_and_add_bias(const SlabProduct& product, int64_t width) {
@@ -243,16 +336,6 @@ class SlabMultiplier {
     }
   }
 };
-
-template <class Isa>
-void multiply_slab(const SlabProduct& product) {
-  switch (product.layout.shape.format) {
-    case Format::kNvfp4: return SlabMultiplier<Isa, Format::kNvfp4>::multiply(product);
-    case Format::kMxfp4: return SlabMultiplier<Isa, Format::kMxfp4>::multiply(product);
-    case Format::kMxfp8E4m3: return SlabMultiplier<Isa, Format::kMxfp8E4m3>::multiply(product);
-    case Format::kMxfp8E5m2: return SlabMultiplier<Isa, Format::kMxfp8E5m2>::multiply(product);
-  }
-}
 
 // The value of every code.
 template <size_t kCodes>
