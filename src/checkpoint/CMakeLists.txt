@@ -13,6 +13,7 @@ target_sources(blockscale_core PRIVATE
   model_writer.cpp
   quantize_model.cpp
   safetensors.cpp
+  scale_search.cpp
   shards.cpp
   tensor.cpp
   weight.cpp

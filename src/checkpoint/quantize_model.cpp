@@ -7,15 +7,14 @@
 #include <unordered_set>
 #include <utility>
 
-#include "checkpoint/weight_quantizer.h"
-
 namespace blockscale {
 namespace {
 
 // A module is left alone if its path holds one of the first, or its own name is one of the second.
 constexpr std::array<std::string_view, 5> kKeptWords{"embed", "norm", "router", "lm_head", "relative_attention_bias"};
-constexpr std::array<std::string_view, 9> kKeptModules{
-    "gate", "shared_expert_gate", "wte", "wpe", "shared", "head", "output", "score", "classifier"};
+constexpr std::array<std::string_view, 11> kKeptModules{
+    "gate",  "shared_expert_gate", "wte",        "wpe",         "shared", "head", "output",
+    "score", "classifier",         "token_embd", "ffn_gate_inp"};
 
 // Engines multiply by these as one matrix with one global scale, so both producers give them the same one.
 constexpr auto kScaleLeaders = std::to_array<std::pair<std::string_view, std::string_view>>({
@@ -54,8 +53,8 @@ Piece bias_piece(const std::string& name, const Projection& projection) {
 
 class Planner {
  public:
-  Planner(const Checkpoint& checkpoint, Format format, Dialect dialect)
-      : checkpoint_(checkpoint), format_(format), dialect_(dialect), is_model_(checkpoint.config().exists()) {}
+  Planner(const Checkpoint& checkpoint, const Quantization& how)
+      : checkpoint_(checkpoint), how_(how), is_model_(checkpoint.config().exists()) {}
 
   QuantizedModel plan() && {
     for (const LayerName& layer : checkpoint_.layers()) {
@@ -84,13 +83,14 @@ class Planner {
   }
 
   void add_weight(const std::string& name, std::string_view module, const PlainMatrix& matrix) {
-    result_.model.pieces.push_back(quantized_piece(name, matrix, format_, dialect_, group_for(module)));
+    result_.model.pieces.push_back(quantized_piece(name, matrix, how_, group_for(module)));
     ++result_.weights;
   }
 
   void split_stacks(const LayerName& layer) {
     const LayerTensors tensors = checkpoint_.layer_tensors(layer);
-    if (tensors.shape.hidden % block_size(format_) != 0 || tensors.shape.intermediate % block_size(format_) != 0) {
+    if (tensors.shape.hidden % block_size(how_.format) != 0 ||
+        tensors.shape.intermediate % block_size(how_.format) != 0) {
       result_.skipped.push_back(tensors.experts[0][0].weight.name);
       result_.skipped.push_back(tensors.experts[0][2].weight.name);
       ignored_.insert(layer.prefix + "experts");
@@ -112,7 +112,7 @@ class Planner {
     const std::optional<std::string_view> module = module_of(tensor.name);
     if (module && tensor.shape.size() == 2) {
       if (!is_kept(*module) && tensor.holds_floats() && !tensor.bytes.empty()) {
-        if (tensor.shape[1] % block_size(format_) == 0) {
+        if (tensor.shape[1] % block_size(how_.format) == 0) {
           add_weight(tensor.name, *module, {&tensor, checkpoint_.weight(tensor.name).element_rows(0)});
           return;
         }
@@ -127,8 +127,8 @@ class Planner {
   [[noreturn]] void refuse_for_want_of_weights() const {
     if (!result_.skipped.empty()) {
       const Tensor& tensor = checkpoint_.shards().at(result_.skipped.front());
-      fail_tensor(tensor, "is {}, but {} needs K to be a multiple of {}", tensor.describe(), name_of(format_),
-                  block_size(format_));
+      fail_tensor(tensor, "is {}, but {} needs K to be a multiple of {}", tensor.describe(), name_of(how_.format),
+                  block_size(how_.format));
     }
     fail(Status::kBadFile,
          "{}: holds nothing to quantize: no BF16, F16 or F32 matrix named '*.weight', but for routers, embeddings and "
@@ -142,13 +142,12 @@ class Planner {
     const std::vector<std::string> ignored(ignored_.begin(), ignored_.end());
     Json& config = result_.model.config;
     config = is_model_ ? without_quantization(checkpoint_.config().document()) : Json::Object{};
-    config.set("quantization_config", quantization_config(dialect_, format_, ignored));
-    if (dialect_ == Dialect::kModelOpt) result_.model.modelopt_config = modelopt_config(format_, ignored);
+    config.set("quantization_config", quantization_config(how_.dialect, how_.format, ignored));
+    if (how_.dialect == Dialect::kModelOpt) result_.model.modelopt_config = modelopt_config(how_.format, ignored);
   }
 
   const Checkpoint& checkpoint_;
-  Format format_;
-  Dialect dialect_;
+  Quantization how_;
   bool is_model_;
   std::map<std::string, std::shared_ptr<ScaleGroup>> groups_;
   std::unordered_set<const Tensor*> replaced_;
@@ -158,12 +157,12 @@ class Planner {
 
 }  // namespace
 
-QuantizedModel quantize_model(const Checkpoint& checkpoint, Format format, Dialect dialect) {
+QuantizedModel quantize_model(const Checkpoint& checkpoint, const Quantization& how) {
   if (const std::vector<std::string> names = checkpoint.quantized_weight_names(); !names.empty()) {
     fail(Status::kUnsupported, "{}: '{}' is already quantized; to round it a second time, dequantize the model first",
          checkpoint.shards().path().string(), names.front());
   }
-  return Planner(checkpoint, format, dialect).plan();
+  return Planner(checkpoint, how).plan();
 }
 
 }  // namespace blockscale

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/model_writer.h"
+#include "checkpoint/weight_quantizer.h"
 
 namespace blockscale {
 
@@ -17,6 +17,6 @@ struct QuantizedModel {
 
 // Quantizes every linear layer but routers, embeddings and heads, with the arithmetic and the names of the dialect's
 // own producer. Stacked experts come out one by one.
-QuantizedModel quantize_model(const Checkpoint& checkpoint, Format format, Dialect dialect);
+QuantizedModel quantize_model(const Checkpoint& checkpoint, const Quantization& how);
 
 }  // namespace blockscale

@@ -55,11 +55,11 @@ float amax_of(ScaleGroup& group) {
   return amax;
 }
 
-void write_quantized(const PlainMatrix& matrix, Format format, Dialect dialect, ScaleGroup& group,
-                     const Append& append) {
+void write_quantized(const PlainMatrix& matrix, const Quantization& how, ScaleGroup& group, const Append& append) {
+  const Format format = how.format;
   const DType dtype = matrix.tensor->float_dtype();
   QuantizeArgs args{
-      .format = format, .recipe = recipe_for(dialect, format, dtype), .dtype = dtype, .cols = matrix.values.cols};
+      .format = format, .recipe = recipe_for(how.dialect, format, dtype), .dtype = dtype, .cols = matrix.values.cols};
   float global_scale = 1;
   if (format == Format::kNvfp4) {
     const IeeeScope ieee;
@@ -89,6 +89,7 @@ void write_quantized(const PlainMatrix& matrix, Format format, Dialect dialect, 
       fail_tensor(*matrix.tensor, "holds a NaN or an infinity{}",
                   matrix.tensor->shape.size() == 2 ? fmt::format(" in row {}", first_row + *bad_row) : "");
     }
+    if (how.search != nullptr) *how.search += search_scales(args);
     append(kCodes, codes.data(), std::ssize(codes));
     append(kScales, scales.data(), std::ssize(scales));
   });
@@ -96,10 +97,11 @@ void write_quantized(const PlainMatrix& matrix, Format format, Dialect dialect, 
 
 }  // namespace
 
-Piece quantized_piece(const std::string& name, const PlainMatrix& matrix, Format format, Dialect dialect,
+Piece quantized_piece(const std::string& name, const PlainMatrix& matrix, const Quantization& how,
                       const std::shared_ptr<ScaleGroup>& group) {
   group->members.push_back(matrix);
-  const Spelling& spelling = spelling_for(dialect, format);
+  const Format format = how.format;
+  const Spelling& spelling = spelling_for(how.dialect, format);
   const int64_t rows = matrix.values.rows;
   const int64_t cols = matrix.values.cols;
   const char* fp8 = format == Format::kMxfp8E5m2 ? "F8_E5M2" : "F8_E4M3";
@@ -110,9 +112,9 @@ Piece quantized_piece(const std::string& name, const PlainMatrix& matrix, Format
        {rows, cols / block_size(format)}}};
   if (format == Format::kNvfp4) {
     tensors.push_back(
-        {name + std::string(spelling.global_scale), "F32", dialect == Dialect::kModelOpt ? Shape{} : Shape{1}});
+        {name + std::string(spelling.global_scale), "F32", how.dialect == Dialect::kModelOpt ? Shape{} : Shape{1}});
   }
-  return {std::move(tensors), [=](const Append& append) { write_quantized(matrix, format, dialect, *group, append); }};
+  return {std::move(tensors), [=](const Append& append) { write_quantized(matrix, how, *group, append); }};
 }
 
 }  // namespace blockscale

@@ -7,8 +7,15 @@
 #include <vector>
 
 #include "checkpoint/model_writer.h"
+#include "checkpoint/scale_search.h"
 
 namespace blockscale {
+
+struct Quantization {
+  Format format = Format::kNvfp4;
+  Dialect dialect = Dialect::kModelOpt;
+  SearchErrors* search = nullptr;  // If given, scales are searched, and each piece adds its errors as it is made.
+};
 
 struct PlainMatrix {
   const Tensor* tensor = nullptr;
@@ -22,7 +29,7 @@ struct ScaleGroup {
 };
 
 // `name` is the weight's: "model.layers.0.mlp.up_proj.weight". Adds the matrix to `group`.
-Piece quantized_piece(const std::string& name, const PlainMatrix& matrix, Format format, Dialect dialect,
+Piece quantized_piece(const std::string& name, const PlainMatrix& matrix, const Quantization& how,
                       const std::shared_ptr<ScaleGroup>& group);
 
 }  // namespace blockscale

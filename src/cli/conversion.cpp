@@ -24,7 +24,7 @@ void write_and_report(const ConversionOptions& options, const Checkpoint& source
                         {"copied", conversion.copied},
                         {"input_bytes", input_bytes},
                         {"output_bytes", output_bytes}};
-    report.insert(report.end(), conversion.details.begin(), conversion.details.end());
+    for (auto& detail : conversion.details()) report.push_back(std::move(detail));
     print_json(report);
     return;
   }

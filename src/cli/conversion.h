@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -21,7 +22,7 @@ struct Conversion {
   std::string target;  // "nvfp4 (modelopt)"
   int64_t converted = 0;
   int64_t copied = 0;
-  Json::Object details;  // For the JSON report.
+  std::function<Json::Object()> details;  // For the JSON report, once the model is written.
 };
 
 void write_and_report(const ConversionOptions& options, const Checkpoint& source, const Conversion& conversion);

@@ -162,6 +162,7 @@ void add_quantize(CLI::App& app, Invocation& invocation) {
       ->required();
   add_choice(flags, "--dialect", options.dialect, "Whose names and rounding to use; by default modelopt",
              {Dialect::kModelOpt, Dialect::kCompressedTensors});
+  flags.add_flag("--search-scales", options.search_scales, "Give each block the nearby scale with the least error");
 }
 
 void add_dequantize(CLI::App& app, Invocation& invocation) {

@@ -8,6 +8,7 @@ namespace blockscale::cli {
 struct QuantizeOptions : ConversionOptions {
   Format format = Format::kNvfp4;
   Dialect dialect = Dialect::kModelOpt;
+  bool search_scales = false;
 };
 
 ExitStatus quantize(const QuantizeOptions& options);
