@@ -6,6 +6,9 @@ target_sources(blockscale_core PRIVATE
   dequantize_model.cpp
   dialects.cpp
   families.cpp
+  gguf.cpp
+  gguf_config.cpp
+  gguf_records.cpp
   impostors.cpp
   json.cpp
   layer_options.cpp
@@ -16,6 +19,7 @@ target_sources(blockscale_core PRIVATE
   scale_search.cpp
   shards.cpp
   tensor.cpp
+  tensor_file.cpp
   weight.cpp
   weight_quantizer.cpp
 )

@@ -6,7 +6,10 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <unordered_set>
+
+#include "checkpoint/gguf_records.h"
 
 namespace blockscale {
 namespace {
@@ -153,22 +156,26 @@ void check_not_excluded(std::span<const Declaration> declarations, const Weight&
 
 void check_finite(const Tensor& tensor) {
   const DType dtype = tensor.float_dtype();
-  const int64_t width = dtype_bytes(dtype);
-  const int64_t count = std::ssize(tensor.bytes) / width;
-  const int64_t step = rows_per_chunk(width);
   std::vector<uint8_t> aligned;
-  for (int64_t first = 0; first < count; first += step) {
-    const int64_t size = std::min(step, count - first);
-    const std::span<const uint8_t> chunk = tensor.bytes.subspan(first * width, size * width);
-    MappedFile::prefetch(chunk);
+  for_each_chunk_of(tensor, rows_per_chunk(1), [&](std::span<const uint8_t> chunk) {
     aligned.assign(chunk.begin(), chunk.end());
-    MappedFile::release(chunk);
+    const int64_t first = (chunk.data() - tensor.bytes.data()) / dtype_bytes(dtype);
     with_float_dtype(dtype, [&](auto type) {
-      for (int64_t i = 0; i < size; ++i) {
+      for (int64_t i = 0; i < std::ssize(chunk) / dtype_bytes(type); ++i) {
         const float value = load_float(aligned.data(), type, i);
         if (!is_finite(value)) fail_tensor(tensor, "holds {} at element {}", value, first + i);
       }
     });
+  });
+}
+
+// GGUF takes a missing global scale as 1, which is suspect only where other weights have theirs.
+void check_global_scales_alike(const std::vector<Weight>& nvfp4_weights, Findings& findings) {
+  if (std::ranges::none_of(nvfp4_weights, [](const Weight& weight) { return weight.global_scale != nullptr; })) return;
+  for (const Weight& weight : nvfp4_weights) {
+    if (weight.global_scale == nullptr) {
+      findings.warnings.add(where(*weight.elements) + " has no global scale, though other weights have one");
+    }
   }
 }
 
@@ -180,7 +187,8 @@ void check_layer_count(const Checkpoint& checkpoint, Findings& findings) {
   for (const LayerName& layer : checkpoint.layers()) numbers.insert(layer.number);
   if (count && !numbers.empty() && std::ssize(numbers) < *count) {
     findings.warnings.add(fmt::format("{}: '{}' is {}, but the tensors hold a feed-forward layer for only {}",
-                                      checkpoint.config().source(), kKey, *count, numbers.size()));
+                                      checkpoint.config().source(), checkpoint.config().spelling(kKey), *count,
+                                      numbers.size()));
   }
 }
 
@@ -204,11 +212,13 @@ Audit audit(const Checkpoint& checkpoint, Findings& findings, const OnProgress& 
 
   const std::vector<std::string> names = checkpoint.quantized_weight_names();
   if (names.empty()) findings.faults.add(checkpoint.shards().path().string() + ": holds no block-scaled weight");
+  std::vector<Weight> nvfp4_weights;
   for (const std::string& name : names) {
     attempt(name, [&] {
       const Weight weight = checkpoint.weight(name);
       std::ranges::for_each(weight.tensors(), is_new);
       std::ranges::for_each(weight.activation_scales, is_new);
+      if (weight.format == Format::kNvfp4) nvfp4_weights.push_back(weight);
       const BlockCensus census(weight);
       ++result.weights;
       census.judge(findings);
@@ -216,8 +226,15 @@ Audit audit(const Checkpoint& checkpoint, Findings& findings, const OnProgress& 
       check_not_excluded(checkpoint.declarations(), weight);
     });
   }
+  check_global_scales_alike(nvfp4_weights, findings);
+  std::map<std::string_view, int64_t> unknown_types;
   for (const Tensor* tensor : checkpoint.shards().tensors()) {
-    if (is_new(tensor) && tensor->holds_floats()) attempt(tensor->name, [&] { check_finite(*tensor); });
+    if (!is_new(tensor)) continue;
+    if (tensor->holds_floats()) attempt(tensor->name, [&] { check_finite(*tensor); });
+    if (dtype_bits(tensor->dtype) == 0 && !gguf_format(*tensor)) ++unknown_types[tensor->dtype];
+  }
+  for (const auto& [dtype, count] : unknown_types) {
+    findings.warnings.add(fmt::format("not checked: {} tensor{} of type {}", count, count == 1 ? "" : "s", dtype));
   }
   findings.attempt([&] { check_layer_count(checkpoint, findings); });
   return result;

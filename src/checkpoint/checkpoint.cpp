@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "checkpoint/gguf_records.h"
 #include "checkpoint/layer_options.h"
 
 namespace blockscale {
@@ -48,7 +49,11 @@ Checkpoint::Checkpoint(const std::filesystem::path& path)
 std::vector<std::string> Checkpoint::quantized_weight_names() const {
   std::vector<std::string> names;
   for (const Tensor* tensor : shards_.tensors()) {
-    if (std::optional<std::string> name = quantized_weight_name(*tensor)) names.push_back(std::move(*name));
+    if (shards_.is_gguf()) {
+      if (gguf_format(*tensor)) names.push_back(tensor->name);
+    } else if (std::optional<std::string> name = quantized_weight_name(*tensor)) {
+      names.push_back(std::move(*name));
+    }
   }
   std::ranges::sort(names);
   names.erase(std::unique(names.begin(), names.end()), names.end());
@@ -104,7 +109,7 @@ Layer Checkpoint::load_layer(std::optional<int64_t> number, bool with_router) co
 
 void Checkpoint::refuse_as_output(const std::filesystem::path& output) const {
   refuse_same_file(shards_.path(), output);
-  for (const SafetensorsFile& file : shards_.files()) refuse_same_file(file.path(), output);
+  for (const TensorFile& file : shards_.files()) refuse_same_file(file.path(), output);
   for (const std::string_view name : {kConfigName, kModelOptConfigName, kIndexName}) {
     refuse_same_file(shards_.folder() / name, output);
   }

@@ -15,7 +15,7 @@ namespace blockscale {
 
 class Checkpoint {
  public:
-  // A Hugging Face model folder or a .safetensors file. Reads headers and configs, and no weights.
+  // A Hugging Face model folder, a .safetensors file or a GGUF file. Reads headers and configs, and no weights.
   explicit Checkpoint(const std::filesystem::path& path);
 
   const Shards& shards() const { return shards_; }

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <utility>
 
+#include "checkpoint/gguf_config.h"
+
 namespace blockscale {
 namespace {
 
@@ -13,13 +15,19 @@ Config from_file(Json document, std::string source) {
 
 }  // namespace
 
-Config::Config(Json document, std::string source) : document_(std::move(document)), source_(std::move(source)) {
+Config::Config(Json document, std::string source, Spellings spellings)
+    : document_(std::move(document)), source_(std::move(source)), spellings_(std::move(spellings)) {
   if (exists() && document_.object() == nullptr) fail(Status::kBadFile, "{}: is not a JSON object", source_);
 }
 
 Config Config::of(const Shards& shards) {
+  if (shards.is_gguf()) {
+    Config config = gguf_config(shards.files().front());
+    config.is_embedded_ = true;
+    return config;
+  }
   if (shards.files().size() == 1) {
-    const SafetensorsFile& file = shards.files().front();
+    const TensorFile& file = shards.files().front();
     const std::string* embedded = file.metadata()[kEmbeddedConfigKey].string();
     // A folder's own config.json is the one that its owner sees and edits.
     if (embedded != nullptr && !(shards.is_folder() && is_listed(shards.folder() / kConfigName))) {
@@ -32,6 +40,11 @@ Config Config::of(const Shards& shards) {
   const std::filesystem::path path = shards.folder() / kConfigName;
   if (!is_listed(path)) return {Json(), path.string()};
   return from_file(Json::read(path), path.string());
+}
+
+std::string_view Config::spelling(std::string_view key) const {
+  const auto found = spellings_.find(key);
+  return found == spellings_.end() ? key : found->second;
 }
 
 const Json& Config::find(std::string_view key) const {
@@ -69,7 +82,7 @@ std::optional<std::string> Config::text(std::string_view key) const {
 
 void Config::refuse(std::string_view key, std::string_view rest, Status status) const {
   const Json& value = find(key);
-  fail(status, "{}: '{}' is {:.80}, but {}", source_, key, value.is_null() ? "missing" : value.dump(), rest);
+  fail(status, "{}: '{}' is {:.80}, but {}", source_, spelling(key), value.is_null() ? "missing" : value.dump(), rest);
 }
 
 }  // namespace blockscale

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -17,7 +18,10 @@ inline constexpr std::string_view kEmbeddedConfigKey = "blockscale.config";
 
 class Config {
  public:
-  Config(Json document, std::string source);
+  // What the file calls a key, where that is something else.
+  using Spellings = std::map<std::string, std::string, std::less<>>;
+
+  Config(Json document, std::string source, Spellings spellings = {});
   // The config that a single file carries, or else config.json in the folder, or else none.
   static Config of(const Shards& shards);
 
@@ -25,6 +29,7 @@ class Config {
   bool is_embedded() const { return is_embedded_; }
   const Json& document() const { return document_; }
   const std::string& source() const { return source_; }
+  std::string_view spelling(std::string_view key) const;
 
   // These look in "text_config" first. Each gives nothing if the key is absent or null, and fails on another type.
   const Json& find(std::string_view key) const;
@@ -39,6 +44,7 @@ class Config {
  private:
   Json document_;
   std::string source_;
+  Spellings spellings_;
   bool is_embedded_ = false;
 };
 

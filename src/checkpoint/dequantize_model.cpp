@@ -3,6 +3,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "checkpoint/gguf_records.h"
+
 namespace blockscale {
 namespace {
 
@@ -28,6 +30,22 @@ void write_values(const Weight& weight, DType dtype, const Append& append) {
   }
 }
 
+// safetensors has no name for any of ggml's quantized types.
+Piece decoded_from_ggml(const Tensor& tensor, DType dtype) {
+  if (tensor.dtype != kQ8Type) {
+    fail(Status::kUnsupported, "{} is {}, but the quantized GGUF types that can be decoded are MXFP4, NVFP4 and Q8_0",
+         where(tensor), tensor.dtype);
+  }
+  return {{{tensor.name, std::string(dtype_name(dtype)), tensor.shape}}, [&tensor, dtype](const Append& append) {
+            constexpr size_t kStep = kQ8RecordBytes * rows_per_chunk(kQ8RecordBytes * dtype_bytes(DType::kF32));
+            std::vector<uint8_t> values;
+            for_each_chunk_of(tensor, kStep, [&](std::span<const uint8_t> records) {
+              decode_q8(records, dtype, values);
+              append(0, values.data(), std::ssize(values));
+            });
+          }};
+}
+
 Json config_for(const Config& source, DType dtype) {
   if (!source.exists()) return {};
   Json config = without_quantization(source.document());
@@ -41,7 +59,8 @@ Json config_for(const Config& source, DType dtype) {
 }  // namespace
 
 DequantizedModel dequantize_model(const Checkpoint& checkpoint, DType dtype) {
-  DequantizedModel result{.model = {.config = config_for(checkpoint.config(), dtype)}};
+  const bool is_gguf = checkpoint.shards().is_gguf();
+  DequantizedModel result{.model = {.config = is_gguf ? Json() : config_for(checkpoint.config(), dtype)}};
   std::unordered_set<const Tensor*> replaced;
   for (const std::string& name : checkpoint.quantized_weight_names()) {
     Weight weight = checkpoint.weight(name);
@@ -59,8 +78,9 @@ DequantizedModel dequantize_model(const Checkpoint& checkpoint, DType dtype) {
 
   for (const Tensor* tensor : checkpoint.shards().tensors()) {
     if (replaced.contains(tensor)) continue;
-    result.model.pieces.push_back(copy_of(*tensor));
-    ++result.copied;
+    const bool is_quantized = is_gguf && dtype_bits(tensor->dtype) == 0;
+    result.model.pieces.push_back(is_quantized ? decoded_from_ggml(*tensor, dtype) : copy_of(*tensor));
+    ++(is_quantized ? result.weights : result.copied);
   }
   return result;
 }

@@ -34,6 +34,7 @@ constexpr std::array kSchemes{
 };
 
 constexpr std::array<std::string_view, 2> kQuantizationKeys{"quantization_config", "compression_config"};
+constexpr std::string_view kExpertTypeKey = "expert_dtype";
 
 bool equal_but_for_case(std::string_view a, std::string_view b) {
   const auto lower = [](unsigned char letter) { return std::tolower(letter); };
@@ -42,7 +43,7 @@ bool equal_but_for_case(std::string_view a, std::string_view b) {
 
 Exclusions read_exclusions(const Config& section) {
   Exclusions excluded{section.source()};
-  for (const std::string_view key : {"ignore", "exclude_modules"}) {
+  for (const std::string_view key : {"ignore", "exclude_modules", "exclude"}) {
     const Json::Array* items = section.find(key).array();
     if (items == nullptr) continue;
     for (const Json& item : *items) {
@@ -98,14 +99,36 @@ Declaration read_compressed_tensors(const Config& section) {
   return declaration;
 }
 
-Declaration read_section(const Config& section) {
+Declaration read_quark(const Config& section) {
+  const Config weight(section.find("global_quant_config")["weight"], section.source());
+  for (const auto& [key, only] : Json::Object{{"dtype", "fp4"}, {"group_size", 32}, {"scale_format", "e8m0"}}) {
+    if (weight.find(key) != only)
+      weight.refuse(key, "the only quark scheme that can be read is MXFP4", Status::kUnsupported);
+  }
+  // A rotation that is left to run time need not have a tensor.
+  const std::string algorithms = section.find("algo_config").dump();
+  if (algorithms.find("rotation") != std::string::npos || algorithms.find("quarot") != std::string::npos) {
+    section.refuse("algo_config", "rotated weights are not supported", Status::kUnsupported);
+  }
+  return {
+      Dialect::kQuark, {Format::kMxfp4}, section.source() + " says 'quant_method' is quark", read_exclusions(section)};
+}
+
+Declaration read_section(const Config& config, const Config& section) {
   const std::string method = section.text("quant_method").value_or("");
   if (method.starts_with("modelopt") || (method.empty() && section.text("quant_algo"))) return read_modelopt(section);
   if (method == "compressed-tensors" || method == "compressed_tensors") return read_compressed_tensors(section);
+  if (method == "quark") return read_quark(section);
+  if (method == "fp8" && config.text(kExpertTypeKey) == "fp4") {
+    return {Dialect::kDeepSeek, {Format::kMxfp4, Format::kMxfp8E4m3}, section.source() + " says 'expert_dtype' is fp4"};
+  }
   if (method == "mxfp4")
     return {Dialect::kGptOss, {Format::kMxfp4}, section.source() + " says 'quant_method' is mxfp4"};
-  section.refuse("quant_method", "the dialects that can be read are modelopt, compressed-tensors and mxfp4 (gpt-oss)",
-                 Status::kUnsupported);
+  section.refuse(
+      "quant_method",
+      "the dialects that can be read are modelopt, compressed-tensors, mxfp4 (gpt-oss), quark, and fp8 with FP4 "
+      "experts (DeepSeek-V4)",
+      Status::kUnsupported);
 }
 
 std::string_view scheme_name(Dialect dialect, Format format) {
@@ -125,7 +148,7 @@ std::vector<Declaration> read_declarations(const Config& config, const Shards& s
     const Json& section = config.find(key);
     if (section.is_null() || section == Json(Json::Object{})) continue;
     if (section.object() == nullptr) config.refuse(key, "must be an object");
-    declarations.push_back(read_section(Config(section, config.source())));
+    declarations.push_back(read_section(config, Config(section, config.source())));
   }
   if (const std::filesystem::path path = shards.folder() / kModelOptConfigName;
       !config.is_embedded() && is_listed(path)) {
@@ -180,6 +203,7 @@ Json modelopt_config(Format format, std::span<const std::string> ignored) {
 }
 
 Json without_quantization(Json config) {
+  if (config[kExpertTypeKey] == Json("fp4")) config.erase(kExpertTypeKey);
   Json text = config["text_config"];
   for (const std::string_view key : kQuantizationKeys) {
     config.erase(key);

@@ -17,15 +17,16 @@
 
 namespace blockscale {
 
-enum class Dialect : uint8_t { kModelOpt, kCompressedTensors, kGptOss };
-
-inline constexpr std::array kDialects{Dialect::kModelOpt, Dialect::kCompressedTensors, Dialect::kGptOss};
+enum class Dialect : uint8_t { kModelOpt, kCompressedTensors, kGptOss, kGguf, kQuark, kDeepSeek };
 
 constexpr std::string_view name_of(Dialect dialect) {
   switch (dialect) {
     case Dialect::kModelOpt: return "modelopt";
     case Dialect::kCompressedTensors: return "compressed-tensors";
     case Dialect::kGptOss: return "gpt-oss";
+    case Dialect::kGguf: return "gguf";
+    case Dialect::kQuark: return "quark";
+    case Dialect::kDeepSeek: return "deepseek";
   }
   return "unknown";
 }
@@ -44,13 +45,17 @@ struct Spelling {
 
 inline constexpr std::array kSpellings{
     Spelling{Dialect::kCompressedTensors, ".weight", "_packed", "_scale", "_global_scale", true},
-    // compressed-tensors spells MXFP8 like this too.
+    // compressed-tensors spells MXFP8 like this too, and Quark MXFP4.
     Spelling{Dialect::kModelOpt, ".weight", "", "_scale", "_scale_2"},
     Spelling{Dialect::kGptOss, "_proj", "_blocks", "_scales", "", false, true, true},
     Spelling{Dialect::kGptOss, "_weight", ".blocks", ".scales", "", false, true},
     // Experts that ModelOpt leaves stacked.
     Spelling{Dialect::kModelOpt, "_proj", "", "_weight_scale", "_weight_scale_2"},
 };
+
+// In these two, P.weight keeps its name and P.scale lies beside it: DeepSeek-V4's block scales, or GGUF's global ones.
+inline constexpr Spelling kDeepSeekSpelling{Dialect::kDeepSeek, ".weight"};
+inline constexpr Spelling kGgufSpelling{Dialect::kGguf, ".weight"};
 
 // The modules that a config lists as not quantized, but for those that it gives as regular expressions.
 struct Exclusions {

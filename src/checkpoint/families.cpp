@@ -11,12 +11,13 @@
 namespace blockscale {
 namespace {
 
-constexpr std::array<std::string_view, 3> kLayerModules{"mlp.", "block_sparse_moe.", "feed_forward."};
+constexpr std::array<std::string_view, 4> kLayerModules{"mlp.", "block_sparse_moe.", "feed_forward.", "ffn."};
 constexpr std::array<std::string_view, 4> kOtherTowers{"vision", "visual", "audio", "mtp"};
 
 // 3 for "model.layers.3.mlp.", and 0 if no part is a number.
 int64_t last_number(std::string_view prefix) {
   int64_t last = 0;
+  prefix = prefix.substr(0, prefix.rfind('.') + 1);
   for (size_t start = 0; start < prefix.size(); start = prefix.find('.', start) + 1) {
     int64_t number = 0;
     const auto [end, error] = std::from_chars(prefix.data() + start, prefix.data() + prefix.size(), number);
@@ -40,6 +41,19 @@ bool starts_with_any(std::string_view name, std::span<const std::string_view> st
   return std::ranges::any_of(starts, [&](std::string_view start) { return !start.empty() && name.starts_with(start); });
 }
 
+// An MLP without a gate is no layer of ours.
+void note_gguf_layer(std::string_view name, std::map<std::string_view, bool>& is_moe) {
+  const size_t module = name.find(gguf_names::kLayer);
+  if (!name.starts_with("blk.") || module == std::string_view::npos) return;
+  const std::string_view prefix = name.substr(0, module + gguf_names::kLayer.size());
+  const std::string_view part = name.substr(prefix.size(), name.rfind('.') - prefix.size());
+  if (part.ends_with("_exps") || part == gguf_names::kRouter) {
+    is_moe[prefix] = true;
+  } else if (part == gguf_names::kDense[0]) {
+    is_moe.emplace(prefix, false);
+  }
+}
+
 }  // namespace
 
 bool is_outside_language_model(std::string_view name) {
@@ -59,6 +73,10 @@ const StackNames* find_stacks(const Shards& shards, const LayerName& layer) {
 std::vector<LayerName> find_layers(const Shards& shards) {
   std::map<std::string_view, bool> is_moe;
   for (const Tensor* tensor : shards.tensors()) {
+    if (shards.is_gguf()) {
+      note_gguf_layer(tensor->name, is_moe);
+      continue;
+    }
     const std::string_view prefix = prefix_of(tensor->name);
     const std::string_view rest = std::string_view(tensor->name).substr(prefix.size());
     if (std::ranges::any_of(kFamilies, [&](const Family& family) { return starts_with_any(rest, family.markers); })) {

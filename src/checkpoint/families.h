@@ -88,6 +88,19 @@ inline constexpr std::array kStackNames{
 // The original gpt-oss keeps the norm that comes before the layer inside it.
 inline constexpr std::string_view kPrecedingNorm = "norm.scale";
 
+// GGUF has one set of names for every family. They follow "blk.3.ffn_", but for the choice bias.
+namespace gguf_names {
+inline constexpr std::string_view kLayer = "ffn_";
+inline constexpr ExpertNames kDense{"gate", "up", "down"};
+inline constexpr ExpertNames kStacks{"gate_exps", "up_exps", "down_exps"};
+inline constexpr ExpertNames kShared{"gate_shexp", "up_shexp", "down_shexp"};
+inline constexpr StackNames kFusedStacks{{"gate_up_exps.weight", "down_exps.weight"},
+                                         {"gate_up_exps.bias", "down_exps.bias"}};
+inline constexpr std::string_view kRouter = "gate_inp";
+inline constexpr std::string_view kChoiceBias = "exp_probs_b.bias";
+inline constexpr std::array<std::string_view, 2> kPrecedingNorm{"norm.weight", "norm.bias"};
+}  // namespace gguf_names
+
 struct LayerName {
   int64_t number = 0;
   std::string prefix;  // "model.layers.3.mlp."

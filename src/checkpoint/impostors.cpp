@@ -30,7 +30,7 @@ constexpr std::array kImpostors{
     Impostor{"entry not found", "a server's error message", kDownloadAgain},
     Impostor{"access to model", "a server's error message", "log in and fetch the file again"},
     Impostor{"pk\x03\x04", "a zip archive, as torch.save writes", "save the weights as safetensors"},
-    Impostor{"gguf", "a GGUF file", "this version reads only safetensors"},
+    Impostor{"gguf", "a GGUF file", "name the file itself, not its folder"},
     Impostor{"\x1f\x8b\x08", "a gzip archive", "unpack it"},
     Impostor{"\xff\xfe", "UTF-16 text", kSaveAsUtf8},
     Impostor{"\xfe\xff", "UTF-16 text", kSaveAsUtf8},

@@ -170,6 +170,8 @@ Json Json::read(const std::filesystem::path& path) {
   return parse(as_text(file.bytes()), path.string());
 }
 
+bool is_utf8(std::string_view text) { return valid_utf8(text) == text; }
+
 std::optional<double> Json::number() const {
   if (const auto* whole = integer()) return static_cast<double>(*whole);
   if (const auto* real = std::get_if<double>(&value_)) return *real;

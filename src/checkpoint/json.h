@@ -65,4 +65,6 @@ class Json {
   std::variant<std::monostate, bool, int64_t, double, std::string, Array, Object> value_;
 };
 
+bool is_utf8(std::string_view text);
+
 }  // namespace blockscale

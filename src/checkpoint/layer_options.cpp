@@ -11,15 +11,16 @@ namespace blockscale {
 namespace {
 
 // Other models with the same tensors use these to change what an expert computes.
-constexpr std::array<std::string_view, 4> kForeignOptions{"mlp_multipliers", "swiglu_alpha", "swiglu_beta",
-                                                          "activation_sparsity_pattern"};
+constexpr std::array<std::string_view, 6> kForeignOptions{"mlp_multipliers",  "swiglu_alpha",
+                                                          "swiglu_beta",      "activation_sparsity_pattern",
+                                                          "swiglu_clamp_exp", "swiglu_clamp_shexp"};
 constexpr std::array<std::string_view, 3> kActivationKeys{"hidden_act", "hidden_activation", "activation_function"};
 constexpr std::array<std::string_view, 2> kTopKKeys{"num_experts_per_tok", "experts_per_token"};
 
 [[noreturn]] void fail_for_want_of(const Config& config, std::string_view key) {
   fail(Status::kUnsupported,
        "{}: {}, and routing needs its '{}'; add that, or put topk_ids and topk_weights in the input", config.source(),
-       config.exists() ? "is incomplete" : "there is no such file", key);
+       config.exists() ? "is incomplete" : "there is no such file", config.spelling(key));
 }
 
 int64_t read_count(const Config& config, std::string_view key, int64_t highest, std::string_view why) {

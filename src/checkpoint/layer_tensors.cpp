@@ -25,6 +25,15 @@ void check_shape(const Weight& weight, const Shape& wanted) {
   }
 }
 
+std::array<std::string_view, 2> router_modules(const Shards& shards, const Family& family) {
+  return shards.is_gguf() ? std::array{gguf_names::kRouter, std::string_view()} : family.router_modules;
+}
+
+std::string choice_bias_name(const Shards& shards, const Family& family, const LayerName& layer) {
+  if (!shards.is_gguf()) return layer.prefix + std::string(family.choice_bias);
+  return layer.prefix.substr(0, layer.prefix.size() - gguf_names::kLayer.size()) + std::string(gguf_names::kChoiceBias);
+}
+
 class LayerReader {
  public:
   LayerReader(const Shards& shards, const Config& config, std::span<const Declaration> declarations,
@@ -43,10 +52,13 @@ class LayerReader {
       read_router();
     } else {
       layer_.shape.experts = 1;
-      read_expert("", 0);
+      read_expert("", shards_.is_gguf() ? gguf_names::kDense : names_under(""), 0);
     }
     check_config();
-    if (const Tensor* norm = take(kPrecedingNorm)) layer_.ignored.push_back(norm);
+    for (const std::string_view name :
+         shards_.is_gguf() ? gguf_names::kPrecedingNorm : std::array{kPrecedingNorm, std::string_view()}) {
+      if (const Tensor* norm = take(name)) layer_.ignored.push_back(norm);
+    }
     refuse_the_rest();
     return std::move(layer_);
   }
@@ -74,7 +86,9 @@ class LayerReader {
   const Tensor* take_bias(std::string_view name, const Weight& weight) {
     if (!has_bias_) {
       const auto is_bias = [&](const Tensor* tensor) {
-        return tensor->name.ends_with("bias") && (!name_.is_moe || tensor->name.starts_with(full("experts.")));
+        const std::string& found = tensor->name;
+        if (!name_.is_moe) return found.ends_with("bias") && !found.ends_with("_norm.bias");
+        return found.ends_with("_exps.bias") || (found.ends_with("bias") && found.starts_with(full("experts.")));
       };
       has_bias_ = family_.has_biases || (!name_.is_moe && config_.flag("mlp_bias").value_or(false)) ||
                   std::ranges::any_of(shards_.starting_with(name_.prefix), is_bias);
@@ -94,8 +108,7 @@ class LayerReader {
     layer_.shape.intermediate = intermediate;
   }
 
-  // With a width of 0, the gate's own counts. Gives the width.
-  int64_t read_expert(const std::string& module, int64_t width) {
+  const ExpertNames& names_under(std::string_view module) {
     const auto is_used = [&](const ExpertNames& names) {
       return std::ranges::any_of(names, [&](std::string_view part) {
         return !shards_.starting_with(fmt::format("{}{}{}.", name_.prefix, module, part)).empty();
@@ -103,10 +116,14 @@ class LayerReader {
     };
     const auto* used = std::ranges::find_if(kExpertNames, is_used);
     if (used != kExpertNames.end()) expert_names_ = used;
+    return *expert_names_;
+  }
 
+  // With a width of 0, the gate's own counts. Gives the width.
+  int64_t read_expert(const std::string& module, const ExpertNames& names, int64_t width) {
     ExpertTensors expert;
     for (size_t part = 0; part < expert.size(); ++part) {
-      const std::string linear = module + std::string((*expert_names_)[part]);
+      const std::string linear = module + std::string(names[part]);
       Weight weight = take_weight(linear + ".weight");
       if (width == 0) {
         width = weight.rows;
@@ -153,12 +170,32 @@ class LayerReader {
     const Tensor* gate_up_bias = take_bias(names.biases[0], gate_up);
     const Tensor* down_bias = take_bias(names.biases[1], down);
 
-    const int64_t step = family_.interleaves ? 2 : 1;
+    const bool interleaves = family_.interleaves && !shards_.is_gguf();
+    const int64_t step = interleaves ? 2 : 1;
     for (int64_t expert = 0; expert < count; ++expert) {
-      layer_.experts.push_back(
-          {Projection{gate_up, expert, {0, step, width}, gate_up_bias},
-           Projection{gate_up, expert, {family_.interleaves ? 1 : width, step, width}, gate_up_bias},
-           Projection{down, expert, {0, 1, down.rows}, down_bias}});
+      layer_.experts.push_back({Projection{gate_up, expert, {0, step, width}, gate_up_bias},
+                                Projection{gate_up, expert, {interleaves ? 1 : width, step, width}, gate_up_bias},
+                                Projection{down, expert, {0, 1, down.rows}, down_bias}});
+    }
+  }
+
+  // A stack for each of gate, up and down.
+  void read_three_stacks(const ExpertNames& names) {
+    for (size_t part = 0; part < names.size(); ++part) {
+      const Weight weight = take_stack(std::string(names[part]) + ".weight");
+      if (part == 0) {
+        check_range(weight.count(), 1, kMaxExperts, where(*weight.elements) + ": the number of experts",
+                    Status::kBadFile);
+        set_widths(weight, weight.rows);
+        layer_.experts.resize(weight.count());
+      }
+      const int64_t count = std::ssize(layer_.experts);
+      const MoeShape& shape = layer_.shape;
+      check_shape(weight, part < 2 ? Shape{count, shape.intermediate, shape.hidden}
+                                   : Shape{count, shape.hidden, shape.intermediate});
+      const Tensor* bias = take_bias(std::string(names[part]) + ".bias", weight);
+      for (int64_t expert = 0; expert < count; ++expert)
+        layer_.experts[expert][part] = {weight, expert, {0, 1, weight.rows}, bias};
     }
   }
 
@@ -176,12 +213,18 @@ class LayerReader {
   }
 
   void read_routed_experts() {
-    if (const StackNames* stacks = find_stacks(shards_, name_)) {
+    if (shards_.is_gguf() && shards_.find(full(gguf_names::kFusedStacks.weights[0])) != nullptr) {
+      read_stacks(gguf_names::kFusedStacks);
+    } else if (shards_.is_gguf()) {
+      read_three_stacks(gguf_names::kStacks);
+    } else if (const StackNames* stacks = find_stacks(shards_, name_)) {
       read_stacks(*stacks);
     } else {
       const int64_t count = count_numbered_experts();
-      for (int64_t expert = 0; expert < count; ++expert)
-        read_expert(fmt::format("experts.{}.", expert), layer_.shape.intermediate);
+      for (int64_t expert = 0; expert < count; ++expert) {
+        const std::string module = fmt::format("experts.{}.", expert);
+        read_expert(module, names_under(module), layer_.shape.intermediate);
+      }
     }
     layer_.shape.experts = std::ssize(layer_.experts);
   }
@@ -190,18 +233,21 @@ class LayerReader {
     if (family_.shared_expert.empty()) return;
     constexpr std::string_view kKey = "n_shared_experts";
     const std::optional<int64_t> count = config_.integer(kKey);
-    if (count.value_or(0) == 0 && shards_.starting_with(full(family_.shared_expert)).empty()) return;
+    const std::string module(shards_.is_gguf() ? gguf_names::kShared[0] : family_.shared_expert);
+    if (count.value_or(0) == 0 && shards_.starting_with(full(module)).empty()) return;
     MoeShape& shape = layer_.shape;
-    shape.shared_intermediate = read_expert(std::string(family_.shared_expert), 0);
+    shape.shared_intermediate =
+        shards_.is_gguf() ? read_expert("", gguf_names::kShared, 0) : read_expert(module, names_under(module), 0);
     if (count && (shape.shared_intermediate % shape.intermediate != 0 ||
                   shape.shared_intermediate / shape.intermediate != *count)) {
-      config_.refuse(kKey, fmt::format("'{}' is {} wide, and a routed expert {}", full(family_.shared_expert),
+      config_.refuse(kKey, fmt::format("'{}' is {} wide, and a routed expert {}", full(module),
                                        shape.shared_intermediate, shape.intermediate));
     }
   }
 
   void read_router() {
-    for (const std::string_view module : family_.router_modules) {
+    const std::array modules = router_modules(shards_, family_);
+    for (const std::string_view module : modules) {
       if (module.empty() || !has_weight(shards_, full(module) + ".weight")) continue;
       const Weight weight = take_weight(std::string(module) + ".weight");
       if (weight.format)
@@ -209,10 +255,13 @@ class LayerReader {
       layer_.router.weight = weight.elements;
       break;
     }
-    for (const std::string_view module : family_.router_modules) {
-      if (family_.has_biases && layer_.router.bias == nullptr) layer_.router.bias = take(std::string(module) + ".bias");
+    for (const std::string_view module : modules) {
+      if (family_.has_biases && !module.empty() && layer_.router.bias == nullptr)
+        layer_.router.bias = take(std::string(module) + ".bias");
     }
-    layer_.router.choice_bias = take(family_.choice_bias);
+    if (!family_.choice_bias.empty())
+      layer_.router.choice_bias = shards_.find(choice_bias_name(shards_, family_, name_));
+    taken_.insert(layer_.router.choice_bias);
     check_shape(layer_.router.weight, {layer_.shape.experts, layer_.shape.hidden});
     check_shape(layer_.router.bias, {layer_.shape.experts});
     check_shape(layer_.router.choice_bias, {layer_.shape.experts});
@@ -271,12 +320,13 @@ LayerTensors find_layer_tensors(const Shards& shards, const Config& config, std:
 RouterTensors router_tensors(const Shards& shards, const LayerName& name, const LayerTensors& layer) {
   const Family& family = *layer.family;
   const auto required = [&](const Tensor* found, const std::string& usual_name) {
-    return found != nullptr ? found : &shards.at(name.prefix + usual_name);
+    return found != nullptr ? found : &shards.at(usual_name);
   };
-  const std::string module(family.router_modules[0]);
+  const std::string module = name.prefix + std::string(router_modules(shards, family)[0]);
   return {required(layer.router.weight, module + ".weight"),
           family.has_biases ? required(layer.router.bias, module + ".bias") : nullptr,
-          family.choice_bias.empty() ? nullptr : required(layer.router.choice_bias, std::string(family.choice_bias))};
+          family.choice_bias.empty() ? nullptr
+                                     : required(layer.router.choice_bias, choice_bias_name(shards, family, name))};
 }
 
 }  // namespace blockscale

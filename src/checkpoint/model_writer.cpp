@@ -60,7 +60,7 @@ std::vector<Shard> cut_into_shards(const NewModel& model, std::optional<int64_t>
 // transformers refuses a file whose metadata has no "format".
 Json metadata_for(const Checkpoint& source) {
   Json metadata = Json::Object{{"format", "pt"}};
-  for (const SafetensorsFile& file : source.shards().files()) {
+  for (const TensorFile& file : source.shards().files()) {
     if (const Json::Object* members = file.metadata().object()) {
       for (const auto& [key, value] : *members) {
         if (value.string() != nullptr && key != kEmbeddedConfigKey) metadata.set(key, value);
@@ -117,13 +117,8 @@ void copy_other_files(const fs::path& from, const fs::path& to) {
 
 Piece copy_of(const Tensor& tensor) {
   return {{static_cast<const TensorSpec&>(tensor)}, [&tensor](const Append& append) {
-            constexpr size_t kStep = rows_per_chunk(1);
-            for (size_t done = 0; done < tensor.bytes.size(); done += kStep) {
-              const auto chunk = tensor.bytes.subspan(done, std::min(kStep, tensor.bytes.size() - done));
-              MappedFile::prefetch(chunk);
-              append(0, chunk.data(), std::ssize(chunk));
-              MappedFile::release(chunk);
-            }
+            for_each_chunk_of(tensor, rows_per_chunk(1),
+                              [&](std::span<const uint8_t> chunk) { append(0, chunk.data(), std::ssize(chunk)); });
           }};
 }
 
@@ -140,7 +135,7 @@ int64_t write_model(const Checkpoint& source, const NewModel& model, const Desti
 
   Json metadata = metadata_for(source);
   if (destination.path.extension() == ".safetensors") {
-    if (source.config().exists()) metadata.set(kEmbeddedConfigKey, model.config.dump());
+    if (source.config().exists() && !model.config.is_null()) metadata.set(kEmbeddedConfigKey, model.config.dump());
     write_shards(cut_into_shards(model, std::nullopt), {&destination.path, 1}, metadata, on_written);
     return total_bytes;
   }

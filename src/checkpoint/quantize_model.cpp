@@ -158,6 +158,10 @@ class Planner {
 }  // namespace
 
 QuantizedModel quantize_model(const Checkpoint& checkpoint, const Quantization& how) {
+  if (checkpoint.shards().is_gguf()) {
+    fail(Status::kUnsupported, "{}: is a GGUF file, but quantize reads only safetensors",
+         checkpoint.shards().path().string());
+  }
   if (const std::vector<std::string> names = checkpoint.quantized_weight_names(); !names.empty()) {
     fail(Status::kUnsupported, "{}: '{}' is already quantized; to round it a second time, dequantize the model first",
          checkpoint.shards().path().string(), names.front());

@@ -113,7 +113,7 @@ std::optional<int64_t> size_bytes(const TensorSpec& tensor) {
   return bits % 8 == 0 ? std::optional(bits / 8) : std::nullopt;
 }
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(std::make_unique<MappedFile>(path)) {
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : TensorFile(path) {
   const std::span<const uint8_t> text = header_of(*file_);
   const std::span<const uint8_t> data = file_->bytes().subspan(kLengthBytes + text.size());
   MappedFile::prefetch(text);
@@ -131,17 +131,6 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(std:
   }
   check_tiling(tensors_, *file_, data);
   std::ranges::sort(tensors_, {}, &Tensor::name);
-}
-
-const Tensor* SafetensorsFile::find(std::string_view name) const {
-  const auto found = std::ranges::lower_bound(tensors_, name, std::less{}, &Tensor::name);
-  return found != tensors_.end() && found->name == name ? &*found : nullptr;
-}
-
-const Tensor& SafetensorsFile::at(std::string_view name) const {
-  const Tensor* tensor = find(name);
-  if (tensor == nullptr) fail(Status::kBadFile, "{}: has no tensor '{}'", path().string(), name);
-  return *tensor;
 }
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::span<const TensorSpec> tensors,

@@ -3,33 +3,19 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <memory>
 #include <optional>
 #include <span>
-#include <string_view>
 #include <vector>
 
 #include "base/atomic_file.h"
-#include "checkpoint/json.h"
-#include "checkpoint/tensor.h"
+#include "checkpoint/tensor_file.h"
 
 namespace blockscale {
 
 // Reads and checks the header, and nothing else.
-class SafetensorsFile {
+class SafetensorsFile : public TensorFile {
  public:
   explicit SafetensorsFile(const std::filesystem::path& path);
-
-  const std::filesystem::path& path() const { return file_->path(); }
-  const Json& metadata() const { return metadata_; }
-  std::span<const Tensor> tensors() const { return tensors_; }  // Sorted by name.
-  const Tensor* find(std::string_view name) const;
-  const Tensor& at(std::string_view name) const;
-
- private:
-  std::unique_ptr<MappedFile> file_;
-  Json metadata_;
-  std::vector<Tensor> tensors_;
 };
 
 // Names and shapes come first, so that the data can be streamed. The file appears at commit().

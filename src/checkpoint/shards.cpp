@@ -5,6 +5,8 @@
 #include <map>
 #include <utility>
 
+#include "checkpoint/gguf.h"
+
 namespace blockscale {
 namespace {
 
@@ -51,9 +53,14 @@ Shards::Shards(fs::path path) : path_(std::move(path)) {
     if (path_.extension() == ".json") {
       fail(Status::kBadFile, "{}: holds no weights; name its folder, or a .safetensors file", path_.string());
     }
-    files_.emplace_back(path_);
+    is_gguf_ = blockscale::is_gguf(path_);
+    if (is_gguf_) {
+      files_ = open_gguf_parts(path_);
+    } else {
+      files_.push_back(SafetensorsFile(path_));
+    }
   } else if (is_listed(path_ / kSingleShardName)) {
-    files_.emplace_back(path_ / kSingleShardName);
+    files_.push_back(SafetensorsFile(path_ / kSingleShardName));
   } else if (is_listed(path_ / kIndexName)) {
     open_indexed(path_ / kIndexName);
   } else {
@@ -80,10 +87,10 @@ void Shards::open_indexed(const fs::path& index_path) {
       if (!is_listed(shard)) {
         fail(Status::kBadFile, "{}: this shard is missing; the index puts '{}' in it", shard.string(), tensor);
       }
-      if (opened.emplace(shard, files_.size()).second) files_.emplace_back(shard);
+      if (opened.emplace(shard, files_.size()).second) files_.push_back(SafetensorsFile(shard));
       by_spelling[*name] = opened[shard];
     }
-    const SafetensorsFile& file = files_[by_spelling[*name]];
+    const TensorFile& file = files_[by_spelling[*name]];
     if (file.find(tensor) == nullptr) {
       fail(Status::kBadFile, "{}: has no tensor '{}', though the index says so", file.path().string(), tensor);
     }
@@ -92,20 +99,25 @@ void Shards::open_indexed(const fs::path& index_path) {
 
 void Shards::open_unindexed() {
   std::vector<fs::path> paths;
+  bool has_gguf = false;
   for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
+    has_gguf |= entry.path().extension() == ".gguf";
     // macOS leaves a "._NAME" beside each file that it copies.
     if (entry.path().extension() == ".safetensors" && !entry.path().filename().string().starts_with('.')) {
       paths.push_back(entry.path());
     }
   }
-  if (paths.empty()) fail(Status::kBadFile, "{}: holds no .safetensors file", path_.string());
+  if (paths.empty()) {
+    fail(Status::kBadFile, "{}: holds no .safetensors file{}", path_.string(),
+         has_gguf ? "; name one of its .gguf files" : "");
+  }
   std::ranges::sort(paths);
   check_siblings(paths.front());
-  for (const fs::path& shard : paths) files_.emplace_back(shard);
+  for (const fs::path& shard : paths) files_.push_back(SafetensorsFile(shard));
 }
 
 void Shards::sort_tensors() {
-  for (const SafetensorsFile& file : files_) {
+  for (const TensorFile& file : files_) {
     for (const Tensor& tensor : file.tensors()) tensors_.push_back(&tensor);
   }
   std::ranges::stable_sort(tensors_, {}, &Tensor::name);

@@ -16,12 +16,14 @@ inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 class Shards {
  public:
   // A .safetensors file, or a folder with model.safetensors, or an index, or else any .safetensors files.
+  // Or a GGUF file, which brings the other parts if it is split.
   explicit Shards(std::filesystem::path path);
 
   const std::filesystem::path& path() const { return path_; }
   bool is_folder() const { return is_folder_; }
+  bool is_gguf() const { return is_gguf_; }
   std::filesystem::path folder() const { return is_folder_ ? path_ : path_.parent_path(); }
-  std::span<const SafetensorsFile> files() const { return files_; }
+  std::span<const TensorFile> files() const { return files_; }
 
   // Sorted by name.
   std::span<const Tensor* const> tensors() const { return tensors_; }
@@ -36,7 +38,8 @@ class Shards {
 
   std::filesystem::path path_;
   bool is_folder_ = false;
-  std::vector<SafetensorsFile> files_;
+  bool is_gguf_ = false;
+  std::vector<TensorFile> files_;
   std::vector<const Tensor*> tensors_;
 };
 

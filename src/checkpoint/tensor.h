@@ -1,6 +1,7 @@
 // A named array in a mapped file.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -36,6 +37,17 @@ struct Tensor : TensorSpec {
   // "BF16 [2, 3]"
   std::string describe() const;
 };
+
+// Visits the bytes a step at a time, with only that step resident.
+template <class Visit>
+void for_each_chunk_of(const Tensor& tensor, size_t step_bytes, const Visit& visit) {
+  for (size_t done = 0; done < tensor.bytes.size(); done += step_bytes) {
+    const auto chunk = tensor.bytes.subspan(done, std::min(step_bytes, tensor.bytes.size() - done));
+    MappedFile::prefetch(chunk);
+    visit(chunk);
+    MappedFile::release(chunk);
+  }
+}
 
 std::string_view dtype_name(DType dtype);
 // 0 for a type that we do not know.

@@ -7,6 +7,7 @@
 
 #include "base/checked.h"
 #include "base/limits.h"
+#include "checkpoint/gguf_records.h"
 #include "ops/quantize.h"
 
 namespace blockscale {
@@ -16,6 +17,8 @@ namespace {
 constexpr std::array<std::string_view, 3> kActivationScales{"input_scale", "input_global_scale", "output_scale"};
 constexpr std::array<std::string_view, 6> kOtherNeighbours{"bias", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias"};
 
+constexpr int64_t kTileSide = 128;
+
 // A lone layer's state dict has a "weight" with no dot before it.
 bool has_ending(std::string_view name, std::string_view ending) {
   return name.ends_with(ending) || (ending.starts_with('.') && name == ending.substr(1));
@@ -23,6 +26,16 @@ bool has_ending(std::string_view name, std::string_view ending) {
 
 const Tensor* find_with(const Shards& shards, const std::string& name, std::string_view suffix) {
   return shards.find(name + std::string(suffix));
+}
+
+// "P.scale" for "P.weight".
+std::string scale_beside(const std::string& name) { return name.substr(0, name.rfind('.') + 1) + "scale"; }
+
+bool is_deepseek_weight(const Shards& shards, std::span<const Declaration> declarations, const std::string& name) {
+  const Tensor* codes = name.ends_with(".weight") ? shards.find(name) : nullptr;
+  if (codes == nullptr || codes->holds_floats()) return false;
+  if (!declarations.empty()) return declarations.front().dialect == Dialect::kDeepSeek;
+  return shards.find(scale_beside(name)) != nullptr;
 }
 
 // Null if no tensor says that the weight is quantized.
@@ -86,7 +99,7 @@ Format find_format(std::span<const Declaration> declarations, const Weight& weig
   const bool mx_scales = scales.dtype == "F8_E8M0" || scales.dtype == "U8";
   if (codes.dtype == "F8_E4M3" && mx_scales) return Format::kMxfp8E4m3;
   if (codes.dtype == "F8_E5M2" && mx_scales) return Format::kMxfp8E5m2;
-  if (codes.dtype == "U8" || codes.dtype == "F4") {
+  if (codes.dtype == "U8" || codes.dtype == "F4" || (codes.dtype == "I8" && weight.spelling == &kDeepSeekSpelling)) {
     const bool has_nvfp4 = !weight.spelling->global_scale.empty();
     if (has_nvfp4 && (scales.dtype == "F8_E4M3" || (scales.dtype == "U8" && weight.global_scale != nullptr))) {
       return Format::kNvfp4;
@@ -126,6 +139,11 @@ void measure(Weight& weight, Format format) {
   Shape wanted = weight.shape();
   wanted.back() /= block;
   if (weight.transposed) std::swap(wanted[1], wanted[2]);
+  if (weight.spelling == &kDeepSeekSpelling && !is_fp4(format) && scales.shape != wanted) {
+    weight.has_tile_scales = true;
+    wanted = {ceil_div(weight.rows, kTileSide), ceil_div(weight.cols, kTileSide)};
+    if (!weight.stack.empty()) fail_tensor(codes, "is {}, but must be a matrix", codes.describe());
+  }
   if (scales.shape != wanted) {
     fail_tensor(scales, "is {}, but '{}' is {}, which as {} needs {}", scales.describe(), codes.name, codes.describe(),
                 name_of(format), to_string(wanted));
@@ -138,7 +156,9 @@ void check_global_scale(const Shards& shards, const Weight& weight, Format forma
       fail_tensor(*weight.global_scale, "is a global scale, but {} has none", name_of(format));
     return;
   }
-  const Tensor& tensor = shards.at(weight.name + std::string(weight.spelling->global_scale));
+  const Tensor& tensor = weight.global_scale != nullptr
+                             ? *weight.global_scale
+                             : shards.at(weight.name + std::string(weight.spelling->global_scale));
   const int64_t values = std::ssize(tensor.bytes) / dtype_bytes(tensor.float_dtype());
   if (values != 1 && (weight.stack.empty() || values != weight.count() || tensor.shape[0] != values)) {
     fail_tensor(tensor, "is {}, but must hold one value{}", tensor.describe(),
@@ -148,6 +168,9 @@ void check_global_scale(const Shards& shards, const Weight& weight, Format forma
 
 void check_declarations(std::span<const Declaration> declarations, const Weight& weight, Format format) {
   for (const Declaration& declared : declarations) {
+    if (declared.dialect == Dialect::kQuark && format != Format::kMxfp4) {
+      fail(Status::kUnsupported, "{} is not MXFP4, the only quark scheme that can be read", where(*weight.elements));
+    }
     if (!weight.dialects().contains(declared.dialect) ||
         !(declared.formats.empty() || declared.formats.contains(format))) {
       fail_tensor(*weight.elements, "is {} in the {} dialect, but {}", name_of(format),
@@ -172,6 +195,54 @@ Strided with_contiguous_rows(const Strided& rows, std::vector<std::vector<uint8_
   return Strided::in_stack(copy.data(), 0, rows.rows, rows.cols, 1);
 }
 
+Strided scale_rows_of(const Weight& weight, Format format, int64_t index, const RowRange& range,
+                      std::vector<std::vector<uint8_t>>& storage) {
+  const int64_t block = block_size(format);
+  if (!weight.has_tile_scales)
+    return with_contiguous_rows(byte_rows(weight, *weight.scales, index, block).slice(range), storage);
+  const int64_t blocks = weight.cols / block;
+  std::vector<uint8_t>& repeated = storage.emplace_back(range.count * blocks);
+  for (int64_t row = 0; row < range.count; ++row) {
+    const int64_t first_tile = (range.first + row * range.step) / kTileSide * weight.scales->shape[1];
+    for (int64_t i = 0; i < blocks; ++i)
+      repeated[row * blocks + i] = weight.scales->bytes[first_tile + i * block / kTileSide];
+  }
+  return Strided::in_stack(repeated.data(), 0, range.count, blocks, 1);
+}
+
+// Without the global scale.
+ScaledMatrix read_blocks(const Weight& weight, Format format, int64_t index, const RowRange& range,
+                         std::vector<std::vector<uint8_t>>& storage) {
+  const Strided elements = weight.element_rows(index).slice(range);
+  if (weight.spelling == &kGgufSpelling) return unpack_gguf_records(format, elements, weight.cols, storage);
+  const Strided codes = with_contiguous_rows(elements, storage);
+  const Strided scales = scale_rows_of(weight, format, index, range, storage);
+  return {format, range.count, weight.cols, codes.data, codes.row_stride_bytes, scales.data, scales.row_stride_bytes};
+}
+
+Weight describe_gguf_weight(const Shards& shards, const std::string& name) {
+  const Tensor& tensor = shards.at(name);
+  Weight weight{.name = name, .format = gguf_format(tensor), .elements = &tensor};
+  if (!weight.format && !tensor.holds_floats()) {
+    fail(Status::kUnsupported, "{} is {}, which is neither MXFP4 nor NVFP4", where(tensor), tensor.dtype);
+  }
+  set_shape(weight, tensor.shape);
+  check_limits(weight);
+  if (!weight.format) return weight;
+
+  weight.spelling = &kGgufSpelling;
+  weight.scales = &tensor;
+  if (!has_ending(name, ".weight")) return weight;
+  weight.global_scale = shards.find(scale_beside(name));
+  sort_neighbours(shards, weight);
+  if (weight.global_scale == nullptr) return weight;
+  if (weight.format != Format::kNvfp4) {
+    fail(Status::kUnsupported, "{} is a global scale, which is supported only for NVFP4", where(*weight.global_scale));
+  }
+  check_global_scale(shards, weight, Format::kNvfp4);
+  return weight;
+}
+
 }  // namespace
 
 Shape Weight::shape() const {
@@ -182,7 +253,7 @@ Shape Weight::shape() const {
 }
 
 std::vector<const Tensor*> Weight::tensors() const {
-  std::vector all{elements, scales, global_scale};
+  std::vector all{elements, scales == elements ? nullptr : scales, global_scale};
   std::erase(all, nullptr);
   return all;
 }
@@ -192,10 +263,16 @@ EnumSet<Dialect> Weight::dialects() const {
   if (!is_fp4(*format) && spelling == &spelling_for(Dialect::kCompressedTensors, *format)) {
     return {Dialect::kModelOpt, Dialect::kCompressedTensors};
   }
+  if (format == Format::kMxfp4 && spelling == &spelling_for(Dialect::kModelOpt, *format)) {
+    return {Dialect::kModelOpt, Dialect::kQuark};
+  }
   return {spelling->dialect};
 }
 
 Strided Weight::element_rows(int64_t index) const {
+  if (format && spelling == &kGgufSpelling) {
+    return Strided::in_stack(elements->bytes.data(), index, rows, gguf_row_bytes(*format, cols), 1);
+  }
   if (format) return byte_rows(*this, *elements, index, is_fp4(*format) ? 2 : 1);
   const int64_t bytes = dtype_bytes(elements->float_dtype());
   if (transposed) return Strided::in_stack(elements->bytes.data(), index, cols, rows, bytes).transposed();
@@ -207,16 +284,7 @@ ScaledMatrix Weight::read(int64_t index, const RowRange& range, std::vector<std:
     fail(Status::kUnsupported, "{} is {}, not block-scaled; 'blockscale quantize' converts a model", where(*elements),
          elements->dtype);
   }
-  const Strided code_rows = with_contiguous_rows(element_rows(index).slice(range), storage);
-  const Strided scale_rows =
-      with_contiguous_rows(byte_rows(*this, *scales, index, block_size(*format)).slice(range), storage);
-  ScaledMatrix matrix{.format = *format,
-                      .rows = range.count,
-                      .cols = cols,
-                      .codes = code_rows.data,
-                      .codes_stride_bytes = code_rows.row_stride_bytes,
-                      .scales = scale_rows.data,
-                      .scales_stride_bytes = scale_rows.row_stride_bytes};
+  ScaledMatrix matrix = read_blocks(*this, *format, index, range, storage);
   if (const std::optional<int64_t> row = first_row_with_nan_scale(matrix)) {
     fail_tensor(*scales, "holds a NaN in row {}{}", range.first + *row * range.step,
                 stack.empty() ? "" : fmt::format(" of expert {}", index));
@@ -237,7 +305,7 @@ void Weight::decode(int64_t index, const RowRange& range, DType dtype, std::vect
     static const Device kCpu = cpu_device();
     std::vector<std::vector<uint8_t>> storage;
     dequantize(kCpu, {.input = read(index, range, storage), .dtype = dtype, .output = values.data()});
-    MappedFile::release(scales->bytes);
+    if (scales != elements) MappedFile::release(scales->bytes);
   } else {
     MappedFile::prefetch(source.extent());
     std::vector<uint8_t> aligned(source.rows * source.row_bytes());
@@ -282,7 +350,9 @@ bool has_weight(const Shards& shards, const std::string& name) {
 }
 
 Weight describe_weight(const Shards& shards, std::span<const Declaration> declarations, const std::string& name) {
-  Weight weight{.name = name, .spelling = find_spelling(shards, name)};
+  if (shards.is_gguf()) return describe_gguf_weight(shards, name);
+  const bool is_deepseek = is_deepseek_weight(shards, declarations, name);
+  Weight weight{.name = name, .spelling = is_deepseek ? &kDeepSeekSpelling : find_spelling(shards, name)};
   if (weight.spelling == nullptr) {
     weight.elements = &shards.at(name);
     set_shape(weight, weight.elements->shape);
@@ -292,13 +362,14 @@ Weight describe_weight(const Shards& shards, std::span<const Declaration> declar
 
   const Spelling& spelling = *weight.spelling;
   weight.elements = &shards.at(name + std::string(spelling.codes));
-  weight.scales = find_with(shards, name, spelling.scales);
+  const std::string scales_name = is_deepseek ? scale_beside(name) : name + std::string(spelling.scales);
+  weight.scales = shards.find(scales_name);
   if (!spelling.global_scale.empty()) weight.global_scale = find_with(shards, name, spelling.global_scale);
   if (const Tensor* plain = shards.find(name); plain != nullptr && plain != weight.elements) {
     fail_tensor(*plain, "lies beside '{}', so it is unclear which is the weight", weight.elements->name);
   }
   sort_neighbours(shards, weight);
-  weight.scales = &shards.at(name + std::string(spelling.scales));
+  weight.scales = &shards.at(scales_name);
 
   const Format format = find_format(declarations, weight);
   weight.format = format;

@@ -22,9 +22,10 @@ struct Weight {
   Shape stack;  // The dimensions before the matrix's own: [] or [experts].
   int64_t rows = 0;
   int64_t cols = 0;
-  bool transposed = false;  // The file holds [cols, rows].
+  bool transposed = false;       // The file holds [cols, rows].
+  bool has_tile_scales = false;  // One for each 128 x 128 values, which is MXFP8 with each scale repeated.
   const Tensor* elements = nullptr;
-  const Tensor* scales = nullptr;
+  const Tensor* scales = nullptr;  // In GGUF, the same tensor.
   const Tensor* global_scale = nullptr;
   std::vector<const Tensor*> activation_scales;  // Unused, since activations are not quantized.
 
@@ -43,10 +44,10 @@ struct Weight {
     std::swap(rows, cols);
   }
 
-  // Matrix `index` of the stack, as rows of plain floats or of code bytes.
+  // Matrix `index` of the stack, as rows of plain floats, of code bytes or of GGUF's records.
   Strided element_rows(int64_t index) const;
   // Some rows of a block-scaled matrix. Reads their scales, and fails on one that is not a number. The result views
-  // the file, or copies added to `storage` if the file holds the transpose.
+  // the file, or copies added to `storage` if the file holds them in another order.
   ScaledMatrix read(int64_t index, const RowRange& range, std::vector<std::vector<uint8_t>>& storage) const;
   // Some rows of any matrix, as contiguous values of a float type. The file's pages are let go afterwards.
   void decode(int64_t index, const RowRange& range, DType dtype, std::vector<uint8_t>& values) const;

@@ -29,6 +29,7 @@ namespace blockscale::cli {
 namespace {
 
 constexpr std::string_view kPrefix = "blockscale: ";
+constexpr const char* kCheckpointHelp = "A Hugging Face model folder, a .safetensors file or a .gguf file";
 
 // The subcommand that was chosen, with its options.
 struct Invocation {
@@ -82,7 +83,7 @@ void add_run(CLI::App& app, Invocation& invocation) {
   auto [flags, options] = add_subcommand(app, invocation, "run", "Run one layer, check it, and time it", run);
   flags.usage("blockscale run CHECKPOINT|--model NAME [OPTIONS]");
   CLI::App& source = *flags.add_option_group("Weights");
-  source.add_option("CHECKPOINT", options.checkpoint, "A Hugging Face model folder or a .safetensors file");
+  source.add_option("CHECKPOINT", options.checkpoint, kCheckpointHelp);
   CLI::Option* const model = source.add_option("--model", options.model, "Seeded weights of this model's shape")
                                  ->check(CLI::IsMember(model_names()));
   source.require_option(1);
@@ -134,20 +135,21 @@ void add_doctor(CLI::App& app, Invocation& invocation) {
 void add_inspect(CLI::App& app, Invocation& invocation) {
   auto [flags, options] =
       add_subcommand(app, invocation, "inspect", "Show a checkpoint's dialect, formats and layers", inspect);
-  flags.add_option("CHECKPOINT", options.checkpoint, "A model folder or a .safetensors file")->required();
+  flags.add_option("CHECKPOINT", options.checkpoint, kCheckpointHelp)->required();
 }
 
 void add_verify(CLI::App& app, Invocation& invocation) {
   auto [flags, options] =
       add_subcommand(app, invocation, "verify", "Find a checkpoint's faults, and check every layer", verify);
-  flags.add_option("CHECKPOINT", options.checkpoint, "A model folder or a .safetensors file")->required();
+  flags.add_option("CHECKPOINT", options.checkpoint, kCheckpointHelp)->required();
   flags.add_option("--against", options.against, "Rank the layers by their error against this original")
       ->type_name("ORIGINAL");
   add_device_flag(flags, options.device);
 }
 
 void add_conversion_flags(CLI::App& flags, ConversionOptions& options) {
-  flags.add_option("IN", options.input, "A model folder or a .safetensors file")->required();
+  flags.add_option("IN", options.input, "A model folder, a .safetensors file or, to dequantize, a .gguf file")
+      ->required();
   flags.add_option("OUT", options.output, "A .safetensors file, or a folder that is new or empty")->required();
   flags.add_option("--max-shard-size", options.shard_bytes, "Start a new file in the folder past this; by default 5GB")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));

@@ -1,0 +1,34 @@
+// The tensors of one mapped file, whatever its container.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/json.h"
+#include "checkpoint/tensor.h"
+
+namespace blockscale {
+
+class TensorFile {
+ public:
+  const std::filesystem::path& path() const { return file_->path(); }
+  const Json& metadata() const { return metadata_; }
+  std::span<const Tensor> tensors() const { return tensors_; }  // Sorted by name.
+  const Tensor* find(std::string_view name) const;
+  const Tensor& at(std::string_view name) const;
+
+ protected:
+  // A container's constructor reads the header into the members, and adds none of its own.
+  explicit TensorFile(const std::filesystem::path& path) : file_(std::make_unique<MappedFile>(path)) {}
+
+  // NOLINTBEGIN(misc-non-private-member-variables-in-classes)
+  std::unique_ptr<MappedFile> file_;
+  Json metadata_;
+  std::vector<Tensor> tensors_;
+  // NOLINTEND(misc-non-private-member-variables-in-classes)
+};
+
+}  // namespace blockscale
