@@ -24,10 +24,10 @@ def blockscale(*args):
     return json.loads(result.stdout)
 
 
-def refusal(*args, status=1, **options):
-    """The one line of a command that must fail."""
+def refusal(*args, status=1, reports=False, **options):
+    """The one line of a command that must fail. Only one that `reports` may print anything else."""
     result = attempt(*args, **options)
-    assert (result.returncode, result.stdout) == (status, ""), result.stderr
+    assert (result.returncode, bool(result.stdout)) == (status, reports), result.stderr
     assert result.stderr.startswith("blockscale: "), result.stderr
     assert result.stderr.count("\n") == 1, result.stderr
     return result.stderr

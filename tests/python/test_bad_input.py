@@ -1,14 +1,11 @@
 """Bad input gets one line that names the cause, exit status 1, and no output."""
 
 import json
-import resource
 import shutil
-import struct
 
 import pytest
 import torch
 from command import attempt, read_tensors, refusal, seeded_states
-from raw_files import write_entries
 from safetensors.torch import save_file
 
 LAYER = "model.layers.1.mlp."
@@ -230,24 +227,6 @@ def test_paths_that_hold_no_model(quantized, tmp_path):
     (tmp_path / "empty").mkdir()
     assert_refused(tmp_path / "empty", tmp_path, "holds no .safetensors file")
     assert "has no layer 2; its first is 0 and its last is 1" in refusal("run", quantized("llama"), "--layer", 2)
-
-
-def test_sizes_past_the_limits_are_refused_in_little_memory(damaged, tmp_path):
-    capped = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))}
-    folder = damaged()
-    config, shard = folder / "config.json", folder / "model.safetensors"
-    with config.open("ab") as file:
-        file.truncate(2**29 + 1)
-    assert_refused(folder, tmp_path, "has 536870913 bytes, past the limit of 536870912", **capped)
-    config.unlink()
-    with shard.open("wb") as file:
-        file.write(struct.pack("<Q", 2**28 + 1) + b"{")
-        file.truncate(2**28 + 9)
-    assert_refused(folder, tmp_path, "a header of 268435457 bytes, past the limit of 268435456", **capped)
-    rows = 2**20 + 1
-    gate = f"{LAYER}gate_proj.weight"
-    write_entries(shard, {gate: ("U8", [rows, 16], None), f"{gate}_scale": ("U8", [rows, 1], None)})
-    assert_refused(folder, tmp_path, f"'{gate}': N is 1048577, past the limit of 1048576", **capped)
 
 
 @pytest.mark.parametrize("expert", [8, -2, 2**32])

@@ -3,8 +3,11 @@
 import json
 import resource
 import shutil
+import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +28,8 @@ from safetensors.torch import load_file, save_file
 
 # What rounding Gaussian values to each format costs, give or take.
 ROUNDING_ERRORS = {"nvfp4": (0.08, 0.11), "mxfp4": (0.10, 0.13), "mxfp8": (0.02, 0.03)}
+# A write past this fails as it does on a full disk.
+SMALL_DISK = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -124,7 +129,7 @@ def snapshot(folder):
 def test_a_failure_half_way_changes_nothing(tmp_path, format_name, fault, output):
     last = torch.ones(256, 256)
     if fault == "full disk":
-        options = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))}
+        options = SMALL_DISK
     else:
         options, last[200, 3] = {}, float(fault)
     source = write_model(tmp_path / "source", {"a.weight": torch.ones(8, 32), "z.weight": last})
@@ -133,6 +138,41 @@ def test_a_failure_half_way_changes_nothing(tmp_path, format_name, fault, output
     message = refusal("quantize", source, tmp_path / output, "--format", format_name, **options)
     assert ("File too large" if options else "'z.weight' holds a NaN or an infinity in row 200") in message
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("largest", ["tokenizer.json", "config.json"])
+def test_a_disk_that_fills_before_or_after_the_weights(tmp_path, largest):
+    source = write_model(tmp_path / "source", {"a.weight": torch.ones(8, 32)})
+    (source / largest).write_text(json.dumps({"note": "x" * 30_000}))
+    before = snapshot(tmp_path)
+    assert f"{largest}: File too large" in refusal(
+        "quantize", source, tmp_path / "out", "--format", "nvfp4", **SMALL_DISK
+    )
+    assert snapshot(tmp_path) == before
+
+
+def bytes_written(process):
+    counters = dict(line.split(": ") for line in Path(f"/proc/{process.pid}/io").read_text().splitlines())
+    return int(counters["wchar"])
+
+
+@pytest.mark.parametrize("output", ["new", "old.safetensors"])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_kill_half_way_leaves_no_output(tmp_path, how, output):
+    source = tmp_path / "source.safetensors"
+    write_entries(source, {f"{index}.weight": ("BF16", [1024, 1024], None) for index in range(2000)})
+    (scratch := tmp_path / "scratch").mkdir()
+    (scratch / "old.safetensors").write_text("precious")
+    flags = [scratch / output, "--format", "nvfp4", "--max-shard-size", "2MB"]
+    with subprocess.Popen([COMMAND, "quantize", source, *flags]) as process:
+        while bytes_written(process) < 5_000_000 and process.poll() is None:
+            time.sleep(0.002)
+        process.send_signal(how)
+    assert process.returncode == -how
+    assert (scratch / "old.safetensors").read_text() == "precious"
+    assert all(path.match(".blockscale-*.partial") for path in scratch.iterdir() if path.name != "old.safetensors")
+    save_file({"a.weight": torch.ones(8, 32)}, source)
+    assert blockscale("quantize", source, *flags)["converted"] == 1
 
 
 @pytest.mark.parametrize(
@@ -171,5 +211,6 @@ def test_memory_does_not_grow_with_the_model(tmp_path):
     write_entries(source, {f"{name}.weight": ("BF16", [8192, 8192], None) for name in ("a", "lm_head")})
     assert peak_bytes("quantize", source, middle, "--format", "nvfp4") < 64 << 20
     assert peak_bytes("dequantize", middle, end) < 64 << 20
+    assert peak_bytes("verify", middle, "--against", source) < 96 << 20
     for path in (middle, end):
         path.unlink()

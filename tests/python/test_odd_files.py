@@ -67,6 +67,7 @@ def test_oddities_in_any_combination_change_no_bit(quantized, tmp_path, seed):
     states = seeded_states()
     assert torch.equal(run_layer(folder, tmp_path, states), run_layer(clean, tmp_path, states))
     assert blockscale("inspect", folder)["family"] == family
+    assert blockscale("verify", folder, "--against", clean)["against"]["rel_error"] == 0
     blockscale("dequantize", folder, tmp_path / "out.safetensors")
     assert read_entries(tmp_path / "out.safetensors")['größe "quoted"\n'] == ("FROM_THE_FUTURE", [7], b"abc")
 
@@ -120,5 +121,5 @@ def test_a_name_cannot_drive_the_terminal(quantized, tmp_path):
     source = quantized("llama")
     tensors = read_tensors(source) | {"model.layers.0.mlp.\x1b[2J\n\x9b": torch.zeros(1)}
     folder = write_model(tmp_path / "model", tensors, read_config(source))
-    for text in (attempt("inspect", folder).stdout, refusal("run", folder)):
+    for text in (attempt("inspect", folder).stdout, attempt("verify", folder).stdout, refusal("run", folder)):
         assert r"mlp.\x1b[2J\x0a\x9b'" in text

@@ -5,7 +5,6 @@ import os
 import numpy as np
 import oracle
 import pytest
-import torch
 from command import attempt, blockscale, read_tensors, relative_error, same_bytes, seeded_states, write_model
 
 
