@@ -49,7 +49,7 @@ std::optional<LayerCheck> run_layer(const VerifyOptions& options, const Checkpoi
   });
   if (!layer) return std::nullopt;
 
-  const LayerCheck check = check_every_expert(*layer, options.device);
+  LayerCheck check = check_every_expert(*layer, options.device);
   for (const Tensor* tensor : checkpoint.shards().starting_with(name.prefix)) MappedFile::release(tensor->bytes);
   if (!check.is_finite) {
     findings.faults.add(
