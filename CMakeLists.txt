@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(blockscale VERSION 0.1.0 LANGUAGES C CXX)
 
 option(BLOCKSCALE_TESTS "Build the tests" OFF)
+option(BLOCKSCALE_BOUNDED_WAITS "Make a GPU wait that never ends trap, for tests" OFF)
 option(BLOCKSCALE_SYSTEM_DEPS "Find the header libraries on this system, and download nothing" OFF)
 option(BLOCKSCALE_WERROR "Treat warnings as errors" OFF)
 set(BLOCKSCALE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (if there is an nvcc)")

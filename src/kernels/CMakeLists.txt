@@ -3,7 +3,7 @@ set(portable 80 90a 100f 110f 120f)
 
 # Hopper
 set(waits "")
-if(BLOCKSCALE_TESTS)
+if(BLOCKSCALE_BOUNDED_WAITS)
   set(waits -DBLOCKSCALE_BOUNDED_WAITS)
 endif()
 target_sources(blockscale_core PRIVATE sm90/packing.cpp sm90/planner.cpp)

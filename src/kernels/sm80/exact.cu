@@ -2,7 +2,7 @@
 //
 // The MMA sees bare elements, which BF16 and FP16 hold exactly. Each k16 step's sum is then multiplied by its block's
 // scale in FP32, so no scale has to fit a 16-bit type. A warp takes 16 weight rows by 32 slots.
-#include <algorithm>
+#include <limits>
 
 #include "kernels/cuda/driver.h"
 #include "kernels/cuda/epilogue.cuh"
@@ -138,7 +138,7 @@ LaunchCode prepare() {
 }
 
 // The last resort: any kernel that can hold the weights comes first.
-double estimate_us(const Problem&, const Device&) { return std::numeric_limits<double>::max(); }
+double estimate_us(const Problem&, const Device&) { return std::numeric_limits<double>::infinity(); }
 
 constexpr cuda::Multiplier kMultiplier{&kExactPacking, kTileSlots, launch, prepare};
 

@@ -39,6 +39,7 @@ class MainLoop {
  private:
   static constexpr int kHalfSteps = kChunkSteps / 2;
   static constexpr int kStageChunks = C::stage_chunks(N);
+  static_assert(kStageChunks > 0, "a stage must hold a chunk for every warpgroup");
   static constexpr int kTurns = kStageChunks / C::kKWays;  // This warp's chunks of a stage.
 
   __device__ __forceinline__ void run_whole_stages(int& chunks) {

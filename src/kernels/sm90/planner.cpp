@@ -1,4 +1,5 @@
-// The cost model counts one SM's cycles, and compares them with DRAM's time. Its constants are fitted to an H100.
+// The cost model counts one SM's cycles, and compares them with DRAM's time. Its constants are a least-squares fit
+// to an H100's times for each kernel, forced, from 1 to 8192 tokens.
 #include "kernels/sm90/planner.h"
 
 #include <algorithm>
@@ -22,10 +23,11 @@ Load expected_load(const Problem& problem, int max_slots) {
   const auto shared = static_cast<double>(problem.shared_experts);
   const double routed = all * (1 - std::pow(1 - std::min(picks / all, 1.0), tokens));
   const double mean = tokens * picks / routed;
+  const auto tiles_for = [&](double slots) { return std::ceil(slots / max_slots - 1e-9); };
   // Sizes scatter about their mean, so some groups need one more tile than it does.
   const double scatter = problem.groups > 1 ? std::sqrt(mean) : 0;
-  const double group_tiles = (std::ceil(mean / max_slots) + std::ceil((mean + scatter) / max_slots)) / 2;
-  const double tiles = routed * group_tiles + shared * std::ceil(tokens / max_slots);
+  const double group_tiles = (tiles_for(mean) + tiles_for(mean + scatter)) / 2;
+  const double tiles = routed * group_tiles + shared * tiles_for(tokens);
   return {routed + shared, tiles, tokens * (picks + shared) / tiles};
 }
 
@@ -33,22 +35,32 @@ int32_t tasks_per_tile(const Tiling& tiling, int64_t rows) {
   return static_cast<int32_t>(ceil_div(rows, kBandRows * tiling.bands()));
 }
 
-// Each warpgroup's pass over one chunk is bound by instruction issue or by the tensor cores.
+// A block's pass over four chunks is bound by the tensor cores, or by instruction issue. Where K is split those are
+// four chunks of tokens too, and the warps that gather them set the pace.
 double task_cycles(const Tiling& tiling, double slots, int64_t k) {
   const double width = std::max<double>(slots, cuda::kSlotStep);
-  const double issue = tiling.pairs == 2 ? 520 + 4.5 * width : 430 + 6 * width;
-  const double tensor = 8 * width + 60;
-  return static_cast<double>(ceil_div(k, kChunkK * tiling.k_ways)) * std::max(issue, tensor) + 1500 + 12 * width;
+  const double issue = tiling.k_ways > 1 ? 54 + 33 * width : 420 + (tiling.pairs == 2 ? 5.5 : 5.2) * width;
+  const double tensor = 131 + 8 * width;
+  const double passes = static_cast<double>(ceil_div(k, kChunkK)) / tiling.k_ways;
+  return passes * std::max(issue, tensor) + 1600 + 45 * width;
 }
 
-double cycles_to_us(double cycles, const Device& device) { return cycles / (0.9 * device.clock_mhz); }
+double packed_bytes(const Problem& problem, double weights) {
+  return weights * chunk_bytes(problem.format) / (kBandRows * kChunkK);
+}
 
-// Whichever is slower sets the time, and they hinder each other where they are close.
-double beside_dram_us(double sm_us, const Load& load, const Problem& problem, const Device& device) {
-  const double weights = load.groups * static_cast<double>(problem.n * problem.k) * (problem.op == Op::kMoe ? 3 : 1);
-  const double dram_us =
-      weights * chunk_bytes(problem.format) / (kBandRows * kChunkK) / (0.93 * device.dram_bytes_per_us);
-  return std::max(sm_us, dram_us) + 0.15 * std::min(sm_us, dram_us);
+// The weights in use, and a layer's slot outputs, which are written and read back.
+double dram_bytes(const Load& load, const Problem& problem) {
+  const double matrix_bytes = packed_bytes(problem, load.groups * static_cast<double>(problem.n * problem.k));
+  if (problem.op != Op::kMoe) return matrix_bytes;
+  return 3 * matrix_bytes + 5.2 * load.token_tiles * load.tile_slots * static_cast<double>(problem.k);
+}
+
+// The slower of the two sets the time, and they hinder each other where they are close.
+double overlapped_us(double sm_cycles, double bytes, const Device& device) {
+  const double sm_us = sm_cycles / (0.9 * device.clock_mhz);
+  const double dram_us = bytes / (0.95 * device.dram_bytes_per_us);
+  return std::pow(std::pow(sm_us, 8) + std::pow(dram_us, 8), 1.0 / 8);
 }
 
 struct DenseTiles {
@@ -89,29 +101,31 @@ Params plan_launch(const Tiling& tiling, const cuda::Work& work, const Problem& 
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device) {
   const Load load = expected_load(problem, tiling.max_slots);
   if (problem.op == Op::kGemm) {
-    return 2 + beside_dram_us(cycles_to_us(best_dense_tiles(tiling, problem, device).cycles, device), load, problem,
-                              device);
+    constexpr double kLaunchUs = 2;
+    return kLaunchUs +
+           overlapped_us(best_dense_tiles(tiling, problem, device).cycles, dram_bytes(load, problem), device);
   }
-  double cycles = 0;
-  const auto add_phase = [&](const GroupShape& shape) {
+  const auto cycles_of = [&](const GroupShape& shape) {
     const double waves = load.token_tiles * tasks_per_tile(tiling, shape.rows) / device.cores;
-    cycles += std::max(waves + 0.3, 1.0) * task_cycles(tiling, load.tile_slots, shape.k);
+    const double mean_padding = (cuda::kSlotStep - 1) / 2.0;
+    return std::max(waves + 0.3, 1.0) * task_cycles(tiling, load.tile_slots + mean_padding, shape.k);
   };
-  if (problem.op == Op::kMoe) {
-    add_phase(problem.gate_up_shape());
-    add_phase(problem.down_shape());
-  } else {
-    add_phase(problem.gemm_shape());
-  }
-  constexpr double kPlanAndSumUs = 6;
-  return kPlanAndSumUs + beside_dram_us(cycles_to_us(cycles, device), load, problem, device);
+  const bool layer = problem.op == Op::kMoe;
+  const GroupShape last = layer ? problem.down_shape() : problem.gemm_shape();
+  const double cycles = cycles_of(last) + (layer ? cycles_of(problem.gate_up_shape()) : 0);
+  // DRAM idles for part of the last wave, which favours small tasks.
+  const double idle_bytes =
+      packed_bytes(problem, 0.33 * device.cores * tiling.bands() * kBandRows * static_cast<double>(last.k));
+  constexpr double kSortAndSumUs = 9.6;
+  return kSortAndSumUs + overlapped_us(cycles, dram_bytes(load, problem) + idle_bytes, device);
 }
 
 double few_tokens_estimate_us(const Problem& problem, const Device& device) {
-  constexpr double kCyclesPerChunk = 160;
+  constexpr double kCyclesPerChunk = 195;
+  constexpr double kLatencyUs = 7.2;
   const Load load = expected_load(problem, cuda::kSlotStep);
   const double chunks = load.token_tiles * 3 * static_cast<double>(problem.n * problem.k) / (kBandRows * kChunkK);
-  return 3 + beside_dram_us(cycles_to_us(chunks * kCyclesPerChunk / device.cores, device), load, problem, device);
+  return kLatencyUs + overlapped_us(chunks * kCyclesPerChunk / device.cores, dram_bytes(load, problem), device);
 }
 
 }  // namespace blockscale::sm90
