@@ -25,6 +25,11 @@ Operand::Operand(std::string_view name, const void* data, int64_t element_bytes,
   if (__builtin_add_overflow(begin_, span_bytes - (stride_bytes_ - row_bytes_), &end_)) {
     fail(Status::kInvalidArgument, "{} runs past the end of the address space", name);
   }
+  constexpr int64_t kMaxStrideBytes = (int64_t{1} << 36) - 1;  // Kernels count a stride's 16-byte units in 32 bits.
+  if (rows > 1 && stride_bytes_ > kMaxStrideBytes) {
+    fail(Status::kInvalidArgument, "{} has rows {} bytes apart, past the limit of {}", name, stride_bytes_,
+         kMaxStrideBytes);
+  }
   const int64_t alignment = std::max(alignment_bytes, element_bytes);
   if (begin_ % alignment != 0) {
     fail(Status::kInvalidArgument, "{} is at {}, but must be aligned to {} bytes", name, data, alignment);

@@ -191,6 +191,7 @@ TEST(RouteChecks, NameWhatIsWrong) {
   EXPECT_REFUSED(with([](A a) { a.router = {kTopKSoftmax}; }), "choice_bias");
   EXPECT_REFUSED(with([](A a) { a.logits_dtype = DType::kI32; }), "logits_dtype");
   EXPECT_REFUSED(with([](A a) { a.logits_stride = 7; }), "logits", "stride of 7");
+  EXPECT_REFUSED(with([](A a) { a.logits_stride = int64_t{1} << 35; }), "logits", "past the limit");
   EXPECT_REFUSED(with([](A a) { a.topk_ids = nullptr; }), "topk_ids is null");
   EXPECT_REFUSED(with([](A a) { a.logits = a.topk_weights; }), "overlaps logits");
   EXPECT_TRUE(trial.weights.is_unchanged());
