@@ -27,8 +27,9 @@ class Linears:
     def decode(self, expert: int) -> Tensor:
         codes, scales = self.codes[expert].int(), self.scales[expert]
         values = torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)
-        elements = values[torch.stack([codes & 15, codes >> 4], dim=-1)].view(*scales.shape, -1)
-        return (elements * _scale_values(scales, self.format)[..., None] * self.global_scales[expert]).flatten(-2)
+        pairs = torch.cartesian_prod(values, values).flip(1).view(torch.int64).flatten()  # A byte's two floats as one.
+        elements = pairs.index_select(0, codes.flatten()).view(torch.float32).view(*scales.shape, -1)
+        return elements.mul_(_scale_values(scales, self.format)[..., None]).mul_(self.global_scales[expert]).flatten(-2)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from bench.cases import MODELS, ROUTINGS, TABLE_MODELS, TABLE_TOKENS, Cell
 from bench.contenders import NAMES, OURS
 from bench.contenders.base import Sources
 from bench.floors import GEMM_SIZE
-from bench.results import Results, SavedSettings, device_label
+from bench.results import Results, SavedSettings, device_label, head_commit
 from bench.runner import Runner, log
 from bench.worker import Worker, WorkerError
 
@@ -68,14 +67,6 @@ def _parse_arguments() -> argparse.Namespace:
     return options
 
 
-def _head_commit() -> str:
-    try:
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
-        return subprocess.run(command, cwd=BENCH, check=True, capture_output=True, text=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown"
-
-
 def _run(options: argparse.Namespace, worker: Worker) -> int:
     device, versions = worker.call(measure.describe_machine)
     file_name = f"{device_label(device)}.json"
@@ -96,7 +87,7 @@ def _run(options: argparse.Namespace, worker: Worker) -> int:
     contender_versions, covers = runner.describe_contenders()
     if not contender_versions:
         raise ValueError("no contender could be loaded")
-    tflops, commit = worker.call(measure.bf16_tflops), options.commit or _head_commit()
+    tflops, commit = worker.call(measure.bf16_tflops), options.commit or head_commit()
     log(f"{device}: cuBLAS BF16 runs at {tflops:.0f} TFLOP/s")
     header = {
         "device": device,

@@ -46,13 +46,14 @@ def layer(weights: Weights, batches: Sequence[Batch]) -> list[Tensor]:
     return list(torch.split(output, [len(batch.topk_ids) for batch in batches]))
 
 
-def checked_error(output: Tensor, expected: Tensor) -> float:
+def checked_error(output: Tensor, expected: Tensor, slack: float = 1) -> float:
     """The relative L2 error. Raises if it, or any one token's, is too large or not a number."""
     distances, lengths = (output - expected).square().sum(1), expected.square().sum(1)
     error = float((distances.sum() / lengths.sum()).sqrt())
     token_error = float((distances / lengths).max().sqrt())
-    if not (error <= MAX_ERROR and token_error <= MAX_TOKEN_ERROR):
+    limit, token_limit = slack * MAX_ERROR, slack * MAX_TOKEN_ERROR
+    if not (error <= limit and token_error <= token_limit):
         raise WrongOutputError(
-            f"relative error {error:.2e} (limit {MAX_ERROR}), worst token {token_error:.2e} (limit {MAX_TOKEN_ERROR})"
+            f"relative error {error:.2e} (limit {limit}), worst token {token_error:.2e} (limit {token_limit})"
         )
     return error

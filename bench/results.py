@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,16 @@ def device_label(device: str) -> str:
     """`h100` for "NVIDIA H100 80GB HBM3"."""
     words = re.findall(r"[a-z0-9]+", device.lower())
     return next((word for word in words if any(letter.isdigit() for letter in word)), "-".join(words))
+
+
+def head_commit() -> str:
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
+        return subprocess.run(
+            command, cwd=Path(__file__).parent, check=True, capture_output=True, text=True
+        ).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
 
 
 def read_json(path: Path) -> Json:

@@ -41,7 +41,7 @@ class _HostLinears:
 class Blockscale(Contender):
     covers = "Everything from hidden_states, topk_ids and topk_weights to the summed output, the sort by expert too."
 
-    def __init__(self, weights: Weights, sources: Sources) -> None:
+    def __init__(self, weights: Weights, sources: Sources, copies: int = COPIES, activations: str = "bf16") -> None:
         model = weights.model
         self._library = library = c_api.load(sources.library)
         self._plan = c_void_p()
@@ -57,6 +57,7 @@ class Blockscale(Contender):
             swiglu_alpha=model.swiglu.alpha,
             swiglu_limit=model.swiglu.limit or 0,
             swiglu_up_offset=model.swiglu.up_offset,
+            activations=c_api.ACTIVATIONS[activations],
         )
         library.blockscale_moe_plan(description, self._plan)
         weakref.finalize(self, library.blockscale_plan_destroy, self._plan)
@@ -68,7 +69,7 @@ class Blockscale(Contender):
             for expert in range(model.experts)
         ]
         experts = (c_api.Expert * model.experts)(*described)
-        self._copies = [c_void_p() for _ in range(COPIES)]
+        self._copies = [c_void_p() for _ in range(copies)]
         for packed in self._copies:
             library.blockscale_moe_pack(self._plan, experts, model.experts, None, packed)
             weakref.finalize(self, library.blockscale_weights_destroy, packed)
@@ -83,12 +84,15 @@ class Blockscale(Contender):
         self._library.blockscale_plan_workspace_bytes(self._plan, len(inputs), workspace_bytes)
         self._library.blockscale_plan_kernel(self._plan, self._copies[0], len(inputs), kernel)
 
+        def new_workspace() -> Tensor:
+            return inputs.new_empty(workspace_bytes.value + 255, dtype=torch.uint8)
+
+        # On a GPU, as with the peers' intermediate tensors, PyTorch's allocator hands each call the last one's
+        # workspace. On the CPU it would map new pages.
+        kept = None if inputs.is_cuda else new_workspace()
+
         def run(copy: int) -> list[Tensor]:
-            # As with the peers' intermediate tensors, PyTorch's allocator hands each call the last one's workspace.
-            output, workspace = (
-                torch.empty_like(inputs),
-                inputs.new_empty(workspace_bytes.value + 255, dtype=torch.uint8),
-            )
+            output, workspace = torch.empty_like(inputs), new_workspace() if kept is None else kept
             arguments = c_api.MoeArgs(
                 weights=self._copies[copy],
                 tokens=len(inputs),

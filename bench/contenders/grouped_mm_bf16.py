@@ -12,9 +12,9 @@ from bench.routing import sort_by_expert
 from bench.timing import COPIES
 
 
-def _decoded_copies(linears: Linears) -> list[Tensor]:
+def _decoded_copies(linears: Linears, copies: int) -> list[Tensor]:
     first = torch.stack([linears.decode(expert).bfloat16() for expert in range(len(linears.codes))])
-    return [first.mT, *(first.clone().mT for _ in range(COPIES - 1))]
+    return [first.mT, *(first.clone().mT for _ in range(copies - 1))]
 
 
 class GroupedMm(Contender):
@@ -23,10 +23,10 @@ class GroupedMm(Contender):
         "and the weighted sum."
     )
 
-    def __init__(self, weights: Weights, sources: Sources) -> None:
+    def __init__(self, weights: Weights, sources: Sources, copies: int = COPIES) -> None:
         self._weights = weights
-        self._gate_up = _decoded_copies(weights.gate_up)
-        self._down = _decoded_copies(weights.down)
+        self._gate_up = _decoded_copies(weights.gate_up, copies)
+        self._down = _decoded_copies(weights.down, copies)
 
     @staticmethod
     def version(sources: Sources) -> str:

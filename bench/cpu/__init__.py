@@ -1,0 +1,1 @@
+"""The MoE layer on the CPU, beside ggml and PyTorch."""
