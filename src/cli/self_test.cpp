@@ -21,16 +21,16 @@ void attempt(SelfTest& result, const Step& step) {
   }
 }
 
-void test_kernels(const Device& device, Format format, DType dtype, SelfTest& result) {
+void test_kernels(const Device& device, Format format, DType dtype, Activations activations, SelfTest& result) {
   const Model model{.format = format, .shape = kShape, .swiglu = kClampedSwiglu, .has_bias = true};
   const Layer layer = seeded_layer(model);
-  const std::vector<const Kernel*> kernels = supported_kernels(model.problem(dtype, kTokens), device);
+  const std::vector<const Kernel*> kernels = supported_kernels(model.problem(dtype, kTokens, activations), device);
   const std::unique_ptr<Meter> meter = make_meter(device);
   Trial trial(layer, device, *meter, seeded_states(dtype, kTokens, kShape.hidden),
-              {seeded_routing(kShape, kTokens, Skew::kZipf, 0)});
+              {seeded_routing(kShape, kTokens, Skew::kZipf, 0)}, activations);
   for (const Kernel* kernel : kernels) {
     attempt(result, [&] {
-      const MoePlan plan(device, model.desc(dtype), kernel->name);
+      const MoePlan plan(device, model.desc(dtype, activations), kernel->name);
       trial.run(plan, plan.pack(layer.experts));
       if (!trial.matches()) {
         fail(Status::kInternal, "{} with {} and {} has a relative error of {:.1e}, past the tolerance of {:.0e}",
@@ -48,7 +48,9 @@ SelfTest self_test(const Device& device) {
   for (const Format format : kFormats) {
     for (const DType dtype : {DType::kBf16, DType::kF16, DType::kF32}) {
       if (dtype == DType::kF32 && !device.is_cpu()) continue;
-      attempt(result, [&] { test_kernels(device, format, dtype, result); });
+      attempt(result, [&] { test_kernels(device, format, dtype, Activations::kAsGiven, result); });
+      if (!device.is_cpu() || !is_fp4(format)) continue;
+      attempt(result, [&] { test_kernels(device, format, dtype, Activations::kInt8, result); });
     }
   }
   return result;
