@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from bench import plot, summary
-from bench.results import read_json, write_text
+from bench.results import read_json, replace_between, write_text
 
 ROOT = Path(__file__).resolve().parent.parent
 BEGIN, END = "<!-- moe-results:begin -->", "<!-- moe-results:end -->"
@@ -17,13 +17,10 @@ def update(results_path: Path, page_path: Path, plot_path: Path) -> None:
     cases = summary.rows_by_case(results)
     if not cases:
         raise ValueError(f"{results_path} is missing or has no MoE rows")
-    before, _, rest = page.partition(BEGIN)
-    _, found, after = rest.partition(END)
-    if not found:
-        raise ValueError(f"{page_path} needs the line {BEGIN}, and later {END}")
     text = summary.markdown(results, plot_link=os.path.relpath(plot_path, page_path.parent))
+    page = replace_between(page, BEGIN, END, text, page_path)
     plot.draw(cases, results["device"], plot_path)
-    write_text(page_path, f"{before}{BEGIN}\n{text}\n{END}{after}")
+    write_text(page_path, page)
 
 
 def main() -> int:

@@ -42,6 +42,14 @@ def write_text(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def replace_between(page: str, begin: str, end: str, text: str, page_path: Path) -> str:
+    before, _, rest = page.partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise ValueError(f"{page_path} needs the line {begin}, and later {end}")
+    return f"{before}{begin}\n{text}\n{end}{after}"
+
+
 class SavedSettings:
     """{peer: {cell: settings}}, a line to a cell."""
 

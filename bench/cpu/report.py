@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from bench.results import Json, read_json, write_text
+from bench.results import Json, read_json, replace_between, write_text
 
 ROOT = Path(__file__).resolve().parents[2]
 RESULTS, PAGE = ROOT / "bench/results/cpu.json", ROOT / "docs/cpu.md"
@@ -37,11 +37,7 @@ def markdown(results: Json) -> str:
 
 
 def updated(page: str, results: Json) -> str:
-    before, _, rest = page.partition(BEGIN)
-    _, found, after = rest.partition(END)
-    if not found:
-        raise ValueError(f"the page needs the line {BEGIN}, and later {END}")
-    return f"{before}{BEGIN}\n{markdown(results)}\n{END}{after}"
+    return replace_between(page, BEGIN, END, markdown(results), PAGE)
 
 
 def main() -> int:
