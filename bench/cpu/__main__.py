@@ -3,7 +3,6 @@
 import argparse
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -38,18 +37,18 @@ def _run(options: argparse.Namespace) -> None:
     torch.set_num_threads(options.threads)  # blockscale follows it, and ggml is told.
     command, sources = options.build / "bin/blockscale", Sources(options.build / "lib/libblockscale.so")
     peer = ggml.load(options.ggml)
-    ceilings = floors.measure(command, options.threads)
+    gflops = floors.gflops(command, options.threads)
     header = {
         "device": floors.device_name(command),
         "threads": options.threads,
         "commit": head_commit(),
         "versions": {"blockscale": Blockscale.version(sources), "ggml": ggml.version(peer), "torch": torch.__version__},
-        "ceilings": asdict(ceilings),
+        "gflops": gflops,
         "method": {"blockscale": Blockscale.covers, "ggml": ggml.COVERS, "torch": GroupedMm.covers},
     }
     rows = []
     for name in options.models:
-        for row in measure_model(MODELS[name], options.tokens, sources, peer, ceilings, options.seconds):
+        for row in measure_model(MODELS[name], options.tokens, sources, peer, gflops, options.seconds):
             print(
                 f"{row['case']}@{row['size']} {row['activations']}: {row['us']} us; {row['peers_us']}", file=sys.stderr
             )

@@ -1,40 +1,45 @@
-"""This machine's ceilings, as the `blockscale` command's probes measure them."""
+"""This machine's ceilings: how fast it reads, and how fast it multiplies."""
 
 import json
+import mmap
 import os
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
 
-from bench.cases import MODELS, Cell
+import torch
+from torch import Tensor
+
+from bench.cases import Cell
+from bench.contenders.base import Call
 from bench.routing import experts_used
 
 FLAGS = {"bf16": "as-given", "int8": "int8"}
-PROBED = MODELS["gpt-oss-20b"]
 
 
-@dataclass(frozen=True)
-class Ceilings:
-    read_gb_per_s: float
-    gflops: dict[str, float]  # By the type of the activations.
-
-    def read_us(self, cell: Cell) -> float:
-        return experts_used(cell) * cell.model.expert_bytes / self.read_gb_per_s / 1e3
-
-    def math_us(self, cell: Cell, activations: str) -> float:
-        return cell.flops / self.gflops[activations] / 1e3
+def bytes_read(cell: Cell) -> int:
+    return experts_used(cell) * cell.model.expert_bytes
 
 
-def measure(command: Path, threads: int, repeats: int = 2) -> Ceilings:
-    """The best of a few runs. One token's floor is the time to read its experts."""
-    read_us, gflops = [], dict.fromkeys(FLAGS, 0.0)
+def read_calls(size_bytes: int, count: int) -> list[Call]:
+    """Calls that only read, each its own huge pages. They race with the contenders, since the memory's rate drifts."""
+    memory = mmap.mmap(-1, count * size_bytes, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+
+    def read(words: Tensor) -> Call:
+        return Call(run=lambda _: [words.sum()], finish=lambda written: written[0])
+
+    return [read(words) for words in torch.frombuffer(memory, dtype=torch.int64).fill_(1).chunk(count)]
+
+
+def gflops(command: Path, threads: int, repeats: int = 2) -> dict[str, float]:
+    """By the type of the activations: the best of a few runs of the `blockscale` command's probe."""
+    rates = dict.fromkeys(FLAGS, 0.0)
     for activations, flag in [*FLAGS.items()] * repeats:
-        flags = ["--operation=moe", "--device=cpu", f"--model={PROBED.name}", "--tokens=1", f"--activations={flag}"]
+        flags = ["--operation=moe", "--device=cpu", "--model=qwen3-30b", "--tokens=1", f"--activations={flag}"]
         environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
         report = json.loads(subprocess.check_output([command, "bench", *flags, "--json"], env=environment))
-        read_us.append(report["rows"][0]["floor_us"])
-        gflops[activations] = max(gflops[activations], round(report["tflops"] * 1e3, 1))
-    return Ceilings(round(PROBED.top_k * PROBED.expert_bytes / min(read_us) / 1e3, 1), gflops)
+        rates[activations] = max(rates[activations], round(report["tflops"] * 1e3, 1))
+    return rates
 
 
 def device_name(command: Path) -> str:

@@ -16,7 +16,7 @@ from bench.cases import Cell, Model
 from bench.contenders.base import Call, Sources
 from bench.contenders.blockscale import Blockscale
 from bench.contenders.grouped_mm_bf16 import GroupedMm
-from bench.cpu.floors import FLAGS, Ceilings
+from bench.cpu.floors import FLAGS, bytes_read, read_calls
 from bench.cpu.ggml import Ggml
 from bench.data import E8M0_BIAS, Batch, Weights, empty_weights, seeded_batches
 from bench.results import Json
@@ -62,15 +62,17 @@ class Result:
         return round(min(self.round_us), 1)
 
 
-def race(entrants: dict[str, Entrant], batches: Sequence[Batch], seconds: float) -> dict[str, Result]:
+def race(
+    entrants: dict[str, Entrant], batches: Sequence[Batch], seconds: float, probes: dict[str, list[Call]]
+) -> dict[str, Result]:
     """In a round, each contender runs every batch. Its time is the median call of its best round."""
     tokens = len(batches[0].topk_ids)
-    calls = {name: [entrant.prepare(batch) for batch in batches] for name, entrant in entrants.items()}
-    results = {name: Result(calls[name][0].kernel) for name in entrants}
+    calls = {name: [entrant.prepare(batch) for batch in batches] for name, entrant in entrants.items()} | probes
+    results = {name: Result(calls[name][0].kernel) for name in calls}
     deadline, rounds = time.perf_counter() + seconds, 0
     while rounds < LEAST_ROUNDS or time.perf_counter() < deadline:
         rounds += 1
-        written: dict[str, list[Sequence[Tensor]]] = {name: [] for name in entrants}
+        written: dict[str, list[Sequence[Tensor]]] = {name: [] for name in calls}
         for name, result in results.items():
             samples = []
             for call in calls[name]:
@@ -99,7 +101,12 @@ def _expected(weights: Weights, batches: dict[int, list[Batch]]) -> dict[int, li
 
 
 def measure_model(
-    model: Model, token_counts: Sequence[int], sources: Sources, ggml: ctypes.CDLL, ceilings: Ceilings, seconds: float
+    model: Model,
+    token_counts: Sequence[int],
+    sources: Sources,
+    ggml: ctypes.CDLL,
+    gflops: dict[str, float],
+    seconds: float,
 ) -> Iterator[Json]:
     """ggml gets an NVFP4 model in MXFP4, so blockscale runs it in both formats."""
     forms = {model.name: model}
@@ -120,12 +127,15 @@ def measure_model(
             entrants["torch"] = Entrant(partial(GroupedMm(weights, sources, copies=1).prepare, settings={}), expected)
 
     for tokens in token_counts:
-        results = race(entrants, batches[tokens], seconds)
+        probed_bytes = bytes_read(Cell(model, tokens))
+        results = race(entrants, batches[tokens], seconds, {"read": read_calls(probed_bytes, len(batches[tokens]))})
+        bytes_per_us = probed_bytes / results["read"].us
         peers = {name: results[name] for name in ("ggml", "torch")}
         for case, form in forms.items():
             for activations in FLAGS:
                 result, cell = results[f"{case} {activations}"], Cell(form, tokens)
-                read_us, math_us = round(ceilings.read_us(cell), 1), round(ceilings.math_us(cell, activations), 1)
+                read_us = round(bytes_read(cell) / bytes_per_us, 1)
+                math_us = round(cell.flops / gflops[activations] / 1e3, 1)
                 yield {
                     "suite": "moe",
                     "case": case,
@@ -134,6 +144,7 @@ def measure_model(
                     "us": result.us,
                     "floor_us": max(read_us, math_us),
                     "read_us": read_us,
+                    "read_gb_per_s": round(bytes_per_us / 1e3, 1),
                     "math_us": math_us,
                     "kernel": result.kernel,
                     "rel_error": result.rel_error,

@@ -21,11 +21,12 @@ def _line(row: Json) -> list[str]:
 
 
 def markdown(results: Json) -> str:
-    rates, versions = results["ceilings"], results["versions"]
+    rates, versions = results["gflops"], results["versions"]
+    reads = [row["read_gb_per_s"] for row in results["rows"]]
     parts = [
         f"{results['threads']} threads of an {results['device']}, at commit `{results['commit']}`.\n"
-        f"They read {rates['read_gb_per_s']:.0f} GB/s, and multiply at {rates['gflops']['bf16']:.0f} GFLOP/s in BF16 "
-        f"and {rates['gflops']['int8']:.0f} in 8 bits.\n"
+        f"They read {min(reads):.0f} to {max(reads):.0f} GB/s, and multiply at {rates['bf16']:.0f} GFLOP/s in BF16 "
+        f"and {rates['int8']:.0f} in 8 bits.\n"
         f"The peers are ggml {versions['ggml']} and PyTorch {versions['torch']}."
     ]
     for activations, title in TITLES.items():

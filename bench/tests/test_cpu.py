@@ -10,7 +10,7 @@ import torch
 from bench import reference
 from bench.cases import Cell
 from bench.contenders.base import Call
-from bench.cpu import floors, ggml, measure, report
+from bench.cpu import ggml, measure, report
 from bench.data import seeded_batches
 from bench.results import read_json
 from bench.tests.small_models import SMALL_MODELS
@@ -32,15 +32,15 @@ def test_a_wrong_output_gets_no_time():
     expected = reference.layer(measure.random_weights(MODEL), batches)
     wrong = Call(run=lambda _: [], finish=lambda _: 1.1 * expected[0])
     with pytest.raises(reference.WrongOutputError, match="peer at 3 tokens"):
-        measure.race({"peer": measure.Entrant(lambda _: wrong, {3: expected})}, batches, seconds=0)
+        measure.race({"peer": measure.Entrant(lambda _: wrong, {3: expected})}, batches, seconds=0, probes={})
 
 
 @pytest.mark.skipif("BLOCKSCALE_GGML" not in os.environ, reason="BLOCKSCALE_GGML is not set")
 @pytest.mark.parametrize("model", SMALL_MODELS, ids=lambda model: model.name)
 def test_every_contender_is_checked_and_timed(model, monkeypatch):
     monkeypatch.setattr(measure, "CYCLE_BYTES", 1)
-    library, ceilings = ggml.load(Path(os.environ["BLOCKSCALE_GGML"])), floors.Ceilings(10, {"bf16": 1, "int8": 2})
-    rows = list(measure.measure_model(model, [9], SOURCES, library, ceilings, seconds=0))
+    library, gflops = ggml.load(Path(os.environ["BLOCKSCALE_GGML"])), {"bf16": 1, "int8": 2}
+    rows = list(measure.measure_model(model, [9], SOURCES, library, gflops, seconds=0))
     assert [row["kernel"].endswith("_int8") for row in rows] == [False, True] * (1 if model.format == "mxfp4" else 2)
     for row in rows:
         assert min(row["us"], row["floor_us"], row["rel_error"], *row["peers_us"].values()) > 0
