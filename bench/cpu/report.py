@@ -21,12 +21,9 @@ def _line(row: Json) -> list[str]:
 
 
 def markdown(results: Json) -> str:
-    rates, versions = results["gflops"], results["versions"]
-    reads = [row["read_gb_per_s"] for row in results["rows"]]
+    versions = results["versions"]
     parts = [
-        f"{results['threads']} threads of an {results['device']}, at commit `{results['commit']}`.\n"
-        f"They read {min(reads):.0f} to {max(reads):.0f} GB/s, and multiply at {rates['bf16']:.0f} GFLOP/s in BF16 "
-        f"and {rates['int8']:.0f} in 8 bits.\n"
+        f"{results['threads']} threads of an {results['device']}.\n"
         f"The peers are ggml {versions['ggml']} and PyTorch {versions['torch']}."
     ]
     for activations, title in TITLES.items():
