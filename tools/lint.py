@@ -15,8 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CLANG_FORMAT = os.environ.get("CLANG_FORMAT", "clang-format-22")
 CLANG_TIDY = os.environ.get("CLANG_TIDY", "clang-tidy-22")
 SUFFIXES = {".c", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
-# Intrinsics that nvcc has and clang lacks.
-INTRINSICS = ["-D__ldca(from)=(*(from))", "-D__stwb(to,value)=(*(to)=(value))"]
+INTRINSICS = ["-include", str(ROOT / "tools/nvcc_intrinsics.cuh")]
 
 
 def all_sources() -> list[Path]:
