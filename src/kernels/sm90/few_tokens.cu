@@ -317,7 +317,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) few_tokens(const __gri
     prefetch<kFormat>(task < gate_up_tasks ? part_of(params.gate_up, shared.routing, task, warp)
                                            : part_of(params.down, shared.routing, task - gate_up_tasks, warp));
   }
-  grid.barrier_wait(std::move(arrival));
+  grid.barrier_wait(std::move(arrival));  // NOLINT(performance-move-const-arg): it takes an rvalue.
   if (warp < 0) return;
 
   __syncwarp();
