@@ -70,6 +70,8 @@ configure-tests: $(VENV)/build.stamp
 build-tests: configure-tests
 	$(COMPILE)
 
+include $(wildcard tests/*.mk)
+
 $(VENV)/build.stamp: tools/requirements-build.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<

@@ -1,5 +1,6 @@
 # Objects, which the tests link too.
-add_library(blockscale_capi OBJECT boundary.cpp library.cpp operations.cpp plans.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(blockscale_capi OBJECT ${sources})
 target_link_libraries(blockscale_capi PUBLIC blockscale_core)
 
 add_library(blockscale SHARED)
