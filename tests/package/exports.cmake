@@ -1,7 +1,11 @@
-# The shared library exports just what blockscale.h declares, and loads on a machine without CUDA.
+# The shared library exports just what the C headers declare, and loads on a machine without CUDA.
 cmake_minimum_required(VERSION 3.25)
 
-file(READ ${SOURCE_DIR}/include/blockscale/blockscale.h header)
+file(GLOB headers ${SOURCE_DIR}/include/blockscale/*.h)
+foreach(path IN LISTS headers)
+  file(READ ${path} text)
+  string(APPEND header "${text}")
+endforeach()
 string(REGEX MATCHALL "\nBLOCKSCALE_API [^(]+" declared "${header}")
 list(TRANSFORM declared REPLACE ".* " "")
 list(SORT declared)
@@ -11,7 +15,7 @@ string(REGEX MATCHALL "[^\n]+" exported "${symbols}")
 list(TRANSFORM exported REPLACE ".* " "")
 list(SORT exported)
 if(NOT "blockscale_moe_run" IN_LIST exported OR NOT exported STREQUAL declared)
-  message(FATAL_ERROR "The library exports\n  ${exported}\nbut the header declares\n  ${declared}")
+  message(FATAL_ERROR "The library exports\n  ${exported}\nbut the headers declare\n  ${declared}")
 endif()
 
 execute_process(COMMAND ${READELF} --dynamic ${LIBRARY} OUTPUT_VARIABLE section COMMAND_ERROR_IS_FATAL ANY)
