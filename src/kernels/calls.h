@@ -11,13 +11,13 @@
 
 namespace blockscale {
 
-enum class Op : uint8_t { kGemm, kGroupedGemm, kMoe, kRoute, kQuantize, kDequantize };
+enum class Op : uint8_t { kGemm, kGroupedGemm, kMoe, kRoute, kQuantize, kDequantize, kMatmul, kNorm, kNormBackward };
 
 // Everything that selection and the workspace's size may depend on.
 struct Problem {
   Op op = Op::kGemm;
   Format format = Format::kNvfp4;
-  DType dtype = DType::kBf16;  // Of the activations, the logits, or the side that is not quantized.
+  DType dtype = DType::kBf16;  // Of the activations, the logits, or what is not quantized.
   int64_t m = 0;               // Rows, or tokens.
   int64_t n = 0;               // MoE: the intermediate width.
   int64_t k = 0;               // MoE: the hidden width.
@@ -28,6 +28,7 @@ struct Problem {
   int64_t shared_experts = 0;
   bool has_bias = false;
   Activations activations = Activations::kAsGiven;
+  Recipe recipe = Recipe::kMxRceil;  // The norm's.
 
   constexpr int64_t all_groups() const { return groups + shared_experts; }
   constexpr int64_t slots_per_token() const { return top_k + shared_experts; }

@@ -11,6 +11,11 @@
 
 namespace blockscale {
 
+// In matmul_call.h and norm_call.h.
+struct MatmulCall;
+struct NormCall;
+struct NormBackwardCall;
+
 // A cudaError_t. CPU kernels return 0.
 using LaunchCode = int;
 
@@ -50,6 +55,9 @@ struct Kernel {
   Launcher<RouteCall> route = nullptr;
   Launcher<QuantizeCall> quantize = nullptr;
   Launcher<DequantizeCall> dequantize = nullptr;
+  Launcher<MatmulCall> matmul = nullptr;
+  Launcher<NormCall> norm = nullptr;
+  Launcher<NormBackwardCall> norm_backward = nullptr;
 };
 
 // One line of kernels/CMakeLists.txt.

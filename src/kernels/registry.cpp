@@ -90,7 +90,8 @@ std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& ker
 }
 
 std::string describe(const Problem& problem, const Device& device) {
-  const std::string format = problem.op == Op::kRoute ? "" : fmt::format("{} and ", name_of(problem.format));
+  const bool has_format = problem.op != Op::kRoute && problem.op != Op::kNormBackward;
+  const std::string format = !has_format ? "" : fmt::format("{} and ", name_of(problem.format));
   return fmt::format("{} with {}{} on {}", name_of(problem.op), format, name_of(problem.dtype), device.name);
 }
 
@@ -132,6 +133,9 @@ std::string_view name_of(Op op) {
     case Op::kRoute: return "route";
     case Op::kQuantize: return "quantize";
     case Op::kDequantize: return "dequantize";
+    case Op::kMatmul: return "matmul";
+    case Op::kNorm: return "norm";
+    case Op::kNormBackward: return "norm_backward";
   }
   return "unknown";
 }
@@ -144,6 +148,9 @@ bool serves(const Kernel& kernel, Op op) {
     case Op::kRoute: return kernel.route != nullptr;
     case Op::kQuantize: return kernel.quantize != nullptr;
     case Op::kDequantize: return kernel.dequantize != nullptr;
+    case Op::kMatmul: return kernel.matmul != nullptr;
+    case Op::kNorm: return kernel.norm != nullptr;
+    case Op::kNormBackward: return kernel.norm_backward != nullptr;
   }
   return false;
 }
