@@ -6,6 +6,7 @@ add_executable(blockscale_tests ${sources})
 target_include_directories(blockscale_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(blockscale_tests PRIVATE -O1)
 target_link_libraries(blockscale_tests PRIVATE blockscale_capi GTest::gmock GTest::gtest_main)
+add_subdirectory(arch)
 
 add_test(NAME cpu COMMAND blockscale_tests --gtest_filter=-*Gpu* --gtest_brief=1)
 add_test(NAME gpu COMMAND blockscale_tests --gtest_filter=*Gpu*)

@@ -1,6 +1,7 @@
-// cuda.h for a CPU-only build.
+// cuda.h and tma/driver.h for a CPU-only build.
 #include "arch/cuda.h"
 #include "arch/device.h"
+#include "arch/tma/driver.h"
 #include "base/error.h"
 
 namespace blockscale::cuda {
@@ -30,5 +31,6 @@ bool is_managed(const void* /*pointer*/) { return false; }
 void* allocate(int64_t /*bytes*/) { refuse(); }
 void copy(void* /*to*/, const void* /*from*/, int64_t /*bytes*/) { refuse(); }
 void release(int /*ordinal*/, void* /*pointer*/) noexcept {}
+void encode_tiled(const TiledMap& /*fields*/, void* /*map*/) { refuse(); }
 
 }  // namespace blockscale::cuda
