@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(blockscale VERSION 0.1.0 LANGUAGES C CXX)
 
 option(BLOCKSCALE_TESTS "Build the tests" OFF)
+option(BLOCKSCALE_PYTHON "Build the Python package's shim, which needs PyTorch's headers" OFF)
 option(BLOCKSCALE_BOUNDED_WAITS "Make a GPU wait that never ends trap, for tests" OFF)
 option(BLOCKSCALE_SYSTEM_DEPS "Find the header libraries on this system, and download nothing" OFF)
 option(BLOCKSCALE_WERROR "Treat warnings as errors" OFF)
@@ -30,6 +31,9 @@ endif()
 
 add_subdirectory(src)
 include(cmake/Install.cmake)
+if(BLOCKSCALE_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(BLOCKSCALE_TESTS)
   enable_testing()

@@ -57,7 +57,7 @@ enum { BLOCKSCALE_NVFP4 = 1, BLOCKSCALE_MXFP4 = 2, BLOCKSCALE_MXFP8_E4M3 = 3, BL
 typedef int32_t blockscale_scale_layout;
 enum { BLOCKSCALE_SCALES_LINEAR = 0, BLOCKSCALE_SCALES_TILED_128X4 = 1 };
 
-/* A block-scaled matrix as checkpoints hold it. Blocks lie along a row. Only blockscale_quantize writes through it. */
+/* A block-scaled matrix as checkpoints hold it. Blocks lie along a row. Only an `output` is written through. */
 typedef struct blockscale_matrix {
   size_t size;
   blockscale_format format;
@@ -177,6 +177,19 @@ BLOCKSCALE_API blockscale_status blockscale_plan_workspace_bytes(const blockscal
 BLOCKSCALE_API blockscale_status blockscale_plan_kernel(const blockscale_plan* plan, const blockscale_weights* weights,
                                                         int64_t rows, const char** name);
 
+/* For a caller that keeps packed bytes in its own arrays, and no handle beside them. The tag names their layout in this
+ * build. Attaching reads no memory and makes no CUDA call; it fails if the tag is of weights that this plan cannot run.
+ */
+BLOCKSCALE_API blockscale_status blockscale_weights_tag(const blockscale_weights* weights, int64_t* tag);
+BLOCKSCALE_API blockscale_status blockscale_weights_attach(const blockscale_plan* plan, void* storage, int64_t tag,
+                                                           blockscale_weights** weights);
+
+/* Copies one matrix back into host memory with linear scales, and blocks. `index` is a GEMM's group; expert e of a
+ * layer has its gate at 3e, its up at 3e + 1 and its down at 3e + 2. The bytes are the source's, but for blocks whose
+ * values are all zeros. `bias` may be NULL. */
+BLOCKSCALE_API blockscale_status blockscale_weights_unpack(const blockscale_weights* weights, int64_t index,
+                                                           const blockscale_matrix* output, float* bias);
+
 /* A weight matrix [out, in] and its bias, both in host memory. */
 typedef struct blockscale_linear {
   size_t size;
@@ -203,8 +216,8 @@ typedef struct blockscale_gemm_desc {
 BLOCKSCALE_API blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blockscale_plan** plan);
 
 /* Packs one linear per group (one if dense), and blocks until that is done; the sources may then be freed.
- * `storage` is blockscale_plan_packed_bytes of idle memory on the plan's device, aligned to 256 bytes, that outlives
- * the weights; with NULL the weights own their memory. */
+ * `storage` is blockscale_plan_packed_bytes of idle memory on the plan's device, aligned to 256 bytes (64 on the CPU),
+ * that outlives the weights; with NULL the weights own their memory. */
 BLOCKSCALE_API blockscale_status blockscale_gemm_pack(const blockscale_plan* plan, const blockscale_linear* linears,
                                                       int64_t count, void* storage, blockscale_weights** weights);
 
@@ -284,6 +297,49 @@ typedef struct blockscale_moe_args {
 } blockscale_moe_args;
 
 BLOCKSCALE_API blockscale_status blockscale_moe_run(const blockscale_plan* plan, const blockscale_moe_args* args);
+
+/* ---- Checkpoints: the block-scaled weights of a model on disk, whatever its dialect ---- */
+
+typedef struct blockscale_checkpoint blockscale_checkpoint;
+
+/* A Hugging Face model folder, a .safetensors file or a .gguf file. Reads headers and configs, and no weights. A
+ * checkpoint may be shared between threads, and the strings that it gives live as long as it does. */
+BLOCKSCALE_API blockscale_status blockscale_checkpoint_open(const char* path, blockscale_checkpoint** checkpoint);
+BLOCKSCALE_API void blockscale_checkpoint_close(blockscale_checkpoint* checkpoint);
+
+/* The weights that are quantized in any way, sorted, each named as it is when not quantized. NULL follows the last. */
+BLOCKSCALE_API blockscale_status blockscale_checkpoint_names(const blockscale_checkpoint* checkpoint,
+                                                             const char* const** names);
+
+typedef struct blockscale_stored_weight {
+  size_t size;
+  blockscale_format format;
+  int32_t global_scale_divides;
+  int64_t stack; /* how many experts' matrices it holds; 0 if it is one matrix */
+  int64_t rows;
+  int64_t cols;
+  const char* codes_tensor; /* the tensors that hold it */
+  const char* scales_tensor;
+  const char* global_scale_tensor; /* or NULL */
+} blockscale_stored_weight;
+
+/* Set `size` first. BLOCKSCALE_UNSUPPORTED if the weight is sound but not block-scaled. */
+BLOCKSCALE_API blockscale_status blockscale_checkpoint_describe(const blockscale_checkpoint* checkpoint,
+                                                                const char* name, blockscale_stored_weight* weight);
+
+typedef struct blockscale_read_args {
+  size_t size;
+  const char* name;
+  int64_t index; /* in the stack */
+  int64_t first_row;
+  int64_t row_step;                /* 0 means 1 */
+  int64_t first_col;               /* a multiple of the block */
+  const blockscale_matrix* output; /* in host memory, with linear scales; its shape says how much is read */
+} blockscale_read_args;
+
+/* Copies part of a matrix, and touches no other rows of the file. */
+BLOCKSCALE_API blockscale_status blockscale_checkpoint_read(const blockscale_checkpoint* checkpoint,
+                                                            const blockscale_read_args* args);
 
 #ifdef __cplusplus
 }

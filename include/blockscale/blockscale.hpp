@@ -63,6 +63,7 @@ inline blockscale_linear view_of(Linear& linear) {
 struct Destroy {
   void operator()(blockscale_plan* plan) const noexcept { blockscale_plan_destroy(plan); }
   void operator()(blockscale_weights* weights) const noexcept { blockscale_weights_destroy(weights); }
+  void operator()(blockscale_checkpoint* checkpoint) const noexcept { blockscale_checkpoint_close(checkpoint); }
 };
 
 }  // namespace detail
@@ -90,6 +91,16 @@ inline void route(blockscale_route_args args) { detail::check(blockscale_route(d
 
 using Weights = std::unique_ptr<blockscale_weights, detail::Destroy>;
 
+inline int64_t tag(const Weights& weights) {
+  int64_t value = 0;
+  detail::check(blockscale_weights_tag(weights.get(), &value));
+  return value;
+}
+
+inline void unpack(const Weights& weights, int64_t index, blockscale_matrix output, float* bias = nullptr) {
+  detail::check(blockscale_weights_unpack(weights.get(), index, detail::sized(output), bias));
+}
+
 class Plan {
  public:
   const blockscale_plan* get() const noexcept { return plan_.get(); }
@@ -110,6 +121,12 @@ class Plan {
     const char* name = nullptr;
     detail::check(blockscale_plan_kernel(get(), weights.get(), rows, &name));
     return name;
+  }
+
+  Weights attach(void* storage, int64_t tag) const {
+    blockscale_weights* weights = nullptr;
+    detail::check(blockscale_weights_attach(get(), storage, tag, &weights));
+    return Weights(weights);
   }
 
  protected:
@@ -167,6 +184,37 @@ class MoePlan : public Plan {
     args.weights = weights.get();
     detail::check(blockscale_moe_run(get(), detail::sized(args)));
   }
+};
+
+class Checkpoint {
+ public:
+  explicit Checkpoint(const char* path) {
+    blockscale_checkpoint* checkpoint = nullptr;
+    detail::check(blockscale_checkpoint_open(path, &checkpoint));
+    checkpoint_.reset(checkpoint);
+  }
+
+  std::vector<const char*> names() const {
+    const char* const* next = nullptr;
+    detail::check(blockscale_checkpoint_names(checkpoint_.get(), &next));
+    std::vector<const char*> all;
+    while (*next != nullptr) all.push_back(*next++);
+    return all;
+  }
+
+  blockscale_stored_weight describe(const char* name) const {
+    blockscale_stored_weight weight{};
+    detail::check(blockscale_checkpoint_describe(checkpoint_.get(), name, detail::sized(weight)));
+    return weight;
+  }
+
+  void read(blockscale_matrix output, blockscale_read_args args) const {
+    args.output = detail::sized(output);
+    detail::check(blockscale_checkpoint_read(checkpoint_.get(), detail::sized(args)));
+  }
+
+ private:
+  std::unique_ptr<blockscale_checkpoint, detail::Destroy> checkpoint_;
 };
 
 }  // namespace v0

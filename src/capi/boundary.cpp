@@ -86,6 +86,8 @@ ScaledMatrix matrix_of(const blockscale_matrix& matrix) {
           .global_scale = {.divides = matrix.global_scale_divides != 0}};
 }
 
+HostOutput output_of(const blockscale_matrix& matrix) { return {matrix_of(matrix), matrix.global_scale}; }
+
 }  // namespace blockscale::capi
 
 const char* blockscale_last_error() { return blockscale::capi::last_error.data(); }

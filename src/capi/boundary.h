@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "blockscale/blockscale.h"
 #include "formats/matrix.h"
+#include "ops/unpack.h"
 
 namespace blockscale::capi {
 
@@ -27,6 +28,15 @@ template <class T>
 T& required(T* pointer, std::string_view name) {
   if (pointer == nullptr) fail(Status::kInvalidArgument, "{} is null", name);
   return *pointer;
+}
+
+// Nulls the result first, so that a failed call leaves nothing to destroy.
+template <class T, class Make>
+blockscale_status create(T** result, std::string_view name, Make make) noexcept {
+  return guard([&] {
+    required(result, name) = nullptr;
+    *result = new T{make()};  // NOLINT(bugprone-unhandled-exception-at-new): guard handles it.
+  });
 }
 
 // `ours` is zeroed. See read_sized.
@@ -55,5 +65,7 @@ Device device_of(blockscale_device device);
 
 // The global scale's value is left at 1: only the caller knows whether its pointer can be read.
 ScaledMatrix matrix_of(const blockscale_matrix& matrix);
+
+HostOutput output_of(const blockscale_matrix& matrix);
 
 }  // namespace blockscale::capi

@@ -9,6 +9,7 @@
 #include "kernels/registry.h"
 #include "ops/gemm.h"
 #include "ops/moe.h"
+#include "ops/unpack.h"
 
 using namespace blockscale;
 using namespace blockscale::capi;
@@ -39,15 +40,6 @@ const Kind& plan_as(const blockscale_plan* plan, std::string_view maker) {
 
 const GemmPlan& gemm_plan(const blockscale_plan* plan) { return plan_as<GemmPlan>(plan, "blockscale_gemm_plan"); }
 const MoePlan& moe_plan(const blockscale_plan* plan) { return plan_as<MoePlan>(plan, "blockscale_moe_plan"); }
-
-// Nulls the result first, so that a failed call leaves nothing to destroy.
-template <class T, class Make>
-blockscale_status create(T** result, std::string_view name, Make make) noexcept {
-  return guard([&] {
-    required(result, name) = nullptr;
-    *result = new T{make()};  // NOLINT(bugprone-unhandled-exception-at-new): guard handles it.
-  });
-}
 
 std::string_view name_or_none(const char* kernel) { return kernel != nullptr ? kernel : ""; }
 
@@ -113,6 +105,23 @@ blockscale_status blockscale_plan_kernel(const blockscale_plan* plan, const bloc
                                          const char** name) {
   return guard([&] {
     required(name, "name") = any_plan(plan).kernel_for(required(weights, "weights").packed, rows).name.data();
+  });
+}
+
+blockscale_status blockscale_weights_tag(const blockscale_weights* weights, int64_t* tag) {
+  return guard([&] { required(tag, "tag") = required(weights, "weights").packed.tag(); });
+}
+
+blockscale_status blockscale_weights_attach(const blockscale_plan* plan, void* storage, int64_t tag,
+                                            blockscale_weights** weights) {
+  return create(weights, "weights", [&] { return any_plan(plan).attach(storage, tag); });
+}
+
+blockscale_status blockscale_weights_unpack(const blockscale_weights* weights, int64_t index,
+                                            const blockscale_matrix* output, float* bias) {
+  return guard([&] {
+    const blockscale_matrix matrix = read_sized(output, "output");
+    unpack(required(weights, "weights").packed, index, output_of(matrix), bias);
   });
 }
 

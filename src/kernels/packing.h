@@ -42,6 +42,12 @@ struct GroupSource {
   }
 };
 
+// What a row has beside its codes and scales.
+struct RowTerms {
+  double multiplier = 1;  // The source's GlobalScale::multiplier(), unrounded.
+  float bias = 0;
+};
+
 struct Packing {
   std::string_view name;
   // A multiple of 128. Groups lie end to end.
@@ -52,6 +58,8 @@ struct Packing {
   void (*pack)(const GroupShape&, const GroupSource&, std::byte* group);
   // Element times block scale, as in the source; the global scale is left out.
   double (*unpack)(const GroupShape&, const std::byte* group, int64_t row, int64_t col);
+  // Writes a row's codes and linear scales as the source had them. Only a block whose values are all zeros may differ.
+  RowTerms (*restore_row)(const GroupShape&, const std::byte* group, int64_t row, uint8_t* codes, uint8_t* scales);
 };
 
 }  // namespace blockscale

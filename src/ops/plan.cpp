@@ -17,11 +17,25 @@ auto layout_key(const Problem& problem) {
                   problem.shared_experts, problem.has_bias);
 }
 
+// FNV-1a, a word at a time.
+int64_t tag_of(const Problem& problem, const Packing& packing) {
+  uint64_t hash = 0xCBF29CE484222325;
+  const auto add = [&](auto word) { hash = (hash ^ static_cast<uint64_t>(word)) * 0x100000001B3; };
+  std::apply([&](auto... fields) { (add(fields), ...); }, layout_key(problem));
+  std::ranges::for_each(packing.name, add);
+  return static_cast<int64_t>(hash >> 1 | 1);
+}
+
 std::string describe(const Problem& problem, int ordinal) {
   return fmt::format("{} ({}, {}, {} x [{}, {}], {} shared, {}) on {}", name_of(problem.op), name_of(problem.format),
                      name_of(problem.dtype), problem.groups, problem.n, problem.k, problem.shared_experts,
                      problem.has_bias ? "biases" : "no biases",
                      ordinal == kCpuOrdinal ? "the CPU" : fmt::format("GPU {}", ordinal));
+}
+
+// On the CPU a cache line is enough, and is what PyTorch's tensors have.
+void check_storage_alignment(const void* storage, int64_t bytes, const Device& device) {
+  [[maybe_unused]] const Operand checked("storage", storage, 1, 1, bytes, 0, device.is_cpu() ? 64 : kBufferAlignment);
 }
 
 void pack_in_place(const Packing& packing, std::span<const Group> groups, std::byte* out) {
@@ -51,6 +65,8 @@ void pack_through_host(const Packing& packing, std::span<const Group> groups, co
 }
 
 }  // namespace
+
+int64_t PackedWeights::tag() const { return tag_of(problem, *packing); }
 
 Plan::Plan(const Device& device, const Problem& problem, std::string_view forced_kernel)
     : device_(device), problem_(problem) {
@@ -153,10 +169,21 @@ const Packing& Plan::exact_packing(std::span<const Group> groups) const {
 }
 
 void Plan::check_storage(const void* storage) const {
-  [[maybe_unused]] const Operand checked("storage", storage, 1, 1, packed_bytes(), 0, kBufferAlignment);
+  check_storage_alignment(storage, packed_bytes(), device_);
   if (!device_.is_cpu() && cuda::owner_of(storage) != device_.ordinal && !cuda::is_managed(storage)) {
     fail(Status::kInvalidArgument, "storage is not in the memory of the plan's device, GPU {}", device_.ordinal);
   }
+}
+
+PackedWeights Plan::attach(void* storage, int64_t tag) const {
+  for (const Family& family : families_) {
+    if (tag_of(problem_, *family.packing) != tag) continue;
+    const int64_t bytes = packed_bytes(*family.packing);
+    check_storage_alignment(storage, bytes, device_);
+    return {problem_, device_.ordinal, family.packing, static_cast<std::byte*>(storage), bytes};
+  }
+  fail(Status::kInvalidArgument, "tag is {}, so the weights were packed for another plan than this one, {}", tag,
+       describe(problem_, device_.ordinal));
 }
 
 PackedWeights Plan::pack_groups(std::span<const Group> groups, void* storage) const {

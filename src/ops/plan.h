@@ -21,6 +21,9 @@ struct PackedWeights {
   std::byte* data = nullptr;  // An MoE layer's gate/up groups, then its down groups.
   int64_t bytes = 0;
   Buffer owned;  // Empty if the caller gave the storage.
+
+  // A hash of all that says how to read the bytes. Never 0 or negative.
+  int64_t tag() const;
 };
 
 struct Workspace {
@@ -38,6 +41,8 @@ class Plan {
   // Enough for any call of up to m rows or tokens.
   int64_t workspace_bytes(int64_t m) const;
   const Kernel& kernel_for(const PackedWeights& weights, int64_t m) const;
+  // The weights that `storage` already holds. Reads none of it, and makes no CUDA call.
+  PackedWeights attach(void* storage, int64_t tag) const;
 
  protected:
   Plan(const Device& device, const Problem& problem, std::string_view forced_kernel);

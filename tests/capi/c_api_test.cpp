@@ -123,6 +123,56 @@ TEST_P(CApi, RunsALayerWithItsDefaultsAndWithout) {
   }
 }
 
+// Into rows with gaps, which must stay as they were.
+void expect_unpacked(const blockscale_weights* weights, int64_t index, const Linear& source) {
+  const ScaledMatrix& want = source.weight;
+  const int64_t stride = code_bytes(want.format, want.cols) + 3;
+  std::vector<uint8_t> codes(want.rows * stride, 0xAB);
+  std::vector<uint8_t> scales(want.rows * want.blocks_per_row());
+  std::vector<float> bias(want.rows);
+  float global_scale = 0;
+  auto output = sized<blockscale_matrix>({0, static_cast<int32_t>(want.format), 0, want.rows, want.cols, codes.data(),
+                                          stride, scales.data(), 0, &global_scale, want.global_scale.divides ? 1 : 0});
+  ASSERT_TRUE(succeeds(blockscale_weights_unpack(weights, index, &output, bias.data())));
+  EXPECT_EQ(global_scale, want.global_scale.value);
+  EXPECT_EQ(bias, source.bias);
+  for (int64_t row = 0; row < want.rows; ++row) {
+    ASSERT_TRUE(std::equal(want.row_codes(row), want.row_codes(row) + stride - 3, &codes[row * stride])) << row;
+    ASSERT_EQ(codes[row * stride + stride - 3], 0xAB);
+    for (int64_t block = 0; block < want.blocks_per_row(); ++block) {
+      ASSERT_EQ(scales[row * want.blocks_per_row() + block], want.scale_byte(row, block)) << row;
+    }
+  }
+  --output.rows;
+  EXPECT_TRUE(fails(blockscale_weights_unpack(weights, index, &output, nullptr), "output is"));
+}
+
+TEST_P(CApi, AttachesToALayersBytesAndUnpacksThem) {
+  for (const Format format : {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3}) {
+    Session layer;
+    SeededMoe moe(device(), {format, DType::kBf16, {3, 2, 160, 96, 192}, {}, true}, Numbers::kTrained);
+    auto desc = sized<blockscale_moe_desc>(
+        {0, c_device(), static_cast<int32_t>(format), BLOCKSCALE_BF16, 1, 3, 5, 160, 96, 192});
+    ASSERT_TRUE(succeeds(blockscale_moe_plan(&desc, &layer.plan)));
+    ASSERT_TRUE(succeeds(blockscale_weights_attach(layer.plan, moe.weights.data, moe.weights.tag(), &layer.weights)));
+    int64_t tag = 0;
+    ASSERT_TRUE(succeeds(blockscale_weights_tag(layer.weights, &tag)));
+    EXPECT_EQ(tag, moe.weights.tag());
+    int64_t index = 0;
+    for (const auto& [gate, up, down] : moe.experts) {
+      for (const Linear* linear : {&gate, &up, &down}) expect_unpacked(layer.weights, index++, *linear);
+    }
+
+    Session other;
+    desc.dtype = BLOCKSCALE_F16;
+    ASSERT_TRUE(succeeds(blockscale_moe_plan(&desc, &other.plan)));
+    EXPECT_TRUE(fails(blockscale_weights_attach(other.plan, moe.weights.data, tag, &other.weights), "another plan"));
+    EXPECT_TRUE(fails(blockscale_weights_attach(layer.plan, moe.weights.data + 8, tag, &other.weights), "aligned"));
+    const auto none = sized<blockscale_matrix>({.format = BLOCKSCALE_MXFP4});
+    EXPECT_TRUE(fails(blockscale_weights_unpack(layer.weights, 12, &none, nullptr), "index is 12"));
+  }
+}
+
 // The largest value is 2688 / 256, so that the global scale is a power of two and every step is exact.
 TEST_P(CApi, QuantizesAndDequantizes) {
   const Values values = repeated(Values{10.5, -7, 5.25, 3.5, 0, -1.75, 0.875}, 3 * 32);

@@ -54,7 +54,7 @@ class Packings : public testing::TestWithParam<PackingCase> {
     return packing().holds_exactly == nullptr || packing().holds_exactly(group.shape(), group.source(untiled_));
   }
 
-  // Packs over two kinds of poison, which must leave no trace.
+  // Packs over two kinds of poison, which must leave no trace. Checks that the source's bytes come back too.
   Values round_trip(const Group& group) {
     const GroupShape& shape = group.shape();
     const int64_t bytes = packing().group_bytes(shape);
@@ -71,7 +71,31 @@ class Packings : public testing::TestWithParam<PackingCase> {
     for (int64_t at = 0; at < shape.rows * shape.k; ++at) {
       values.push_back(packing().unpack(shape, packed, at / shape.k, at % shape.k));
     }
+    expect_restored(shape, group.source(untiled_), packed);
     return values;
+  }
+
+  static void expect_restored(const GroupShape& shape, const GroupSource& source, const std::byte* packed) {
+    ASSERT_NE(packing().restore_row, nullptr);
+    const int block = block_size(shape.format);
+    std::vector<uint8_t> codes(code_bytes(shape.format, shape.k));
+    std::vector<uint8_t> scales(shape.k / block);
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      const RowTerms terms = packing().restore_row(shape, packed, row, codes.data(), scales.data());
+      ASSERT_EQ(terms.multiplier, source.global_scale(row).multiplier()) << "row " << row;
+      ASSERT_EQ(terms.bias, source.bias(row)) << "row " << row;
+      for (int64_t col = 0; col < shape.k; ++col) {
+        const auto bytes_and_value = [&](const uint8_t* row_codes, const uint8_t* row_scales) {
+          const auto code = code_at(row_codes, col, shape.format);
+          const uint8_t scale = row_scales[col / block];
+          return std::pair{std::pair{code, scale},
+                           double{decode(code, element_of(shape.format))} * decode_scale(scale, shape.format)};
+        };
+        const auto [got, got_value] = bytes_and_value(codes.data(), scales.data());
+        const auto [want, want_value] = bytes_and_value(source.codes(row), source.scales(row));
+        ASSERT_TRUE(got == want || (got_value == 0 && want_value == 0)) << "row " << row << ", column " << col;
+      }
+    }
   }
 
   Random random{1};

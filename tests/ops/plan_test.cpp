@@ -80,7 +80,7 @@ TEST_P(PlanChecks, RefuseUnsoundSources) {
     EXPECT_REFUSED(pack_with(&ScaledMatrix::global_scale, scale), "linears[1]", "global scale");
   }
   EXPECT_REFUSED(gemm.plan.pack({gemm.linears.data(), 1}), "1 linears", "needs 2");
-  EXPECT_REFUSED(gemm.plan.pack(gemm.linears, gemm.weights.data + 16), "storage", "256 bytes");
+  EXPECT_REFUSED(gemm.plan.pack(gemm.linears, gemm.weights.data + 16), "storage", "aligned");
   EXPECT_REFUSED(GemmPlan(device(), with(kGemm, &GemmDesc::has_bias, false)).pack(gemm.linears), "has_bias");
   std::vector<Linear> short_bias = gemm.linears;
   short_bias[0].bias.pop_back();

@@ -1,5 +1,6 @@
 #include "kernels/cpu/layout.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/parallel.h"
@@ -59,9 +60,27 @@ double unpack(const GroupShape& shape, const std::byte* group, int64_t row, int6
   return element * decode_scale(block[lane], format);
 }
 
+RowTerms restore_row(const GroupShape& shape, const std::byte* group, int64_t row, uint8_t* codes, uint8_t* scales) {
+  const GroupLayout layout{shape};
+  const Format format = shape.format;
+  const int64_t slab = row / kSlabRows;
+  const int64_t lane = row % kSlabRows;
+  for (int64_t block = 0; block < layout.blocks(); ++block) {
+    const auto* start = reinterpret_cast<const uint8_t*>(group + layout.block_offset(slab, block));
+    scales[block] = start[lane];
+    for (int64_t unit = 0; unit < block_units(format); ++unit) {
+      codes = std::copy_n(start + unit_offset(format, layout.slab_width(slab), unit, lane), unit_bytes(format), codes);
+    }
+  }
+  RowTerms terms;
+  std::memcpy(&terms.multiplier, group + layout.multipliers_offset() + row % 2 * sizeof(double), sizeof(double));
+  if (shape.has_bias) std::memcpy(&terms.bias, group + layout.bias_offset() + row * sizeof(float), sizeof(float));
+  return terms;
+}
+
 }  // namespace
 
 constinit const Packing kSlabPacking{
-    .name = "cpu_slabs", .group_bytes = group_bytes, .holds_exactly = nullptr, .pack = pack, .unpack = unpack};
+    .name = "cpu_slabs", .group_bytes = group_bytes, .pack = pack, .unpack = unpack, .restore_row = restore_row};
 
 }  // namespace blockscale::cpu

@@ -32,8 +32,19 @@ double unpack(const GroupShape& shape, const std::byte* group, int64_t row, int6
   return element * decode_scale(bytes[layout.scales_offset(row) + col / block_size(shape.format)], shape.format);
 }
 
+RowTerms restore_row(const GroupShape& shape, const std::byte* group, int64_t row, uint8_t* codes, uint8_t* scales) {
+  const ExactLayout layout = layout_of(shape);
+  std::memcpy(codes, group + layout.codes_offset(row), code_bytes(shape.format, shape.k));
+  std::memcpy(scales, group + layout.scales_offset(row), shape.k / block_size(shape.format));
+  RowTerms terms;
+  std::memcpy(&terms.multiplier, group + row % 2 * sizeof(double), sizeof(double));
+  if (shape.has_bias) std::memcpy(&terms.bias, group + ExactLayout::kBiasOffset + row * sizeof(float), sizeof(float));
+  return terms;
+}
+
 }  // namespace
 
-const Packing kExactPacking{.name = "sm80_exact", .group_bytes = group_bytes, .pack = pack, .unpack = unpack};
+const Packing kExactPacking{
+    .name = "sm80_exact", .group_bytes = group_bytes, .pack = pack, .unpack = unpack, .restore_row = restore_row};
 
 }  // namespace blockscale::sm80

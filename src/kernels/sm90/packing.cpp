@@ -99,6 +99,25 @@ constexpr Placement placement(DType type) {
 constexpr Placement kBf16Placement = placement(DType::kBf16);
 constexpr Placement kF16Placement = placement(DType::kF16);
 
+// The other way, by a code word's byte and its value: its part of the four registers' checkpoint bytes.
+constexpr Placement displacement(DType type) {
+  Placement table{};
+  for (int reg = 0; reg < 4; ++reg) {
+    for (int bit = 0; bit < 8; ++bit) {
+      const int place = bit / 4 * 16 + code_bits(type)[reg][3 - bit % 4];
+      for (uint32_t byte = 0; byte < 256; ++byte) table[place / 8][byte] |= (byte >> place % 8 & 1) << (8 * reg + bit);
+    }
+  }
+  return table;
+}
+
+constexpr Placement kBf16Displacement = displacement(DType::kBf16);
+constexpr Placement kF16Displacement = displacement(DType::kF16);
+
+// The header's multipliers are rounded, so the source's own follow it. No kernel reads them.
+using SourceMultipliers = std::array<double, 2>;
+static_assert(sizeof(Header) + sizeof(SourceMultipliers) <= kHeaderBytes);
+
 using RowCodes = std::array<uint8_t, kChunkK / 2>;
 
 // Writes one row's scales into its chunk and returns its codes. Whatever lies past the matrix is zeros.
@@ -153,6 +172,8 @@ void pack(const GroupShape& shape, const GroupSource& source, std::byte* group) 
   const Header header{{foldings[0].multiplier, foldings[1].multiplier}, {foldings[0].exponent, foldings[1].exponent}};
   std::memset(group, 0, band_offset(shape, 0));
   std::memcpy(group, &header, sizeof header);
+  const SourceMultipliers multipliers{source.global_scale(0).multiplier(), source.global_scale(1).multiplier()};
+  std::memcpy(group + sizeof header, &multipliers, sizeof multipliers);
   for (int64_t row = 0; shape.has_bias && row < shape.rows; ++row) {
     const float bias = source.bias(row);
     std::memcpy(group + kHeaderBytes + row * sizeof bias, &bias, sizeof bias);
@@ -198,8 +219,56 @@ double unpack(const GroupShape& shape, const std::byte* group, int64_t row, int6
   return std::ldexp(weight, header.exponents[row % 2]);
 }
 
+// Undoes Folding::stored.
+uint8_t source_scale(const GroupShape& shape, int exponent, int stored) {
+  if (shape.format == Format::kNvfp4) {
+    static const std::array<uint8_t, 256> kSource = [] {
+      const Folding folding = nvfp4_folding();
+      std::array<uint8_t, 256> source{};
+      for (uint32_t byte = 1; byte <= e4m3().max_code; ++byte) source[folding.stored[byte]] = byte;
+      return source;
+    }();
+    return kSource[stored];
+  }
+  return shape.activations == DType::kBf16 ? exponent + 127 - (253 - stored) : exponent + 128 - (30 - (stored >> 3));
+}
+
+RowCodes restore_codes(const Placement& displace, const uint8_t* chunk, int pair, int parity) {
+  RowCodes codes{};
+  for (int t = 0; t < 4; ++t) {
+    const uint8_t* word = chunk + codes_offset(pair, t);
+    for (int step = 0; step < kChunkSteps; ++step, word += 4) {
+      const uint32_t bytes = displace[0][word[0]] | displace[1][word[1]] | displace[2][word[2]] | displace[3][word[3]];
+      codes[8 * step + t] = static_cast<uint8_t>(bytes >> 8 * parity);
+      codes[8 * step + t + 4] = static_cast<uint8_t>(bytes >> 8 * (parity + 2));
+    }
+  }
+  return codes;
+}
+
+RowTerms restore_row(const GroupShape& shape, const std::byte* group, int64_t row, uint8_t* codes, uint8_t* scales) {
+  Header header{};
+  std::memcpy(&header, group, sizeof header);
+  const Placement& displace = shape.activations == DType::kBf16 ? kBf16Displacement : kF16Displacement;
+  const auto pair = static_cast<int>(row % kBandRows / 2);
+  const auto parity = static_cast<int>(row % 2);
+  const auto* chunk = reinterpret_cast<const uint8_t*>(group + band_offset(shape, row / kBandRows));
+  for (int64_t k = 0; k < shape.k; k += kChunkK, chunk += chunk_bytes(shape.format)) {
+    const int64_t width = std::min<int64_t>(kChunkK, shape.k - k);
+    std::memcpy(codes + k / 2, restore_codes(displace, chunk, pair, parity).data(), width / 2);
+    for (int block = 0; block < width / block_size(shape.format); ++block) {
+      const uint8_t stored = chunk[scales_offset(shape.format, pair) + scale_byte_index(parity, block)];
+      *scales++ = source_scale(shape, header.exponents[parity], stored);
+    }
+  }
+  RowTerms terms;
+  std::memcpy(&terms.multiplier, group + sizeof header + parity * sizeof(double), sizeof(double));
+  if (shape.has_bias) std::memcpy(&terms.bias, group + kHeaderBytes + row * sizeof(float), sizeof(float));
+  return terms;
+}
+
 }  // namespace
 
-const Packing kPacking{"sm90_fp4", group_bytes, holds_exactly, pack, unpack};
+const Packing kPacking{"sm90_fp4", group_bytes, holds_exactly, pack, unpack, restore_row};
 
 }  // namespace blockscale::sm90

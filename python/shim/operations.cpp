@@ -1,0 +1,109 @@
+// The ops that need no plan.
+#include <array>
+#include <tuple>
+
+#include "matrices.h"
+
+namespace blockscale::shim {
+namespace {
+
+// The third result is the global scale if it was computed, and otherwise empty.
+std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& input, const std::optional<Tensor>& global_scale,
+                                            bool divides, int64_t format, bool tiled, int64_t recipe) {
+  const blockscale_device device = device_of(input);
+  const blockscale_dtype dtype = float_dtype(input.scalar_type(), "input");
+  const Rows rows(input, "input");
+  Matrix output = Matrix::like(input, format, tiled);
+  const bool computes = format == BLOCKSCALE_NVFP4 && !global_scale;
+  const Tensor computed = empty(device, computes ? Shape{} : Shape{0}, ScalarType::Float);
+  if (computes || global_scale) output.set_global_scale(global_scale.value_or(computed), divides);
+  const blockscale_quantize_args args{.size = sizeof args,
+                                      .device = device,
+                                      .dtype = dtype,
+                                      .input = rows.data,
+                                      .input_stride = rows.stride,
+                                      .output = &output.view,
+                                      .recipe = static_cast<blockscale_recipe>(recipe),
+                                      .compute_global_scale = computes ? 1 : 0,
+                                      .stream = stream_of(device)};
+  check(blockscale_quantize(&args));
+  return {output.codes.tensor, output.scales.tensor, computed};
+}
+
+Tensor dequantize(const Tensor& codes, const Tensor& scales, const std::optional<Tensor>& global_scale, bool divides,
+                  int64_t format, bool tiled, ScalarType type) {
+  const blockscale_device device = device_of(codes);
+  const blockscale_dtype dtype = float_dtype(type, "dtype");
+  Matrix input(codes, scales, format, tiled);
+  if (global_scale) input.set_global_scale(*global_scale, divides);
+  Tensor output = empty(device, with_cols(codes, input.view.cols), type);
+  const blockscale_dequantize_args args{.size = sizeof args,
+                                        .device = device,
+                                        .dtype = dtype,
+                                        .input = &input.view,
+                                        .output = output.data_ptr(),
+                                        .stream = stream_of(device)};
+  check(blockscale_dequantize(&args));
+  return output;
+}
+
+std::tuple<Tensor, Tensor> route(const Tensor& logits, const std::optional<Tensor>& choice_bias, int64_t router,
+                                 int64_t top_k, bool renormalize, int64_t groups, int64_t groups_kept, double scaling) {
+  const blockscale_device device = device_of(logits);
+  const blockscale_dtype dtype = float_dtype(logits.scalar_type(), "logits");
+  const Rows rows(logits, "logits");
+  if (top_k < 1 || top_k > rows.cols) refuse("top_k is ", top_k, ", but must be from 1 to the ", rows.cols, " experts");
+  if (scaling == 0) refuse("scaling is 0, which would leave no weight");
+  std::optional<Tensor> bias;
+  if (choice_bias) {
+    check_device(*choice_bias, "choice_bias", device);
+    float_dtype(choice_bias->scalar_type(), "choice_bias");
+    if (shape_of(*choice_bias) != Shape{rows.cols}) {
+      refuse("choice_bias is ", describe(*choice_bias), ", but there are ", rows.cols, " experts");
+    }
+    bias = dense(*choice_bias, ScalarType::Float);
+  }
+  const Shape shape = with_cols(logits, top_k);
+  const Tensor ids = empty(device, shape, ScalarType::Int);
+  const Tensor weights = empty(device, shape, ScalarType::Float);
+  const blockscale_route_args args{.size = sizeof args,
+                                   .device = device,
+                                   .router = static_cast<blockscale_router>(router),
+                                   .tokens = rows.count,
+                                   .experts = rows.cols,
+                                   .top_k = top_k,
+                                   .logits = rows.data,
+                                   .logits_stride = rows.stride,
+                                   .logits_dtype = dtype,
+                                   .renormalize = renormalize ? 1 : 0,
+                                   .choice_bias = bias ? static_cast<const float*>(bias->data_ptr()) : nullptr,
+                                   .groups = groups,
+                                   .groups_kept = groups_kept,
+                                   .scaling = scaling,
+                                   .topk_ids = static_cast<int32_t*>(ids.data_ptr()),
+                                   .topk_weights = static_cast<float*>(weights.data_ptr()),
+                                   .stream = stream_of(device)};
+  check(blockscale_route(&args));
+  return {ids, weights};
+}
+
+constexpr std::array kOps{
+    Op{"quantize",
+       "(Tensor input, Tensor? global_scale, bool divides, int format, bool tiled, int recipe) -> (Tensor, Tensor, "
+       "Tensor)",
+       TORCH_BOX(&quantize)},
+    Op{"dequantize",
+       "(Tensor codes, Tensor scales, Tensor? global_scale, bool divides, int format, bool tiled, ScalarType dtype) -> "
+       "Tensor",
+       TORCH_BOX(&dequantize)},
+    Op{"route",
+       "(Tensor logits, Tensor? choice_bias, int router, int top_k, bool renormalize, int groups, int groups_kept, "
+       "float scaling) -> (Tensor, Tensor)",
+       TORCH_BOX(&route)},
+};
+
+}  // namespace
+
+BLOCKSCALE_REGISTER_OPS(kOps)
+
+}  // namespace blockscale::shim

@@ -1,0 +1,114 @@
+#include "ops/unpack.h"
+
+#include <cstring>
+
+#include "base/checked.h"
+#include "base/parallel.h"
+
+namespace blockscale {
+namespace {
+
+// Where a matrix lies: in rows first_row, first_row + row_step, ... of each of some adjacent groups.
+struct Place {
+  GroupShape shape;
+  int64_t offset_bytes = 0;
+  int64_t groups = 1;
+  int64_t first_row = 0;
+  int64_t row_step = 1;
+  bool side_by_side = false;  // The groups are pieces of its columns, not of its rows.
+
+  int64_t rows_in_group() const { return shape.rows / row_step; }
+  int64_t rows() const { return rows_in_group() * (side_by_side ? 1 : groups); }
+  int64_t cols() const { return shape.k * (side_by_side ? groups : 1); }
+};
+
+Place place_of(const PackedWeights& weights, int64_t index) {
+  const Problem& problem = weights.problem;
+  const auto group_bytes = weights.packing->group_bytes;
+  if (problem.op != Op::kMoe) {
+    check_range(index, 0, problem.groups - 1, "index");
+    return {problem.gemm_shape(), index * group_bytes(problem.gemm_shape())};
+  }
+  check_range(index, 0, 3 * (problem.groups + (problem.shared_experts > 0 ? 1 : 0)) - 1, "index");
+  const int64_t expert = index / 3;
+  const int64_t pieces = expert < problem.groups ? 1 : problem.shared_experts;
+  const int64_t gated_bytes = group_bytes(problem.gate_up_shape());
+  if (index % 3 < 2) return {problem.gate_up_shape(), expert * gated_bytes, pieces, index % 3, 2};
+  return {.shape = problem.down_shape(),
+          .offset_bytes = problem.all_groups() * gated_bytes + expert * group_bytes(problem.down_shape()),
+          .groups = pieces,
+          .side_by_side = true};
+}
+
+void unpack_group(const Packing& packing, const Place& place, int64_t piece, const std::byte* group,
+                  const HostOutput& output, float* bias) {
+  constexpr int64_t kRowsPerTask = 64;
+  const int64_t rows = place.rows_in_group();
+  const int64_t first_row = place.side_by_side ? 0 : piece * rows;
+  const int64_t first_col = place.side_by_side ? piece * place.shape.k : 0;
+  parallel_for(ceil_div(rows, kRowsPerTask), [&](int64_t task, int) {
+    for (int64_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) {
+      const int64_t to = first_row + row;
+      const RowTerms terms = packing.restore_row(place.shape, group, place.first_row + row * place.row_step,
+                                                 output.codes(to, first_col), output.scales(to, first_col));
+      if (first_col > 0) continue;
+      if (bias != nullptr) std::memcpy(bias + to, &terms.bias, sizeof *bias);
+      if (to == 0) output.set_multiplier(terms.multiplier);
+    }
+  });
+}
+
+}  // namespace
+
+HostOutput::HostOutput(const ScaledMatrix& matrix, float* global_scale) : matrix_(matrix), global_scale_(global_scale) {
+  check_matrix_shape(matrix);
+  if (matrix.scale_layout != ScaleLayout::kLinear) fail(Status::kUnsupported, "output must have linear scales");
+  if (matrix.format == Format::kNvfp4 && global_scale == nullptr) {
+    fail(Status::kInvalidArgument, "output.global_scale is null, but nvfp4 has one");
+  }
+  const Operand codes("output.codes", matrix.codes, 1, matrix.rows, code_bytes(matrix.format, matrix.cols),
+                      matrix.codes_stride_bytes);
+  const Operand scales("output.scales", matrix.scales, 1, matrix.rows, matrix.blocks_per_row(),
+                       matrix.scales_stride_bytes);
+  codes.check_apart_from({scales});
+  matrix_.codes_stride_bytes = codes.stride();
+  matrix_.scales_stride_bytes = scales.stride();
+}
+
+uint8_t* HostOutput::codes(int64_t row, int64_t col) const {
+  return const_cast<uint8_t*>(matrix_.row_codes(row)) + code_bytes(matrix_.format, col);
+}
+
+uint8_t* HostOutput::scales(int64_t row, int64_t col) const {
+  return const_cast<uint8_t*>(matrix_.scales) + matrix_.scale_offset(row, col / block_size(matrix_.format));
+}
+
+// A double's two reciprocals lose far less than half of a float's last place, so a divisor comes back as it was.
+void HostOutput::set_multiplier(double multiplier) const {
+  const auto value = static_cast<float>(matrix_.global_scale.divides ? 1 / multiplier : multiplier);
+  if (global_scale_ != nullptr) std::memcpy(global_scale_, &value, sizeof value);
+}
+
+void unpack(const PackedWeights& weights, int64_t index, const HostOutput& output, float* bias) {
+  const Packing& packing = *weights.packing;
+  const Place place = place_of(weights, index);
+  const ScaledMatrix& matrix = output.matrix();
+  if (matrix.format != place.shape.format || matrix.rows != place.rows() || matrix.cols != place.cols()) {
+    fail(Status::kInvalidArgument, "output is {} [{}, {}], but matrix {} is {} [{}, {}]", name_of(matrix.format),
+         matrix.rows, matrix.cols, index, name_of(place.shape.format), place.rows(), place.cols());
+  }
+  if (matrix.rows == 0) return output.set_multiplier(1);
+
+  const Device device = weights.ordinal == kCpuOrdinal ? cpu_device() : cuda_device(weights.ordinal);
+  check_host_memory(matrix.codes, device, "output.codes");
+  check_host_memory(matrix.scales, device, "output.scales");
+  const int64_t group_bytes = packing.group_bytes(place.shape);
+  const Buffer staging(cpu_device(), device.is_cpu() ? 0 : group_bytes);
+  for (int64_t piece = 0; piece < place.groups; ++piece) {
+    const std::byte* group = weights.data + place.offset_bytes + piece * group_bytes;
+    if (!device.is_cpu()) copy_bytes(device, staging.data(), group, group_bytes);
+    unpack_group(packing, place, piece, device.is_cpu() ? group : staging.data(), output, bias);
+  }
+}
+
+}  // namespace blockscale
