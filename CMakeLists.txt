@@ -7,7 +7,7 @@ option(BLOCKSCALE_BOUNDED_WAITS "Make a GPU wait that never ends trap, for tests
 option(BLOCKSCALE_SYSTEM_DEPS "Find the header libraries on this system, and download nothing" OFF)
 option(BLOCKSCALE_WERROR "Treat warnings as errors" OFF)
 set(BLOCKSCALE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (if there is an nvcc)")
-set(BLOCKSCALE_TARGETS "80;90a;100f;110f;120f" CACHE STRING "The GPU targets to build")
+set(BLOCKSCALE_TARGETS "" CACHE STRING "The GPUs to build for; if empty, CMAKE_CUDA_ARCHITECTURES or all")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

@@ -1,30 +1,12 @@
 # Compilers and their options. Sets BLOCKSCALE_HAS_CUDA and defines the target blockscale_options.
 
+include(${CMAKE_CURRENT_LIST_DIR}/Targets.cmake)
+
 find_program(BLOCKSCALE_CCACHE ccache)
 if(BLOCKSCALE_CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${BLOCKSCALE_CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${BLOCKSCALE_CCACHE})
 endif()
-
-# Leaves in BLOCKSCALE_TARGETS those that this nvcc knows.
-function(blockscale_keep_known_targets)
-  set(targets 80 90a 100f 110f 120f)
-  set(first_releases 12.0 12.0 12.9 13.0 12.9)  # C++20 came with 12.0.
-  set(kept "")
-  foreach(target IN LISTS BLOCKSCALE_TARGETS)
-    list(FIND targets ${target} index)
-    if(index EQUAL -1)
-      message(FATAL_ERROR "BLOCKSCALE_TARGETS holds '${target}', which is not one of ${targets}.")
-    endif()
-    list(GET first_releases ${index} release)
-    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS release)
-      message(STATUS "blockscale: leaving out target ${target}, which needs CUDA ${release}")
-    else()
-      list(APPEND kept ${target})
-    endif()
-  endforeach()
-  set(BLOCKSCALE_TARGETS "${kept}" PARENT_SCOPE)
-endfunction()
 
 if(BLOCKSCALE_WERROR)
   list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/tools/no-serial-wgmma.sh)
@@ -32,16 +14,23 @@ endif()
 
 set(BLOCKSCALE_HAS_CUDA OFF)
 if(BLOCKSCALE_CUDA)
-  # CMake 3.25 knows neither family targets nor C++20 for CUDA, so both are passed as plain options.
-  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  # CMake would read CUDAARCHS itself, and refuse most spellings.
+  if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
+    set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}" CACHE STRING "CUDA architectures")
+    unset(ENV{CUDAARCHS})
+  endif()
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
+    blockscale_choose_targets()
+    # CMake 3.25 knows neither family targets nor C++20 for CUDA, so both are passed as plain options.
+    set(CMAKE_CUDA_ARCHITECTURES OFF)
     enable_language(CUDA)
     find_package(CUDAToolkit REQUIRED)
     blockscale_keep_known_targets()
     if(BLOCKSCALE_TARGETS)
       set(BLOCKSCALE_HAS_CUDA ON)
+      message(STATUS "blockscale: GPU targets ${BLOCKSCALE_TARGETS}")
     endif()
   endif()
   if(NOT BLOCKSCALE_HAS_CUDA AND NOT BLOCKSCALE_CUDA STREQUAL "AUTO")

@@ -16,3 +16,6 @@ if(BLOCKSCALE_HAS_CUDA AND targets)
   target_sources(blockscale_tests PRIVATE tma_on_gpu.cpp)
   target_link_libraries(blockscale_tests PRIVATE blockscale_tma_copies)
 endif()
+
+add_test(NAME targets COMMAND ${CMAKE_COMMAND} -DSOURCE_DIR=${PROJECT_SOURCE_DIR} -DWORK=${CMAKE_CURRENT_BINARY_DIR}
+         -P ${CMAKE_CURRENT_SOURCE_DIR}/targets.cmake)

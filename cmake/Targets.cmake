@@ -1,0 +1,81 @@
+# From GPU architectures, as people and other build systems write them, to the targets whose code runs there.
+
+# Sets `out` to the compute capabilities of this machine's GPUs.
+function(blockscale_native_architectures out what)
+  cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH toolkit)
+  foreach(command "nvidia-smi;--query-gpu=compute_cap;--format=csv,noheader" "${toolkit}/__nvcc_device_query")
+    execute_process(COMMAND ${command} OUTPUT_VARIABLE found RESULT_VARIABLE failed ERROR_QUIET)
+    if(NOT failed AND found MATCHES "^[1-9][0-9.,; \n]+$")
+      string(REGEX MATCHALL "[0-9.]+" found "${found}")
+      set(${out} ${found} PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+  message(FATAL_ERROR "${what} holds 'native', but no GPU was found. Name an architecture instead, such as 120.")
+endfunction()
+
+# Sets `out` to the targets for `architectures`, each once and in rising order. Errors call the list `what`.
+function(blockscale_targets_for out what architectures)
+  set(majors 8 9 10 11 12)
+  set(targets 80 90a 100f 110f 120f)
+  string(TOLOWER "${architectures}" words)
+  string(REGEX MATCHALL "[^;, \t\n]+" words "${words}")
+  if("native" IN_LIST words)
+    blockscale_native_architectures(native ${what})
+    list(REMOVE_ITEM words native)
+    list(APPEND words ${native})
+  endif()
+
+  set(wanted "")
+  foreach(word IN LISTS words)
+    if(word MATCHES "^all(-major)?$")
+      list(APPEND wanted ${majors})
+    elseif(NOT word MATCHES "^(sm_?|compute_)?([3-9]|1[0-2])\\.?([0-9])[af]?(-real|-virtual|\\+ptx)?$")
+      message(FATAL_ERROR "${what} holds '${word}', which is no architecture from 8.0 to 12.1. "
+                          "Write one like 120, 12.1 or sm_120a, or native or all.")
+    elseif(CMAKE_MATCH_2 LESS 8)
+      message(STATUS "blockscale: leaving out architecture ${word}; the oldest that it runs on is 8.0")
+    elseif("${CMAKE_MATCH_2}${CMAKE_MATCH_3}" EQUAL 101)  # Thor, before CUDA 13 renamed it.
+      list(APPEND wanted 11)
+    else()
+      list(APPEND wanted ${CMAKE_MATCH_2})
+    endif()
+  endforeach()
+  if(NOT wanted)
+    message(FATAL_ERROR "${what} is '${architectures}', but blockscale needs 8.0 or later. "
+                        "Set BLOCKSCALE_TARGETS to such an architecture, or BLOCKSCALE_CUDA to OFF.")
+  endif()
+
+  set(chosen "")
+  foreach(major target IN ZIP_LISTS majors targets)
+    if(major IN_LIST wanted)
+      list(APPEND chosen ${target})
+    endif()
+  endforeach()
+  set(${out} ${chosen} PARENT_SCOPE)
+endfunction()
+
+# Sets BLOCKSCALE_TARGETS from itself, else from CMAKE_CUDA_ARCHITECTURES, else to all.
+function(blockscale_choose_targets)
+  if(NOT "${BLOCKSCALE_TARGETS}" STREQUAL "")
+    blockscale_targets_for(chosen BLOCKSCALE_TARGETS "${BLOCKSCALE_TARGETS}")
+  elseif(CMAKE_CUDA_ARCHITECTURES)
+    blockscale_targets_for(chosen CMAKE_CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+  else()
+    blockscale_targets_for(chosen BLOCKSCALE_TARGETS all)
+  endif()
+  set(BLOCKSCALE_TARGETS ${chosen} PARENT_SCOPE)
+endfunction()
+
+# Leaves in BLOCKSCALE_TARGETS those that this nvcc knows.
+function(blockscale_keep_known_targets)
+  set(targets 80 90a 100f 110f 120f)
+  set(first_releases 12.0 12.0 12.9 13.0 12.9)  # C++20 came with 12.0.
+  foreach(target release IN ZIP_LISTS targets first_releases)
+    if(target IN_LIST BLOCKSCALE_TARGETS AND CMAKE_CUDA_COMPILER_VERSION VERSION_LESS release)
+      message(STATUS "blockscale: leaving out target ${target}, which needs CUDA ${release}")
+      list(REMOVE_ITEM BLOCKSCALE_TARGETS ${target})
+    endif()
+  endforeach()
+  set(BLOCKSCALE_TARGETS "${BLOCKSCALE_TARGETS}" PARENT_SCOPE)
+endfunction()
