@@ -19,7 +19,7 @@ FOR_ARM = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 QEMU = qemu-aarch64 -L /usr/aarch64-linux-gnu
 
-.PHONY: build run test test-full test-arm test-gpu memcheck lint clean configure-tests build-tests
+.PHONY: build run install-python test test-full test-arm test-gpu memcheck lint clean configure-tests build-tests
 .NOTPARALLEL:
 
 build: $(VENV)/build.stamp
@@ -29,7 +29,15 @@ build: $(VENV)/build.stamp
 run: build
 	$(BUILD)/bin/blockscale run --model gpt-oss-20b
 
-test: build-tests $(VENV)/dev.stamp
+# Into the virtual environment, from the build folder's own objects.
+install-python: $(VENV)/dev.stamp
+	$(CONFIGURE) -DBLOCKSCALE_PYTHON=ON
+	$(COMPILE) --target blockscale_python
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --force-reinstall . \
+		--config-settings cmake.source-dir=python/prebuilt \
+		--config-settings cmake.define.BLOCKSCALE_BUILD_DIR=$(abspath $(BUILD))
+
+test: build-tests install-python
 	$(CTEST)
 	$(PYTEST) -m "not full"
 
@@ -46,14 +54,14 @@ test-arm: $(VENV)/build.stamp
 	$(QEMU) -cpu neoverse-n1 $(ARM)/bin/blockscale_tests --gtest_brief=1 --gtest_filter='*cpu_neon*:Cpu*'
 	$(QEMU) -cpu cortex-a72 $(ARM)/bin/blockscale_tests --gtest_brief=1 --gtest_filter='*CpuInt8*:*PlannedMoe*Cpu*'
 
-test-gpu: build-tests $(VENV)/dev.stamp
+test-gpu: build-tests install-python
 	$(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'
 	$(PYTEST) -m "gpu and not full"
 
 memcheck: build-tests
 	compute-sanitizer --tool memcheck --error-exitcode 1 $(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'
 
-lint: configure-tests $(VENV)/dev.stamp
+lint: configure-tests
 	tools/debian-packages.sh clang-format-22 clang-tidy-22
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
@@ -63,9 +71,9 @@ lint: configure-tests $(VENV)/dev.stamp
 clean:
 	rm -rf $(BUILD)
 
-configure-tests: $(VENV)/build.stamp
+configure-tests: $(VENV)/dev.stamp
 	tools/debian-packages.sh libgtest-dev libgmock-dev
-	$(CONFIGURE) -DBLOCKSCALE_TESTS=ON
+	$(CONFIGURE) -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_PYTHON=ON
 
 build-tests: configure-tests
 	$(COMPILE)

@@ -32,3 +32,6 @@ install(PROGRAMS $<TARGET_FILE:blockscale> RENAME libblockscale.so.${PROJECT_VER
 configure_file(blockscaleConfig.cmake.in blockscaleConfig.cmake @ONLY)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/blockscaleConfig.cmake ${PROJECT_BINARY_DIR}/blockscaleConfigVersion.cmake
         DESTINATION blockscale/lib/cmake/blockscale ${component})
+if(SKBUILD)
+  install(TARGETS blockscale_command DESTINATION ${SKBUILD_SCRIPTS_DIR} ${component})
+endif()

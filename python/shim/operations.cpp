@@ -7,7 +7,7 @@
 namespace blockscale::shim {
 namespace {
 
-// The third result is the global scale if it was computed, and otherwise empty.
+// The first result is the global scale if it was computed, and otherwise empty.
 std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& input, const std::optional<Tensor>& global_scale,
                                             bool divides, int64_t format, bool tiled, int64_t recipe) {
   const blockscale_device device = device_of(input);
@@ -27,7 +27,7 @@ std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& input, const std::opti
                                       .compute_global_scale = computes ? 1 : 0,
                                       .stream = stream_of(device)};
   check(blockscale_quantize(&args));
-  return {output.codes.tensor, output.scales.tensor, computed};
+  return {computed, output.codes.tensor, output.scales.tensor};
 }
 
 Tensor dequantize(const Tensor& codes, const Tensor& scales, const std::optional<Tensor>& global_scale, bool divides,
@@ -47,6 +47,7 @@ Tensor dequantize(const Tensor& codes, const Tensor& scales, const std::optional
   return output;
 }
 
+// Floats come first here too, or torch.library.opcheck cannot sum the results.
 std::tuple<Tensor, Tensor> route(const Tensor& logits, const std::optional<Tensor>& choice_bias, int64_t router,
                                  int64_t top_k, bool renormalize, int64_t groups, int64_t groups_kept, double scaling) {
   const blockscale_device device = device_of(logits);
@@ -84,7 +85,7 @@ std::tuple<Tensor, Tensor> route(const Tensor& logits, const std::optional<Tenso
                                    .topk_weights = static_cast<float*>(weights.data_ptr()),
                                    .stream = stream_of(device)};
   check(blockscale_route(&args));
-  return {ids, weights};
+  return {weights, ids};
 }
 
 constexpr std::array kOps{

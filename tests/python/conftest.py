@@ -91,3 +91,9 @@ def damaged(quantized, tmp_path):
         return write_model(tmp_path / "model", *({k: v for k, v in part.items() if v is not None} for part in parts))
 
     return write
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    return request.param

@@ -1,0 +1,29 @@
+"""Block-scaled (NVFP4, MXFP4, MXFP8) layers for PyTorch, on NVIDIA GPUs and the CPU."""
+
+from . import _library
+from ._checkpoint import Checkpoint
+from ._formats import Expert, Quantized
+from ._models import from_pretrained, quantize_model
+from ._modules import GroupedLinear, MoE, QuantLinear, Swiglu
+from ._ops import dequantize, quantize, route
+
+__all__ = [
+    "Checkpoint",
+    "Expert",
+    "GroupedLinear",
+    "MoE",
+    "QuantLinear",
+    "Quantized",
+    "Swiglu",
+    "cmake_prefix_path",
+    "dequantize",
+    "from_pretrained",
+    "quantize",
+    "quantize_model",
+    "route",
+]
+
+__version__ = _library.VERSION
+
+# With this on CMAKE_PREFIX_PATH, find_package(blockscale) finds the package's library and headers.
+cmake_prefix_path = str(_library.FOLDER)

@@ -1,0 +1,69 @@
+"""A checkpoint's block-scaled weights, through the library's reader."""
+
+import ctypes
+import dataclasses
+import itertools
+import os
+from typing import NamedTuple
+
+from . import _library as c
+from ._formats import FORMAT_NAMES, Device, Quantized, empty_matrix, whole_blocks
+from ._packing import c_matrix
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredMatrix:
+    """Part of a matrix in a file. Nothing is read before `to`."""
+
+    _files: c.Handle = dataclasses.field(repr=False)
+    name: str
+    index: int
+    format: str
+    divides: bool
+    rows: range
+    cols: range
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), len(self.cols)
+
+    def part(self, rows: slice = slice(None), cols: slice = slice(None)) -> "StoredMatrix":
+        kept = whole_blocks(cols, len(self.cols), self.format)
+        return dataclasses.replace(self, rows=self.rows[rows], cols=self.cols[kept.start : kept.stop])
+
+    def to(self, device: Device) -> Quantized:
+        matrix = empty_matrix(self.format, len(self.rows), len(self.cols), self.divides)
+        window = self.index, self.rows.start if self.rows else 0, self.rows.step, self.cols.start
+        c.checkpoint_read(self._files, c.ReadArgs(self.name.encode(), *window, ctypes.pointer(c_matrix(matrix))))
+        return matrix.to(device)
+
+
+class StoredWeight(NamedTuple):
+    matrices: list[StoredMatrix]  # One, or one for each expert of a stack.
+    is_stack: bool
+    tensors: list[str]  # The codes, the scales and any global scale.
+
+
+class Checkpoint:
+    """A Hugging Face model folder, a .safetensors file or a .gguf file, in any dialect that the command reads."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._files = c.Handle("checkpoint_close")
+        c.checkpoint_open(os.fsencode(path), self._files)
+        names = ctypes.POINTER(ctypes.c_char_p)()
+        c.checkpoint_names(self._files, names)
+        listed = itertools.takewhile(bool, (names[index] for index in itertools.count()))
+        # Of the quantized weights, as each is named when it is not quantized.
+        self.names: list[str] = [name.decode() for name in listed]
+
+    def __getitem__(self, name: str) -> StoredWeight:
+        """Raises NotImplementedError if the weight is sound but not block-scaled."""
+        found = c.StoredWeight()
+        c.checkpoint_describe(self._files, name.encode(), found)
+        layout = FORMAT_NAMES[found.format], bool(found.global_scale_divides), range(found.rows), range(found.cols)
+        tensors = found.codes_tensor, found.scales_tensor, found.global_scale_tensor
+        return StoredWeight(
+            [StoredMatrix(self._files, name, index, *layout) for index in range(max(found.stack, 1))],
+            found.stack > 0,
+            [tensor.decode() for tensor in tensors if tensor],
+        )

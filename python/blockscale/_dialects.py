@@ -1,0 +1,116 @@
+"""How a module's matrices are spelled in a state dict. Files are read by the library, which knows more spellings."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ._formats import FORMATS, Part, Quantized, describe
+
+# What may lie beside a weight without changing its values. These are kept for saving, and not used.
+CARRIED = ("input_scale", "input_global_scale", "output_scale", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias")
+
+
+def _stored(weight: Quantized) -> tuple[Tensor, Tensor]:
+    """Codes and scales in the types that the producers write."""
+    layout = FORMATS[weight.format]
+    codes = weight.codes.view(layout.code_dtype if layout.per_byte == 1 else torch.uint8)
+    return codes, weight.scales.view(layout.scale_dtype if weight.format == "nvfp4" else torch.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class OneByOne:
+    """Each matrix has tensors of its own, under a prefix such as "3.up_proj."."""
+
+    fp4_codes: str
+    global_scale: str
+    global_scale_shape: tuple[int, ...]
+    divides: bool
+
+    def _keys(self, prefix: str, format: str) -> list[str]:
+        codes = self.fp4_codes if FORMATS[format].per_byte == 2 else "weight"
+        return [prefix + name for name in (codes, "weight_scale", self.global_scale)[: 3 if format == "nvfp4" else 2]]
+
+    def keys(self, prefixes: Sequence[str], format: str, has_bias: bool) -> list[str]:
+        return [key for prefix in prefixes for key in self._keys(prefix, format) + [f"{prefix}bias"] * has_bias]
+
+    def write(self, prefixes: Sequence[str], parts: Sequence[Part]) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        for prefix, part in zip(prefixes, parts, strict=True):
+            weight = part.weight.to("cpu")
+            scale = [] if weight.global_scale is None else [weight.global_scale.reshape(self.global_scale_shape)]
+            state.update(zip(self._keys(prefix, weight.format), [*_stored(weight), *scale], strict=True))
+            if part.bias is not None:
+                state[f"{prefix}bias"] = part.bias
+        return state
+
+    def read(self, prefixes: Sequence[str], format: str, state: Mapping[str, Tensor]) -> list[Part]:
+        def read_one(prefix: str) -> Part:
+            codes, scales, *scale = (state[key] for key in self._keys(prefix, format))
+            weight = Quantized(format, codes, scales, scale[0] if scale else None, self.divides and bool(scale))
+            return Part(weight, state.get(f"{prefix}bias"))
+
+        return [read_one(prefix) for prefix in prefixes]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stacks:
+    """gpt-oss's experts, in two stacks. The first alternates the rows of gate and up."""
+
+    format: str
+    suffixes: tuple[str, ...]  # Of the codes, the scales and any global scale.
+    divides = False
+
+    def keys(self, prefixes: Sequence[str], format: str, has_bias: bool) -> list[str]:
+        suffixes = self.suffixes + ("_bias",) * has_bias
+        return [stack + suffix for stack in ("gate_up_proj", "down_proj") for suffix in suffixes]
+
+    def write(self, prefixes: Sequence[str], parts: Sequence[Part]) -> dict[str, Tensor]:
+        return self._write("gate_up_proj", parts[0::3], parts[1::3]) | self._write("down_proj", parts[2::3])
+
+    def _write(self, name: str, *halves: Sequence[Part]) -> dict[str, Tensor]:
+        def stack(tensors: list[Tensor]) -> Tensor:
+            return torch.unflatten(torch.stack(tensors), 0, (-1, len(halves))).transpose(1, 2).flatten(1, 2)
+
+        parts = [part for expert in zip(*halves, strict=True) for part in expert]
+        weights = [part.weight.to("cpu") for part in parts]
+        codes, scales = stack([weight.codes for weight in weights]), stack([weight.scales for weight in weights])
+        if self.format == "mxfp4":
+            tensors = [codes.unflatten(-1, (-1, 16)), scales]
+        else:
+            each = torch.stack([w.global_scale for w in weights if w.global_scale is not None]).view(-1, len(halves))
+            if (each != each[:, :1]).any():
+                raise ValueError("this dialect has one global scale for gate and up, but these weights have two")
+            one_or_each = each[0, 0] if each.min() == each.max() else each[:, 0]
+            tensors = [codes.mT, scales.view(torch.float8_e4m3fn).mT, one_or_each]
+        state = {name + suffix: tensor.contiguous() for suffix, tensor in zip(self.suffixes, tensors, strict=True)}
+        if biases := [part.bias for part in parts if part.bias is not None]:
+            state[f"{name}_bias"] = stack(biases).contiguous()
+        return state
+
+    def read(self, prefixes: Sequence[str], format: str, state: Mapping[str, Tensor]) -> list[Part]:
+        experts = len(prefixes) // 3
+        order = [("gate_up_proj", slice(0, None, 2)), ("gate_up_proj", slice(1, None, 2)), ("down_proj", slice(None))]
+        return [self._read(state, name, expert, experts, rows) for expert in range(experts) for name, rows in order]
+
+    def _read(self, state: Mapping[str, Tensor], name: str, expert: int, experts: int, rows: slice) -> Part:
+        codes, scales, *scale = (state[name + suffix] for suffix in self.suffixes)
+        bias = state.get(f"{name}_bias")
+        for tensor, rank in ((codes, 3 if scale else 4), (scales, 3), (bias, 2)):
+            if tensor is not None and (tensor.dim() != rank or len(tensor) != experts):
+                raise ValueError(f"{name} has a tensor of {describe(tensor)}, but must stack {experts} experts")
+        if scale:
+            one = scale[0].flatten().expand(experts)[expert]
+            weight = Quantized(self.format, codes[expert].mT, scales[expert].mT, one)
+        else:
+            weight = Quantized(self.format, codes[expert].flatten(1), scales[expert])
+        return Part(weight.part(rows), None if bias is None else bias[expert, rows])
+
+
+DIALECTS: dict[str, OneByOne | Stacks] = {
+    "modelopt": OneByOne("weight", "weight_scale_2", (), divides=False),
+    "compressed-tensors": OneByOne("weight_packed", "weight_global_scale", (1,), divides=True),
+    "gpt-oss": Stacks("mxfp4", ("_blocks", "_scales")),
+    "modelopt-gpt-oss": Stacks("nvfp4", ("", "_weight_scale", "_weight_scale_2")),
+}

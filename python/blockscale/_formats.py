@@ -1,0 +1,124 @@
+"""Block-scaled tensors as checkpoints hold them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Device = torch.device | str | int
+T = TypeVar("T")
+
+
+class Format(NamedTuple):
+    number: int  # The C API's.
+    block: int
+    per_byte: int
+    code_dtype: torch.dtype
+    scale_dtype: torch.dtype
+
+
+FORMATS = {
+    "nvfp4": Format(1, 16, 2, torch.float4_e2m1fn_x2, torch.float8_e4m3fn),
+    "mxfp4": Format(2, 32, 2, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu),
+    "mxfp8": Format(3, 32, 1, torch.float8_e4m3fn, torch.float8_e8m0fnu),
+    "mxfp8_e5m2": Format(4, 32, 1, torch.float8_e5m2, torch.float8_e8m0fnu),
+}
+FORMAT_NAMES = {layout.number: name for name, layout in FORMATS.items()}
+
+
+def choose(table: Mapping[T, object], key: T, name: str) -> T:
+    """`key`, if the table has it."""
+    if key not in table:
+        raise ValueError(f"{name} is {key!r}, but must be one of {', '.join(map(repr, table))}")
+    return key
+
+
+def format_of(name: str) -> Format:
+    return FORMATS[choose(FORMATS, name, "format")]
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+
+
+def whole_blocks(cols: slice, length: int, format: str) -> range:
+    kept, block = range(length)[cols], format_of(format).block
+    if kept.step != 1 or kept.start % block or len(kept) % block:
+        raise ValueError(f"columns {kept.start}:{kept.stop} are not a run of {format}'s blocks of {block}")
+    return kept
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quantized:
+    """Values [..., K] with blocks along K. Codes and scales are uint8, or PyTorch's own types for the format."""
+
+    format: str
+    codes: Tensor
+    scales: Tensor
+    global_scale: Tensor | None = None
+    divides: bool = False  # Whether the global scale is a divisor.
+    tiled: bool = False  # Whether the scales are in the 128 x 4 layout.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape[:-1], self.codes.shape[-1] * format_of(self.format).per_byte)
+
+    def to(self, device: Device) -> "Quantized":
+        def move(tensor: Tensor) -> Tensor:  # PyTorch cannot copy all of its one-byte types.
+            return (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).to(device).view(tensor.dtype)
+
+        scale = None if self.global_scale is None else self.global_scale.to(device)
+        return dataclasses.replace(self, codes=move(self.codes), scales=move(self.scales), global_scale=scale)
+
+    def part(self, rows: slice = slice(None), cols: slice = slice(None)) -> "Quantized":
+        """A view of some rows, and of a run of whole blocks."""
+        if self.tiled:
+            raise ValueError("tiled scales cannot be cut; quantize with tiled=False")
+        kept, layout = whole_blocks(cols, self.shape[-1], self.format), format_of(self.format)
+        return dataclasses.replace(
+            self,
+            codes=self.codes[..., rows, kept.start // layout.per_byte : kept.stop // layout.per_byte],
+            scales=self.scales[..., rows, kept.start // layout.block : kept.stop // layout.block],
+        )
+
+
+class Matrix(Protocol):
+    """A `Quantized` matrix, or one in a checkpoint that `to` will read."""
+
+    @property
+    def format(self) -> str: ...
+    @property
+    def divides(self) -> bool: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def to(self, device: Device) -> Quantized: ...
+    def part(self, rows: slice = ..., cols: slice = ...) -> "Matrix": ...
+
+
+class Part(NamedTuple):
+    """One matrix of a module, with its bias."""
+
+    weight: Matrix
+    bias: Tensor | None = None
+
+
+class Expert(NamedTuple):
+    gate: Matrix  # [intermediate, hidden]
+    up: Matrix  # [intermediate, hidden]
+    down: Matrix  # [hidden, intermediate]
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+
+def empty_matrix(format: str, rows: int, cols: int, divides: bool) -> Quantized:
+    layout = format_of(format)
+    return Quantized(
+        format,
+        torch.empty(rows, cols // layout.per_byte, dtype=torch.uint8, device="cpu"),
+        torch.empty(rows, cols // layout.block, dtype=torch.uint8, device="cpu"),
+        torch.empty((), dtype=torch.float32, device="cpu") if format == "nvfp4" else None,
+        divides,
+    )

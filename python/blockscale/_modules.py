@@ -1,0 +1,231 @@
+"""Layers on frozen, packed weights."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._formats import Device, Expert, Matrix, Part, Quantized
+from ._ops import OPS, quantize
+from ._packed_module import PackedModule, common_fields
+from ._packing import GemmSpec, MoeSpec, make_plan
+
+_linear, _linear_no_grad = OPS.linear.default, OPS.linear.no_grad
+_moe, _moe_no_grad = OPS.moe.default, OPS.moe.no_grad
+
+
+def _shape_of(weight: Matrix, name: str) -> tuple[int, int]:
+    if not hasattr(weight, "divides"):
+        raise TypeError(f"{name} is a {type(weight).__name__}, but must be Quantized; see blockscale.quantize")
+    if len(weight.shape) != 2:
+        raise ValueError(f"{name} is {list(weight.shape)}, but must be a matrix")
+    return weight.shape[0], weight.shape[1]
+
+
+def _with_device(weight: Matrix, options: dict[str, Any]) -> dict[str, Any]:
+    return {"device": weight.codes.device if isinstance(weight, Quantized) else None} | options
+
+
+class QuantLinear(PackedModule):
+    """`input @ weight.T + bias`. It has no weights until `set_weights` or `load_state_dict` gives it some."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        format: str,
+        device: Device | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        activations: str | None = None,
+        dialect: str | None = None,
+    ) -> None:
+        spec = GemmSpec(*common_fields(format, dtype, bias, activations), out_features, in_features, 0)
+        super().__init__(spec, [""], device, dialect)
+        self.in_features, self.out_features = in_features, out_features
+
+    @classmethod
+    def from_weights(cls, weight: Matrix, bias: Tensor | None = None, **options: Any) -> "QuantLinear":
+        rows, cols = _shape_of(weight, "weight")
+        module = cls(cols, rows, bias is not None, format=weight.format, **_with_device(weight, options))
+        module.set_weights(weight, bias)
+        return module
+
+    @classmethod
+    def from_linear(
+        cls, linear: torch.nn.Linear, format: str, *, recipe: str | None = None, **options: Any
+    ) -> "QuantLinear":
+        weight = quantize(linear.weight, format, recipe=recipe)
+        return cls.from_weights(weight, linear.bias, **{"dtype": linear.weight.dtype} | options)
+
+    def set_weights(self, weight: Matrix, bias: Tensor | None = None) -> None:
+        """Any that it has are replaced in place, so a captured graph uses the new ones."""
+        self._set_parts([Part(weight, bias)])
+
+    def get_weights(self) -> tuple[Quantized, Tensor | None]:
+        """Copies, on the CPU."""
+        return self._parts()[0]
+
+    def kernel(self, rows: int) -> str:
+        return self._weights().kernel(rows)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype != self._spec.dtype:
+            input = self._autocast(input)
+        op = _linear if input.requires_grad and torch.is_grad_enabled() else _linear_no_grad
+        output: Tensor = op(input, None, self._buffers["packed"], *self._arguments)
+        return output
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self._spec.has_bias}, format={self.format!r}"
+
+
+class GroupedLinear(PackedModule):
+    """The first `group_sizes[0]` rows times the first weight, and so on."""
+
+    def __init__(
+        self,
+        groups: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        *,
+        format: str,
+        device: Device | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        activations: str | None = None,
+        dialect: str | None = None,
+    ) -> None:
+        if groups < 1:
+            raise ValueError(f"groups is {groups}, but must be at least 1")
+        spec = GemmSpec(*common_fields(format, dtype, bias, activations), out_features, in_features, groups)
+        make_plan(spec, torch.device("cpu"))  # Before anything of that length is made.
+        super().__init__(spec, [f"{group}." for group in range(groups)], device, dialect)
+        self.groups, self.in_features, self.out_features = groups, in_features, out_features
+
+    @classmethod
+    def from_weights(
+        cls, weights: Sequence[Matrix], biases: Sequence[Tensor] | Tensor | None = None, **options: Any
+    ) -> "GroupedLinear":
+        if not weights:
+            raise ValueError("weights is empty")
+        rows, cols = _shape_of(weights[0], "weights[0]")
+        options = _with_device(weights[0], options)
+        module = cls(len(weights), cols, rows, biases is not None, format=weights[0].format, **options)
+        module.set_weights(weights, biases)
+        return module
+
+    def set_weights(self, weights: Sequence[Matrix], biases: Sequence[Tensor] | Tensor | None = None) -> None:
+        if biases is not None and len(biases) != len(weights):
+            raise ValueError(f"biases has {len(biases)} entries, but weights has {len(weights)}")
+        self._set_parts([Part(weight, None if biases is None else biases[at]) for at, weight in enumerate(weights)])
+
+    def get_weights(self) -> list[tuple[Quantized, Tensor | None]]:
+        return self._parts()
+
+    def kernel(self, rows: int) -> str:
+        return self._weights().kernel(rows)
+
+    def forward(self, input: Tensor, group_sizes: Tensor) -> Tensor:
+        if input.dtype != self._spec.dtype:
+            input = self._autocast(input)
+        op = _linear if input.requires_grad and torch.is_grad_enabled() else _linear_no_grad
+        output: Tensor = op(input, group_sizes, self._buffers["packed"], *self._arguments)
+        return output
+
+    def extra_repr(self) -> str:
+        shape = f"{self.groups}, {self.in_features}, {self.out_features}"
+        return f"{shape}, bias={self._spec.has_bias}, format={self.format!r}"
+
+
+class Swiglu(NamedTuple):
+    """`g * sigmoid(alpha * g) * (u + up_offset)`, with `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`."""
+
+    alpha: float = 1.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+class MoE(PackedModule):
+    """The weighted sum of each token's experts, plus the shared one. An id outside the layer adds nothing."""
+
+    def __init__(
+        self,
+        experts: int,
+        hidden: int,
+        intermediate: int,
+        bias: bool = False,
+        *,
+        format: str,
+        shared_intermediate: int = 0,
+        swiglu: Swiglu = Swiglu(),  # noqa: B008 (It is immutable.)
+        device: Device | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        activations: str | None = None,
+        dialect: str | None = None,
+        part_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> None:
+        if swiglu.alpha == 0 or not swiglu.limit > 0:
+            raise ValueError(f"swiglu is {swiglu}, but alpha may not be 0, and the limit must be above it")
+        gate = float(swiglu.alpha), 0.0 if swiglu.limit == math.inf else float(swiglu.limit), float(swiglu.up_offset)
+        fields = common_fields(format, dtype, bias, activations)
+        spec = MoeSpec(*fields, experts, hidden, intermediate, shared_intermediate, *gate)
+        make_plan(spec, torch.device("cpu"))  # Before anything of that length is made.
+        owners = [*map(str, range(experts)), *["shared"] * (shared_intermediate > 0)]
+        super().__init__(spec, [f"{owner}.{part}." for owner in owners for part in part_names], device, dialect)
+        self.experts, self.hidden, self.intermediate = experts, hidden, intermediate
+        self.shared_intermediate, self.swiglu = shared_intermediate, swiglu
+
+    @classmethod
+    def from_weights(cls, experts: Sequence[Expert], shared: Expert | None = None, **options: Any) -> "MoE":
+        if not experts:
+            raise ValueError("experts is empty")
+        gate = experts[0].gate
+        intermediate, hidden = _shape_of(gate, "experts[0].gate")
+        every = [*experts, *([shared] if shared else [])]
+        module = cls(
+            len(experts),
+            hidden,
+            intermediate,
+            any(bias is not None for expert in every for bias in expert[3:]),
+            format=gate.format,
+            shared_intermediate=_shape_of(shared.gate, "shared.gate")[0] if shared else 0,
+            **_with_device(gate, options),
+        )
+        module.set_weights(experts, shared)
+        return module
+
+    def set_weights(self, experts: Sequence[Expert], shared: Expert | None = None) -> None:
+        """Any that it has are replaced in place, so a captured graph uses the new ones."""
+        if len(experts) != self.experts:
+            raise ValueError(f"experts has {len(experts)} entries, but the module has {self.experts}")
+        if (shared is not None) != (self.shared_intermediate > 0):
+            given = "missing" if shared is None else "given"
+            raise ValueError(f"shared is {given}, but shared_intermediate is {self.shared_intermediate}")
+        every = [*experts, *([shared] if shared else [])]
+        self._set_parts([part for expert in every for part in map(Part, expert[:3], expert[3:])])
+
+    def get_weights(self) -> tuple[list[Expert], Expert | None]:
+        """Copies of the routed experts and of the shared one, on the CPU."""
+        parts = self._parts()
+        triples = zip(parts[0::3], parts[1::3], parts[2::3], strict=True)
+        every = [Expert(gate[0], up[0], down[0], gate[1], up[1], down[1]) for gate, up, down in triples]
+        return every[: self.experts], every[-1] if self.shared_intermediate else None
+
+    def kernel(self, tokens: int, top_k: int) -> str:
+        return self._weights(top_k).kernel(tokens)
+
+    def forward(self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        if input.dtype != self._spec.dtype:
+            input = self._autocast(input)
+        op = _moe if (input.requires_grad or topk_weights.requires_grad) and torch.is_grad_enabled() else _moe_no_grad
+        output: Tensor = op(input, topk_ids, topk_weights, self._buffers["packed"], *self._arguments)
+        return output
+
+    def extra_repr(self) -> str:
+        shape = f"{self.experts}, {self.hidden}, {self.intermediate}, bias={self._spec.has_bias}"
+        shared = f", shared_intermediate={self.shared_intermediate}" if self.shared_intermediate else ""
+        return f"{shape}, format={self.format!r}{shared}"

@@ -1,0 +1,152 @@
+"""The operations that need no packed weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _library  # noqa: F401 (It defines the ops.)
+from ._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
+
+OPS = torch.ops.blockscale
+
+RECIPES = {
+    "floor": 1,
+    "rceil": 2,
+    "even": 3,
+    "even175": 4,
+    "ceil": 5,
+    "modelopt": 6,
+    "compressed_tensors": 7,
+    "compressed_tensors_bf16": 8,
+    "torchao": 9,
+    "transformer_engine": 10,
+}
+DIVIDING_RECIPES = ("compressed_tensors", "compressed_tensors_bf16", "transformer_engine")
+ROUTERS = {"softmax_topk": 1, "topk_softmax": 2, "grouped_sigmoid": 3}
+
+
+def register(
+    name: str,
+    fake: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    setup_context: Callable[..., None] | None = None,
+) -> None:
+    """Completes both overloads of one of the shim's ops. With no `backward`, asking for a gradient raises."""
+
+    def refuse(*_: Any) -> None:
+        raise RuntimeError(f"blockscale.{name} has no gradient; detach its arguments")
+
+    for overload in (name, f"{name}.no_grad"):
+        torch.library.register_fake(f"blockscale::{overload}", fake)
+    torch.library.register_autograd(f"blockscale::{name}", backward or refuse, setup_context=setup_context)
+
+
+def quantize(
+    input: Tensor, format: str, *, recipe: str | None = None, global_scale: Tensor | None = None, tiled: bool = False
+) -> Quantized:
+    """Quantizes along the last dimension, by default as ModelOpt does. NVFP4 computes a missing global scale."""
+    number = format_of(format).number
+    recipe = choose(RECIPES, recipe or ("modelopt" if format == "nvfp4" else "rceil"), "recipe")
+    divides = recipe in DIVIDING_RECIPES
+    op = OPS.quantize.default if needs_grad(input) or needs_grad(global_scale) else OPS.quantize.no_grad
+    computed, codes, scales = op(input, global_scale, divides, number, tiled, RECIPES[recipe])
+    if global_scale is None and format == "nvfp4":
+        global_scale = computed
+    return Quantized(format, codes, scales, global_scale, divides, tiled)
+
+
+def dequantize(input: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    number = format_of(input.format).number
+    op = OPS.dequantize.default if needs_grad(input.global_scale) else OPS.dequantize.no_grad
+    output: Tensor = op(input.codes, input.scales, input.global_scale, input.divides, number, input.tiled, dtype)
+    return output
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    router: str = "softmax_topk",
+    *,
+    renormalize: bool = False,
+    choice_bias: Tensor | None = None,
+    groups: int = 1,
+    groups_kept: int | None = None,
+    scaling: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Each token's `top_k` expert ids in int32 and their weights in float32, best first."""
+    kind = ROUTERS[choose(ROUTERS, router, "router")]
+    op = OPS.route.default if needs_grad(logits) or needs_grad(choice_bias) else OPS.route.no_grad
+    weights, ids = op(logits, choice_bias, kind, top_k, renormalize, groups, groups_kept or groups, scaling)
+    return ids, weights
+
+
+def needs_grad(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _fake_quantize(
+    input: Tensor, global_scale: Tensor | None, divides: bool, format: int, tiled: bool, recipe: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    layout = FORMATS[FORMAT_NAMES[format]]
+    *rows, cols = input.shape
+    blocks = cols // layout.block
+    count = 1
+    for size in rows:
+        count *= size
+    scales = (512 * ((count + 127) // 128) * ((blocks + 3) // 4),) if tiled else (*rows, blocks)
+    computes = layout is FORMATS["nvfp4"] and global_scale is None
+    return (
+        input.new_empty(() if computes else (0,), dtype=torch.float32),
+        input.new_empty(*rows, cols // layout.per_byte, dtype=torch.uint8),
+        input.new_empty(scales, dtype=torch.uint8),
+    )
+
+
+def _fake_dequantize(
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    divides: bool,
+    format: int,
+    tiled: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    return codes.new_empty(*codes.shape[:-1], codes.shape[-1] * FORMATS[FORMAT_NAMES[format]].per_byte, dtype=dtype)
+
+
+def _fake_route(logits: Tensor, choice_bias: Tensor | None, router: int, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = (*logits.shape[:-1], top_k)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+def _keep_route(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    logits, _, ctx.router, _, ctx.renormalize, _, _, ctx.scaling = inputs
+    ctx.save_for_backward(logits, *output)
+
+
+def _route_backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    """A weight is a score, perhaps over a sum of scores. `to_log` is the gradient for each chosen score's logarithm."""
+    logits, weights, ids = ctx.saved_tensors
+    values, ids = logits.float(), ids.long()
+    to_log = grad * weights
+    total = to_log.sum(-1, keepdim=True)
+    over_chosen = ctx.renormalize or ctx.router == ROUTERS["topk_softmax"]
+    if over_chosen:
+        to_log = to_log - total * weights / ctx.scaling
+    result = torch.zeros_like(values).scatter(-1, ids, to_log)
+    if ctx.router == ROUTERS["grouped_sigmoid"]:
+        result = result * torch.sigmoid(-values)
+    elif not over_chosen:
+        result = result - total * values.softmax(-1)
+    return (result.to(logits.dtype), *[None] * 7)
+
+
+def _keep_quantize(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output)
+
+
+register("quantize", _fake_quantize, setup_context=_keep_quantize)
+register("dequantize", _fake_dequantize)
+register("route", _fake_route, _route_backward, _keep_route)

@@ -1,0 +1,172 @@
+"""What the modules share: packed weights that move, save and load as ordinary ones do."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ._dialects import CARRIED, DIALECTS, Stacks
+from ._formats import FORMAT_NAMES, Device, Part, Quantized, choose, format_of
+from ._packing import Packed, Spec, make_plan, pack
+from ._products import forget_unpacked
+
+ACTIVATIONS = {None: 0, "int8": 1}
+Module = TypeVar("Module", bound="PackedModule")
+
+
+def common_fields(
+    format: str, dtype: torch.dtype, bias: bool, activations: str | None
+) -> tuple[int, torch.dtype, bool, int]:
+    return format_of(format).number, dtype, bool(bias), ACTIVATIONS[choose(ACTIVATIONS, activations, "activations")]
+
+
+class PackedModule(torch.nn.Module):
+    packed: Tensor
+
+    def __init__(self, spec: Spec, prefixes: Sequence[str], device: Device | None, dialect: str | None) -> None:
+        """`prefixes` name the matrices in the state dict."""
+        super().__init__()
+        self.dialect = None if dialect is None else choose(DIALECTS, dialect, "dialect")
+        self._prefixes = tuple(prefixes)
+        self._bias_dtype = spec.dtype
+        self._carried: dict[str, Tensor] = {}
+        self._clear(spec, torch.empty(0, device=device).device)
+        if self.dialect is not None and not self._can_spell(self.dialect):
+            raise ValueError(f"dialect is {dialect!r}, which is only for some layers of experts in one format")
+
+    @property
+    def format(self) -> str:
+        return FORMAT_NAMES[self._spec.format]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the input and the output."""
+        return self._spec.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.packed.device
+
+    def _hold(self, spec: Spec, packed: Tensor, tag: int) -> None:
+        self.register_buffer("packed", packed, persistent=False)
+        self._spec = spec
+        self._arguments = (tag, *spec)  # The op's last. A tag of 0 means that there are no weights yet.
+
+    def _clear(self, spec: Spec, device: torch.device) -> None:
+        """On the meta device the buffer has about its real size, for those who plan where layers go."""
+        size = 0
+        make_plan(spec, torch.device("cpu") if device.type == "meta" else device)
+        if device.type == "meta":
+            layout = format_of(FORMAT_NAMES[spec.format])
+            size = sum(rows * (cols // layout.per_byte + cols // layout.block) for rows, cols in spec.shapes())
+        self._hold(spec, torch.empty(size, dtype=torch.uint8, device=device), 0)
+
+    def _has_weights(self) -> bool:
+        return self._arguments[0] != 0
+
+    def _weights(self, top_k: int = 4) -> Packed:
+        if not self._has_weights():
+            raise RuntimeError("the module has no weights yet; call set_weights or load_state_dict")
+        return Packed(self._spec, self.packed, int(self._arguments[0]), top_k)
+
+    def _names(self) -> list[str]:
+        return [f"{prefix}weight" for prefix in self._prefixes]
+
+    def _set_parts(self, parts: Sequence[Part], dialect: str | None = None) -> None:
+        if len(parts) != len(self._prefixes):
+            raise ValueError(f"{len(parts)} matrices were given, but the module has {len(self._prefixes)}")
+        if self.device.type == "meta":
+            raise ValueError("the module is on the meta device; call to_empty first")
+        senses = {getattr(part.weight, "divides", False) for part in parts}
+        dialect = self.dialect or dialect or ("compressed-tensors" if True in senses else "modelopt")
+        if self.format == "nvfp4" and senses != {DIALECTS[dialect].divides}:
+            wanted = "divide" if DIALECTS[dialect].divides else "multiply"
+            raise ValueError(f"dialect is {dialect!r}, so every global scale must {wanted}; choose its recipe")
+        if self._has_weights():
+            self._weights().replace(parts, self._names())
+            forget_unpacked(self.packed)
+        else:
+            self._hold(self._spec, *pack(self._spec, self.device, parts, self._names()))
+        self.dialect = dialect
+        self._bias_dtype = next((part.bias.dtype for part in parts if part.bias is not None), self.dtype)
+
+    def _parts(self) -> list[tuple[Quantized, Tensor | None]]:
+        weights = self._weights()
+        divides = self.format == "nvfp4" and DIALECTS[self.dialect or "modelopt"].divides
+        parts = (weights.unpack(index, divides) for index in range(len(self._prefixes)))
+        return [(weight, None if bias is None else bias.to(self._bias_dtype)) for weight, bias in parts]
+
+    def _autocast(self, input: Tensor) -> Tensor:
+        return input.to(self.dtype) if torch.is_autocast_enabled(input.device.type) else input
+
+    def _apply(self: Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Module:
+        """`to`, `cuda` and the like. Each device and type has its own layout, so the weights are packed again."""
+        target = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        spec = self._spec._replace(dtype=target.dtype)
+        if (spec, target.device) == (self._spec, self.device):
+            return self
+        if self._has_weights() and not target.is_meta:
+            self._hold(spec, *pack(spec, target.device, [Part(*part) for part in self._parts()], self._names()))
+        else:
+            self._clear(spec, target.device)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self.__dict__ | {"_buffers": {}, "_device": self.device}
+        del state["_arguments"]
+        return state | {"_portable": self._parts() if self._has_weights() else None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        parts, device = state.pop("_portable"), state.pop("_device")
+        super().__setstate__(state)
+        self._clear(self._spec, device)
+        if parts is not None:
+            self._set_parts([Part(*part) for part in parts])
+
+    def _can_spell(self, dialect: str) -> bool:
+        spelling = DIALECTS[dialect]
+        if not isinstance(spelling, Stacks):
+            return True
+        return spelling.format == self.format and getattr(self._spec, "shared_intermediate", None) == 0
+
+    def _keys(self, dialect: str) -> list[str]:
+        return DIALECTS[dialect].keys(self._prefixes, self.format, self._spec.has_bias)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self.dialect is not None and self._has_weights():
+            state = DIALECTS[self.dialect].write(self._prefixes, [Part(*part) for part in self._parts()])
+            destination.update({prefix + key: tensor for key, tensor in (state | self._carried).items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Tensor],
+        prefix: str,
+        local_metadata: Mapping[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        state = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
+        dialect = self.dialect or max(
+            filter(self._can_spell, DIALECTS), key=lambda name: len(state.keys() & self._keys(name))
+        )
+        keys = dict.fromkeys(self._keys(dialect))
+        carried = {key: tensor.to("cpu", copy=True) for key, tensor in state.items() if key.endswith(CARRIED)}
+        unexpected_keys.extend(prefix + key for key in state if key not in keys and key not in carried)
+        missing = [prefix + key for key in keys if key not in state]
+        missing_keys.extend(missing)
+        if missing:
+            if len(missing) < len(keys):
+                error_msgs.append(f"{missing[0]} is missing, and a packed module's tensors load only all together")
+            return
+        try:
+            if self.device.type == "meta" and local_metadata.get("assign_to_params_buffers"):
+                self._clear(self._spec, state[next(iter(keys))].device)
+            known = {key: state[key] for key in keys}
+            self._set_parts(DIALECTS[dialect].read(self._prefixes, self.format, known), dialect)
+        except ValueError as error:
+            error_msgs.append(f"in {prefix.rstrip('.') or 'the module'}: {error}")
+        else:
+            self._carried = carried

@@ -1,0 +1,215 @@
+"""Packs matrices into a tensor of bytes, and unpacks them again."""
+
+import contextlib
+import ctypes
+import dataclasses
+import mmap
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _library as c
+from ._formats import FORMAT_NAMES, Part, Quantized, choose, describe, empty_matrix, format_of
+
+DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+
+
+class GemmSpec(NamedTuple):
+    """The arguments of the op `linear` that follow the tag."""
+
+    format: int
+    dtype: torch.dtype
+    has_bias: bool
+    activations: int
+    n: int
+    k: int
+    groups: int  # 0 if dense.
+
+    def shapes(self) -> list[tuple[int, int]]:
+        return [(self.n, self.k)] * max(self.groups, 1)
+
+
+class MoeSpec(NamedTuple):
+    """The arguments of the op `moe` that follow the tag."""
+
+    format: int
+    dtype: torch.dtype
+    has_bias: bool
+    activations: int
+    experts: int
+    hidden: int
+    intermediate: int
+    shared_intermediate: int
+    alpha: float
+    limit: float  # 0 for none.
+    up_offset: float
+
+    def shapes(self) -> list[tuple[int, int]]:
+        widths = [self.intermediate] * self.experts + [self.shared_intermediate] * (self.shared_intermediate > 0)
+        hidden = self.hidden
+        return [shape for width in widths for shape in ((width, hidden), (width, hidden), (hidden, width))]
+
+
+Spec = GemmSpec | MoeSpec
+
+
+def make_plan(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None = None) -> c.Handle:
+    """Packed weights serve any `top_k`."""
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is {device}, but must be a CPU or a CUDA device")
+    dtype = DTYPES[choose(DTYPES, spec.dtype, "dtype")]
+    if device.type == "cuda" and spec.dtype == torch.float32:
+        raise ValueError("dtype is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16")
+    common = (0 if device.type == "cpu" else 1 + device.index, spec.format, dtype, spec.has_bias)
+    last = (kernel and kernel.encode(), spec.activations)
+    plan = c.Handle("plan_destroy")
+    if isinstance(spec, GemmSpec):
+        c.gemm_plan(c.GemmDesc(*common, spec.n, spec.k, spec.groups, *last), plan)
+    else:
+        shape = (spec.experts, top_k, spec.hidden, spec.intermediate, spec.shared_intermediate)
+        c.moe_plan(c.MoeDesc(*common, *shape, spec.alpha, spec.limit, spec.up_offset, *last), plan)
+    return plan
+
+
+def c_matrix(matrix: Quantized) -> c.Matrix:
+    """It points into the tensors, which must be contiguous and on the CPU."""
+    return c.Matrix(
+        format_of(matrix.format).number,
+        matrix.tiled,
+        *matrix.shape,
+        codes=matrix.codes.data_ptr(),
+        scales=matrix.scales.data_ptr(),
+        global_scale=None if matrix.global_scale is None else matrix.global_scale.data_ptr(),
+        global_scale_divides=matrix.divides,
+    )
+
+
+def _host_bytes(tensor: Tensor, own: torch.dtype, shape: tuple[int, ...], name: str) -> Tensor:
+    if tensor.dtype not in (torch.uint8, own) or tensor.shape != shape:
+        raise ValueError(f"{name} is {describe(tensor)}, but must be {list(shape)} of torch.uint8 or {own}")
+    return tensor.view(torch.uint8).contiguous()
+
+
+def _host_floats(tensor: Tensor | None, count: int, name: str) -> Tensor | None:
+    if tensor is None:
+        return None
+    if not tensor.is_floating_point() or tensor.numel() != count:
+        raise ValueError(f"{name} is {describe(tensor)}, but must be {count} floating-point value{'s' * (count != 1)}")
+    return tensor.detach().to("cpu", torch.float32).contiguous()
+
+
+def _on_host(part: Part, name: str, shape: tuple[int, int], spec: Spec) -> tuple[Quantized, Tensor | None]:
+    """Checks all that the library cannot see through a pointer."""
+    format = FORMAT_NAMES[spec.format]
+    if not hasattr(part.weight, "divides"):
+        raise TypeError(f"{name} is a {type(part.weight).__name__}, but must be Quantized; see blockscale.quantize")
+    if (part.weight.format, part.weight.shape) != (format, shape):
+        raise ValueError(
+            f"{name} is {part.weight.format} {list(part.weight.shape)}, but must be {format} {list(shape)}"
+        )
+    if part.bias is not None and not spec.has_bias:
+        raise ValueError(f"{name} has a bias, but the module was made without")
+    weight, layout = part.weight.to("cpu"), format_of(format)
+    rows, blocks = shape[0], shape[1] // layout.block
+    scales = weight.scales.flatten() if weight.tiled else weight.scales
+    scales_shape = (512 * -(-rows // 128) * -(-blocks // 4),) if weight.tiled else (rows, blocks)
+    weight = dataclasses.replace(
+        weight,
+        codes=_host_bytes(weight.codes, layout.code_dtype, tuple(weight.codes.shape), f"{name}.codes"),
+        scales=_host_bytes(scales, layout.scale_dtype, scales_shape, f"{name}.scales"),
+        global_scale=_host_floats(weight.global_scale, 1, f"{name}.global_scale"),
+    )
+    return weight, _host_floats(part.bias, rows, f"{name}'s bias")
+
+
+def _all_on_host(spec: Spec, parts: Sequence[Part], names: Sequence[str]) -> list[tuple[Quantized, Tensor | None]]:
+    def fetch(part: Part, name: str, shape: tuple[int, int]) -> tuple[Quantized, Tensor | None]:
+        return _on_host(part, name, shape, spec)
+
+    # Another thread would not be on the caller's CUDA stream.
+    if len(parts) == 1 or any(isinstance(part.weight, Quantized) for part in parts):
+        return list(map(fetch, parts, names, spec.shapes()))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(fetch, parts, names, spec.shapes()))
+
+
+def _allocate(plan: c.Handle, device: torch.device) -> Tensor:
+    size = ctypes.c_int64()
+    c.plan_packed_bytes(plan, size)
+    with torch.inference_mode(False):  # Or no backward pass could use it.
+        if device.type != "cpu" or size.value < 8 << 20:
+            return torch.empty(size.value, dtype=torch.uint8, device=device)
+        # Weights are streamed from end to end at every call, which huge pages spare a TLB miss every 4 KiB.
+        memory = mmap.mmap(-1, size.value, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _pack_into(storage: Tensor, plan: c.Handle, spec: Spec, parts: Sequence[Part], names: Sequence[str]) -> int:
+    sources = _all_on_host(spec, parts, names)
+    linears = [
+        c.Linear(ctypes.pointer(c_matrix(weight)), None if bias is None else bias.data_ptr())
+        for weight, bias in sources
+    ]
+    weights = c.Handle("weights_destroy")
+    _wait_for(storage.device)
+    if isinstance(spec, GemmSpec):
+        c.gemm_pack(plan, (c.Linear * len(linears))(*linears), len(linears), storage.data_ptr(), weights)
+    else:
+        experts = [c.Expert(*map(ctypes.pointer, linears[at : at + 3])) for at in range(0, len(linears), 3)]
+        c.moe_pack(plan, (c.Expert * len(experts))(*experts), len(experts), storage.data_ptr(), weights)
+    tag = ctypes.c_int64()
+    c.weights_tag(weights, tag)
+    return tag.value
+
+
+def pack(spec: Spec, device: torch.device, parts: Sequence[Part], names: Sequence[str]) -> tuple[Tensor, int]:
+    """The bytes, and the tag of their layout. `names` are for errors."""
+    plan = make_plan(spec, device)
+    storage = _allocate(plan, device)
+    return storage, _pack_into(storage, plan, spec, parts, names)
+
+
+class Packed:
+    """Weights that a tensor already holds."""
+
+    def __init__(self, spec: Spec, storage: Tensor, tag: int, top_k: int = 4) -> None:
+        self._spec, self._storage, self._shapes = spec, storage, spec.shapes()
+        self._plan = make_plan(spec, storage.device, top_k)
+        size = ctypes.c_int64()
+        c.plan_packed_bytes(self._plan, size)
+        if storage.dtype != torch.uint8 or not storage.is_contiguous() or storage.numel() < size.value:
+            raise ValueError(f"packed is {describe(storage)}, but must be {size.value} contiguous bytes")
+        self._weights = c.Handle("weights_destroy")
+        c.weights_attach(self._plan, storage.data_ptr(), tag, self._weights)
+
+    def kernel(self, rows: int) -> str:
+        name = ctypes.c_char_p()
+        c.plan_kernel(self._plan, self._weights, rows, name)
+        return (name.value or b"").decode()
+
+    def replace(self, parts: Sequence[Part], names: Sequence[str]) -> None:
+        """Forcing a kernel keeps the layout, which a captured graph has built in. If that fails, nothing is written."""
+        plan = make_plan(self._spec, self._storage.device, kernel=self.kernel(1))
+        try:
+            _pack_into(self._storage, plan, self._spec, parts, names)
+        except NotImplementedError as error:
+            raise ValueError(f"these weights need another layout, and so a new module: {error}") from error
+        torch.autograd.graph.increment_version(self._storage)
+
+    def unpack(self, index: int, divides: bool = False) -> tuple[Quantized, Tensor | None]:
+        """A matrix and its float32 bias, on the CPU."""
+        rows, cols = self._shapes[index]
+        weight = empty_matrix(FORMAT_NAMES[self._spec.format], rows, cols, divides)
+        bias = torch.empty(rows, dtype=torch.float32, device="cpu") if self._spec.has_bias else None
+        c.weights_unpack(self._weights, index, c_matrix(weight), None if bias is None else bias.data_ptr())
+        return weight, bias

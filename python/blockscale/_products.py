@@ -1,0 +1,162 @@
+"""The ops on packed weights: their shapes, and their gradients for everything but the weights."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._formats import Quantized
+from ._ops import OPS, dequantize, register
+from ._packing import GemmSpec, MoeSpec, Packed, Spec
+
+# No GPU kernel multiplies by a packed matrix's transpose. So a GPU keeps each matrix that a backward pass has used a
+# second time, in the checkpoint's layout and at the same few bits a value.
+_unpacked: "weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, tuple[Quantized, Tensor | None]]]"
+_unpacked = weakref.WeakKeyDictionary()
+
+
+def forget_unpacked(packed: Tensor) -> None:
+    _unpacked.pop(packed.untyped_storage(), None)
+
+
+def _decoder(spec: Spec, packed: Tensor, tag: int) -> Callable[[int], tuple[Tensor, Tensor | None]]:
+    """Gives one matrix at a time in the activations' type, with its float32 bias."""
+    weights = Packed(spec, packed, tag)
+    kept = _unpacked.setdefault(packed.untyped_storage(), {}) if packed.is_cuda else None
+
+    def decode(index: int) -> tuple[Tensor, Tensor | None]:
+        if kept is None:
+            weight, bias = weights.unpack(index)
+        else:
+            if index not in kept:
+                weight, bias = weights.unpack(index)
+                kept[index] = weight.to(packed.device), None if bias is None else bias.to(packed.device)
+            weight, bias = kept[index]
+        return dequantize(weight, spec.dtype), bias
+
+    return decode
+
+
+def _linear_backward(grad: Tensor, group_sizes: Tensor | None, packed: Tensor, tag: int, *fields: Any) -> Tensor:
+    spec = GemmSpec(*fields)
+    decode = _decoder(spec, packed, tag)
+    rows = grad.reshape(grad.shape[:-1].numel(), spec.n)
+    result = rows.new_zeros(len(rows), spec.k)
+    start = 0
+    for group, size in enumerate([len(rows)] if group_sizes is None else group_sizes.tolist()):
+        end = min(start + max(size, 0), len(rows))
+        if end > start:
+            torch.mm(rows[start:end], decode(group)[0], out=result[start:end])
+        start = end
+    return result.view(*grad.shape[:-1], spec.k)
+
+
+def _expert_backward(
+    spec: MoeSpec, matrices: list[tuple[Tensor, Tensor | None]], input: Tensor, grad: Tensor, factors: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For one expert's rows: the gradients of the input and of the routing weights, in float32."""
+    (gate, gate_bias), (up, up_bias), (down, down_bias) = matrices
+    raw_g, raw_u = (input @ gate.T).float(), (input @ up.T).float()
+    if gate_bias is not None and up_bias is not None:
+        raw_g, raw_u = raw_g + gate_bias, raw_u + up_bias
+    limit = spec.limit or float("inf")
+    g, u = raw_g.clamp(max=limit), raw_u.clamp(-limit, limit) + spec.up_offset
+    sigmoid = torch.sigmoid(spec.alpha * g)
+
+    to_activated = (grad @ down).float()
+    to_factors = (to_activated * g * sigmoid * u).sum(-1)
+    if down_bias is not None:
+        to_factors += grad.float() @ down_bias
+    to_activated *= factors[:, None]
+    to_g = to_activated * u * sigmoid * (1 + spec.alpha * g * (1 - sigmoid)) * (raw_g <= limit)
+    to_u = to_activated * g * sigmoid * (raw_u.abs() <= limit)
+    return (to_g.to(input.dtype) @ gate).float() + (to_u.to(input.dtype) @ up).float(), to_factors
+
+
+def _moe_backward(
+    grad: Tensor, input: Tensor, topk_ids: Tensor, topk_weights: Tensor, packed: Tensor, tag: int, *fields: Any
+) -> tuple[Tensor, Tensor]:
+    spec = MoeSpec(*fields)
+    decode = _decoder(spec, packed, tag)
+    rows, grad_rows = input.reshape(-1, spec.hidden), grad.reshape(-1, spec.hidden)
+    ids, factors = topk_ids.flatten(), topk_weights.flatten().float()
+    to_input = rows.new_zeros(rows.shape, dtype=torch.float32)
+    to_factors = factors.new_zeros(factors.shape)
+
+    def through(expert: int, tokens: Tensor | slice, weights: Tensor) -> tuple[Tensor, Tensor]:
+        matrices = [decode(3 * expert + part) for part in range(3)]
+        return _expert_backward(spec, matrices, rows[tokens], grad_rows[tokens], weights)
+
+    ids = ids.where((ids >= 0) & (ids < spec.experts), spec.experts)
+    counts = torch.bincount(ids, minlength=spec.experts + 1).tolist()
+    for expert, slots in enumerate(ids.argsort(stable=True).split(counts)[:-1]):
+        if len(slots):
+            tokens = slots // topk_ids.shape[-1]
+            to_rows, to_factors[slots] = through(expert, tokens, factors[slots])
+            to_input.index_add_(0, tokens, to_rows)
+    if spec.shared_intermediate:
+        to_input += through(spec.experts, slice(None), factors.new_ones(len(rows)))[0]
+    return to_input.to(input.dtype).view(input.shape), to_factors.to(topk_weights.dtype).view(topk_weights.shape)
+
+
+def _define_backward(name: str, results: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """An op with the gradient before the forward op's arguments, so that a compiler need not look inside."""
+
+    def without_autocast(grad: Tensor, *arguments: Any) -> Any:
+        with torch.autocast(grad.device.type, enabled=False):
+            return kernel(grad, *arguments)
+
+    signature = str(getattr(OPS, name).default._schema).partition("(")[2].rpartition(" -> ")[0]
+    if name == "linear":
+        signature = signature.removeprefix("Tensor input, ")
+    op = torch.library.custom_op(
+        f"blockscale::{name}_backward",
+        without_autocast,
+        mutates_args=(),
+        schema=f"(Tensor grad, {signature} -> {results}",
+        tags=[torch.Tag.cudagraph_unsafe],
+    )
+    op.register_fake(fake)
+
+
+def _fake_linear(input: Tensor, group_sizes: Tensor | None, packed: Tensor, tag: int, *fields: Any) -> Tensor:
+    return input.new_empty(*input.shape[:-1], GemmSpec(*fields).n)
+
+
+def _fake_linear_backward(grad: Tensor, group_sizes: Tensor | None, packed: Tensor, tag: int, *fields: Any) -> Tensor:
+    return grad.new_empty(*grad.shape[:-1], GemmSpec(*fields).k)
+
+
+def _fake_moe(input: Tensor, *_: Any) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+def _fake_moe_backward(grad: Tensor, input: Tensor, ids: Tensor, weights: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return input.new_empty(input.shape), weights.new_empty(weights.shape)
+
+
+def _keep_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:3])
+    ctx.rest = inputs[3:]
+
+
+def _keep_moe(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.rest = inputs[4:]
+
+
+def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return OPS.linear_backward(grad, *ctx.saved_tensors, *ctx.rest), None, None, *[None] * len(ctx.rest)
+
+
+def _moe_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    to_input, to_weights = OPS.moe_backward(grad, *ctx.saved_tensors, *ctx.rest)
+    return to_input, None, to_weights, None, *[None] * len(ctx.rest)
+
+
+_define_backward("linear", "Tensor", _linear_backward, _fake_linear_backward)
+_define_backward("moe", "(Tensor, Tensor)", _moe_backward, _fake_moe_backward)
+register("linear", _fake_linear, _linear_gradients, _keep_linear)
+register("moe", _fake_moe, _moe_gradients, _keep_moe)

@@ -1,0 +1,6 @@
+"""Whole models. Only this package imports transformers."""
+
+try:
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError("this needs transformers: pip install 'blockscale[transformers]'") from error

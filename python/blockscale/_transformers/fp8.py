@@ -1,0 +1,87 @@
+"""The FP8 layers of a mixed checkpoint. Their scales are not block scales, so each call decodes them for PyTorch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._formats import describe
+from .._modules import Swiglu
+
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+TILE = 128
+
+
+def _tile_side(length: int, scales: int) -> int | None:
+    if scales == -(-length // TILE):
+        return TILE
+    return length // scales if scales and length % scales == 0 else None
+
+
+class Fp8Linear(torch.nn.Module):
+    """Holds each of the layer's tensors as bytes, which `to(dtype)` leaves alone."""
+
+    def __init__(self, name: str, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        super().__init__()
+        weight, scale = tensors["weight"], tensors["weight_scale"]
+        self.out_features, self.in_features = weight.shape
+        rows = len(scale) if scale.dim() else 1
+        self._grid = rows, scale.numel() // max(rows, 1)
+        height, width = map(_tile_side, weight.shape, self._grid)
+        if height is None or width is None or not (scale.float().isfinite() & (scale.float() >= 0)).all():
+            raise ValueError(f"{name}.weight_scale is {describe(scale)}, but must tile {describe(weight)} with numbers")
+        self._tile = height, width
+        self._kinds = {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
+        for key, tensor in tensors.items():
+            self.register_buffer(f"{key}_bytes", tensor.flatten().view(torch.uint8).to(device, copy=True), False)
+
+    def _tensor(self, key: str) -> Tensor:
+        dtype, shape = self._kinds[key]
+        return self.get_buffer(f"{key}_bytes").view(dtype).view(shape)
+
+    def forward(self, input: Tensor) -> Tensor:
+        scale = self._tensor("weight_scale").float().reshape(self._grid)
+        for axis, length in enumerate((self.out_features, self.in_features)):
+            if 1 < self._grid[axis] < length:
+                scale = scale.repeat_interleave(self._tile[axis], axis).narrow(axis, 0, length)
+        weight = (self._tensor("weight").float() * scale).to(input.dtype)
+        bias = self._tensor("bias").to(input.dtype) if "bias" in self._kinds else None
+        return torch.nn.functional.linear(input, weight, bias)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: self._tensor(key) for key in self._kinds})
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *lists: Any) -> None:
+        *_, missing_keys, unexpected_keys, error_msgs = lists
+        unexpected_keys.extend(key for key in state_dict if key.removeprefix(prefix) not in self._kinds)
+        for key, kind in self._kinds.items():
+            if (new := state_dict.get(prefix + key)) is None:
+                missing_keys.append(prefix + key)
+            elif (new.dtype, new.shape) != kind:
+                error_msgs.append(f"{prefix}{key} is {describe(new)}, but must be {describe(self._tensor(key))}")
+            else:
+                self._tensor(key).copy_(new)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}"
+
+
+class Fp8Experts(torch.nn.ModuleList):
+    """Runs one expert at a time."""
+
+    def __init__(self, experts: Sequence[Mapping[str, torch.nn.Module]], swiglu: Swiglu) -> None:
+        super().__init__(torch.nn.ModuleDict(parts) for parts in experts)
+        self.swiglu = swiglu
+
+    def forward(self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        alpha, limit, up_offset = self.swiglu
+        output = torch.zeros_like(input, dtype=torch.float32)
+        for id in topk_ids.unique().tolist():
+            if 0 <= id < len(self):
+                gate, up, down = self[id].children()
+                tokens, slots = torch.where(topk_ids == id)
+                g, u = gate(input[tokens]).clamp(max=limit), up(input[tokens]).clamp(-limit, limit)
+                rows = down(g * torch.sigmoid(alpha * g) * (u + up_offset))
+                output.index_add_(0, tokens, rows.float() * topk_weights[tokens, slots, None])
+        return output.to(input.dtype)

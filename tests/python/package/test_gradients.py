@@ -1,0 +1,55 @@
+"""Gradients through frozen weights, against autograd on the float64 layers."""
+
+import blockscale
+import layers
+import pytest
+import torch
+from layers import GPT_OSS, WIDTH, assert_close, seeded_batch, seeded_experts, seeded_weight
+
+
+def assert_same_gradients(got, want, inputs):
+    grad = torch.randn_like(got)
+    ours, theirs = torch.autograd.grad(got, inputs, grad), torch.autograd.grad(want, inputs, grad.cpu().double())
+    for one, other in zip(ours, theirs, strict=True):
+        assert_close(one.to(got.dtype), other.double())
+
+
+def test_linear_and_grouped_linear(target):
+    device, dtype = target
+    weights, sizes = [seeded_weight(40, 64) for _ in range(3)], [5, 0, 9]
+    input = torch.randn(16, 64).to(device, dtype).requires_grad_()
+    dense = blockscale.QuantLinear.from_weights(weights[0], torch.randn(40), device=device, dtype=dtype)
+    assert_same_gradients(dense(input.view(2, 8, 64)), layers.linear(input.view(2, 8, 64), weights[0]), [input])
+    grouped = blockscale.GroupedLinear.from_weights(weights, device=device, dtype=dtype)
+    got = grouped(input, torch.tensor(sizes, device=device))
+    assert_same_gradients(got, layers.grouped_linear(input, sizes, weights), [input])
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_moe_before_and_after_its_weights_are_replaced(target, format):
+    device, dtype = target
+    # The gradient jumps at a clamp, where 16 bits can fall on the other side.
+    swiglu = GPT_OSS if dtype == torch.float32 else GPT_OSS._replace(limit=7)
+    options = {"shared_intermediate": 2 * WIDTH, "swiglu": swiglu, "device": device, "dtype": dtype}
+    layer = blockscale.MoE(layers.EXPERTS, layers.HIDDEN, WIDTH, bias=True, format=format, **options)
+    for _ in range(2):
+        experts, shared = seeded_experts(format), layers.seeded_expert(format, 2 * WIDTH)
+        layer.set_weights(experts, shared)
+        input, ids, factors = seeded_batch(40, device, dtype)
+        inputs = [input.requires_grad_(), factors.requires_grad_()]
+        want = layers.moe(input, ids, factors, experts, shared, swiglu)
+        assert_same_gradients(layer(input, ids, factors), want, inputs)
+
+
+def test_replacing_weights_before_the_backward_pass_is_an_error():
+    layer = blockscale.QuantLinear.from_weights(seeded_weight(8, 32))
+    output = layer(torch.ones(1, 32, dtype=torch.bfloat16, requires_grad=True))
+    layer.set_weights(seeded_weight(8, 32))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_dequantize_says_that_it_has_no_gradient():
+    scale = torch.ones((), requires_grad=True)
+    with pytest.raises(RuntimeError, match="dequantize has no gradient"):
+        blockscale.dequantize(blockscale.quantize(torch.ones(1, 32), "nvfp4", global_scale=scale)).sum().backward()

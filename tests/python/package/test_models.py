@@ -1,0 +1,233 @@
+"""Tiny models of every family, loaded packed, against the same weights in plain transformers."""
+
+import copy
+import json
+
+import blockscale
+import pytest
+import torch
+import transformers
+from command import blockscale as command
+from command import read_config, read_tensors, same_bytes, write_model
+from models import tiny_model
+from plain_models import TOKENS, assert_same_logits, dequantized, load_plain
+
+PACKED = (blockscale.QuantLinear, blockscale.MoE)
+OURS = [
+    ("gpt_oss", "modelopt", "mxfp4"),
+    ("qwen3_moe", "compressed-tensors", "nvfp4"),
+    ("mixtral", "modelopt", "nvfp4"),
+    ("deepseek_v3", "compressed-tensors", "mxfp4"),
+    ("granitemoe", "modelopt", "mxfp8"),
+    ("llama", "compressed-tensors", "mxfp8"),
+]
+
+
+def plain_matrices(model):
+    names = [name for name, weight in model.named_parameters() if weight.dim() > 1]
+    return [name for name in names if not any(word in name for word in ("embed", "lm_head", "router", ".gate."))]
+
+
+def assert_same_files(got, want):
+    tensors, wanted = read_tensors(got), read_tensors(want)
+    assert tensors.keys() == wanted.keys()
+    assert [name for name in wanted if not same_bytes(tensors[name], wanted[name])] == []
+    assert read_config(got).get("quantization_config") == read_config(want).get("quantization_config")
+    sidecars = [folder / "hf_quant_config.json" for folder in (got, want)]
+    texts = [json.loads(path.read_text()) if path.exists() else None for path in sidecars]
+    assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("case", OURS, ids="-".join)
+def test_a_loaded_model_matches_plain_pytorch_and_generates(quantized, tmp_path, case, target):
+    device, dtype = target
+    model, plain = (
+        blockscale.from_pretrained(quantized(*case), device=device, dtype=dtype),
+        dequantized(quantized(*case), tmp_path),
+    )
+    assert type(model) is type(plain)
+    assert plain_matrices(model) == []
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
+    assert_same_logits(model, plain)
+
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+    prompt = TOKENS[:1, :6].clamp(min=1)
+    text = model.generate(prompt.to(device), **options).cpu()
+    assert text.shape == (1, 10)
+    assert dtype != torch.float32 or torch.equal(text, plain.generate(prompt, **options))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("gpt_oss", "gpt-oss", "mxfp4"),
+        ("gpt_oss", "modelopt", "nvfp4"),
+        ("qwen3_moe", "modelopt", "nvfp4"),
+        ("mixtral", "compressed-tensors", "nvfp4"),
+        ("deepseek_v3", "modelopt", "mxfp4"),
+    ],
+    ids="-".join,
+)
+def test_a_producers_checkpoint_loads_and_is_saved_as_it_was(exported, tmp_path, case):
+    import producers
+
+    folder = exported(*case)
+    plain = load_plain(producers.decode(folder), read_config(folder), tmp_path / "plain")
+    model = blockscale.from_pretrained(folder)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_files(tmp_path / "saved", folder)
+    assert_same_logits(blockscale.from_pretrained(folder, dtype="float32"), plain)
+
+
+@pytest.mark.parametrize("case", OURS, ids="-".join)
+def test_quantize_model_saves_what_the_command_writes(plain, quantized, tmp_path, case, device):
+    family, dialect, format = case
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain(family)).to(device)
+    assert blockscale.quantize_model(model, format, dialect=dialect) is model
+    assert plain_matrices(model) == []
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_files(tmp_path / "saved", quantized(*case))
+
+
+@pytest.mark.parametrize(("family", "format"), [("gpt_oss", "mxfp4"), ("llama", "nvfp4"), ("qwen3_moe", "mxfp4")])
+def test_the_producers_loaders_read_what_is_saved(tmp_path, family, format):
+    model = blockscale.quantize_model(tiny_model(family), format)
+    model.save_pretrained(tmp_path)
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not report["missing_keys"]
+    assert not any(isinstance(module, PACKED) for module in theirs.modules())
+    assert_same_logits(model, theirs)
+    assert command("verify", tmp_path, "--device", "cpu")
+
+
+def test_a_model_moves_copies_and_takes_new_weights(quantized, tmp_path, device):
+    folder = quantized("mixtral")
+    model, plain = blockscale.from_pretrained(folder, dtype=torch.float32), dequantized(folder, tmp_path)
+    other = blockscale.quantize_model(tiny_model("mixtral"), "nvfp4", dialect="modelopt")
+    for module in other.modules():
+        if isinstance(module, blockscale.MoE):
+            module.set_weights(module.get_weights()[0][::-1])
+    other.to(device).load_state_dict(model.state_dict())
+    assert_same_logits(other, plain)
+    assert_same_logits(copy.deepcopy(model).to(device, torch.float16), plain)
+
+
+def test_gradients_reach_the_embeddings_and_the_routers(quantized, tmp_path):
+    folder = quantized("deepseek_v3")
+    models = blockscale.from_pretrained(folder, dtype=torch.float32), dequantized(folder, tmp_path)
+    for model in models:
+        model(TOKENS, labels=TOKENS).loss.backward()
+    for name, weight in models[0].named_parameters():
+        want = models[1].get_parameter(name).grad
+        assert (weight.grad - want).norm() < 1e-4 * want.norm(), name
+
+
+def test_a_whole_model_compiles_as_one_graph(quantized, tmp_path):
+    folder = quantized("qwen3_moe")
+    model = blockscale.from_pretrained(folder, dtype=torch.float32)
+    model.compile(fullgraph=True, backend="aot_eager")
+    assert_same_logits(model, dequantized(folder, tmp_path))
+
+
+def test_a_device_map_is_followed(quantized, tmp_path):
+    model = blockscale.from_pretrained(quantized("mixtral"), device_map={"": "cpu"}, dtype=torch.float32)
+    assert_same_logits(model, dequantized(quantized("mixtral"), tmp_path))
+
+
+def as_fp8(weight, tile):
+    """The tensors of an FP8 layer with one scale for each tile, and the values that they stand for."""
+    height, width = (side or length for side, length in zip(tile, weight.shape, strict=True))
+    scale = torch.nn.functional.max_pool2d(weight.float().abs()[None], (height, width), ceil_mode=True)[0] / 448
+    spread = scale.repeat_interleave(height, 0).repeat_interleave(width, 1)[: len(weight), : weight.shape[1]]
+    codes = (weight.float() / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return codes, scale.squeeze() if tile == (0, 0) else scale, codes.float() * spread
+
+
+def test_fp8_and_bf16_layers_mix_in(plain, quantized, tmp_path, target):
+    """Layer 0's attention and layer 1's experts are FP8; layer 1's attention is BF16; the rest is NVFP4."""
+    folder, source = quantized("qwen3_moe"), read_tensors(plain("qwen3_moe"))
+    command("dequantize", folder, tmp_path / "decoded", "--dtype", "f32")
+    tensors, values = read_tensors(folder), read_tensors(tmp_path / "decoded")
+    tiles = {"q_proj": (0, 0), "k_proj": (1, 0), "v_proj": (128, 128), "o_proj": (32, 64)}
+    for name in [name for name in source if name.endswith("_proj.weight") and "layers.0.mlp" not in name]:
+        del tensors[f"{name}_scale"], tensors[f"{name}_scale_2"]
+        tensors[name] = values[name] = source[name]
+        if "layers.1.self_attn" not in name:
+            tile = tiles.get(name.split(".")[-2], (0, 0))
+            tensors[name], tensors[f"{name}_scale"], values[name] = as_fp8(source[name], tile)
+    config = read_config(folder) | {
+        "quantization_config": {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    }
+    mixed = write_model(tmp_path / "mixed", tensors, config)
+
+    model = blockscale.from_pretrained(mixed, dtype=torch.float32).to(*target)
+    model.load_state_dict(model.state_dict())
+    assert_same_logits(model, load_plain(values, config, tmp_path / "plain"))
+    blockscale.from_pretrained(mixed).save_pretrained(tmp_path / "saved")
+    assert_same_files(tmp_path / "saved", mixed)
+
+
+def test_a_quantized_embedding_is_decoded(quantized, tmp_path):
+    tensors, name = read_tensors(quantized("llama", "modelopt", "mxfp4")), "model.embed_tokens.weight"
+    embedding = blockscale.quantize(tensors[name], "mxfp4")
+    tensors |= {name: embedding.codes, f"{name}_scale": embedding.scales}
+    folder = write_model(tmp_path / "model", tensors, read_config(quantized("llama", "modelopt", "mxfp4")))
+    assert_same_logits(blockscale.from_pretrained(folder, dtype=torch.float32), dequantized(folder, tmp_path))
+
+
+EXPERT = "model.layers.1.mlp.experts.3.up_proj"
+WHOLE_EXPERT = dict.fromkeys(f"{EXPERT}.weight{suffix}" for suffix in ("", "_scale", "_scale_2"))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config", "words"),
+    [
+        ({f"{EXPERT}.weight_scale": None}, None, f"{EXPERT}.weight_scale"),
+        (WHOLE_EXPERT, None, f"{EXPERT}.weight is missing"),
+        (WHOLE_EXPERT | {f"{EXPERT}.weight": torch.ones(64, 128)}, None, f"{EXPERT}.weight is not quantized"),
+        ({f"{EXPERT}.weight_scale": torch.full((64, 8), torch.nan).to(torch.float8_e4m3fn)}, None, "holds a NaN"),
+        ({f"{EXPERT}.pre_quant_scale": torch.ones(128)}, None, "pre_quant_scale' is not supported"),
+        ({f"{EXPERT}.bias": torch.ones(64)}, None, f"has {EXPERT}.bias"),
+        ({"model.norm.weight": None}, None, "no tensor for model.norm.weight"),
+        ({"model.norm.weight": torch.ones(1)}, None, r"model.norm.weight is \[1\]"),
+        (None, {"n_routed_experts": 4}, "more than the 4 experts"),
+        (None, {"moe_intermediate_size": 32}, r"is \[64, 128\], but the model's config needs \[32, 128\]"),
+        (None, {"hidden_act": "gelu"}, "not a supported SwiGLU"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(damaged, tensors, config, words):
+    with pytest.raises((ValueError, NotImplementedError), match=words):
+        blockscale.from_pretrained(damaged(tensors, config))
+
+
+def test_a_bad_argument_is_named(plain, quantized, tmp_path):
+    for folder, options, words in [
+        (tmp_path / "none", {}, "no folder"),
+        (plain("llama"), {}, "is not quantized"),
+        (quantized("llama"), {"dtype": "int8"}, "dtype is torch.int8"),
+        (quantized("llama"), {"parallel": "data"}, "parallel is 'data'"),
+        (quantized("llama"), {"parallel": "tensor"}, "torch.distributed is not initialized"),
+    ]:
+        with pytest.raises((ValueError, OSError, RuntimeError), match=words):
+            blockscale.from_pretrained(folder, **options)
+
+
+def test_quantize_model_changes_nothing_unless_it_can_finish():
+    model = tiny_model("llama")
+    with torch.no_grad():
+        model.model.layers[1].mlp.down_proj.weight[3, 4] = torch.nan
+    for format, options, words in [
+        ("nvfp4", {}, "layers.1.mlp.down_proj.weight holds a NaN"),
+        ("int4", {}, "format is 'int4'"),
+        ("mxfp4", {"dialect": "gpt-oss"}, "but the model is llama"),
+        ("mxfp4", {"ignore": "*"}, "no nn.Linear or experts"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            blockscale.quantize_model(model, format, **options)
+    assert not any(isinstance(module, PACKED) for module in model.modules())
+
+    blockscale.quantize_model(model, "nvfp4", ignore=["*.1.mlp.down_proj"])
+    assert plain_matrices(model) == ["model.layers.1.mlp.down_proj.weight"]
+    assert "model.layers.1.mlp.down_proj" in model.config.quantization_config["ignore"]
+    with pytest.raises(ValueError, match="already quantized"):
+        blockscale.quantize_model(model, "nvfp4")
