@@ -50,7 +50,8 @@ void run_gemm(const Routines& routines, const Problem& problem, const GemmCall& 
   int64_t batch_start = 0;
   int64_t row = 0;
   const auto flush = [&] {
-    multiply_batch(routines, problem, call, batch_start, {workspace.runs, runs_end}, workspace.input);
+    Crew::run(
+        [&] { multiply_batch(routines, problem, call, batch_start, {workspace.runs, runs_end}, workspace.input); });
     runs_end = workspace.runs;
     batch_start = row;
   };

@@ -51,11 +51,13 @@ class Batch {
 
   void run(const Routines& routines) const {
     const std::span<const Run> runs = sort_by_expert();
-    stage(routines, {call_.input, problem_.dtype, call_.input_stride, workspace_.token_of_row}, runs,
-          workspace_.inputs());
-    gate_up(routines, runs);
-    down(routines, runs);
-    combine(routines);
+    Crew::run([&] {
+      stage(routines, {call_.input, problem_.dtype, call_.input_stride, workspace_.token_of_row}, runs,
+            workspace_.inputs());
+      gate_up(routines, runs);
+      down(routines, runs);
+      combine(routines);
+    });
   }
 
  private:
