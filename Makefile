@@ -49,7 +49,7 @@ test-arm: $(VENV)/build.stamp
 	tools/debian-packages.sh g++-aarch64-linux-gnu qemu-user googletest
 	cmake -S /usr/src/googletest -B $(ARM)/googletest -G Ninja $(FOR_ARM) -DCMAKE_INSTALL_PREFIX=$(ARM)/prefix
 	cmake --build $(ARM)/googletest --parallel $(JOBS) --target install
-	$(CONFIGURE) -B $(ARM) $(FOR_ARM) -DCMAKE_PREFIX_PATH=$(ARM)/prefix -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_BOUNDED_WAITS=ON -DBLOCKSCALE_CUDA=OFF
+	$(CONFIGURE) -B $(ARM) $(FOR_ARM) -DCMAKE_PREFIX_PATH=$(ARM)/prefix -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_CUDA=OFF
 	cmake --build $(ARM) --parallel $(JOBS) --target blockscale_tests
 	$(QEMU) -cpu neoverse-n1 $(ARM)/bin/blockscale_tests --gtest_brief=1 --gtest_filter='*cpu_neon*:Cpu*'
 	$(QEMU) -cpu cortex-a72 $(ARM)/bin/blockscale_tests --gtest_brief=1 --gtest_filter='*CpuInt8*:*PlannedMoe*Cpu*'
@@ -73,7 +73,7 @@ clean:
 
 configure-tests: $(VENV)/dev.stamp
 	tools/debian-packages.sh libgtest-dev libgmock-dev
-	$(CONFIGURE) -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_PYTHON=ON
+	$(CONFIGURE) -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_PYTHON=ON -DBLOCKSCALE_BOUNDED_WAITS=ON
 
 build-tests: configure-tests
 	$(COMPILE)

@@ -22,11 +22,8 @@ blockscale_status blockscale_quantize(const blockscale_quantize_args* args) {
     const blockscale_quantize_args call = read_sized(args, "args");
     const blockscale_matrix output = read_sized(call.output, "output");
     const auto recipe = static_cast<Recipe>(call.recipe);
-    const bool divides = output.global_scale_divides != 0;
-    if (call.recipe <= BLOCKSCALE_NVFP4_TRANSFORMER_ENGINE && is_nvfp4_recipe(recipe) &&
-        output.global_scale != nullptr && divides != global_scale_divides(recipe)) {
-      fail(Status::kInvalidArgument, "output.global_scale_divides is {}, but the global scale of recipe '{}' {}",
-           output.global_scale_divides, name_of(recipe), divides ? "multiplies" : "divides");
+    if (call.recipe <= BLOCKSCALE_NVFP4_TRANSFORMER_ENGINE && is_nvfp4_recipe(recipe)) {
+      check_global_scale_sense(recipe, output.global_scale, output.global_scale_divides != 0);
     }
     quantize(device_of(call.device), {.format = static_cast<Format>(output.format),
                                       .recipe = recipe,

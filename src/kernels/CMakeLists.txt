@@ -6,10 +6,11 @@ set(waits "")
 if(BLOCKSCALE_BOUNDED_WAITS)
   set(waits -DBLOCKSCALE_BOUNDED_WAITS)
 endif()
-target_sources(blockscale_core PRIVATE sm90/packing.cpp sm90/planner.cpp)
+target_sources(blockscale_core PRIVATE cuda/fp4_packing.cpp sm90/planner.cpp)
 blockscale_kernels(sm90/few_tokens.cu TARGETS 90a OPTIONS ${waits})
 blockscale_kernels(sm90/mxfp4.cu TARGETS 90a OPTIONS ${waits})
 blockscale_kernels(sm90/nvfp4.cu TARGETS 90a OPTIONS ${waits})
+blockscale_kernels(sm90/matmul.cu TARGETS 90a OPTIONS ${waits})
 
 # Any GPU
 if(BLOCKSCALE_HAS_CUDA)
@@ -17,6 +18,9 @@ if(BLOCKSCALE_HAS_CUDA)
 endif()
 blockscale_cuda_source(cuda/sort.cu TARGETS ${portable})
 blockscale_cuda_source(cuda/combine.cu TARGETS ${portable})
+blockscale_cuda_source(cuda/expand.cu TARGETS ${portable})
+blockscale_kernels(sm80/matmul.cu TARGETS ${portable})
+blockscale_kernels(sm80/fp4_product.cu TARGETS ${portable})
 blockscale_kernels(sm80/exact.cu TARGETS ${portable})
 
 # Quantizers and routers
@@ -27,8 +31,16 @@ blockscale_kernels(cpu/quantize.cpp TARGETS cpu)
 blockscale_kernels(cpu/dequantize.cpp TARGETS cpu)
 blockscale_kernels(cpu/route.cpp TARGETS cpu)
 
+# Norms. Their arithmetic follows float32 step by step.
+blockscale_cuda_source(cuda/scale_padding.cu TARGETS ${portable})
+blockscale_kernels(cuda/norm_bf16.cu TARGETS 90a 100f 110f 120f OPTIONS --fmad=false ${waits})
+blockscale_kernels(cuda/norm.cu TARGETS ${portable} OPTIONS --fmad=false)
+blockscale_kernels(cuda/norm_backward.cu TARGETS ${portable})
+blockscale_kernels(cpu/norm.cpp TARGETS cpu)
+blockscale_kernels(cpu/norm_backward.cpp TARGETS cpu)
+
 # The CPU's matrix products
-target_sources(blockscale_core PRIVATE cpu/gemm.cpp cpu/layout.cpp cpu/moe.cpp)
+target_sources(blockscale_core PRIVATE cpu/gemm.cpp cpu/layout.cpp cpu/matmul.cpp cpu/moe.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   blockscale_kernels(cpu/avx512_vnni.cpp TARGETS cpu)
   blockscale_kernels(cpu/avx512_bf16.cpp TARGETS cpu)

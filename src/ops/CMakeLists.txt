@@ -1,1 +1,2 @@
-target_sources(blockscale_core PRIVATE gemm.cpp group.cpp moe.cpp operand.cpp plan.cpp quantize.cpp route.cpp unpack.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+target_sources(blockscale_core PRIVATE ${sources})

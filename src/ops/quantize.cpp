@@ -27,23 +27,26 @@ MatrixOperands check_matrix(const ScaledMatrix& matrix, const float* global_scal
       Operand("global_scale", global_scale, sizeof(float), 1, global_scale != nullptr ? 1 : 0)};
 }
 
-void check_recipe(const QuantizeArgs& args) {
-  if (std::ranges::find(kRecipes, args.recipe) == kRecipes.end()) {
-    fail(Status::kInvalidArgument, "recipe is {}, which is no recipe; one must be chosen",
-         static_cast<int>(args.recipe));
+}  // namespace
+
+void check_recipe(Recipe recipe, Format format) {
+  if (std::ranges::find(kRecipes, recipe) == kRecipes.end()) {
+    fail(Status::kInvalidArgument, "recipe is {}, which is no recipe; one must be chosen", static_cast<int>(recipe));
   }
-  const bool nvfp4 = args.format == Format::kNvfp4;
-  if (is_nvfp4_recipe(args.recipe) != nvfp4) {
-    fail(Status::kInvalidArgument, "recipe '{}' is for {}, but the format is {}", name_of(args.recipe),
-         nvfp4 ? "the MX formats" : "nvfp4", name_of(args.format));
-  }
-  if (!nvfp4 && (args.global_scale != nullptr || args.compute_global_scale)) {
-    fail(Status::kInvalidArgument, "{} has no global scale, so global_scale must be null and compute_global_scale off",
-         name_of(args.format));
+  const bool nvfp4 = format == Format::kNvfp4;
+  if (is_nvfp4_recipe(recipe) != nvfp4) {
+    fail(Status::kInvalidArgument, "recipe '{}' is for {}, but the format is {}", name_of(recipe),
+         nvfp4 ? "the MX formats" : "nvfp4", name_of(format));
   }
 }
 
-// Only host memory can be looked at.
+void check_global_scale_sense(Recipe recipe, const float* global_scale, bool divides) {
+  if (global_scale != nullptr && divides != global_scale_divides(recipe)) {
+    fail(Status::kInvalidArgument, "global_scale_divides is {:d}, but the global scale of recipe '{}' {}", divides,
+         name_of(recipe), divides ? "multiplies" : "divides");
+  }
+}
+
 void check_given_global_scale(float scale) {
   const IeeeScope ieee;
   if (!is_finite(scale) || scale <= 0) {
@@ -51,8 +54,6 @@ void check_given_global_scale(float scale) {
          "global_scale is {}, but must be positive and finite; compute_global_scale fills it in", scale);
   }
 }
-
-}  // namespace
 
 void quantize(const Device& device, const QuantizeArgs& args, std::string_view forced_kernel) {
   const auto [codes, scales, global_scale] = check_matrix({.format = args.format,
@@ -65,7 +66,11 @@ void quantize(const Device& device, const QuantizeArgs& args, std::string_view f
                                                            .scale_layout = args.scale_layout},
                                                           args.global_scale);
   check_float(args.dtype, "dtype");
-  check_recipe(args);
+  check_recipe(args.recipe, args.format);
+  if (args.format != Format::kNvfp4 && (args.global_scale != nullptr || args.compute_global_scale)) {
+    fail(Status::kInvalidArgument, "{} has no global scale, so global_scale must be null and compute_global_scale off",
+         name_of(args.format));
+  }
   const bool writes_global_scale = args.compute_global_scale && args.global_scale != nullptr;
   if ((args.rows == 0 || args.cols == 0) && !writes_global_scale) return;
   if (args.compute_global_scale && !writes_global_scale) {

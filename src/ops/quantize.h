@@ -39,6 +39,11 @@ struct DequantizeArgs {
   void* stream = nullptr;
 };
 
+// The checks of whatever quantizes. A global scale can be looked at only in host memory.
+void check_recipe(Recipe recipe, Format format);
+void check_global_scale_sense(Recipe recipe, const float* global_scale, bool divides);
+void check_given_global_scale(float scale);
+
 void quantize(const Device& device, const QuantizeArgs& args, std::string_view forced_kernel = {});
 void dequantize(const Device& device, const DequantizeArgs& args, std::string_view forced_kernel = {});
 

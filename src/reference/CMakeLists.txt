@@ -1,1 +1,2 @@
-target_sources(blockscale_core PRIVATE layers.cpp routers.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+target_sources(blockscale_core PRIVATE ${sources})

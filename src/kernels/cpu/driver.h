@@ -12,6 +12,10 @@ void run_gemm(const Routines& routines, const Problem& problem, const GemmCall& 
 int64_t moe_workspace_bytes(int64_t chunk_bytes, const Problem& problem);
 void run_moe(const Routines& routines, const Problem& problem, const MoeCall& call);
 
+int64_t matmul_workspace_bytes(const Problem& problem);
+// The routines stage FP32.
+void run_matmul(const Routines& routines, const Problem& problem, const MatmulCall& call);
+
 // One core's rough rates, in weights per microsecond: decoding them, and multiplying them by one row.
 struct CoreRates {
   double decode;

@@ -83,12 +83,13 @@ template <class Isa>
 constexpr Kernel describe(std::string_view name, EnumSet<Feature> features) {
   Needs needs = Isa::Chunk::kNeeds;
   needs.features = features;
-  return {
+  Kernel kernel{
       .name = name,
       .needs = needs,
       .packing = &kSlabPacking,
       .workspace_bytes =
           [](const Problem& problem, const Device&) {
+            if (problem.op == Op::kMatmul) return matmul_workspace_bytes(problem);
             const auto bytes = problem.op == Op::kMoe ? moe_workspace_bytes : gemm_workspace_bytes;
             return bytes(sizeof(typename Isa::Chunk), problem);
           },
@@ -105,6 +106,13 @@ constexpr Kernel describe(std::string_view name, EnumSet<Feature> features) {
             return 0;
           },
   };
+  if constexpr (std::is_same_v<typename Isa::Chunk, FloatChunk>) {
+    kernel.matmul = [](const Problem& problem, const Device&, const MatmulCall& call) {
+      run_matmul(routines_for<Isa>(problem.format), problem, call);
+      return 0;
+    };
+  }
+  return kernel;
 }
 
 }  // namespace blockscale::cpu

@@ -19,6 +19,13 @@ struct Strip {
   int cols;
 };
 
+template <class Visit>
+void for_each_strip_of_row(int64_t row, int64_t cols, Visit visit) {
+  for (int64_t col = 0; col < cols; col += Strip::kMaxCols) {
+    visit(Strip{row, col, static_cast<int>(std::min<int64_t>(Strip::kMaxCols, cols - col))});
+  }
+}
+
 // Calls visit(strip) under IEEE arithmetic.
 template <class Visit>
 void for_each_strip(int64_t rows, int64_t cols, Visit visit) {
@@ -28,9 +35,7 @@ void for_each_strip(int64_t rows, int64_t cols, Visit visit) {
   parallel_for(ceil_div(rows, rows_per_task), [&](int64_t task, int) {
     const IeeeScope ieee;
     for (int64_t row = task * rows_per_task; row < std::min(rows, (task + 1) * rows_per_task); ++row) {
-      for (int64_t col = 0; col < cols; col += Strip::kMaxCols) {
-        visit(Strip{row, col, static_cast<int>(std::min<int64_t>(Strip::kMaxCols, cols - col))});
-      }
+      for_each_strip_of_row(row, cols, visit);
     }
   });
 }

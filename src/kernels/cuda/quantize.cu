@@ -5,8 +5,9 @@
 // A computed global scale needs no workspace: its own word first collects the tensor's amax, by integer atomics.
 #include <array>
 
-#include "formats/scaling.h"
+#include "kernels/cuda/codes.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/runs.cuh"
 #include "kernels/kernel.h"
 
@@ -14,13 +15,6 @@ namespace blockscale::cuda {
 namespace {
 
 constexpr int kRun = 16;
-constexpr unsigned kWholeWarp = 0xFFFFFFFF;
-
-#if __CUDA_ARCH__ >= 890
-constexpr bool kHasFp8Conversion = true;
-#else
-constexpr bool kHasFp8Conversion = false;
-#endif
 
 using Run = std::array<float, kRun>;
 
@@ -59,42 +53,6 @@ __global__ void amax_to_global_scale(QuantizeCall call) {
   *call.global_scale = nvfp4_global_scale(*call.global_scale, call.recipe);
 }
 
-// Two codes side by side, the first in the low bits. The hardware's conversion gives the same bits as `encode`.
-template <Format kFormat>
-__device__ uint32_t encode_pair(float first, float second) {
-  if constexpr (kHasFp8Conversion && !is_fp4(kFormat)) {
-    uint16_t pair = 0;
-    if constexpr (kFormat == Format::kMxfp8E4m3) {
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
-    } else {
-      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
-    }
-    return pair;
-  } else {
-    return encode(first, element_of(kFormat)) | encode(second, element_of(kFormat)) << (is_fp4(kFormat) ? 4 : 8);
-  }
-}
-
-template <Format kFormat>
-__device__ auto encode_run(Run values, BlockScale scale) {
-  // The branch is outside the loop, so that the recipes that multiply do not also pay for a division.
-  if (scale.divides) {
-#pragma unroll
-    for (float& value : values) value /= scale.factor;
-  } else {
-#pragma unroll
-    for (float& value : values) value *= scale.factor;
-  }
-  std::array<uint8_t, code_bytes(kFormat, kRun)> codes;
-#pragma unroll
-  for (int i = 0; i < kRun; i += 2) {
-    const uint32_t pair = encode_pair<kFormat>(values[i], values[i + 1]);
-    codes[code_bytes(kFormat, i)] = static_cast<uint8_t>(pair);
-    if constexpr (!is_fp4(kFormat)) codes[i + 1] = static_cast<uint8_t>(pair >> 8);
-  }
-  return codes;
-}
-
 template <Format kFormat>
 __global__ void __launch_bounds__(RunGrid::kThreads) quantize(const __grid_constant__ QuantizeParams params) {
   const Problem& problem = params.problem;
@@ -106,14 +64,11 @@ __global__ void __launch_bounds__(RunGrid::kThreads) quantize(const __grid_const
     const int64_t col = run * kRun;
     const bool inside = row < problem.m && col < problem.k;
     const Run values = inside ? load_floats<kRun>(call.input, problem.dtype, row * call.input_stride + col) : Run{};
-    int32_t amax = 0;
-#pragma unroll
-    for (const float value : values) amax = max(amax, magnitude_bits(value));
-    if constexpr (kRunsPerBlock == 2) amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, 1));
+    const float amax = block_amax<kFormat>(values);
 
     BlockScale scale;
     if (inside) {
-      scale = block_scale(kFormat, call.recipe, float_from_bits(amax), global);
+      scale = block_scale(kFormat, call.recipe, amax, global);
       store_run(call.codes + row * call.codes_stride_bytes + code_bytes(kFormat, col),
                 encode_run<kFormat>(values, scale));
     }

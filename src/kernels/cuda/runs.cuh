@@ -19,11 +19,11 @@ namespace blockscale::cuda {
 template <int kBytes>
 using VectorFor = std::conditional_t<kBytes % 16 == 0, uint4, std::conditional_t<kBytes % 8 == 0, uint2, uint32_t>>;
 
-template <int kCount, class T>
+template <int kCount, bool kAligned = false, class T>
 __device__ std::array<T, kCount> load_run(const T* from) {
   using Vector = VectorFor<kCount * sizeof(T)>;
   std::array<T, kCount> run;
-  if (reinterpret_cast<uintptr_t>(from) % sizeof(Vector) == 0) {
+  if (kAligned || reinterpret_cast<uintptr_t>(from) % sizeof(Vector) == 0) {
     std::array<Vector, sizeof(run) / sizeof(Vector)> vectors;
 #pragma unroll
     for (size_t i = 0; i < vectors.size(); ++i) vectors[i] = __ldca(reinterpret_cast<const Vector*>(from) + i);
@@ -35,10 +35,10 @@ __device__ std::array<T, kCount> load_run(const T* from) {
   return run;
 }
 
-template <class T, size_t kCount>
+template <bool kAligned = false, class T, size_t kCount>
 __device__ void store_run(T* to, const std::array<T, kCount>& run) {
   using Vector = VectorFor<kCount * sizeof(T)>;
-  if (reinterpret_cast<uintptr_t>(to) % sizeof(Vector) == 0) {
+  if (kAligned || reinterpret_cast<uintptr_t>(to) % sizeof(Vector) == 0) {
     std::array<Vector, sizeof(run) / sizeof(Vector)> vectors;
     memcpy(&vectors, &run, sizeof(run));
 #pragma unroll

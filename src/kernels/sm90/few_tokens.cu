@@ -14,10 +14,11 @@
 #include "kernels/cuda/dispatch.cuh"
 #include "kernels/cuda/driver.h"
 #include "kernels/cuda/epilogue.cuh"
+#include "kernels/cuda/fp4_decode.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/mma.cuh"
-#include "kernels/sm90/decode.cuh"
 #include "kernels/sm90/planner.h"
+#include "kernels/sm90/ptx.cuh"
 #include "kernels/sm90/visits.cuh"
 
 namespace blockscale::sm90::few {

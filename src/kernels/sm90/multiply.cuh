@@ -2,8 +2,8 @@
 // cores. Below about 64 slots the loop is bound by instruction issue, so each width has its own, unrolled over a stage.
 #pragma once
 
+#include "kernels/cuda/fp4_decode.cuh"
 #include "kernels/sm90/block.cuh"
-#include "kernels/sm90/decode.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace blockscale::sm90 {

@@ -3,10 +3,12 @@
 // A task is one token tile times the bands that a block multiplies at once.
 #pragma once
 
+#include "kernels/cuda/fp4_layout.h"
 #include "kernels/cuda/work.h"
-#include "kernels/sm90/layout.h"
 
 namespace blockscale::sm90 {
+
+using namespace cuda::fp4;
 
 // Fewer and larger stages measure better: opening one costs the multiplying warps about 100 cycles.
 inline constexpr int kStages = 4;

@@ -1,19 +1,14 @@
-// The Hopper instructions that the kernel uses, a function for each. Shared memory goes by its 32-bit address.
+// The instructions that only Hopper's kernels use, a function for each.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "formats/dtype.h"
+#include "kernels/cuda/ptx.cuh"
 
 namespace blockscale::sm90 {
 
-// A thread's share of an MMA's A operand: 16 rows by 16 k to a warp.
-using Fragment = uint32_t[4];
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
+using namespace cuda::ptx;
 
 // The same value, which ptxas now knows to be uniform over the warp and can keep in a uniform register.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
@@ -22,36 +17,6 @@ __device__ __forceinline__ bool elect_one() {
   uint32_t elected = 0;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
-}
-
-// In test builds a wait that never ends traps, so that a protocol bug cannot hang the device.
-#ifdef BLOCKSCALE_BOUNDED_WAITS
-#define BLOCKSCALE_SPIN(TRY)                                                                        \
-  "{ .reg .pred done; .reg .u32 value, tries; " TRY " @done bra END; mov.u32 tries, 0; AGAIN: " TRY \
-  " @done bra END; add.u32 tries, tries, 1;"                                                        \
-  " setp.eq.u32 done, tries, 0x1000000; @!done bra AGAIN; trap; END: }"
-#else
-#define BLOCKSCALE_SPIN(TRY) "{ .reg .pred done; .reg .u32 value; AGAIN: " TRY " @!done bra AGAIN; }"
-#endif
-
-__device__ __forceinline__ void barrier_init(uint32_t barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
-__device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) {
-  asm volatile(BLOCKSCALE_SPIN("mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;")::"r"(barrier), "r"(parity)
-               : "memory");
-}
-
-// Predicated in PTX, so that the caller stays one basic block.
-__device__ __forceinline__ void barrier_arrive(uint32_t barrier, bool arrives = true) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
-               "r"(static_cast<int>(arrives))
-               : "memory");
-}
-
-__device__ __forceinline__ void barrier_arrive_expecting(uint32_t barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
 // Arrives once this thread's copy_16_bytes so far have landed.
@@ -103,37 +68,23 @@ __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int byt
       : "memory");
 }
 
+// Lands at the same address, and counts on the same barrier, in each block of the cluster that `blocks` has a bit for.
+__device__ __forceinline__ void multicast_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier,
+                                               uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+      "%4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_bulk(const void* from, int bytes, uint64_t policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy)
                : "memory");
 }
 
-// If `copies`, writes 16 bytes: the source's, or with `zeros` zeros, and then the source is not read.
-__device__ __forceinline__ void copy_16_bytes(uint32_t to, const void* from, bool copies, bool zeros) {
-  asm volatile(
-      "{ .reg .pred p, z; setp.ne.u32 p, %2, 0; setp.ne.u32 z, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, z; "
-      "}" ::"r"(to),
-      "l"(from), "r"(static_cast<int>(copies)), "r"(static_cast<int>(zeros))
-      : "memory");
-}
-
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 // Orders ordinary writes to shared memory before the tensor cores' and the copy engine's accesses.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-template <int kWords>
-__device__ __forceinline__ void load_shared(uint32_t* to, uint32_t from) {
-  if constexpr (kWords == 4) {
-    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(from));
-  } else if constexpr (kWords == 2) {
-    asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(from));
-  } else {
-    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(to[0]) : "r"(from));
-  }
-}
 
 // Weights that are read once, from global memory.
 template <int kWords>
@@ -176,48 +127,6 @@ __device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
                : "l"(from)
                : "memory");
   return words;
-}
-
-// The B operands of two k16 steps. Lane 8j + n names 16 bytes of column n: the j-th eight k.
-__device__ __forceinline__ uint4 load_matrices(uint32_t from) {
-  uint4 words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(from)
-               : "memory");
-  return words;
-}
-
-// Stores the first kBytes of {low, high}.
-template <int kBytes>
-__device__ __forceinline__ void store_if(bool stores, void* to, uint32_t low, uint32_t high = 0) {
-#define BLOCKSCALE_IF "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p "
-  const int flag = static_cast<int>(stores);
-  if constexpr (kBytes == 8) {
-    asm volatile(BLOCKSCALE_IF "st.global.v2.b32 [%1], {%2,%3}; }" ::"r"(flag), "l"(to), "r"(low), "r"(high));
-  } else if constexpr (kBytes == 4) {
-    asm volatile(BLOCKSCALE_IF "st.global.b32 [%1], %2; }" ::"r"(flag), "l"(to), "r"(low));
-  } else {
-    asm volatile(BLOCKSCALE_IF "st.global.b16 [%1], %2; }" ::"r"(flag), "l"(to), "h"(static_cast<uint16_t>(low)));
-  }
-#undef BLOCKSCALE_IF
-}
-
-// Both halves of `pair` times one half of `factors`. Picking the half is free.
-template <DType kType>
-__device__ __forceinline__ uint32_t multiply_pair(uint32_t pair, uint32_t factors, int half) {
-  uint32_t factor = 0;
-  if (half == 0) {
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(factor) : "r"(factors));
-  } else {
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(factor) : "r"(factors));
-  }
-  if constexpr (kType == DType::kBf16) {
-    asm("mul.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factor));
-  } else {
-    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factor));
-  }
-  return pair;
 }
 
 // A K-major tile in the 128-byte swizzle, from its address in units of 16 bytes. Eight rows are 1024 bytes.

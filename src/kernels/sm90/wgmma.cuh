@@ -50,6 +50,9 @@ struct Wgmma;
 #define BS_TEXT_144 BS_TEXT_136 ",%68,%69,%70,%71"
 #define BS_TEXT_152 BS_TEXT_144 ",%72,%73,%74,%75"
 #define BS_TEXT_160 BS_TEXT_152 ",%76,%77,%78,%79"
+#define BS_TEXT_192 BS_TEXT_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define BS_TEXT_224 BS_TEXT_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define BS_TEXT_256 BS_TEXT_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define BS_OPERANDS_8 BS_FOUR(0)
 #define BS_OPERANDS_16 BS_OPERANDS_8, BS_FOUR(4)
@@ -71,6 +74,9 @@ struct Wgmma;
 #define BS_OPERANDS_144 BS_OPERANDS_136, BS_FOUR(68)
 #define BS_OPERANDS_152 BS_OPERANDS_144, BS_FOUR(72)
 #define BS_OPERANDS_160 BS_OPERANDS_152, BS_FOUR(76)
+#define BS_OPERANDS_192 BS_OPERANDS_160, BS_FOUR(80), BS_FOUR(84), BS_FOUR(88), BS_FOUR(92)
+#define BS_OPERANDS_224 BS_OPERANDS_192, BS_FOUR(96), BS_FOUR(100), BS_FOUR(104), BS_FOUR(108)
+#define BS_OPERANDS_256 BS_OPERANDS_224, BS_FOUR(112), BS_FOUR(116), BS_FOUR(120), BS_FOUR(124)
 
 BS_WGMMA(8, 4, 5, 6, 7, 8)
 BS_WGMMA(16, 8, 9, 10, 11, 12)
@@ -92,6 +98,12 @@ BS_WGMMA(136, 68, 69, 70, 71, 72)
 BS_WGMMA(144, 72, 73, 74, 75, 76)
 BS_WGMMA(152, 76, 77, 78, 79, 80)
 BS_WGMMA(160, 80, 81, 82, 83, 84)
+
+// 64 x 256 x 16 in BF16, with A in shared memory too.
+__device__ __forceinline__ void wgmma_from_shared(float (&d)[128], uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" BS_TEXT_256 "}, %128, %129, 1, 1, 1, 0, 0;"
+               : BS_OPERANDS_256 : "l"(a), "l"(b));
+}
 // clang-format on
 
 }  // namespace blockscale::sm90

@@ -6,9 +6,9 @@
 #include <optional>
 
 #include "base/parallel.h"
-#include "kernels/sm90/layout.h"
+#include "kernels/cuda/fp4_layout.h"
 
-namespace blockscale::sm90 {
+namespace blockscale::cuda::fp4 {
 namespace {
 
 // How the scales of a group's even or odd rows are stored.
@@ -269,6 +269,6 @@ RowTerms restore_row(const GroupShape& shape, const std::byte* group, int64_t ro
 
 }  // namespace
 
-const Packing kPacking{"sm90_fp4", group_bytes, holds_exactly, pack, unpack, restore_row};
+const Packing kPacking{"gpu_fp4_bands", group_bytes, holds_exactly, pack, unpack, restore_row};
 
-}  // namespace blockscale::sm90
+}  // namespace blockscale::cuda::fp4

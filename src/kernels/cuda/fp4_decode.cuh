@@ -1,10 +1,10 @@
 // From packed weights to an MMA's A fragments, in 13 instructions for 8 weights.
 #pragma once
 
-#include "kernels/sm90/layout.h"
-#include "kernels/sm90/ptx.cuh"
+#include "kernels/cuda/fp4_layout.h"
+#include "kernels/cuda/ptx.cuh"
 
-namespace blockscale::sm90 {
+namespace blockscale::cuda::fp4 {
 
 // What one thread holds of one chunk: its share of kPairs adjacent pairs of rows.
 template <Format kFormat, DType kType, int kPairs>
@@ -31,4 +31,4 @@ struct PackedChunk {
   }
 };
 
-}  // namespace blockscale::sm90
+}  // namespace blockscale::cuda::fp4

@@ -1,4 +1,4 @@
-// Hopper's packed FP4 weights, for every batch size. docs/hopper.md draws the layout.
+// The GPUs' packed FP4 weights, for every batch size. docs/hopper.md draws the layout.
 //
 // One group (expert) is a header, the biases, then [band of 64 rows][chunk of 64 k]. A chunk is 2048 bytes of codes
 // and then its scales, so any run of a band's chunks is one bulk copy.
@@ -12,7 +12,7 @@
 
 #include "kernels/packing.h"
 
-namespace blockscale::sm90 {
+namespace blockscale::cuda::fp4 {
 
 inline constexpr int kBandRows = 64;
 inline constexpr int kChunkK = 64;
@@ -89,4 +89,4 @@ BLOCKSCALE_HOST_DEVICE inline uint32_t spread_scales(uint32_t word, int block) {
 
 extern const Packing kPacking;
 
-}  // namespace blockscale::sm90
+}  // namespace blockscale::cuda::fp4

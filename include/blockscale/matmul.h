@@ -1,0 +1,53 @@
+/* Products of two block-scaled matrices, neither of them packed: what training multiplies.
+ * blockscale.h's rules on structs and streams hold here too, and every pointer to data is to the device's memory.
+ */
+#ifndef BLOCKSCALE_MATMUL_H
+#define BLOCKSCALE_MATMUL_H
+
+#include "blockscale.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* output = alpha * A * B^T + beta * c + bias, summed in FP32. A is [m, k] and B is [n, k], with blocks along k.
+ *
+ * A column-wise operand is MXFP8 stored as [k, m] or [k, n], with blocks of 32 down its columns, as blockscale_norm
+ * writes it. If both are column-wise, k need not be a multiple of 32. */
+typedef struct blockscale_product {
+  size_t size;
+  const blockscale_matrix* a;
+  const blockscale_matrix* b;
+  int32_t a_columnwise;
+  int32_t b_columnwise;
+  const float* alpha; /* in host memory, read during the call; NULL means 1 */
+  double beta;
+  const void* c;     /* [m, n] of the output's type, or the output itself; not read if beta is 0 */
+  int64_t c_stride;  /* in elements */
+  const float* bias; /* [n] or NULL */
+  void* output;      /* [m, n] */
+  int64_t output_stride;
+} blockscale_product;
+
+/* One product, or a group of independent ones. Each has its own shape; every `b` has the same format. */
+typedef struct blockscale_matmul_args {
+  size_t size;
+  blockscale_device device;
+  blockscale_dtype dtype;             /* of the outputs */
+  const blockscale_product* products; /* [count], in host memory */
+  int64_t count;
+  void* workspace; /* aligned to 256 bytes; its contents never matter */
+  int64_t workspace_bytes;
+  void* stream;
+} blockscale_matmul_args;
+
+/* Looks at the shapes and types alone. */
+BLOCKSCALE_API blockscale_status blockscale_matmul_workspace_bytes(const blockscale_matmul_args* args, int64_t* bytes);
+
+BLOCKSCALE_API blockscale_status blockscale_matmul(const blockscale_matmul_args* args);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* BLOCKSCALE_MATMUL_H */

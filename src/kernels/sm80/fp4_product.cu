@@ -1,0 +1,339 @@
+// FP4 weights times 16-bit rows on any GPU from Ampere on: the dense and grouped GEMM, and both halves of a layer.
+//
+// The weights are the MMA's A operand, decoded in registers, and the slots are B. A task is a token tile times a few
+// bands. A warp takes half a band and all the slots; with few slots, a whole band and a part of K.
+// Every thread fills the ring by cp.async, and one barrier a stage both publishes it and frees the one before.
+#include <limits>
+
+#include "kernels/cuda/dispatch.cuh"
+#include "kernels/cuda/driver.h"
+#include "kernels/cuda/epilogue.cuh"
+#include "kernels/cuda/fp4_decode.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/mma.cuh"
+#include "kernels/sm80/limits.h"
+
+namespace blockscale::sm80 {
+namespace {
+
+using namespace cuda::fp4;
+using namespace cuda::ptx;
+
+struct Tiling {
+  int slots;
+  int bands;
+  int warp_halves;  // Of a band.
+  int k_parts;      // A stage holds a chunk for each.
+  int stages;
+  int blocks_per_sm;  // That the registers allow.
+
+  constexpr int threads() const { return 64 / warp_halves * bands * k_parts; }
+  constexpr int slot_bytes() const { return k_parts * slots * 2 * kChunkK; }
+  constexpr int stage_bytes(Format format) const { return slot_bytes() + bands * k_parts * chunk_bytes(format); }
+  constexpr int smem_bytes(Format format) const { return stages * stage_bytes(format); }
+};
+
+constexpr std::array kTilings{Tiling{16, 1, 2, 4, 3, 4}, Tiling{64, 2, 1, 1, 4, 3}, Tiling{128, 4, 1, 1, 3, 1}};
+
+struct Params {
+  cuda::Schedule schedule;
+  cuda::Product product;
+  Swiglu swiglu;
+};
+
+template <Format kFormat, DType kType, int kTilingIndex>
+class Task {
+ public:
+  static constexpr int kSlots = kTilings[kTilingIndex].slots;
+  static constexpr int kBands = kTilings[kTilingIndex].bands;
+  static constexpr int kHalves = kTilings[kTilingIndex].warp_halves;
+  static constexpr int kParts = kTilings[kTilingIndex].k_parts;
+  static constexpr int kStages = kTilings[kTilingIndex].stages;
+  static constexpr int kThreads = kTilings[kTilingIndex].threads();
+  static constexpr int kBlocksPerSm = kTilings[kTilingIndex].blocks_per_sm;
+  static constexpr int kSlotBytes = kTilings[kTilingIndex].slot_bytes();
+  static constexpr int kStageBytes = kTilings[kTilingIndex].stage_bytes(kFormat);
+  static_assert(kStages * kStageBytes <= kLeastSmemPerBlock && kStageBytes % 128 == 0);
+
+  __device__ Task(const Params& params, const cuda::TokenTile& tile, int first_band, std::byte* ring)
+      : params_(params),
+        product_(params.product),
+        tile_(tile),
+        first_band_(first_band),
+        group_(product_.weights + tile.group * product_.group_bytes),
+        ring_(ring) {}
+
+  __device__ void run() {
+    const int chunks = ceil_div(product_.k, kChunkK);
+    find_sources();
+#pragma unroll
+    for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * kStageBytes, stage * kParts < chunks);
+    uint32_t read = 0;
+    uint32_t write = (kStages - 1) * kStageBytes;
+#pragma unroll 1
+    for (int left = chunks; left > 0; left -= kParts) {
+      wait_for_commits<kStages - 2>();
+      __syncthreads();
+      fetch(write, left > (kStages - 1) * kParts);
+      // Whole widths are written out, so that each one's loads run ahead of its MMAs.
+      constexpr int kStep = std::max(16, kSlots / 4);
+      if (part() < left) {
+        cuda::with_constant<ceil_div(kSlots / kStep, 2), kSlots / kStep>(
+            ceil_div(tile_.slots, kStep), [&](auto steps) { multiply<decltype(steps)::value * kStep>(read); });
+      }
+      write = read;
+      read = read + kStageBytes < kStages * kStageBytes ? read + kStageBytes : 0;
+    }
+    __syncthreads();
+    if constexpr (kParts > 1) add_parts();
+#pragma unroll
+    for (int half = 0; half < kHalves && part() == 0; ++half) store(half);
+  }
+
+ private:
+  static constexpr int kChunkBytes = chunk_bytes(kFormat);
+  static constexpr int kBandStageBytes = kParts * kChunkBytes;
+  static constexpr int kBandThreads = kThreads / kBands;
+  static constexpr int kPartThreads = kBandThreads / kParts;
+  // A stage's slots are lines of 128 bytes, [part][slot]. Eight threads copy a line.
+  static constexpr int kLinesAtOnce = kThreads / 8;
+  static constexpr int kCopiedSlots = kSlots / kLinesAtOnce;
+
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % 32); }
+  __device__ static int band() { return kBands == 1 ? 0 : static_cast<int>(threadIdx.x / kBandThreads); }
+  __device__ static int part() { return static_cast<int>(threadIdx.x / kPartThreads % kParts); }
+  __device__ static int first_pair(int half) {
+    return static_cast<int>(threadIdx.x % kPartThreads / 4 * 2) + 16 * half;
+  }
+  __device__ uint32_t band_address() const { return shared_address(ring_) + kSlotBytes + band() * kBandStageBytes; }
+
+  // Everything that the loop would otherwise work out again at each stage.
+  __device__ void find_sources() {
+    const auto piece = static_cast<int>(threadIdx.x % 8);
+    const auto line = static_cast<int>(threadIdx.x / 8);
+#pragma unroll
+    for (int copy = 0; copy < kCopiedSlots; ++copy) {
+      const int slot = tile_.first_slot + min(line + copy * kLinesAtOnce, tile_.slots - 1);
+      const int row = product_.input_rows != nullptr ? product_.input_rows[slot] : slot;
+      rows_[copy] = product_.input + row * product_.input_stride_bytes + 16 * piece;
+    }
+    slots_left_ = tile_.slots - line;
+    k_left_ = product_.k - 8 * piece;
+    slots_to_ = opaque(shared_address(ring_) + swizzled_offset(line, piece));
+
+    const int64_t bytes = band_bytes(kFormat, product_.k);
+    const auto own = static_cast<int>(threadIdx.x % kBandThreads) * 16;
+    weights_ = group_ + bands_offset(product_.rows, product_.has_bias) + (first_band_ + band()) * bytes + own;
+    weight_bytes_left_ = (first_band_ + band()) * kBandRows < product_.rows ? static_cast<int>(bytes) - own : 0;
+    weights_to_ = opaque(band_address() + own);
+    slots_from_ =
+        opaque(shared_address(ring_) + swizzled_offset(part() * kSlots + lane() % 8 + lane() / 16 * 8, lane() / 8 % 2));
+  }
+
+  // The next stage, if it `exists`. Slots and bands past the end are not copied: what they compute is never stored.
+  __device__ void fetch(uint32_t stage, bool exists) {
+    if (exists) {
+#pragma unroll
+      for (int at = 0; at < kBandStageBytes; at += kBandThreads * 16) {
+        const bool in_stage = at + static_cast<int>(threadIdx.x % kBandThreads) * 16 < kBandStageBytes;
+        copy_16_bytes(weights_to_ + stage + at, weights_ + at, in_stage && at < weight_bytes_left_, false);
+      }
+#pragma unroll
+      for (int index = 0; index < kParts * kCopiedSlots; ++index) {
+        const int k = index / kCopiedSlots * kChunkK;
+        const int copy = index % kCopiedSlots;
+        copy_16_bytes(slots_to_ + stage + swizzled_offset(index * kLinesAtOnce, 0), rows_[copy] + 2 * k,
+                      copy * kLinesAtOnce < slots_left_, k >= k_left_);
+      }
+    }
+    commit_copies();
+    weights_ += kBandStageBytes;
+    weight_bytes_left_ -= kBandStageBytes;
+    k_left_ -= kParts * kChunkK;
+#pragma unroll
+    for (const std::byte*& row : rows_) row += 2 * kParts * kChunkK;
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ void multiply(uint32_t stage) {
+    PackedChunk<kFormat, kType, 2> packed[kHalves];
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half)
+      packed[half].load(band_address() + part() * kChunkBytes + stage, first_pair(half));
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      Fragment weights[2 * kHalves];
+#pragma unroll
+      for (int pair = 0; pair < 2 * kHalves; ++pair) packed[pair / 2].decode(pair % 2, step, weights[pair]);
+#pragma unroll
+      for (int j = 0; j < kWidth / 8; j += 2) {
+        const uint4 inputs = load_matrices(((slots_from_ + stage) ^ 32 * step) + swizzled_offset(8 * j, 0));
+#pragma unroll
+        for (int pair = 0; pair < 2 * kHalves; ++pair) {
+          cuda::mma_16x8x16<kType>(sums_[pair][j], weights[pair], {inputs.x, inputs.y});
+          cuda::mma_16x8x16<kType>(sums_[pair][j + 1], weights[pair], {inputs.z, inputs.w});
+        }
+      }
+    }
+  }
+
+  // Through the ring, which is idle, and in a fixed order.
+  __device__ void add_parts() {
+    constexpr int kQuads = 2 * kHalves * kSlots / 8;
+    auto* const shared = reinterpret_cast<float4*>(ring_) + threadIdx.x;
+#pragma unroll
+    for (int quad = 0; quad < kQuads && part() != 0; ++quad) {
+      const auto& sums = sums_[quad % (2 * kHalves)][quad / (2 * kHalves)];
+      shared[quad * kThreads] = {sums[0], sums[1], sums[2], sums[3]};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int index = 0; index < kQuads * (kParts - 1) && part() == 0; ++index) {
+      const int quad = index % kQuads;
+      const float4 other = shared[quad * kThreads + (1 + index / kQuads) * kPartThreads];
+      auto& sums = sums_[quad % (2 * kHalves)][quad / (2 * kHalves)];
+      sums[0] += other.x;
+      sums[1] += other.y;
+      sums[2] += other.z;
+      sums[3] += other.w;
+    }
+    __syncthreads();
+  }
+
+  // A thread has four adjacent rows, of slots 8j + 2t and 8j + 2t + 1.
+  __device__ void store(int half) const {
+    const int row = (first_band_ + band()) * kBandRows + 2 * first_pair(half);
+    if (row >= product_.rows) return;
+    const auto multipliers = reinterpret_cast<const Header*>(group_)->multipliers;
+    const float4 bias = product_.has_bias ? reinterpret_cast<const float4*>(group_ + kHeaderBytes)[row / 4] : float4{};
+    const int64_t stride = product_.output_stride_bytes;
+    std::byte* const output =
+        product_.output + (tile_.first_slot + lane() % 4 * 2) * stride + (product_.gated ? 1 : 2) * row;
+    const auto for_each_slot = [&](auto write) {
+#pragma unroll
+      for (int index = 0; index < kSlots / 4; ++index) {
+        const int j = index / 2;
+        const int i = index % 2;
+        write(
+            8 * j + i + lane() % 4 * 2 < tile_.slots, output + (8 * j + i) * stride,
+            float4{sums_[2 * half][j][i] * multipliers[0] + bias.x, sums_[2 * half][j][2 + i] * multipliers[1] + bias.y,
+                   sums_[2 * half + 1][j][i] * multipliers[0] + bias.z,
+                   sums_[2 * half + 1][j][2 + i] * multipliers[1] + bias.w});
+      }
+    };
+    if (product_.gated) {
+      for_each_slot([&](bool live, std::byte* to, float4 y) {
+        store_if<4>(live, to,
+                    cuda::pack_pair<kType>(cuda::apply_swiglu(params_.swiglu, y.x, y.y),
+                                           cuda::apply_swiglu(params_.swiglu, y.z, y.w)));
+      });
+      return;
+    }
+    const bool whole = row + 4 <= product_.rows && (reinterpret_cast<uintptr_t>(output) | stride) % 8 == 0;
+    const int singles = whole ? 0 : product_.rows - row;
+    for_each_slot([&](bool live, std::byte* to, float4 y) {
+      const uint32_t pairs[2] = {cuda::pack_pair<kType>(y.x, y.y), cuda::pack_pair<kType>(y.z, y.w)};
+      store_if<8>(live && whole, to, pairs[0], pairs[1]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) store_if<2>(live && i < singles, to + 2 * i, pairs[i / 2] >> i % 2 * 16);
+    });
+  }
+
+  const Params& params_;
+  const cuda::Product& product_;
+  const cuda::TokenTile tile_;
+  const int first_band_;
+  const std::byte* const group_;
+  std::byte* const ring_;
+  const std::byte* rows_[kCopiedSlots];
+  const std::byte* weights_;
+  int slots_left_;
+  int k_left_;
+  int weight_bytes_left_;
+  uint32_t slots_to_;  // These three are in the first stage.
+  uint32_t weights_to_;
+  uint32_t slots_from_;
+  float sums_[2 * kHalves][kSlots / 8][4]{};
+};
+
+template <class T>
+__global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm) fp4_product(const __grid_constant__ Params params) {
+  extern __shared__ __align__(128) std::byte ring[];
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
+  const int32_t tiles = params.schedule.tile_count();
+  const int32_t row_tasks = ceil_div(params.product.rows, T::kBands * kBandRows);
+  int32_t row_task = static_cast<int32_t>(blockIdx.x % row_tasks);
+  for (auto tile = static_cast<int32_t>(blockIdx.x / row_tasks); tile < tiles;) {
+    T(params, params.schedule.tile(tile, tiles), row_task * T::kBands, ring).run();
+    row_task += static_cast<int32_t>(gridDim.x);
+    tile += row_task / row_tasks;
+    row_task %= row_tasks;
+  }
+}
+
+int64_t resident_blocks(const Tiling& tiling, Format format, const Device& device) {
+  constexpr int kReservedBytes = 1024;
+  return device.cores * std::min<int64_t>(tiling.blocks_per_sm,
+                                          device.arch->smem_per_sm / (tiling.smem_bytes(format) + kReservedBytes));
+}
+
+// In units of one slot's MMAs on one band: each tile also pays for reading and decoding its weights. Hopper has
+// kernels of its own for these weights.
+double estimate(const Tiling& tiling, const Problem& problem, const Device& device) {
+  if (device.features.contains(Feature::kWgmma)) return std::numeric_limits<double>::max();
+  constexpr double kWeightCost = 40;
+  const bool moe = problem.op == Op::kMoe;
+  const int64_t slots = std::max<int64_t>(problem.m * (moe ? problem.slots_per_token() : 1), 1);
+  const int64_t groups = std::min(slots, problem.all_groups());
+  const int64_t group_slots = ceil_div(slots, groups);
+  const int64_t group_tiles = ceil_div(group_slots, tiling.slots);
+  const int64_t width = std::max<int64_t>(round_up(ceil_div(group_slots, group_tiles), 16), tiling.slots / 2);
+  const int64_t tasks = groups * group_tiles * ceil_div(problem.n * (moe ? 2 : 1), tiling.bands * kBandRows);
+  return static_cast<double>(ceil_div(tasks, device.cores) * tiling.bands) * (kWeightCost + static_cast<double>(width));
+}
+
+template <Format kFormat, DType kType, int kTilingIndex>
+struct Entry {
+  static constexpr Tiling kTiling = kTilings[kTilingIndex];
+  static constexpr auto kKernel = fp4_product<Task<kFormat, kType, kTilingIndex>>;
+
+  static LaunchCode launch(const cuda::Work& work, const Problem& /*problem*/, const Device& device, void* stream) {
+    const cuda::Grid grid{resident_blocks(kTiling, kFormat, device), kTiling.threads(), kTiling.smem_bytes(kFormat)};
+    for (int index = 0; index < work.product_count; ++index) {
+      const Params params{work.schedule, work.products[index], work.swiglu};
+      if (const LaunchCode code = cuda::launch_chained(kKernel, grid, device, stream, params)) return code;
+    }
+    return cudaSuccess;
+  }
+  static LaunchCode prepare() { return cuda::reserve_shared_memory(kKernel, kTiling.smem_bytes(kFormat)); }
+  static constexpr cuda::Multiplier kMultiplier{&kPacking, kTiling.slots, launch, prepare};
+
+  static Kernel describe(std::string_view name) {
+    return cuda::describe<kMultiplier>(
+        name, {{kFormat}, {kType}, {Feature::kMmaSync}, kTiling.smem_bytes(kFormat)},
+        [](const Problem& problem, const Device& device) { return estimate(kTiling, problem, device); });
+  }
+};
+
+}  // namespace
+
+std::span<const Kernel> fp4_product_kernels() {
+  using enum Format;
+  using enum DType;
+  static const std::array kKernels{Entry<kMxfp4, kBf16, 0>::describe("sm80_mxfp4_bf16_t16"),
+                                   Entry<kMxfp4, kBf16, 1>::describe("sm80_mxfp4_bf16_t64"),
+                                   Entry<kMxfp4, kBf16, 2>::describe("sm80_mxfp4_bf16_t128"),
+                                   Entry<kMxfp4, kF16, 0>::describe("sm80_mxfp4_f16_t16"),
+                                   Entry<kMxfp4, kF16, 1>::describe("sm80_mxfp4_f16_t64"),
+                                   Entry<kMxfp4, kF16, 2>::describe("sm80_mxfp4_f16_t128"),
+                                   Entry<kNvfp4, kBf16, 0>::describe("sm80_nvfp4_bf16_t16"),
+                                   Entry<kNvfp4, kBf16, 1>::describe("sm80_nvfp4_bf16_t64"),
+                                   Entry<kNvfp4, kBf16, 2>::describe("sm80_nvfp4_bf16_t128"),
+                                   Entry<kNvfp4, kF16, 0>::describe("sm80_nvfp4_f16_t16"),
+                                   Entry<kNvfp4, kF16, 1>::describe("sm80_nvfp4_f16_t64"),
+                                   Entry<kNvfp4, kF16, 2>::describe("sm80_nvfp4_f16_t128")};
+  return kKernels;
+}
+
+}  // namespace blockscale::sm80

@@ -1,0 +1,29 @@
+// Products of two block-scaled matrices. blockscale/matmul.h documents the arguments.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "arch/device.h"
+#include "kernels/calls.h"
+#include "kernels/matmul_call.h"
+
+namespace blockscale {
+
+// A stride of 0 means contiguous.
+struct MatmulArgs {
+  DType dtype = DType::kBf16;  // Of the outputs.
+  std::span<const MatrixProduct> products;
+  void* workspace = nullptr;
+  int64_t workspace_bytes = 0;
+  void* stream = nullptr;
+};
+
+// What selection sees of one product. A group runs on the kernel chosen for its first.
+Problem matmul_problem(const MatrixProduct& product, DType dtype);
+
+int64_t matmul_workspace_bytes(const Device& device, const MatmulArgs& args, std::string_view forced_kernel = {});
+void matmul(const Device& device, const MatmulArgs& args, std::string_view forced_kernel = {});
+
+}  // namespace blockscale
