@@ -1,0 +1,195 @@
+// Loads, stores, atomics, asynchronous copies, and the barriers in shared memory that count them.
+#include <algorithm>
+#include <cstring>
+
+#include "emulator/elementwise.h"
+
+namespace blockscale::emulator {
+namespace {
+
+using U = uint64_t;
+
+Space space_of(const Instruction& instruction) {
+  if (instruction.has("shared::cluster")) return Space::kClusterShared;
+  if (instruction.has("shared") || instruction.has("shared::cta")) return Space::kShared;
+  if (instruction.has("global") || instruction.has("const")) return Space::kGlobal;
+  if (instruction.has("local")) return Space::kLocal;
+  return instruction.has("param") ? Space::kParameter : Space::kGeneric;
+}
+
+// An mbarrier's 8 bytes. Poison is not a valid one.
+struct CountingBarrier {
+  int32_t bytes;
+  uint16_t pending;
+  uint16_t arrivals : 14;
+  uint16_t phase : 1;
+  uint16_t invalid : 1;
+
+  static CountingBarrier& at(const Lanes& lanes, U address) {
+    auto& barrier = *reinterpret_cast<CountingBarrier*>(lanes.locate(Space::kClusterShared, address, 8, 8));
+    if (barrier.invalid != 0) throw Fault("the barrier is not initialised");
+    return barrier;
+  }
+
+  void update(int arrived, int64_t more_bytes) {
+    if (arrived > pending) throw Fault("the barrier has had all its arrivals");
+    pending -= arrived;
+    bytes += static_cast<int32_t>(more_bytes);
+    if (pending != 0 || bytes != 0) return;
+    pending = arrivals;
+    phase ^= 1;
+  }
+};
+
+Action transfer(const Instruction& instruction) {
+  const bool loads = instruction.name() == "ld";
+  const Operand place = instruction.operands[loads ? 1 : 0];
+  const std::vector<int> slots = instruction.operands[loads ? 0 : 1].slots;
+  const Type type = instruction.types[0];
+  const bool polls = loads && (instruction.has("acquire") || instruction.has("relaxed"));
+  return [=, space = space_of(instruction), bytes = size_t(type.bits / 8)](Lanes& lanes) {
+    lanes.yields = polls;
+    return lanes.each([&](int lane) {
+      std::byte* data =
+          lanes.locate(space, lanes.address(place, lane), bytes * slots.size(), bytes * slots.size(), lane);
+      for (const int slot : slots) {
+        U& value = lanes[slot][lane];
+        loads ? std::memcpy(&value, data, bytes) : std::memcpy(data, &value, bytes);
+        if (loads) value = type.extend(value);
+        data += bytes;
+      }
+    });
+  };
+}
+
+Action atomic(const Instruction& instruction) {
+  const size_t first = instruction.name() == "atom" ? 1 : 0;
+  const Type type = instruction.types[0];
+  std::function<U(U, U)> combine;
+  if (instruction.has("add")) combine = std::plus{};
+  if (instruction.has("or")) combine = std::bit_or{};
+  if (instruction.has("max") && type.bits == 32) combine = [](U a, U b) { return std::max<int64_t>(a, b); };
+  if (instruction.has("inc")) combine = [](U a, U b) { return a >= b ? 0 : a + 1; };
+  if (!combine || type.kind == 'f') return {};
+  return [=, space = space_of(instruction), operands = instruction.operands](Lanes& lanes) {
+    return lanes.each([&](int lane) {
+      std::byte* data = lanes.locate(space, lanes.address(operands[first], lane), type.bits / 8, type.bits / 8);
+      U old = 0;
+      std::memcpy(&old, data, type.bits / 8);
+      const U value = combine(type.extend(old), type.extend(lanes[operands[first + 1].slot()][lane]));
+      std::memcpy(data, &value, type.bits / 8);
+      if (first == 1) lanes[operands[0].slot()][lane] = old;
+    });
+  };
+}
+
+Action convert_address(const Instruction& instruction) {
+  return [space = space_of(instruction), back = instruction.has("to"), to = instruction.slot(0),
+          from = instruction.slot(1)](Lanes& lanes) {
+    U window = space == Space::kShared ? kSharedWindow : space == Space::kLocal ? kLocalWindow : 0;
+    if (space == Space::kParameter) window = reinterpret_cast<uintptr_t>(lanes.warp.block->cluster->parameters);
+    return lanes.each([&](int lane) { lanes[to][lane] = lanes[from][lane] + (back ? -window : window); });
+  };
+}
+
+U in_rank(U address, U rank) { return (address & ((1 << kRankShift) - 1)) | (rank & 0xFF) << kRankShift; }
+
+// Calls body(lanes, lane, operand), where operand(i) is the value or address that the i-th operand has in that lane.
+template <class Body>
+Action for_each_lane(const Instruction& instruction, Body body) {
+  return [=, operands = instruction.operands](Lanes& lanes) {
+    lanes.warp.copies.resize(32);
+    return lanes.each(
+        [&](int lane) { body(lanes, lane, [&](size_t index) { return lanes.address(operands.at(index), lane); }); });
+  };
+}
+
+// It lands at once, which is the worst for a reader of the old contents. The barrier guards the other side.
+Action bulk_copy(const Instruction& instruction) {
+  if (instruction.has("tensor") || !instruction.has("mbarrier::complete_tx::bytes")) return {};
+  return for_each_lane(
+      instruction, [multicast = instruction.has("multicast::cluster")](Lanes& lanes, int, auto operand) {
+        const auto bytes = static_cast<uint32_t>(operand(2));
+        if (bytes % 16 != 0) throw Fault("the size is no multiple of 16");
+        for (uint32_t ranks = multicast ? operand(4) & 0xFFFF : 1; ranks != 0; ranks &= ranks - 1) {
+          const auto there = [&](U address) { return multicast ? in_rank(address, std::countr_zero(ranks)) : address; };
+          std::memcpy(lanes.locate(Space::kClusterShared, there(operand(0)), bytes, 16),
+                      lanes.locate(Space::kGlobal, operand(1), bytes, 16), bytes);
+          CountingBarrier::at(lanes, there(operand(3))).update(0, -int64_t{bytes});
+        }
+      });
+}
+
+// The destination holds poison until the copy is waited for.
+Action small_copy(const Instruction& instruction) {
+  const bool may_ignore = instruction.operands.size() == 4;
+  if (may_ignore && !instruction.text.ends_with(", z")) return {};  // Only a predicate is modelled, not a size.
+  return for_each_lane(instruction, [=](Lanes& lanes, int lane, auto operand) {
+    const auto bytes = static_cast<uint32_t>(operand(2));
+    std::byte* const to = lanes.locate(Space::kShared, operand(0), bytes, bytes);
+    std::array<std::byte, 16> data{};
+    if (!may_ignore || operand(3) % 2 == 0)
+      std::memcpy(&data, lanes.locate(Space::kGlobal, operand(1), bytes, bytes), bytes);
+    std::memset(to, 0xFF, bytes);
+    lanes.warp.copies[lane].add([=] { std::memcpy(to, &data, bytes); });
+  });
+}
+
+Action copy(const Instruction& instruction) {
+  if (instruction.has("bulk")) return bulk_copy(instruction);
+  if (instruction.has("cg") || instruction.has("ca")) return small_copy(instruction);
+  const bool arrives = instruction.has("noinc");
+  const bool commits = !instruction.has("wait_group");
+  const bool waits = !instruction.has("commit_group");
+  return for_each_lane(instruction, [=](Lanes& lanes, int lane, auto operand) {
+    if (commits) lanes.warp.copies[lane].commit();
+    if (waits) lanes.warp.copies[lane].wait(commits ? 0 : operand(0));
+    if (arrives) CountingBarrier::at(lanes, operand(0)).update(1, 0);
+  });
+}
+
+Action counting_barrier(const Instruction& instruction) {
+  if (instruction.has("init")) {
+    return for_each_lane(instruction, [](Lanes& lanes, int, auto operand) {
+      const auto count = static_cast<uint16_t>(operand(1));
+      *reinterpret_cast<CountingBarrier*>(lanes.locate(Space::kShared, operand(0), 8, 8)) = {0, count, count, 0, 0};
+    });
+  }
+  if (instruction.has("arrive")) {
+    return for_each_lane(instruction, [expects = instruction.has("expect_tx")](Lanes& lanes, int, auto operand) {
+      CountingBarrier::at(lanes, operand(1)).update(1, expects ? static_cast<uint32_t>(operand(2)) : 0);
+    });
+  }
+  if (!instruction.has("try_wait") || !instruction.has("parity")) return {};
+  return [operands = instruction.operands](Lanes& lanes) {
+    bool done = true;
+    lanes.each([&](int lane) {
+      done = done &&
+             CountingBarrier::at(lanes, lanes.address(operands[1], lane)).phase != lanes[operands[2].slot()][lane] % 2;
+    });
+    return done && lanes.each([&](int lane) { lanes[operands[0].slot()][lane] = 1; });
+  };
+}
+
+}  // namespace
+
+Action memory_action(const Instruction& instruction) {
+  const std::string& name = instruction.name();
+  if (name == "prefetch" || instruction.has("prefetch") || name == "createpolicy") return [](Lanes&) { return true; };
+  if (name == "st" && instruction.has("async")) {
+    return for_each_lane(instruction, [](Lanes& lanes, int, auto operand) {
+      const U value = operand(1);
+      std::memcpy(lanes.locate(Space::kClusterShared, operand(0), 4, 4), &value, 4);
+      CountingBarrier::at(lanes, operand(2)).update(0, -4);
+    });
+  }
+  if (name == "ld" || name == "st") return transfer(instruction);
+  if (name == "atom" || name == "red") return atomic(instruction);
+  if (name == "cvta") return convert_address(instruction);
+  if (name == "mapa") return elementwise(instruction, [](U address, U rank, U, U) { return in_rank(address, rank); });
+  if (name == "cp") return copy(instruction);
+  if (name == "mbarrier") return counting_barrier(instruction);
+  return {};
+}
+
+}  // namespace blockscale::emulator

@@ -1,0 +1,185 @@
+// As much of the CUDA runtime as blockscale and its tests call, over the emulated GPU. All work is done at once.
+// BLOCKSCALE_EMULATED_SM chooses the architecture.
+#include <cuda_runtime_api.h>
+
+#include <cstdio>
+#include <cstring>
+#include <optional>
+#include <utility>
+
+#include "arch/table.h"
+#include "emulator/machine.h"
+
+using namespace blockscale;
+using namespace blockscale::emulator;
+
+namespace {
+
+constexpr size_t kDefaultSharedBytes = 48 << 10;
+
+struct Function {
+  std::string name;
+  std::optional<Program> program;
+  size_t most_dynamic_bytes = 0;
+  bool large_clusters = false;
+};
+
+using Recording = std::vector<std::function<cudaError_t()>>;
+
+struct State {
+  std::map<const void*, Function> functions;
+  std::map<cudaStream_t, Recording> captures;
+};
+
+State& state() {
+  static State state;
+  return state;
+}
+
+int setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::stoi(text) : otherwise;
+}
+
+const Arch& arch() { return *find_arch(setting("BLOCKSCALE_EMULATED_SM", kSm90.sm)); }
+
+cudaError_t enqueue(cudaStream_t stream, const std::function<cudaError_t()>& work) {
+  if (!state().captures.contains(stream)) return work();
+  state().captures[stream].push_back(work);
+  return cudaSuccess;
+}
+
+cudaError_t report(const Function& function, const std::function<void()>& work) {
+  try {
+    work();
+    return cudaSuccess;
+  } catch (const Fault& fault) {
+    std::fprintf(stderr, "%s: %s\n", function.name.c_str(), fault.what());
+    return cudaErrorLaunchFailure;
+  }
+}
+
+bool fits(const Launch& launch, const Function& function) {
+  const size_t bytes = launch.program->dynamic_shared_start - kFirstSharedByte + launch.dynamic_shared_bytes;
+  const uint32_t most_in_cluster = !arch().features.contains(Feature::kClusters) ? 1 : function.large_clusters ? 16 : 8;
+  return launch.blocks > 0 && launch.threads > 0 && launch.threads <= launch.program->most_threads &&
+         launch.cluster_blocks <= most_in_cluster && launch.blocks % launch.cluster_blocks == 0 &&
+         std::cmp_less_equal(bytes, arch().smem_per_block) &&
+         (bytes <= kDefaultSharedBytes || launch.dynamic_shared_bytes <= function.most_dynamic_bytes);
+}
+
+}  // namespace
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+void** __cudaRegisterFatBinary(void* /*binary*/) { return nullptr; }
+void __cudaRegisterFatBinaryEnd(void** /*handle*/) {}
+void __cudaUnregisterFatBinary(void** /*handle*/) {}
+void __cudaRegisterFunction(void** /*handle*/, const char* host_function, char* /*device_function*/, const char* name) {
+  state().functions[host_function].name = name;
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* host_function, void** arguments) {
+  Function& function = state().functions.at(host_function);
+  const std::filesystem::path folder = std::filesystem::path(BLOCKSCALE_PTX_DIR) / arch().target;
+  if (!function.program) {
+    if (const cudaError_t code = report(function, [&] { function.program = load_program(folder, function.name); }))
+      return code;
+  }
+  Launch launch{&*function.program, config->gridDim.x, config->blockDim.x, 1, config->dynamicSmemBytes, false};
+  for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+    if (attribute.id == cudaLaunchAttributeClusterDimension) launch.cluster_blocks = attribute.val.clusterDim.x;
+    if (attribute.id == cudaLaunchAttributeCooperative) launch.cooperative = attribute.val.cooperative != 0;
+  }
+  if (!fits(launch, function)) return cudaErrorInvalidConfiguration;
+  for (const auto& [offset, bytes] : launch.program->parameters) {
+    launch.parameters.resize(offset + bytes);
+    std::memcpy(&launch.parameters[offset], *arguments++, bytes);
+  }
+  return enqueue(config->stream, [launch, &function] { return report(function, [&] { run(launch); }); });
+}
+
+cudaError_t cudaFuncSetAttribute(const void* host_function, cudaFuncAttribute attribute, int value) {
+  Function& function = state().functions.at(host_function);
+  if (attribute == cudaFuncAttributeNonPortableClusterSizeAllowed) function.large_clusters = value != 0;
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
+  function.most_dynamic_bytes = value;
+  return value <= arch().smem_per_block ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
+cudaError_t cudaGetDevice(int* ordinal) { return *ordinal = 0, cudaSuccess; }
+cudaError_t cudaSetDevice(int ordinal) { return ordinal == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+const char* cudaGetErrorName(cudaError_t code) { return code == cudaErrorLaunchFailure ? "a fault" : "a refusal"; }
+const char* cudaGetErrorString(cudaError_t /*code*/) { return "of the emulator"; }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* chip, int /*ordinal*/) {
+  *chip = {.name = "an emulated GPU",
+           .major = arch().sm / 10,
+           .minor = arch().sm % 10,
+           .multiProcessorCount = setting("BLOCKSCALE_EMULATED_SMS", 4)};
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*ordinal*/) {
+  const std::map<cudaDeviceAttr, int> values{{cudaDevAttrClockRate, 1'000'000},
+                                             {cudaDevAttrMemoryClockRate, 1'000'000},
+                                             {cudaDevAttrGlobalMemoryBusWidth, 256},
+                                             {cudaDevAttrL2CacheSize, 1 << 20}};
+  *value = values.at(attribute);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** data, size_t bytes) {
+  *data = global_memory().allocate(bytes);
+  return *data != nullptr ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+cudaError_t cudaFree(void* data) { return global_memory().release(data), cudaSuccess; }
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/) {
+  return std::memmove(to, from, bytes), cudaSuccess;
+}
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+  return enqueue(stream, [=] { return cudaMemcpy(to, from, bytes, kind); });
+}
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* data) {
+  const bool ours = global_memory().holds(reinterpret_cast<uintptr_t>(data), 0);
+  *attributes = {.type = ours ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+  return cudaMalloc(reinterpret_cast<void**>(stream), 1);
+}
+cudaError_t cudaStreamDestroy(cudaStream_t stream) { return cudaFree(stream); }
+cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return cudaSuccess; }
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
+  return enqueue(stream, [=] { return function(data), cudaSuccess; });
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  return state().captures[stream].clear(), cudaSuccess;
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  *graph = reinterpret_cast<cudaGraph_t>(new Recording(state().captures.extract(stream).mapped()));
+  return cudaSuccess;
+}
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long /*flags*/) {
+  *executable = reinterpret_cast<cudaGraphExec_t>(new Recording(*reinterpret_cast<Recording*>(graph)));
+  return cudaSuccess;
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t /*stream*/) {
+  for (const auto& work : *reinterpret_cast<Recording*>(executable)) {
+    if (const cudaError_t code = work()) return code;
+  }
+  return cudaSuccess;
+}
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete reinterpret_cast<Recording*>(graph), cudaSuccess; }
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
+  return delete reinterpret_cast<Recording*>(graph), cudaSuccess;
+}
+
+}  // extern "C"
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming,readability-inconsistent-declaration-parameter-name)

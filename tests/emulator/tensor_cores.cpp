@@ -1,0 +1,134 @@
+// ldmatrix, mma.sync and wgmma on 16-bit types, from the PTX manual's fragment maps and descriptor fields.
+#include <cstring>
+
+#include "emulator/machine.h"
+#include "emulator/small_floats.h"
+
+namespace blockscale::emulator {
+namespace {
+
+using Line = std::array<float, 16>;  // A row of A or a column of B, along k.
+using Rows = std::array<Line, 16>;
+
+const std::vector<float>& values_of(const SmallFloat& type) {
+  static std::map<const SmallFloat*, std::vector<float>> tables;
+  std::vector<float>& table = tables[&type];
+  while (table.size() < 0x10000) table.push_back(static_cast<float>(type.value(table.size())));
+  return table;
+}
+
+// Lane 4g + t holds k = 2t and 2t + 1 of line g. Registers then step through the lines by 8, and k by 8.
+Rows gather(const Lanes& lanes, const std::vector<int>& slots, const std::vector<float>& values) {
+  Rows lines{};
+  const size_t line_groups = slots.size() / 2;
+  for (size_t index = 0; index < slots.size(); ++index) {
+    for (size_t lane = 0; lane < 32; ++lane) {
+      float* pair = &lines[lane / 4 + index % line_groups * 8][lane % 4 * 2 + index / line_groups * 8];
+      pair[0] = values[lanes[slots[index]][lane] & 0xFFFF];
+      pair[1] = values[lanes[slots[index]][lane] >> 16 & 0xFFFF];
+    }
+  }
+  return lines;
+}
+
+// Eight columns of the product, in four registers from `first` on.
+void accumulate(Warp& warp, const std::vector<int>& to, const std::vector<int>& from, size_t first, const Rows& a,
+                const Rows& b) {
+  for (size_t index = 0; index < 4; ++index) {
+    for (size_t lane = 0; lane < 32; ++lane) {
+      const Line& row = a[lane / 4 + index / 2 * 8];
+      const Line& col = b[lane % 4 * 2 + index % 2];
+      float sum = 0;
+#pragma omp simd reduction(+ : sum)
+      for (size_t k = 0; k < 16; ++k) sum += row[k] * col[k];
+      sum += std::bit_cast<float>(static_cast<uint32_t>(warp.slots[from[first + index]][lane]));
+      warp.slots[to[first + index]][lane] = std::bit_cast<uint32_t>(sum);
+    }
+  }
+}
+
+// Lines of a K-major tile in shared memory.
+Rows read_tile(const Block& block, uint64_t descriptor, size_t first_line, size_t count,
+               const std::vector<float>& values) {
+  constexpr uint64_t kField = 0x3FFF;
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  if ((descriptor & ~(kField | kField << 16 | kField << 32)) != kSwizzle128) {
+    throw Fault("the descriptor has a reserved bit set, or is not of the 128-byte swizzle");
+  }
+  Rows lines{};
+  for (size_t line = first_line; line < first_line + count; ++line) {
+    for (size_t k = 0; k < 16; ++k) {
+      const size_t address =
+          (descriptor & kField) * 16 + line / 8 * (descriptor >> 32 & kField) * 16 + line % 8 * 128 + 2 * k;
+      const size_t swizzled = address ^ (address >> 7 & 7) << 4;
+      if (swizzled + 2 > block.shared.size()) throw Fault("the tile is outside shared memory");
+      uint16_t code = 0;
+      std::memcpy(&code, &block.shared[swizzled], sizeof(code));
+      lines[line - first_line][k] = values[code];
+    }
+  }
+  return lines;
+}
+
+Action load_matrices(const Instruction& instruction) {
+  if (instruction.has("trans")) return {};
+  return [slots = instruction.operands[0].slots, place = instruction.operands[1]](Lanes& lanes) {
+    if (lanes.mask != kAllLanes) return false;
+    std::array<uint32_t, 128> words{};
+    for (size_t row = 0; row < 8 * slots.size(); ++row) {
+      std::memcpy(&words[4 * row], lanes.locate(Space::kShared, lanes.address(place, static_cast<int>(row)), 16, 16),
+                  16);
+    }
+    for (size_t word = 0; word < 32 * slots.size(); ++word) lanes[slots[word / 32]][word % 32] = words[word];
+    return true;
+  };
+}
+
+Action warp_mma(const Instruction& instruction) {
+  if (!instruction.has("m16n8k16")) return {};
+  return [operands = instruction.operands, &values = values_of(*SmallFloat::named_in(instruction))](Lanes& lanes) {
+    if (lanes.mask != kAllLanes) return false;
+    accumulate(lanes.warp, operands[0].slots, operands[3].slots, 0, gather(lanes, operands[1].slots, values),
+               gather(lanes, operands[2].slots, values));
+    return true;
+  };
+}
+
+// Each warp makes its own 16 rows, and reads shared memory only when it waits for them.
+Action warpgroup_mma(const Instruction& instruction) {
+  if (!instruction.has("mma_async")) {
+    return [commits = instruction.has("commit_group"), operands = instruction.operands](Lanes& lanes) {
+      if (lanes.mask != kAllLanes) return false;
+      if (commits) lanes.warp.wgmmas.commit();
+      if (!operands.empty()) lanes.warp.wgmmas.wait(lanes[operands[0].slot()][0]);
+      return true;
+    };
+  }
+  if (!instruction.text.ends_with(", 1, 1, 1, 0") && !instruction.text.ends_with(", 1, 1, 1, 0, 0")) return {};
+  return [operands = instruction.operands, &values = values_of(*SmallFloat::named_in(instruction))](Lanes& lanes) {
+    if (lanes.mask != kAllLanes) return false;
+    const bool from_registers = operands[1].slots.size() == 4;
+    const Rows held = from_registers ? gather(lanes, operands[1].slots, values) : Rows{};
+    lanes.warp.wgmmas.add([&operands, &values, &warp = lanes.warp, from_registers, held,
+                           a_descriptor = lanes[operands[1].slot()][0], b_descriptor = lanes[operands[2].slot()][0]] {
+      const Rows a =
+          from_registers ? held : read_tile(*warp.block, a_descriptor, size_t{warp.index} % 4 * 16, 16, values);
+      const std::vector<int>& sums = operands[0].slots;
+      for (size_t first = 0; first < sums.size(); first += 4) {
+        accumulate(warp, sums, sums, first, a, read_tile(*warp.block, b_descriptor, 2 * first, 8, values));
+      }
+    });
+    return true;
+  };
+}
+
+}  // namespace
+
+Action tensor_core_action(const Instruction& instruction) {
+  if (instruction.name() == "ldmatrix") return load_matrices(instruction);
+  if (instruction.name() == "mma") return warp_mma(instruction);
+  if (instruction.name() == "wgmma") return warpgroup_mma(instruction);
+  return {};
+}
+
+}  // namespace blockscale::emulator
