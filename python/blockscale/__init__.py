@@ -1,6 +1,6 @@
 """Block-scaled (NVFP4, MXFP4, MXFP8) layers for PyTorch, on NVIDIA GPUs and the CPU."""
 
-from . import _library
+from . import _library, nn
 from ._checkpoint import Checkpoint
 from ._formats import Expert, Quantized
 from ._models import from_pretrained, quantize_model
@@ -18,6 +18,7 @@ __all__ = [
     "cmake_prefix_path",
     "dequantize",
     "from_pretrained",
+    "nn",
     "quantize",
     "quantize_model",
     "route",

@@ -1,0 +1,83 @@
+"""A linear layer, with or without a norm before it, as three block-scaled products.
+
+Blocks lie along what each product sums over, so every operand is quantized twice from its unquantized values:
+
+    output      = input (rows)     x weight (rows)
+    grad_input  = grad (rows)      x weight (columns)
+    grad_weight = grad (columns)   x input (columns)
+
+The weight's columns are quantized in the backward pass, so that no copy of it is kept in between.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .functional import ColumnQuantized, Normalized, matmul, norm_backward, norm_quantize
+
+
+class Options(NamedTuple):
+    grad_format: str
+    trains_weight: bool
+    normalization: str | None = None
+    eps: float = 1e-5
+    zero_centered_gamma: bool = False
+    f32_intermediate: bool = False
+
+
+# The floats are spelt out: torch.compile(dynamic=True) fails on a default one that it meets in two autograd functions.
+def _quantize(values: Tensor, rowwise: bool, columnwise: bool, format: str = "mxfp8") -> Normalized:
+    return norm_quantize(values, normalization=None, eps=1.0, format=format, rowwise=rowwise, columnwise=columnwise)
+
+
+def _product(a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    return matmul(a, b, bias, alpha=1.0, beta=0.0, dtype=dtype)
+
+
+class Mxfp8Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        options: Options,
+    ) -> Tensor:
+        y = norm_quantize(
+            input,
+            gamma,
+            beta,
+            normalization=options.normalization,
+            eps=options.eps,
+            zero_centered_gamma=options.zero_centered_gamma,
+            f32_intermediate=options.f32_intermediate,
+            columnwise=options.trains_weight,
+        )
+        columns = (None, None) if y.columnwise is None else (y.columnwise.codes, y.columnwise.scales)
+        ctx.save_for_backward(weight, *columns, None if gamma is None else input, gamma, y.rsigma, y.mean)
+        ctx.options = options
+        return _product(y.rowwise, _quantize(weight, True, False).rowwise, input.dtype, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, codes, scales, input, gamma, rsigma, mean = ctx.saved_tensors
+        for_input, _, for_bias, for_gamma, for_beta, _ = ctx.needs_input_grad
+        goes_on, for_weight = for_input or for_gamma or for_beta, ctx.options.trains_weight
+        grad_input = grad_weight = grad_bias = grad_gamma = grad_beta = None
+        if goes_on or for_weight:
+            quantized = _quantize(grad, goes_on, for_weight, ctx.options.grad_format)
+        if for_weight:
+            grad_weight = _product(quantized.columnwise, ColumnQuantized("mxfp8", codes, scales), weight.dtype)
+        if goes_on:
+            grad_input = _product(quantized.rowwise, _quantize(weight, False, True).columnwise, grad.dtype)
+        if grad_input is not None and gamma is not None:
+            grad_input, grad_gamma, grad_beta = norm_backward(
+                grad_input, input, gamma, rsigma, mean, zero_centered_gamma=ctx.options.zero_centered_gamma
+            )
+        if for_bias:
+            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32)
+        return grad_input, grad_weight, grad_bias, grad_gamma, grad_beta if for_beta else None, None
