@@ -1,0 +1,1 @@
+"""The fused norm and the MXFP8 linear layer, beside PyTorch."""
