@@ -19,6 +19,7 @@ if not (FOLDER / "lib").is_dir():
 # After PyTorch, so that both use its OpenMP threads.
 _library = ctypes.CDLL(str(FOLDER / "lib/libblockscale.so.0"))
 torch.ops.load_library(str(FOLDER / "lib/libblockscale_torch.so"))
+_shim = ctypes.CDLL(str(FOLDER / "lib/libblockscale_torch.so"))
 
 
 class Sized(ctypes.Structure):
@@ -125,3 +126,10 @@ checkpoint_open = _checked("checkpoint_open", c_char_p, _OUT)
 checkpoint_names = _checked("checkpoint_names", Handle, POINTER(POINTER(c_char_p)))
 checkpoint_describe = _checked("checkpoint_describe", Handle, c_char_p, POINTER(StoredWeight))
 checkpoint_read = _checked("checkpoint_read", Handle, POINTER(ReadArgs))
+
+
+def declare(key: int, desc: GemmDesc | MoeDesc, tag: int) -> None:
+    """Tells the shim what an op's `key` stands for."""
+    function = _shim.blockscale_torch_declare_gemm if isinstance(desc, GemmDesc) else _shim.blockscale_torch_declare_moe
+    function.restype = None
+    function(c_int64(key), ctypes.byref(desc), c_int64(tag))

@@ -73,10 +73,10 @@ class QuantLinear(PackedModule):
         return self._weights().kernel(rows)
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dtype != self._spec.dtype:
+        if input.dtype is not self._dtype:
             input = self._autocast(input)
         op = _linear if input.requires_grad and torch.is_grad_enabled() else _linear_no_grad
-        output: Tensor = op(input, None, self._buffers["packed"], *self._arguments)
+        output: Tensor = op(input, None, self._buffers["packed"], self._key)
         return output
 
     def extra_repr(self) -> str:
@@ -130,10 +130,10 @@ class GroupedLinear(PackedModule):
         return self._weights().kernel(rows)
 
     def forward(self, input: Tensor, group_sizes: Tensor) -> Tensor:
-        if input.dtype != self._spec.dtype:
+        if input.dtype is not self._dtype:
             input = self._autocast(input)
         op = _linear if input.requires_grad and torch.is_grad_enabled() else _linear_no_grad
-        output: Tensor = op(input, group_sizes, self._buffers["packed"], *self._arguments)
+        output: Tensor = op(input, group_sizes, self._buffers["packed"], self._key)
         return output
 
     def extra_repr(self) -> str:
@@ -219,10 +219,10 @@ class MoE(PackedModule):
         return self._weights(top_k).kernel(tokens)
 
     def forward(self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        if input.dtype != self._spec.dtype:
+        if input.dtype is not self._dtype:
             input = self._autocast(input)
         op = _moe if (input.requires_grad or topk_weights.requires_grad) and torch.is_grad_enabled() else _moe_no_grad
-        output: Tensor = op(input, topk_ids, topk_weights, self._buffers["packed"], *self._arguments)
+        output: Tensor = op(input, topk_ids, topk_weights, self._buffers["packed"], self._key)
         return output
 
     def extra_repr(self) -> str:

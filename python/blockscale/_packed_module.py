@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._dialects import CARRIED, DIALECTS, Stacks
 from ._formats import FORMAT_NAMES, Device, Part, Quantized, choose, format_of
-from ._packing import Packed, Spec, make_plan, pack
+from ._packing import Packed, Spec, declare, make_plan, pack
 from ._products import forget_unpacked
 
 ACTIVATIONS = {None: 0, "int8": 1}
@@ -42,7 +42,7 @@ class PackedModule(torch.nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         """Of the input and the output."""
-        return self._spec.dtype
+        return self._dtype
 
     @property
     def device(self) -> torch.device:
@@ -51,7 +51,9 @@ class PackedModule(torch.nn.Module):
     def _hold(self, spec: Spec, packed: Tensor, tag: int) -> None:
         self.register_buffer("packed", packed, persistent=False)
         self._spec = spec
-        self._arguments = (tag, *spec)  # The op's last. A tag of 0 means that there are no weights yet.
+        self._dtype = spec.dtype  # Quicker to reach.
+        self._tag = tag  # 0 while there are no weights.
+        self._key = declare(spec, packed.device, tag)
 
     def _clear(self, spec: Spec, device: torch.device) -> None:
         """On the meta device the buffer has about its real size, for those who plan where layers go."""
@@ -63,12 +65,12 @@ class PackedModule(torch.nn.Module):
         self._hold(spec, torch.empty(size, dtype=torch.uint8, device=device), 0)
 
     def _has_weights(self) -> bool:
-        return self._arguments[0] != 0
+        return self._tag != 0
 
     def _weights(self, top_k: int = 4) -> Packed:
         if not self._has_weights():
             raise RuntimeError("the module has no weights yet; call set_weights or load_state_dict")
-        return Packed(self._spec, self.packed, int(self._arguments[0]), top_k)
+        return Packed(self._spec, self.packed, self._tag, top_k)
 
     def _names(self) -> list[str]:
         return [f"{prefix}weight" for prefix in self._prefixes]
@@ -114,7 +116,7 @@ class PackedModule(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = self.__dict__ | {"_buffers": {}, "_device": self.device}
-        del state["_arguments"]
+        del state["_tag"], state["_key"]
         return state | {"_portable": self._parts() if self._has_weights() else None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

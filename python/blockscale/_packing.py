@@ -3,10 +3,11 @@
 import contextlib
 import ctypes
 import dataclasses
+import hashlib
 import mmap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +19,6 @@ DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
 
 class GemmSpec(NamedTuple):
-    """The arguments of the op `linear` that follow the tag."""
-
     format: int
     dtype: torch.dtype
     has_bias: bool
@@ -33,8 +32,6 @@ class GemmSpec(NamedTuple):
 
 
 class MoeSpec(NamedTuple):
-    """The arguments of the op `moe` that follow the tag."""
-
     format: int
     dtype: torch.dtype
     has_bias: bool
@@ -56,8 +53,7 @@ class MoeSpec(NamedTuple):
 Spec = GemmSpec | MoeSpec
 
 
-def make_plan(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None = None) -> c.Handle:
-    """Packed weights serve any `top_k`."""
+def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None = None) -> c.GemmDesc | c.MoeDesc:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device is {device}, but must be a CPU or a CUDA device")
     dtype = DTYPES[choose(DTYPES, spec.dtype, "dtype")]
@@ -65,13 +61,30 @@ def make_plan(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | No
         raise ValueError("dtype is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16")
     common = (0 if device.type == "cpu" else 1 + device.index, spec.format, dtype, spec.has_bias)
     last = (kernel and kernel.encode(), spec.activations)
-    plan = c.Handle("plan_destroy")
     if isinstance(spec, GemmSpec):
-        c.gemm_plan(c.GemmDesc(*common, spec.n, spec.k, spec.groups, *last), plan)
-    else:
-        shape = (spec.experts, top_k, spec.hidden, spec.intermediate, spec.shared_intermediate)
-        c.moe_plan(c.MoeDesc(*common, *shape, spec.alpha, spec.limit, spec.up_offset, *last), plan)
+        return c.GemmDesc(*common, spec.n, spec.k, spec.groups, *last)
+    shape = (spec.experts, top_k, spec.hidden, spec.intermediate, spec.shared_intermediate)
+    return c.MoeDesc(*common, *shape, spec.alpha, spec.limit, spec.up_offset, *last)
+
+
+def make_plan(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None = None) -> c.Handle:
+    """Packed weights serve any `top_k`."""
+    desc, plan = _desc(spec, device, top_k, kernel), c.Handle("plan_destroy")
+    (c.gemm_plan if isinstance(desc, c.GemmDesc) else c.moe_plan)(desc, plan)
     return plan
+
+
+# The spec and the tag that each key of the ops stands for.
+DECLARED: dict[int, tuple[Any, int]] = {}
+
+
+def declare(spec: Spec, device: torch.device, tag: int) -> int:
+    """The key of such weights. It is the same in every process, since compilers keep their graphs on disk."""
+    desc = _desc(spec, torch.device("cpu") if device.type == "meta" else device)
+    key = int.from_bytes(hashlib.sha256(bytes(desc) + str(tag).encode()).digest()[:7], "little")
+    c.declare(key, desc, tag)
+    DECLARED[key] = spec, tag
+    return key
 
 
 def c_matrix(matrix: Quantized) -> c.Matrix:

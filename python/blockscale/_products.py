@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._formats import Quantized
 from ._ops import OPS, dequantize, register
-from ._packing import GemmSpec, MoeSpec, Packed, Spec
+from ._packing import DECLARED, MoeSpec, Packed, Spec
 
 # No GPU kernel multiplies by a packed matrix's transpose. So a GPU keeps each matrix that a backward pass has used a
 # second time, in the checkpoint's layout and at the same few bits a value.
@@ -39,8 +39,10 @@ def _decoder(spec: Spec, packed: Tensor, tag: int) -> Callable[[int], tuple[Tens
     return decode
 
 
-def _linear_backward(grad: Tensor, group_sizes: Tensor | None, packed: Tensor, tag: int, *fields: Any) -> Tensor:
-    spec = GemmSpec(*fields)
+# These two are ops so that a compiler need not look inside. They read counts on the host.
+@torch.library.custom_op("blockscale::linear_backward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _linear_backward(grad: Tensor, group_sizes: Tensor | None, packed: Tensor, key: int) -> Tensor:
+    spec, tag = DECLARED[key]
     decode = _decoder(spec, packed, tag)
     rows = grad.reshape(grad.shape[:-1].numel(), spec.n)
     result = rows.new_zeros(len(rows), spec.k)
@@ -75,10 +77,11 @@ def _expert_backward(
     return (to_g.to(input.dtype) @ gate).float() + (to_u.to(input.dtype) @ up).float(), to_factors
 
 
+@torch.library.custom_op("blockscale::moe_backward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _moe_backward(
-    grad: Tensor, input: Tensor, topk_ids: Tensor, topk_weights: Tensor, packed: Tensor, tag: int, *fields: Any
+    grad: Tensor, input: Tensor, topk_ids: Tensor, topk_weights: Tensor, packed: Tensor, key: int
 ) -> tuple[Tensor, Tensor]:
-    spec = MoeSpec(*fields)
+    spec, tag = DECLARED[key]
     decode = _decoder(spec, packed, tag)
     rows, grad_rows = input.reshape(-1, spec.hidden), grad.reshape(-1, spec.hidden)
     ids, factors = topk_ids.flatten(), topk_weights.flatten().float()
@@ -87,7 +90,8 @@ def _moe_backward(
 
     def through(expert: int, tokens: Tensor | slice, weights: Tensor) -> tuple[Tensor, Tensor]:
         matrices = [decode(3 * expert + part) for part in range(3)]
-        return _expert_backward(spec, matrices, rows[tokens], grad_rows[tokens], weights)
+        with torch.autocast(input.device.type, enabled=False):
+            return _expert_backward(spec, matrices, rows[tokens], grad_rows[tokens], weights)
 
     ids = ids.where((ids >= 0) & (ids < spec.experts), spec.experts)
     counts = torch.bincount(ids, minlength=spec.experts + 1).tolist()
@@ -101,62 +105,42 @@ def _moe_backward(
     return to_input.to(input.dtype).view(input.shape), to_factors.to(topk_weights.dtype).view(topk_weights.shape)
 
 
-def _define_backward(name: str, results: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """An op with the gradient before the forward op's arguments, so that a compiler need not look inside."""
-
-    def without_autocast(grad: Tensor, *arguments: Any) -> Any:
-        with torch.autocast(grad.device.type, enabled=False):
-            return kernel(grad, *arguments)
-
-    signature = str(getattr(OPS, name).default._schema).partition("(")[2].rpartition(" -> ")[0]
-    if name == "linear":
-        signature = signature.removeprefix("Tensor input, ")
-    op = torch.library.custom_op(
-        f"blockscale::{name}_backward",
-        without_autocast,
-        mutates_args=(),
-        schema=f"(Tensor grad, {signature} -> {results}",
-        tags=[torch.Tag.cudagraph_unsafe],
-    )
-    op.register_fake(fake)
+def _fake_linear(input: Tensor, group_sizes: Tensor | None, packed: Tensor, key: int) -> Tensor:
+    return input.new_empty(*input.shape[:-1], DECLARED[int(key)][0].n)
 
 
-def _fake_linear(input: Tensor, group_sizes: Tensor | None, packed: Tensor, tag: int, *fields: Any) -> Tensor:
-    return input.new_empty(*input.shape[:-1], GemmSpec(*fields).n)
-
-
-def _fake_linear_backward(grad: Tensor, group_sizes: Tensor | None, packed: Tensor, tag: int, *fields: Any) -> Tensor:
-    return grad.new_empty(*grad.shape[:-1], GemmSpec(*fields).k)
+@_linear_backward.register_fake
+def _fake_linear_backward(grad: Tensor, group_sizes: Tensor | None, packed: Tensor, key: int) -> Tensor:
+    return grad.new_empty(*grad.shape[:-1], DECLARED[int(key)][0].k)
 
 
 def _fake_moe(input: Tensor, *_: Any) -> Tensor:
     return input.new_empty(input.shape)
 
 
+@_moe_backward.register_fake
 def _fake_moe_backward(grad: Tensor, input: Tensor, ids: Tensor, weights: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return input.new_empty(input.shape), weights.new_empty(weights.shape)
 
 
 def _keep_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-    ctx.rest = inputs[3:]
+    _, group_sizes, packed, ctx.key = inputs
+    ctx.save_for_backward(group_sizes, packed)
 
 
 def _keep_moe(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.rest = inputs[4:]
+    *tensors, ctx.key = inputs
+    ctx.save_for_backward(*tensors)
 
 
 def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return OPS.linear_backward(grad, *ctx.saved_tensors, *ctx.rest), None, None, *[None] * len(ctx.rest)
+    return OPS.linear_backward(grad, *ctx.saved_tensors, ctx.key), None, None, None
 
 
 def _moe_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    to_input, to_weights = OPS.moe_backward(grad, *ctx.saved_tensors, *ctx.rest)
-    return to_input, None, to_weights, None, *[None] * len(ctx.rest)
+    to_input, to_weights = OPS.moe_backward(grad, *ctx.saved_tensors, ctx.key)
+    return to_input, None, to_weights, None, None
 
 
-_define_backward("linear", "Tensor", _linear_backward, _fake_linear_backward)
-_define_backward("moe", "(Tensor, Tensor)", _moe_backward, _fake_moe_backward)
 register("linear", _fake_linear, _linear_gradients, _keep_linear)
 register("moe", _fake_moe, _moe_gradients, _keep_moe)

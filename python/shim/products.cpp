@@ -1,10 +1,12 @@
-// The ops on packed weights. Their arguments describe the plan in full, so a compiled graph holds no handle, and means
-// the same in another process.
+// The ops on packed weights. PyTorch takes long over each argument, so one key stands for all that describes a layer.
+// It is a hash of that description, and so a compiled graph means the same in another process.
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <type_traits>
 
 #include "tensors.h"
 
@@ -13,25 +15,70 @@ namespace {
 
 constexpr int64_t kRowAlignment = 16;
 
-// Plans are small and own no device memory, so they are kept for good. A description has no padding.
+// Layers are small, own no device memory and are shared by all modules of one shape, so they are kept for good.
 template <class Desc>
-const blockscale_plan* plan_for(const Desc& desc, blockscale_status (*make)(const Desc*, blockscale_plan**)) {
-  using Key = std::array<int64_t, sizeof(Desc) / sizeof(int64_t)>;
-  static std::mutex mutex;
-  static auto& plans = *new std::map<Key, blockscale_plan*>;
-  Key key;
-  std::memcpy(key.data(), &desc, sizeof desc);
-  const std::scoped_lock lock(mutex);
-  if (const auto found = plans.find(key); found != plans.end()) return found->second;
-  blockscale_plan* plan = nullptr;
-  check(make(&desc, &plan));
-  return plans[key] = plan;
-}
+class Layer {
+ public:
+  // The package's struct may be shorter than this header's.
+  Layer(const Desc& description, int64_t layout_tag) : tag(layout_tag) {
+    std::memcpy(&desc, &description, std::min(description.size, sizeof desc));
+  }
+
+  static void declare(int64_t key, const Desc& description, int64_t layout_tag) {
+    const std::scoped_lock lock(mutex());
+    known().try_emplace(key, description, layout_tag);
+  }
+
+  static Layer& find(int64_t key) {
+    const std::scoped_lock lock(mutex());
+    const auto found = known().find(key);
+    if (found == known().end()) refuse("key is ", key, ", which is of no such module in this process");
+    if (found->second.tag == 0) refuse("the module has no weights yet; call set_weights or load_state_dict");
+    return found->second;
+  }
+
+  const blockscale_plan* plan(int64_t top_k = 0) {
+    const std::scoped_lock lock(mutex());
+    blockscale_plan*& made = plans_[top_k];
+    if (made != nullptr) return made;
+    if constexpr (std::is_same_v<Desc, blockscale_moe_desc>) {
+      Desc own = desc;
+      own.top_k = top_k;
+      check(blockscale_moe_plan(&own, &made));
+    } else {
+      check(blockscale_gemm_plan(&desc, &made));
+    }
+    return made;
+  }
+
+  ScalarType type() const {
+    if (desc.dtype == BLOCKSCALE_BF16) return ScalarType::BFloat16;
+    return desc.dtype == BLOCKSCALE_F16 ? ScalarType::Half : ScalarType::Float;
+  }
+
+  Desc desc{};
+  int64_t tag;
+
+ private:
+  static std::mutex& mutex() {
+    static std::mutex one;
+    return one;
+  }
+  static std::map<int64_t, Layer>& known() {
+    static auto& layers = *new std::map<int64_t, Layer>;
+    return layers;
+  }
+
+  std::map<int64_t, blockscale_plan*> plans_;
+};
+
+using GemmLayer = Layer<blockscale_gemm_desc>;
+using MoeLayer = Layer<blockscale_moe_desc>;
 
 using Weights = std::unique_ptr<blockscale_weights, decltype(&blockscale_weights_destroy)>;
 
-Weights attach(const blockscale_plan* plan, const Tensor& packed, int64_t tag) {
-  if (tag == 0) refuse("the module has no weights yet; call set_weights or load_state_dict");
+Weights attach(const blockscale_plan* plan, const Tensor& packed, blockscale_device device, int64_t tag) {
+  check_device(packed, "packed", device);
   int64_t bytes = 0;
   check(blockscale_plan_packed_bytes(plan, &bytes));
   if (packed.scalar_type() != ScalarType::Byte || !packed.is_contiguous() || packed.numel() < bytes) {
@@ -64,11 +111,11 @@ ScalarType index_type(const Tensor& tensor, const char* name) {
   return type;
 }
 
-Tensor linear(const Tensor& input, const std::optional<Tensor>& group_sizes, const Tensor& packed, int64_t tag,
-              int64_t format, ScalarType type, bool has_bias, int64_t activations, int64_t n, int64_t k,
-              int64_t groups) {
-  const blockscale_device device = device_of(packed);
-  const Rows rows = input_rows(input, device, type, k);
+Tensor linear(const Tensor& input, const std::optional<Tensor>& group_sizes, const Tensor& packed, int64_t key) {
+  GemmLayer& layer = GemmLayer::find(key);
+  const blockscale_device device = layer.desc.device;
+  const int64_t groups = layer.desc.groups;
+  const Rows rows = input_rows(input, device, layer.type(), layer.desc.k);
   std::optional<Tensor> sizes;
   if (group_sizes) {
     check_device(*group_sizes, "group_sizes", device);
@@ -78,18 +125,9 @@ Tensor linear(const Tensor& input, const std::optional<Tensor>& group_sizes, con
     }
     sizes = dense(*group_sizes, ScalarType::Int);
   }
-  const blockscale_gemm_desc desc{.size = sizeof desc,
-                                  .device = device,
-                                  .format = static_cast<blockscale_format>(format),
-                                  .dtype = float_dtype(type, "dtype"),
-                                  .has_bias = has_bias ? 1 : 0,
-                                  .n = n,
-                                  .k = k,
-                                  .groups = groups,
-                                  .activations = static_cast<blockscale_activations>(activations)};
-  const blockscale_plan* plan = plan_for(desc, blockscale_gemm_plan);
-  const Weights weights = attach(plan, packed, tag);
-  Tensor output = empty(device, with_cols(input, n), type);
+  const blockscale_plan* plan = layer.plan();
+  const Weights weights = attach(plan, packed, device, layer.tag);
+  Tensor output = empty(device, with_cols(input, layer.desc.n), layer.type());
   const Workspace workspace = workspace_for(plan, device, rows.count);
   const blockscale_gemm_args args{.size = sizeof args,
                                   .weights = weights.get(),
@@ -119,32 +157,17 @@ void check_routing(const Tensor& input, const Tensor& ids, const Tensor& factors
   }
 }
 
-Tensor moe(const Tensor& input, const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& packed, int64_t tag,
-           int64_t format, ScalarType type, bool has_bias, int64_t activations, int64_t experts, int64_t hidden,
-           int64_t intermediate, int64_t shared_intermediate, double alpha, double limit, double up_offset) {
-  const blockscale_device device = device_of(packed);
-  const Rows rows = input_rows(input, device, type, hidden);
+Tensor moe(const Tensor& input, const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& packed, int64_t key) {
+  MoeLayer& layer = MoeLayer::find(key);
+  const blockscale_device device = layer.desc.device;
+  const Rows rows = input_rows(input, device, layer.type(), layer.desc.hidden);
   check_routing(input, topk_ids, topk_weights, device);
   const ScalarType ids_type = index_type(topk_ids, "topk_ids");
   const Tensor ids = dense(topk_ids, ids_type);
   const Tensor factors = dense(topk_weights, ScalarType::Float);
-  const blockscale_moe_desc desc{.size = sizeof desc,
-                                 .device = device,
-                                 .format = static_cast<blockscale_format>(format),
-                                 .dtype = float_dtype(type, "dtype"),
-                                 .has_bias = has_bias ? 1 : 0,
-                                 .experts = experts,
-                                 .top_k = ids.size(-1),
-                                 .hidden = hidden,
-                                 .intermediate = intermediate,
-                                 .shared_intermediate = shared_intermediate,
-                                 .swiglu_alpha = alpha,
-                                 .swiglu_limit = limit,
-                                 .swiglu_up_offset = up_offset,
-                                 .activations = static_cast<blockscale_activations>(activations)};
-  const blockscale_plan* plan = plan_for(desc, blockscale_moe_plan);
-  const Weights weights = attach(plan, packed, tag);
-  Tensor output = empty(device, shape_of(input), type);
+  const blockscale_plan* plan = layer.plan(ids.size(-1));
+  const Weights weights = attach(plan, packed, device, layer.tag);
+  Tensor output = empty(device, shape_of(input), layer.type());
   const Workspace workspace = workspace_for(plan, device, rows.count);
   const blockscale_moe_args args{.size = sizeof args,
                                  .weights = weights.get(),
@@ -163,19 +186,25 @@ Tensor moe(const Tensor& input, const Tensor& topk_ids, const Tensor& topk_weigh
 }
 
 constexpr std::array kOps{
-    Op{"linear",
-       "(Tensor input, Tensor? group_sizes, Tensor packed, int tag, int format, ScalarType dtype, bool has_bias, "
-       "int activations, int n, int k, int groups) -> Tensor",
-       TORCH_BOX(&linear)},
-    Op{"moe",
-       "(Tensor input, Tensor topk_ids, Tensor topk_weights, Tensor packed, int tag, int format, ScalarType dtype, "
-       "bool has_bias, int activations, int experts, int hidden, int intermediate, int shared_intermediate, "
-       "float alpha, float limit, float up_offset) -> Tensor",
+    Op{"linear", "(Tensor input, Tensor? group_sizes, Tensor packed, int key) -> Tensor", TORCH_BOX(&linear)},
+    Op{"moe", "(Tensor input, Tensor topk_ids, Tensor topk_weights, Tensor packed, int key) -> Tensor",
        TORCH_BOX(&moe)},
 };
 
 }  // namespace
 
 BLOCKSCALE_REGISTER_OPS(kOps)
+
+// The package calls these. A tag of 0 means that the module has no weights.
+extern "C" {
+
+BLOCKSCALE_API void blockscale_torch_declare_gemm(int64_t key, const blockscale_gemm_desc* desc, int64_t tag) noexcept {
+  GemmLayer::declare(key, *desc, tag);
+}
+
+BLOCKSCALE_API void blockscale_torch_declare_moe(int64_t key, const blockscale_moe_desc* desc, int64_t tag) noexcept {
+  MoeLayer::declare(key, *desc, tag);
+}
+}
 
 }  // namespace blockscale::shim
