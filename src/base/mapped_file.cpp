@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -22,6 +23,14 @@ void advise(std::span<const uint8_t> part, int advice) {
   madvise(const_cast<uint8_t*>(part.data() - into_page), part.size() + into_page, advice);
 }
 
+std::string why_not_mapped(int error) {
+  rlimit addresses{};
+  if (error == ENOMEM && getrlimit(RLIMIT_AS, &addresses) == 0 && addresses.rlim_cur != RLIM_INFINITY) {
+    return fmt::format("this process may have only {} bytes of addresses; raise 'ulimit -v'", addresses.rlim_cur);
+  }
+  return std::generic_category().message(error);
+}
+
 std::span<const uint8_t> map(int descriptor, const std::filesystem::path& path) {
   struct stat status{};
   if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
@@ -32,7 +41,7 @@ std::span<const uint8_t> map(int descriptor, const std::filesystem::path& path) 
   if (size == 0) return {};
   const void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
   if (data == MAP_FAILED) {
-    const std::string reason = std::generic_category().message(errno);
+    const std::string reason = why_not_mapped(errno);
     fail(Status::kIo, "{}: cannot map its {} bytes: {}", path.string(), size, reason);
   }
   return {static_cast<const uint8_t*>(data), size};

@@ -20,6 +20,7 @@ target_sources(blockscale_core PRIVATE
   shards.cpp
   tensor.cpp
   tensor_file.cpp
+  torchao.cpp
   weight.cpp
   weight_quantizer.cpp
 )

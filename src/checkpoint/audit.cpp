@@ -55,6 +55,7 @@ bool holds_special_code(const ScaledMatrix& matrix, int64_t row) {
 class BlockCensus {
  public:
   explicit BlockCensus(const Weight& weight) : weight_(weight) {
+    if (weight.cols == 0) return;  // It may claim billions of rows, and take no room.
     const int64_t step = rows_per_chunk(weight.cols);
     for (int64_t index = 0; index < weight.count(); ++index) {
       for (int64_t row = 0; row < weight.rows; row += step) {

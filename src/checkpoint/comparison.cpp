@@ -22,6 +22,7 @@ struct Pair {
 SquaredError difference(const Pair& pair) {
   const int64_t rows = pair.ours.rows.count;
   const int64_t cols = pair.ours.weight.cols;
+  if (cols == 0) return {};
   const int64_t step = rows_per_chunk(cols * dtype_bytes(DType::kF32));
   std::vector<uint8_t> ours;
   std::vector<uint8_t> theirs;
@@ -56,10 +57,10 @@ class Pairing {
 
   // What cannot be paired as a layer is left to add_weight.
   void add_layer(const LayerName& name) {
-    const auto twin = std::ranges::find(original_.layers(), name.number, &LayerName::number);
-    if (twin == original_.layers().end()) return;
+    const auto twins = std::ranges::equal_range(original_.layers(), name.number, {}, &LayerName::number);
+    if (twins.empty()) return;
     const LayerTensors ours = checkpoint_.layer_tensors(name);
-    const LayerTensors theirs = original_.layer_tensors(*twin);
+    const LayerTensors theirs = original_.layer_tensors(twins.front());
     const auto sizes = [](const MoeShape& shape) {
       return Shape{shape.experts, shape.hidden, shape.intermediate, shape.shared_intermediate};
     };

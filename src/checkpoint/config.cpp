@@ -28,7 +28,7 @@ Config Config::of(const Shards& shards) {
   }
   if (shards.files().size() == 1) {
     const TensorFile& file = shards.files().front();
-    const std::string* embedded = file.metadata()[kEmbeddedConfigKey].string();
+    const std::string* embedded = file.metadata_text(kEmbeddedConfigKey);
     // A folder's own config.json is the one that its owner sees and edits.
     if (embedded != nullptr && !(shards.is_folder() && is_listed(shards.folder() / kConfigName))) {
       const std::string source = fmt::format("{}: {}", file.path().string(), kEmbeddedConfigKey);

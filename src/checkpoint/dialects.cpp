@@ -119,6 +119,7 @@ Declaration read_section(const Config& config, const Config& section) {
   if (method.starts_with("modelopt") || (method.empty() && section.text("quant_algo"))) return read_modelopt(section);
   if (method == "compressed-tensors" || method == "compressed_tensors") return read_compressed_tensors(section);
   if (method == "quark") return read_quark(section);
+  if (method == "torchao") return {Dialect::kTorchao, {}, section.source() + " says 'quant_method' is torchao"};
   if (method == "fp8" && config.text(kExpertTypeKey) == "fp4") {
     return {Dialect::kDeepSeek, {Format::kMxfp4, Format::kMxfp8E4m3}, section.source() + " says 'expert_dtype' is fp4"};
   }
@@ -126,8 +127,8 @@ Declaration read_section(const Config& config, const Config& section) {
     return {Dialect::kGptOss, {Format::kMxfp4}, section.source() + " says 'quant_method' is mxfp4"};
   section.refuse(
       "quant_method",
-      "the dialects that can be read are modelopt, compressed-tensors, mxfp4 (gpt-oss), quark, and fp8 with FP4 "
-      "experts (DeepSeek-V4)",
+      "the dialects that can be read are modelopt, compressed-tensors, mxfp4 (gpt-oss), quark, torchao, and fp8 with "
+      "FP4 experts (DeepSeek-V4)",
       Status::kUnsupported);
 }
 

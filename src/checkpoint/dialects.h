@@ -17,7 +17,7 @@
 
 namespace blockscale {
 
-enum class Dialect : uint8_t { kModelOpt, kCompressedTensors, kGptOss, kGguf, kQuark, kDeepSeek };
+enum class Dialect : uint8_t { kModelOpt, kCompressedTensors, kGptOss, kGguf, kQuark, kDeepSeek, kTorchao };
 
 constexpr std::string_view name_of(Dialect dialect) {
   switch (dialect) {
@@ -27,6 +27,7 @@ constexpr std::string_view name_of(Dialect dialect) {
     case Dialect::kGguf: return "gguf";
     case Dialect::kQuark: return "quark";
     case Dialect::kDeepSeek: return "deepseek";
+    case Dialect::kTorchao: return "torchao";
   }
   return "unknown";
 }
@@ -56,6 +57,8 @@ inline constexpr std::array kSpellings{
 // In these two, P.weight keeps its name and P.scale lies beside it: DeepSeek-V4's block scales, or GGUF's global ones.
 inline constexpr Spelling kDeepSeekSpelling{Dialect::kDeepSeek, ".weight"};
 inline constexpr Spelling kGgufSpelling{Dialect::kGguf, ".weight"};
+// These are no suffixes, but torchao's fields.
+inline constexpr Spelling kTorchaoSpelling{Dialect::kTorchao, "", "qdata", "scale", "per_tensor_scale"};
 
 // The modules that a config lists as not quantized, but for those that it gives as regular expressions.
 struct Exclusions {

@@ -160,11 +160,14 @@ Json Json::parse(std::string_view text, std::string_view source) {
 }
 
 Json Json::read(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  if (std::ssize(file.bytes()) > kMaxJsonBytes) {
-    fail(Status::kBadFile, "{}: has {} bytes, past the limit of {} for a JSON file", path.string(), file.bytes().size(),
+  // Before it is mapped, which a cap on memory may forbid.
+  std::error_code reported_on_opening;
+  if (const auto bytes = std::filesystem::file_size(path, reported_on_opening);
+      !reported_on_opening && bytes > kMaxJsonBytes) {
+    fail(Status::kBadFile, "{}: has {} bytes, past the limit of {} for a JSON file", path.string(), bytes,
          kMaxJsonBytes);
   }
+  const MappedFile file(path);
   MappedFile::prefetch(file.bytes());
   refuse_impostor(file, "JSON");
   return parse(as_text(file.bytes()), path.string());

@@ -1,10 +1,13 @@
 #include "checkpoint/model_writer.h"
 
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <deque>
+#include <map>
 #include <unordered_set>
 
-#include "checkpoint/impostors.h"
+#include "checkpoint/torchao.h"
 
 namespace blockscale {
 namespace {
@@ -22,6 +25,14 @@ struct Shard {
   std::vector<TensorSpec> tensors;
   int64_t bytes = 0;
 };
+
+std::string extension_of(const fs::path& path) {
+  std::string extension = path.extension().string();
+  std::ranges::transform(extension, extension.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return extension;
+}
+
+bool names_weights(const fs::path& path) { return std::ranges::count(kWeightExtensions, extension_of(path)) > 0; }
 
 int64_t bytes_of(const Piece& piece) {
   int64_t bytes = 0;
@@ -59,15 +70,15 @@ std::vector<Shard> cut_into_shards(const NewModel& model, std::optional<int64_t>
 
 // transformers refuses a file whose metadata has no "format".
 Json metadata_for(const Checkpoint& source) {
-  Json metadata = Json::Object{{"format", "pt"}};
+  std::map<std::string_view, std::string_view> texts{{"format", "pt"}};
   for (const TensorFile& file : source.shards().files()) {
-    if (const Json::Object* members = file.metadata().object()) {
-      for (const auto& [key, value] : *members) {
-        if (value.string() != nullptr && key != kEmbeddedConfigKey) metadata.set(key, value);
-      }
+    // torchao's would describe tensors that are no longer there.
+    if (file.metadata().is_null() || file.metadata_text(torchao::kListKey) != nullptr) continue;
+    for (const auto& [key, value] : *file.metadata().object()) {
+      if (value.string() != nullptr && key != kEmbeddedConfigKey) texts[key] = *value.string();
     }
   }
-  return metadata;
+  return Json::Object(texts.begin(), texts.end());
 }
 
 void write_shards(std::span<const Shard> shards, std::span<const fs::path> paths, const Json& metadata,
@@ -102,14 +113,23 @@ Json index_of(std::span<const Shard> shards, std::span<const fs::path> paths, in
   return Json::Object{{"metadata", Json::Object{{"total_size", total_bytes}}}, {"weight_map", std::move(weight_map)}};
 }
 
+void copy_in_chunks(const fs::path& from, const fs::path& to) {
+  const MappedFile source(from);
+  AtomicFile copy(to);
+  for_each_chunk_of(source.bytes(), rows_per_chunk(1), [&](std::span<const uint8_t> chunk) {
+    copy.write_at(chunk.data() - source.bytes().data(), chunk);
+  });
+  copy.commit();
+}
+
 void copy_other_files(const fs::path& from, const fs::path& to) {
   for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
     const std::string name = entry.path().filename().string();
     if (name.starts_with('.') || name.ends_with(".index.json") || name == kConfigName || name == kModelOptConfigName ||
-        std::ranges::count(kWeightExtensions, entry.path().extension().string()) > 0 || entry.is_directory()) {
+        names_weights(entry.path()) || entry.is_directory()) {
       continue;
     }
-    write_file(to / name, as_text(MappedFile(entry.path()).bytes()));
+    copy_in_chunks(entry.path(), to / name);
   }
 }
 
@@ -124,6 +144,13 @@ Piece copy_of(const Tensor& tensor) {
 
 int64_t write_model(const Checkpoint& source, const NewModel& model, const Destination& destination) {
   source.refuse_as_output(destination.path);
+  const bool is_one_file = extension_of(destination.path) == ".safetensors";
+  if (!is_one_file && names_weights(destination.path)) {
+    fail(Status::kUnsupported,
+         "cannot write {}: the only format written is safetensors; name a .safetensors file or a folder (for a folder "
+         "of this name, end it with a slash)",
+         destination.path.string());
+  }
   refuse_repeated_names(source, model);
   int64_t total_bytes = 0;
   for (const Piece& piece : model.pieces) total_bytes += bytes_of(piece);
@@ -134,7 +161,7 @@ int64_t write_model(const Checkpoint& source, const NewModel& model, const Desti
   };
 
   Json metadata = metadata_for(source);
-  if (destination.path.extension() == ".safetensors") {
+  if (is_one_file) {
     if (source.config().exists() && !model.config.is_null()) metadata.set(kEmbeddedConfigKey, model.config.dump());
     write_shards(cut_into_shards(model, std::nullopt), {&destination.path, 1}, metadata, on_written);
     return total_bytes;

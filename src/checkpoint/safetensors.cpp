@@ -123,10 +123,12 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : TensorFile
 
   tensors_.reserve(header.object()->size());
   for (const auto& [name, entry] : *header.object()) {
-    if (name == kMetadata) {
-      metadata_ = entry;
-    } else {
+    if (name != kMetadata) {
       tensors_.push_back(read_entry(name, entry, *file_, data));
+    } else if (entry.object() != nullptr) {
+      Json::Object members = *entry.object();
+      std::ranges::sort(members, {}, &Json::Object::value_type::first);
+      metadata_ = std::move(members);
     }
   }
   check_tiling(tensors_, *file_, data);

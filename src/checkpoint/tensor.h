@@ -38,15 +38,20 @@ struct Tensor : TensorSpec {
   std::string describe() const;
 };
 
-// Visits the bytes a step at a time, with only that step resident.
+// Visits a part of a mapped file a step at a time, with only that step resident.
 template <class Visit>
-void for_each_chunk_of(const Tensor& tensor, size_t step_bytes, const Visit& visit) {
-  for (size_t done = 0; done < tensor.bytes.size(); done += step_bytes) {
-    const auto chunk = tensor.bytes.subspan(done, std::min(step_bytes, tensor.bytes.size() - done));
+void for_each_chunk_of(std::span<const uint8_t> bytes, size_t step_bytes, const Visit& visit) {
+  for (size_t done = 0; done < bytes.size(); done += step_bytes) {
+    const auto chunk = bytes.subspan(done, std::min(step_bytes, bytes.size() - done));
     MappedFile::prefetch(chunk);
     visit(chunk);
     MappedFile::release(chunk);
   }
+}
+
+template <class Visit>
+void for_each_chunk_of(const Tensor& tensor, size_t step_bytes, const Visit& visit) {
+  for_each_chunk_of(tensor.bytes, step_bytes, visit);
 }
 
 std::string_view dtype_name(DType dtype);

@@ -15,7 +15,9 @@ namespace blockscale {
 class TensorFile {
  public:
   const std::filesystem::path& path() const { return file_->path(); }
-  const Json& metadata() const { return metadata_; }
+  const Json& metadata() const { return metadata_; }  // Null, or an object that is sorted by key.
+  // Null if there is no such key, or its value is no string.
+  const std::string* metadata_text(std::string_view key) const;
   std::span<const Tensor> tensors() const { return tensors_; }  // Sorted by name.
   const Tensor* find(std::string_view name) const;
   const Tensor& at(std::string_view name) const;

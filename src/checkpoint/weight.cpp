@@ -8,6 +8,7 @@
 #include "base/checked.h"
 #include "base/limits.h"
 #include "checkpoint/gguf_records.h"
+#include "checkpoint/torchao.h"
 #include "ops/quantize.h"
 
 namespace blockscale {
@@ -59,7 +60,10 @@ void sort_neighbours(const Shards& shards, Weight& weight) {
       in_module ? weight.name.substr(0, weight.name.size() - std::strlen("weight")) : weight.name + "_";
   for (const Tensor* tensor : shards.starting_with(prefix)) {
     const std::string_view rest = std::string_view(tensor->name).substr(prefix.size());
-    if (tensor == weight.elements || tensor == weight.scales || tensor == weight.global_scale) continue;
+    if (tensor == weight.elements || tensor == weight.scales || tensor == weight.global_scale ||
+        std::ranges::count(weight.activation_scales, tensor) > 0) {
+      continue;
+    }
     // Beside a bare "weight" lies the whole file, most of which has nothing to do with it.
     if (prefix.empty() &&
         (rest.find('.') != std::string_view::npos || !(rest.starts_with("weight_") || rest.ends_with("_scale"))))
@@ -125,7 +129,8 @@ void measure(Weight& weight, Format format) {
     }
     sides.pop_back();
     sides.back() *= block / per_element;
-  } else if (sides.size() == 3 && scales.shape.size() == 3 && codes.dtype != "F4") {
+  } else if (sides.size() == 3 && scales.shape.size() == 3 && codes.dtype != "F4" &&
+             weight.spelling != &kTorchaoSpelling) {
     weight.transposed = scales.shape[2] == sides[2] && scales.shape[1] != sides[1];
   }
   set_shape(weight, sides);
@@ -143,6 +148,15 @@ void measure(Weight& weight, Format format) {
     weight.has_tile_scales = true;
     wanted = {ceil_div(weight.rows, kTileSide), ceil_div(weight.cols, kTileSide)};
     if (!weight.stack.empty()) fail_tensor(codes, "is {}, but must be a matrix", codes.describe());
+  }
+  // torchao gives each tile of 128 x 4 scales the shape 32 x 16, so the two layouts never have the same shape.
+  if (weight.spelling == &kTorchaoSpelling && scales.shape != wanted) {
+    Shape tiled = weight.stack;
+    tiled.insert(tiled.end(), {32 * ceil_div(weight.rows, 128), 16 * ceil_div(wanted.back(), 4)});
+    if (scales.shape == tiled) {
+      weight.scale_layout = ScaleLayout::kTiled128x4;
+      return;
+    }
   }
   if (scales.shape != wanted) {
     fail_tensor(scales, "is {}, but '{}' is {}, which as {} needs {}", scales.describe(), codes.name, codes.describe(),
@@ -198,16 +212,21 @@ Strided with_contiguous_rows(const Strided& rows, std::vector<std::vector<uint8_
 Strided scale_rows_of(const Weight& weight, Format format, int64_t index, const RowRange& range,
                       std::vector<std::vector<uint8_t>>& storage) {
   const int64_t block = block_size(format);
-  if (!weight.has_tile_scales)
+  if (!weight.has_tile_scales && weight.scale_layout == ScaleLayout::kLinear) {
     return with_contiguous_rows(byte_rows(weight, *weight.scales, index, block).slice(range), storage);
-  const int64_t blocks = weight.cols / block;
-  std::vector<uint8_t>& repeated = storage.emplace_back(range.count * blocks);
-  for (int64_t row = 0; row < range.count; ++row) {
-    const int64_t first_tile = (range.first + row * range.step) / kTileSide * weight.scales->shape[1];
-    for (int64_t i = 0; i < blocks; ++i)
-      repeated[row * blocks + i] = weight.scales->bytes[first_tile + i * block / kTileSide];
   }
-  return Strided::in_stack(repeated.data(), 0, range.count, blocks, 1);
+  const int64_t blocks = weight.cols / block;
+  const auto offset = [&](int64_t row, int64_t i) {
+    if (weight.has_tile_scales) return row / kTileSide * weight.scales->shape[1] + i * block / kTileSide;
+    return tiled_scale_offset(index * weight.rows + row, i, blocks);
+  };
+  std::vector<uint8_t>& linear = storage.emplace_back(range.count * blocks);
+  for (int64_t row = 0; row < range.count; ++row) {
+    for (int64_t i = 0; i < blocks; ++i) {
+      linear[row * blocks + i] = weight.scales->bytes[offset(range.first + row * range.step, i)];
+    }
+  }
+  return Strided::in_stack(linear.data(), 0, range.count, blocks, 1);
 }
 
 // Without the global scale.
@@ -240,6 +259,36 @@ Weight describe_gguf_weight(const Shards& shards, const std::string& name) {
     fail(Status::kUnsupported, "{} is a global scale, which is supported only for NVFP4", where(*weight.global_scale));
   }
   check_global_scale(shards, weight, Format::kNvfp4);
+  return weight;
+}
+
+bool is_torchao_weight(const Shards& shards, const std::string& name) {
+  return shards.find(torchao::field_name(name, kTorchaoSpelling.codes)) != nullptr ||
+         shards.find(torchao::field_name(name, kTorchaoSpelling.scales)) != nullptr;
+}
+
+void refuse_plain_twin(const Shards& shards, const Weight& weight) {
+  if (const Tensor* plain = shards.find(weight.name); plain != nullptr && plain != weight.elements) {
+    fail_tensor(*plain, "lies beside '{}', so it is unclear which is the weight", weight.elements->name);
+  }
+}
+
+Weight describe_torchao_weight(const Shards& shards, std::span<const Declaration> declarations,
+                               const std::string& name) {
+  const auto field = [&](std::string_view part) { return torchao::field_name(name, part); };
+  Weight weight{.name = name, .spelling = &kTorchaoSpelling, .elements = &shards.at(field(kTorchaoSpelling.codes))};
+  torchao::check_description(shards, name, *weight.elements);
+  weight.scales = &shards.at(field(kTorchaoSpelling.scales));
+  weight.global_scale = shards.find(field(kTorchaoSpelling.global_scale));
+  if (const Tensor* scale = shards.find(field("act_per_tensor_scale"))) weight.activation_scales.push_back(scale);
+  refuse_plain_twin(shards, weight);
+  sort_neighbours(shards, weight);
+
+  const Format format = find_format(declarations, weight);
+  weight.format = format;
+  measure(weight, format);
+  if (weight.global_scale != nullptr) check_global_scale(shards, weight, format);
+  check_declarations(declarations, weight, format);
   return weight;
 }
 
@@ -342,15 +391,16 @@ std::optional<std::string> quantized_weight_name(const Tensor& tensor) {
         return std::string(weight);
     }
   }
-  return std::nullopt;
+  return torchao::weight_name(name);
 }
 
 bool has_weight(const Shards& shards, const std::string& name) {
-  return shards.find(name) != nullptr || find_spelling(shards, name) != nullptr;
+  return shards.find(name) != nullptr || find_spelling(shards, name) != nullptr || is_torchao_weight(shards, name);
 }
 
 Weight describe_weight(const Shards& shards, std::span<const Declaration> declarations, const std::string& name) {
   if (shards.is_gguf()) return describe_gguf_weight(shards, name);
+  if (is_torchao_weight(shards, name)) return describe_torchao_weight(shards, declarations, name);
   const bool is_deepseek = is_deepseek_weight(shards, declarations, name);
   Weight weight{.name = name, .spelling = is_deepseek ? &kDeepSeekSpelling : find_spelling(shards, name)};
   if (weight.spelling == nullptr) {
@@ -365,9 +415,7 @@ Weight describe_weight(const Shards& shards, std::span<const Declaration> declar
   const std::string scales_name = is_deepseek ? scale_beside(name) : name + std::string(spelling.scales);
   weight.scales = shards.find(scales_name);
   if (!spelling.global_scale.empty()) weight.global_scale = find_with(shards, name, spelling.global_scale);
-  if (const Tensor* plain = shards.find(name); plain != nullptr && plain != weight.elements) {
-    fail_tensor(*plain, "lies beside '{}', so it is unclear which is the weight", weight.elements->name);
-  }
+  refuse_plain_twin(shards, weight);
   sort_neighbours(shards, weight);
   weight.scales = &shards.at(scales_name);
 

@@ -24,6 +24,7 @@ struct Weight {
   int64_t cols = 0;
   bool transposed = false;       // The file holds [cols, rows].
   bool has_tile_scales = false;  // One for each 128 x 128 values, which is MXFP8 with each scale repeated.
+  ScaleLayout scale_layout = ScaleLayout::kLinear;  // In the file. A stack is tiled as one tall matrix.
   const Tensor* elements = nullptr;
   const Tensor* scales = nullptr;  // In GGUF, the same tensor.
   const Tensor* global_scale = nullptr;

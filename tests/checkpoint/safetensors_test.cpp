@@ -56,6 +56,13 @@ TEST_F(Safetensors, WritesEachTensorAlignedInAnyOrder) {
   EXPECT_EQ(file.metadata()["format"], Json("pt"));
 }
 
+TEST_F(Safetensors, WritesNoHeaderThatTheLibraryWouldRefuse) {
+  std::vector<TensorSpec> tensors;
+  for (int index = 0; index < 100; ++index) tensors.push_back({fmt::format("{:1000000}", index), "U8", {0}});
+  EXPECT_THAT(error_from([&] { SafetensorsWriter(scratch_ / "out", tensors); }), HasSubstr("library reads 100000000"));
+  EXPECT_EQ(scratch_.entries(), 0);
+}
+
 TEST_F(Safetensors, ReadsFloatsAtAnyAlignment) {
   for (size_t padding = 0; padding < 4; ++padding) {
     const std::string header = "{" + entry("b", "BF16", "[]", "[2,4]") + "," + entry("h", "F16", "[1]", "[0,2]") + "}";

@@ -1,7 +1,9 @@
 """quantize and dequantize: what is converted, what is carried over, and that nothing is ever lost."""
 
+import filecmp
 import json
 import resource
+import shlex
 import shutil
 import signal
 import subprocess
@@ -151,6 +153,32 @@ def test_a_disk_that_fills_before_or_after_the_weights(tmp_path, largest):
     assert snapshot(tmp_path) == before
 
 
+def on_small_disk(folder, options, script):
+    """Runs a shell script in a file system that only it can see, and that goes when it ends."""
+    mount = f'mount -t tmpfs -o {options} tmpfs "$0" && cd "$0" && {script}'
+    return subprocess.run(["unshare", "-Urm", "sh", "-c", mount, folder], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("output", ["new", "old.safetensors"])
+def test_a_real_disk_that_fills_at_any_point(tmp_path, output):
+    if not shutil.which("unshare") or on_small_disk(tmp_path, "size=4k", "true").returncode != 0:
+        pytest.skip("this system lets no user mount a tmpfs")
+    source = write_model(tmp_path / "source", {f"{n}.weight": torch.ones(64, 128) for n in range(3)}, {"a": 1})
+    (source / "tokenizer.json").write_text("{}")
+    (disk := tmp_path / "disk").mkdir()
+    convert = shlex.join(map(str, [COMMAND, "quantize", source, output, "--format=nvfp4", "--max-shard-size=5KB"]))
+    script = f"echo precious >old.safetensors; {convert} >/dev/null || {{ ls -A; cat old.safetensors; exit 1; }}"
+    # Room for one more page, or one more file, each time until it fits.
+    for options in ("nr_blocks={}", "nr_inodes={}"):
+        for room in range(2, 30):
+            result = on_small_disk(disk, options.format(room), f"{script}; {shlex.quote(str(COMMAND))} verify {output}")
+            if result.returncode == 0:
+                break
+            assert "No space left on device" in result.stderr
+            assert result.stdout == "old.safetensors\nprecious\n"
+        assert (room > 2, "no fault found" in result.stdout) == (True, True)
+
+
 def bytes_written(process):
     counters = dict(line.split(": ") for line in Path(f"/proc/{process.pid}/io").read_text().splitlines())
     return int(counters["wchar"])
@@ -185,6 +213,7 @@ def test_a_kill_half_way_leaves_no_output(tmp_path, how, output):
         ("full", "it exists, and is not an empty folder"),
         ("full/notes", "it exists, and is not an empty folder"),
         ("absent/out", "No such file or directory"),
+        *((name, "the only format written is safetensors") for name in ("x.gguf", "X.GGUF", "x.bin", "x.pt")),
     ],
 )
 def test_outputs_that_are_refused(plain, tmp_path, output, expected):
@@ -195,6 +224,13 @@ def test_outputs_that_are_refused(plain, tmp_path, output, expected):
     before = snapshot(tmp_path)
     assert expected in refusal("quantize", source, f"{tmp_path}/{output}", "--format", "nvfp4")
     assert snapshot(tmp_path) == before
+
+
+def test_the_name_of_the_output_decides_between_a_file_and_a_folder(quantized, tmp_path):
+    assert "end it with a slash" in refusal("dequantize", quantized("llama"), tmp_path / "x.gguf")
+    for name, is_folder in [("x.gguf/", True), ("llama-3.1", True), ("X.SAFETENSORS", False)]:
+        blockscale("dequantize", quantized("llama"), f"{tmp_path}/{name}")
+        assert (tmp_path / name).is_dir() == is_folder
 
 
 def peak_bytes(*args):
@@ -214,3 +250,13 @@ def test_memory_does_not_grow_with_the_model(tmp_path):
     assert peak_bytes("verify", middle, "--against", source) < 96 << 20
     for path in (middle, end):
         path.unlink()
+
+
+def test_memory_does_not_grow_with_a_file_that_is_carried_over(tmp_path):
+    source = write_model(tmp_path / "source", {"a.weight": torch.ones(8, 32)})
+    with (source / "samples.tar").open("wb") as file:
+        file.seek(100 << 20)
+        file.write(b"end")
+    assert peak_bytes("quantize", source, tmp_path / "out", "--format", "nvfp4") < 64 << 20
+    assert filecmp.cmp(source / "samples.tar", tmp_path / "out/samples.tar", shallow=False)
+    shutil.rmtree(tmp_path / "out")

@@ -1,12 +1,16 @@
 """Input past a limit is refused by name, with no more than 2 seconds of CPU time and 1 GiB of memory."""
 
 import json
+import os
 import resource
 import struct
 
 import pytest
-from command import blockscale, refusal
+import torch
+from command import attempt, blockscale, refusal
 from raw_files import write_entries
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 LAYER = "model.layers.0.mlp."
 
@@ -81,6 +85,7 @@ def test_tokens_past_their_limit(tmp_path):
     write_entries(tmp_path / "in", {"hidden_states": ("BF16", [2**24 + 1, 32], None)})
     # The smallest such file takes 1 GiB of addresses to map, but no memory.
     assert "16777216" in refusal("run", folder, "--input", tmp_path / "in", **caps(resource.RLIMIT_DATA))
+    assert "raise 'ulimit -v'" in refusal("run", folder, "--input", tmp_path / "in", **caps())
     assert "16777216" in refusal("run", folder, "--tokens", 2**24 + 1, status=2, **caps())
 
 
@@ -92,6 +97,8 @@ def test_json_past_its_limits(tmp_path, name):
     with (tmp_path / name).open("ab") as file:
         file.truncate(2**29 + 1)
     assert_all_refuse(tmp_path, f"{name}: has 536870913 bytes, past the limit of 536870912")
+    os.truncate(tmp_path / name, 2**32)
+    assert_all_refuse(tmp_path, f"{name}: has 4294967296 bytes, past the limit of 536870912")
 
 
 def test_a_header_past_its_limits(tmp_path):
@@ -102,6 +109,19 @@ def test_a_header_past_its_limits(tmp_path):
         file.write(struct.pack("<Q", 2**28 + 1) + b"{")
         file.truncate(2**28 + 9)
     assert_all_refuse(tmp_path, "a header of 268435457 bytes, past the limit of 268435456")
+
+
+def test_an_empty_weight_takes_no_time_for_its_rows(tmp_path):
+    folder = write(tmp_path, weight("a", 8192, 2**21, 0))
+    for args in (["verify", folder, "--against", folder], ["dequantize", folder, tmp_path / "out"]):
+        assert attempt(*args, **caps()).returncode == 0
+
+
+def test_a_header_with_many_notes_takes_no_time_for_each_pair_of_them(tmp_path):
+    notes = {f"note {index:06}": "" for index in range(100_000)}
+    save_file({"a.weight": torch.ones(1, 32)}, tmp_path / "in", metadata=notes)
+    assert attempt("quantize", tmp_path / "in", tmp_path / "out", "--format", "mxfp4", **caps()).returncode == 0
+    assert safe_open(tmp_path / "out/model.safetensors", "pt").metadata() == notes | {"format": "pt"}
 
 
 def test_inspect_takes_200_000_tensors(tmp_path):

@@ -5,7 +5,17 @@ import random
 
 import pytest
 import torch
-from command import attempt, blockscale, read_config, read_tensors, refusal, run_layer, seeded_states, write_model
+from command import (
+    attempt,
+    blockscale,
+    read_config,
+    read_tensors,
+    refusal,
+    relative_error,
+    run_layer,
+    seeded_states,
+    write_model,
+)
 from raw_files import read_entries, write_entries
 from safetensors.torch import save_file
 
@@ -70,6 +80,18 @@ def test_oddities_in_any_combination_change_no_bit(quantized, tmp_path, seed):
     assert blockscale("verify", folder, "--against", clean)["against"]["rel_error"] == 0
     blockscale("dequantize", folder, tmp_path / "out.safetensors")
     assert read_entries(tmp_path / "out.safetensors")['größe "quoted"\n'] == ("FROM_THE_FUTURE", [7], b"abc")
+
+
+@pytest.mark.parametrize(("family", "dialect"), [("deepseek_v3", "modelopt"), ("gpt_oss", "compressed-tensors")])
+def test_every_tensor_of_a_layer_has_its_part_in_the_result(quantized, damaged, tmp_path, family, dialect):
+    tensors, states = read_tensors(quantized(family, dialect)), seeded_states()
+    want = run_layer(quantized(family, dialect), tmp_path, states, "--layer", 1)
+    names = [name for name in tensors if "layers.1.mlp." in name and (".experts." not in name or ".experts.3." in name)]
+    assert len(names) > 12
+    for name in names:
+        changed = tensors[name].roll(1, -1) if tensors[name].numel() > 1 else 2 * tensors[name]
+        folder = damaged({name: changed}, family=family, dialect=dialect)
+        assert relative_error(run_layer(folder, tmp_path, states, "--layer", 1), want) > 1e-3, name
 
 
 def test_layers_may_differ_in_format_and_a_vision_tower_is_passed_over(plain, quantized, tmp_path):

@@ -28,7 +28,7 @@ def test_quark_mxfp4(quantized, tmp_path):
         (quark_config(QUARK_MXFP4 | {"dtype": "fp8_e4m3"}), "'dtype' is \"fp8_e4m3\", but the only quark scheme"),
         (quark_config(QUARK_MXFP4 | {"group_size": 16}), "'group_size' is 16, but the only quark scheme"),
         (quark_config(algo_config=[{"name": "rotation"}]), "rotated weights are not supported"),
-        ({"quantization_config": {"quant_method": "torchao"}}, "'quant_method' is \"torchao\", but"),
+        ({"quantization_config": {"quant_method": "torchao"}}, "says 'quant_method' is torchao"),
         ({"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp8"}, "'quant_method' is \"fp8\", but"),
     ],
 )
