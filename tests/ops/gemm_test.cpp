@@ -382,6 +382,23 @@ TEST_P(GemmAtLimits, TakesTheLargestM) {
   EXPECT_TRUE(matches(*gemm, output.read("the output"), repeated(gemm->expected(pattern), kMaxTokens)));
 }
 
+// Every group but the last is the same matrix, so that only the packed copy is large.
+TEST_P(GemmAtLimits, ReachesWeightsPastThirtyTwoBits) {
+  if (GetParam().gpu) GTEST_SKIP() << "packing 4 GiB for a GPU takes too long";
+  auto gemm = make({1024, 1024, 2});
+  const Values input = gemm->input(2);
+  const Values want = gemm->expected(input, {1, 1});
+  std::vector<Linear> linears(kMaxExperts, gemm->linears[0]);
+  linears.back() = gemm->linears[1];
+  gemm->desc.groups = kMaxExperts;
+  gemm->plan = GemmPlan(device(), gemm->desc);
+  gemm->weights = gemm->plan.pack(linears);
+  ASSERT_GT(gemm->weights.bytes, int64_t{1} << 32);
+  Sizes sizes(kMaxExperts);
+  sizes.front() = sizes.back() = 1;
+  EXPECT_TRUE(matches(*gemm, gemm->run(input, sizes), want));
+}
+
 INSTANTIATE_TEST_SUITE_P(Devices, GemmAtLimits, testing::Values(KernelCase{.gpu = false}, KernelCase{.gpu = true}),
                          testing::PrintToStringParamName());
 

@@ -1,5 +1,7 @@
 #include "support/tensor.h"
 
+#include <sanitizer/asan_interface.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -16,6 +18,23 @@ std::vector<std::byte> poisoned(int64_t bytes, Poison poison) {
   return repeated(noise, bytes);
 }
 
+// Under AddressSanitizer, which is built without CUDA, even reading a guard band is then a fault. Otherwise these two
+// do nothing.
+void seal_around(const Buffer& buffer, int64_t first_byte, int64_t end_byte) {
+  ASAN_POISON_MEMORY_REGION(buffer.data(), first_byte);
+  ASAN_POISON_MEMORY_REGION(buffer.data() + end_byte, buffer.bytes() - end_byte);
+}
+
+void unseal(const Buffer& buffer) { ASAN_UNPOISON_MEMORY_REGION(buffer.data(), buffer.bytes()); }
+
+// Copies to or from the whole of `buffer`, guard bands included.
+void copy_sealed(const Device& device, const Buffer& buffer, void* to, const void* from, int64_t first_byte,
+                 int64_t end_byte) {
+  unseal(buffer);
+  copy_bytes(device, to, from, buffer.bytes());
+  seal_around(buffer, first_byte, end_byte);
+}
+
 }  // namespace
 
 Tensor::Tensor(const Device& device, DType dtype, int64_t rows, int64_t cols, Poison poison, Placement placement)
@@ -27,7 +46,7 @@ Tensor::Tensor(const Device& device, DType dtype, int64_t rows, int64_t cols, Po
       first_byte_(kGuardBytes + placement.offset * dtype_bytes(dtype)),
       image_(poisoned(row_offset(rows) + kGuardBytes, poison)),
       buffer_(device, std::ssize(image_)) {
-  copy_bytes(device_, buffer_.data(), image_.data(), buffer_.bytes());
+  copy_sealed(device_, buffer_, buffer_.data(), image_.data(), first_byte_, row_offset(rows_));
 }
 
 void Tensor::write(std::span<const double> values) {
@@ -37,7 +56,7 @@ void Tensor::write(std::span<const double> values) {
     for (int64_t col = 0; col < cols_; ++col)
       store_float(out, dtype_, col, static_cast<float>(values[row * cols_ + col]));
   }
-  copy_bytes(device_, buffer_.data(), image_.data(), buffer_.bytes());
+  copy_sealed(device_, buffer_, buffer_.data(), image_.data(), first_byte_, row_offset(rows_));
 }
 
 void Tensor::write(std::span<const int64_t> values) {
@@ -46,12 +65,12 @@ void Tensor::write(std::span<const int64_t> values) {
   for (int64_t at = 0; at < std::ssize(values); ++at) {
     std::memcpy(&image_[row_offset(at / cols_) + at % cols_ * size], &values[at], size);  // The low bytes come first.
   }
-  copy_bytes(device_, buffer_.data(), image_.data(), buffer_.bytes());
+  copy_sealed(device_, buffer_, buffer_.data(), image_.data(), first_byte_, row_offset(rows_));
 }
 
 std::vector<std::byte> Tensor::download() const {
   std::vector<std::byte> bytes(buffer_.bytes());
-  copy_bytes(device_, bytes.data(), buffer_.data(), buffer_.bytes());
+  copy_sealed(device_, buffer_, bytes.data(), buffer_.data(), first_byte_, row_offset(rows_));
   return bytes;
 }
 
@@ -81,18 +100,21 @@ GuardedScratch::GuardedScratch(const Device& device, int64_t bytes, Poison poiso
     copy_bytes(device_, buffer_.data() + done, buffer_.data(), std::min(done, buffer_.bytes() - done));
   }
   copy_bytes(device_, data() + bytes_, pattern_.data(), kGuardBytes);
+  seal_around(buffer_, kGuardBytes, kGuardBytes + bytes_);
 }
 
 std::byte* GuardedScratch::data() const { return buffer_.data() + kGuardBytes; }
 
 void GuardedScratch::expect_guards_intact(std::string_view name) const {
   std::vector<std::byte> guard(kGuardBytes);
+  unseal(buffer_);
   for (const int64_t start : {-kGuardBytes, bytes_}) {
     copy_bytes(device_, guard.data(), data() + start, kGuardBytes);
     const auto stray = std::ranges::mismatch(guard, pattern_).in1;
     EXPECT_TRUE(stray == guard.end()) << name << " has " << bytes_ << " bytes, but was written at "
                                       << start + (stray - guard.begin());
   }
+  seal_around(buffer_, kGuardBytes, kGuardBytes + bytes_);
 }
 
 }  // namespace blockscale::test
