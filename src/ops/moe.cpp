@@ -1,5 +1,7 @@
 #include "ops/moe.h"
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "base/checked.h"
@@ -85,7 +87,7 @@ PackedWeights MoePlan::pack(std::span<const Expert> experts, void* storage) cons
 }
 
 void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
-  const Kernel& kernel = kernel_for(weights, args.tokens);
+  check_call(weights, args.tokens);
   if (args.ids_dtype != DType::kI32 && args.ids_dtype != DType::kI64) {
     fail(Status::kInvalidArgument, "ids_dtype is {} ({}), but must be i32 or i64", static_cast<int>(args.ids_dtype),
          name_of(args.ids_dtype));
@@ -99,23 +101,38 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
   const Operand ids("topk_ids", args.topk_ids, dtype_bytes(args.ids_dtype), layer.m, layer.top_k);
   const Operand factors("topk_weights", args.topk_weights, sizeof(float), layer.m, layer.top_k);
   const Operand packed("the weights", weights.data, 1, 1, weights.bytes);
-  const Operand workspace = checked_workspace(args.workspace, layer.m);
+  const int64_t chunk = tokens_at_once(layer.m, args.workspace.bytes);
+  const Operand workspace = checked_workspace(args.workspace, chunk);
   output.check_apart_from({input, ids, factors, packed, workspace});
   workspace.check_apart_from({input, ids, factors, packed});
 
-  launch(kernel, &Kernel::moe, layer, device(),
-         MoeCall{.input = args.input,
-                 .input_stride = input.stride(),
-                 .output = args.output,
-                 .output_stride = output.stride(),
-                 .topk_ids = args.topk_ids,
-                 .ids_dtype = args.ids_dtype,
-                 .topk_weights = args.topk_weights,
-                 .swiglu = swiglu_,
-                 .gate_up = weights.data,
-                 .down = weights.data + layer.all_groups() * weights.packing->group_bytes(layer.gate_up_shape()),
-                 .workspace = static_cast<std::byte*>(args.workspace.data),
-                 .stream = args.stream});
+  for (int64_t first = 0; first < layer.m; first += chunk) {
+    const int64_t tokens = std::min(chunk, layer.m - first);
+    launch(kernel_for(weights, tokens), &Kernel::moe, problem_at(tokens), device(),
+           MoeCall{.input = static_cast<const std::byte*>(args.input) + first * input.stride() * element_bytes,
+                   .input_stride = input.stride(),
+                   .output = static_cast<std::byte*>(args.output) + first * output.stride() * element_bytes,
+                   .output_stride = output.stride(),
+                   .topk_ids =
+                       static_cast<const std::byte*>(args.topk_ids) + first * layer.top_k * dtype_bytes(args.ids_dtype),
+                   .ids_dtype = args.ids_dtype,
+                   .topk_weights = args.topk_weights + first * layer.top_k,
+                   .swiglu = swiglu_,
+                   .gate_up = weights.data,
+                   .down = weights.data + layer.all_groups() * weights.packing->group_bytes(layer.gate_up_shape()),
+                   .workspace = static_cast<std::byte*>(args.workspace.data),
+                   .stream = args.stream});
+  }
+}
+
+// Each chunk reads the weights again, so they are as few as fit, and even.
+int64_t MoePlan::tokens_at_once(int64_t tokens, int64_t available_bytes) const {
+  if (workspace_bytes(tokens) <= available_bytes) return tokens;
+  int64_t most = 1;
+  for (int64_t step = std::bit_floor(static_cast<uint32_t>(tokens)); step > 0; step /= 2) {
+    if (most + step < tokens && workspace_bytes(most + step) <= available_bytes) most += step;
+  }
+  return ceil_div(tokens, ceil_div(tokens, most));
 }
 
 }  // namespace blockscale

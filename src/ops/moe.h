@@ -39,6 +39,9 @@ class MoePlan : public Plan {
   void run(const PackedWeights& weights, const MoeArgs& args) const;
 
  private:
+  // At least 1, even if that does not fit.
+  int64_t tokens_at_once(int64_t tokens, int64_t available_bytes) const;
+
   Swiglu swiglu_;
 };
 

@@ -51,6 +51,11 @@ class Plan {
   PackedWeights pack_groups(std::span<const Group> groups, void* storage) const;
 
   Problem problem_at(int64_t m) const;
+  // Fails unless the weights are this plan's and m is within the limit.
+  void check_call(const PackedWeights& weights, int64_t m) const {
+    family_of(weights);
+    problem_at(m);
+  }
   // What rows of activations are aligned to, whichever kernel runs.
   int64_t alignment_bytes() const { return alignment_bytes_; }
   // The part of `workspace` that a call of m rows may write.

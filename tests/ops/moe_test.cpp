@@ -323,6 +323,22 @@ TEST_P(PlannedMoe, ServesEveryBatchSizeFromOnePacking) {
 }
 
 // One block of the very last group has a scale that no layout can fold beside the others.
+TEST_P(PlannedMoe, RunsInChunksWithinASmallWorkspace) {
+  auto moe = make_exact({4, 2, 96, 64, 64});
+  const Batch batch = moe->batch(101);
+  const MoeTrial whole(*moe, batch);
+  whole.enqueue();
+  for (const int64_t fitting : {1, 40, 100}) {
+    const MoeTrial trial(*moe, batch, {.input = {24, 8}, .output = {8, 24}, .ids_dtype = DType::kI64});
+    const GuardedScratch small(device(), moe->plan.workspace_bytes(fitting));
+    MoeArgs args = trial.args();
+    args.workspace = {small.data(), small.bytes()};
+    moe->plan.run(moe->weights, args);
+    small.expect_guards_intact("the small workspace");
+    EXPECT_TRUE(same_values(trial.result(), whole.result(), 96)) << fitting;
+  }
+}
+
 TEST_P(PlannedMoe, TakesOneOutlyingScale) {
   auto moe = make_trained({3, 2, 128, 64, 128});
   const ScaledMatrix& down = moe->experts.back().down.weight;

@@ -11,10 +11,10 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/cuda/band_decode.cuh"
 #include "kernels/cuda/dispatch.cuh"
 #include "kernels/cuda/driver.h"
 #include "kernels/cuda/epilogue.cuh"
-#include "kernels/cuda/fp4_decode.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/mma.cuh"
 #include "kernels/sm90/planner.h"

@@ -2,7 +2,7 @@
 // cores. Below about 64 slots the loop is bound by instruction issue, so each width has its own, unrolled over a stage.
 #pragma once
 
-#include "kernels/cuda/fp4_decode.cuh"
+#include "kernels/cuda/band_decode.cuh"
 #include "kernels/sm90/block.cuh"
 #include "kernels/sm90/wgmma.cuh"
 

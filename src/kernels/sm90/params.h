@@ -3,12 +3,12 @@
 // A task is one token tile times the bands that a block multiplies at once.
 #pragma once
 
-#include "kernels/cuda/fp4_layout.h"
+#include "kernels/cuda/band_layout.h"
 #include "kernels/cuda/work.h"
 
 namespace blockscale::sm90 {
 
-using namespace cuda::fp4;
+using namespace cuda::bands;
 
 // Fewer and larger stages measure better: opening one costs the multiplying warps about 100 cycles.
 inline constexpr int kStages = 4;

@@ -1,12 +1,12 @@
 // The few-token kernel's parameters and its routing, which one warp of every block works out for itself.
 #pragma once
 
-#include "kernels/cuda/fp4_layout.h"
+#include "kernels/cuda/band_layout.h"
 #include "kernels/cuda/work.h"
 
 namespace blockscale::sm90::few {
 
-using namespace cuda::fp4;
+using namespace cuda::bands;
 
 inline constexpr int kMaxSlots = 32;  // A lane each. Slot t * slots_per_token + j is token t's j-th expert.
 inline constexpr int kMaxColumns = cuda::kSlotStep;

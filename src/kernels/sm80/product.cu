@@ -1,14 +1,14 @@
-// FP4 weights times 16-bit rows on any GPU from Ampere on: the dense and grouped GEMM, and both halves of a layer.
+// Packed weights times 16-bit rows on any GPU from Ampere on: the dense and grouped GEMM, and both halves of a layer.
 //
 // The weights are the MMA's A operand, decoded in registers, and the slots are B. A task is a token tile times a few
 // bands. A warp takes half a band and all the slots; with few slots, a whole band and a part of K.
 // Every thread fills the ring by cp.async, and one barrier a stage both publishes it and frees the one before.
 #include <limits>
 
+#include "kernels/cuda/band_decode.cuh"
 #include "kernels/cuda/dispatch.cuh"
 #include "kernels/cuda/driver.h"
 #include "kernels/cuda/epilogue.cuh"
-#include "kernels/cuda/fp4_decode.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/mma.cuh"
 #include "kernels/sm80/limits.h"
@@ -16,7 +16,7 @@
 namespace blockscale::sm80 {
 namespace {
 
-using namespace cuda::fp4;
+using namespace cuda::bands;
 using namespace cuda::ptx;
 
 struct Tiling {
@@ -257,7 +257,7 @@ class Task {
 };
 
 template <class T>
-__global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm) fp4_product(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm) band_product(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) std::byte ring[];
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
@@ -279,9 +279,9 @@ int64_t resident_blocks(const Tiling& tiling, Format format, const Device& devic
 }
 
 // In units of one slot's MMAs on one band: each tile also pays for reading and decoding its weights. Hopper has
-// kernels of its own for these weights.
+// kernels of its own for FP4.
 double estimate(const Tiling& tiling, const Problem& problem, const Device& device) {
-  if (device.features.contains(Feature::kWgmma)) return std::numeric_limits<double>::max();
+  if (is_fp4(problem.format) && device.features.contains(Feature::kWgmma)) return std::numeric_limits<double>::max();
   constexpr double kWeightCost = 40;
   const bool moe = problem.op == Op::kMoe;
   const int64_t slots = std::max<int64_t>(problem.m * (moe ? problem.slots_per_token() : 1), 1);
@@ -296,7 +296,7 @@ double estimate(const Tiling& tiling, const Problem& problem, const Device& devi
 template <Format kFormat, DType kType, int kTilingIndex>
 struct Entry {
   static constexpr Tiling kTiling = kTilings[kTilingIndex];
-  static constexpr auto kKernel = fp4_product<Task<kFormat, kType, kTilingIndex>>;
+  static constexpr auto kKernel = band_product<Task<kFormat, kType, kTilingIndex>>;
 
   static LaunchCode launch(const cuda::Work& work, const Problem& /*problem*/, const Device& device, void* stream) {
     const cuda::Grid grid{resident_blocks(kTiling, kFormat, device), kTiling.threads(), kTiling.smem_bytes(kFormat)};
@@ -318,7 +318,7 @@ struct Entry {
 
 }  // namespace
 
-std::span<const Kernel> fp4_product_kernels() {
+std::span<const Kernel> product_kernels() {
   using enum Format;
   using enum DType;
   static const std::array kKernels{Entry<kMxfp4, kBf16, 0>::describe("sm80_mxfp4_bf16_t16"),
@@ -332,7 +332,13 @@ std::span<const Kernel> fp4_product_kernels() {
                                    Entry<kNvfp4, kBf16, 2>::describe("sm80_nvfp4_bf16_t128"),
                                    Entry<kNvfp4, kF16, 0>::describe("sm80_nvfp4_f16_t16"),
                                    Entry<kNvfp4, kF16, 1>::describe("sm80_nvfp4_f16_t64"),
-                                   Entry<kNvfp4, kF16, 2>::describe("sm80_nvfp4_f16_t128")};
+                                   Entry<kNvfp4, kF16, 2>::describe("sm80_nvfp4_f16_t128"),
+                                   Entry<kMxfp8E4m3, kBf16, 0>::describe("sm80_mxfp8_bf16_t16"),
+                                   Entry<kMxfp8E4m3, kBf16, 1>::describe("sm80_mxfp8_bf16_t64"),
+                                   Entry<kMxfp8E4m3, kBf16, 2>::describe("sm80_mxfp8_bf16_t128"),
+                                   Entry<kMxfp8E4m3, kF16, 0>::describe("sm80_mxfp8_f16_t16"),
+                                   Entry<kMxfp8E4m3, kF16, 1>::describe("sm80_mxfp8_f16_t64"),
+                                   Entry<kMxfp8E4m3, kF16, 2>::describe("sm80_mxfp8_f16_t128")};
   return kKernels;
 }
 

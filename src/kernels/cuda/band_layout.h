@@ -1,10 +1,11 @@
-// The GPUs' packed FP4 weights, for every batch size. docs/hopper.md draws the layout.
+// The GPUs' packed FP4 and E4M3 weights, for every batch size. docs/gpu.md draws the layout.
 //
-// One group (expert) is a header, the biases, then [band of 64 rows][chunk of 64 k]. A chunk is 2048 bytes of codes
-// and then its scales, so any run of a band's chunks is one bulk copy.
+// One group (expert) is a header, the biases, then [band of 64 rows][chunk of 64 k]. A chunk is its codes and then
+// its scales, so any run of a band's chunks is one bulk copy.
 //
 // Rows go in pairs, which are rows g and g + 8 of an MMA fragment: a thread holds a gate beside its up. Thread t of
-// the pair's quad owns 16 bytes, a word per k16 step, whose bits are placed for the fewest instructions to decode.
+// the pair's quad owns 16 bytes of a plane, a word per k16 step, whose bits are placed for the fewest instructions to
+// decode. FP4 has one plane. FP8 has one for the even rows and one for the odd.
 #pragma once
 
 #include <array>
@@ -12,21 +13,26 @@
 
 #include "kernels/packing.h"
 
-namespace blockscale::cuda::fp4 {
+namespace blockscale::cuda::bands {
 
 inline constexpr int kBandRows = 64;
 inline constexpr int kChunkK = 64;
 inline constexpr int kChunkSteps = kChunkK / 16;
-inline constexpr int kChunkCodeBytes = kBandRows * kChunkK / 2;
+inline constexpr int kPlaneBytes = kBandRows * kChunkK / 2;
 inline constexpr int kHeaderBytes = 128;
 
 // A pair's scales are words of two blocks: bytes 0 and 1 are the even row's, bytes 2 and 3 the odd row's.
 constexpr int pair_scale_bytes(Format format) { return 2 * kChunkK / block_size(format); }
-constexpr int chunk_bytes(Format format) { return kChunkCodeBytes + kBandRows / 2 * pair_scale_bytes(format); }
+constexpr int planes(Format format) { return is_fp4(format) ? 1 : 2; }
+constexpr int chunk_bytes(Format format) {
+  return planes(format) * kPlaneBytes + kBandRows / 2 * pair_scale_bytes(format);
+}
 
 // Pairs lie in the order 0, 1, 3, 2. That is free of bank conflicts whether a thread reads one pair or two adjacent.
 constexpr int codes_offset(int pair, int t) { return (pair ^ (pair >> 1 & 1)) * 64 + t * 16; }
-constexpr int scales_offset(Format format, int pair) { return kChunkCodeBytes + pair * pair_scale_bytes(format); }
+constexpr int scales_offset(Format format, int pair) {
+  return planes(format) * kPlaneBytes + pair * pair_scale_bytes(format);
+}
 constexpr int scale_byte_index(int row, int block) { return block / 2 * 4 + row % 2 * 2 + block % 2; }
 
 struct alignas(16) Header {
@@ -70,6 +76,27 @@ BLOCKSCALE_HOST_DEVICE inline std::array<uint32_t, 4> spread_codes(uint32_t word
   }
 }
 
+// Which k of its step each byte of thread t's FP8 word holds.
+constexpr int fp8_k(int t, int byte) { return 2 * t + byte / 2 + (byte % 2 == 0 ? 8 : 0); }
+
+// Bytes 1 and 3 of a word as a pair of 16-bit floats, each worth its E4M3 element times 2^-120 in BF16 and 2^-8 in
+// FP16.
+template <DType kType>
+BLOCKSCALE_HOST_DEVICE inline uint32_t spread_high_bytes(uint32_t word) {
+  return (word & 0x80008000) | (word & 0x7F007F00) >> (kType == DType::kBf16 ? 4 : 1);
+}
+
+// A step's four fragment registers, before scaling, from its word in each plane.
+template <Format kFormat, DType kType>
+BLOCKSCALE_HOST_DEVICE inline std::array<uint32_t, 4> spread_step(uint32_t first, uint32_t last) {
+  if constexpr (is_fp4(kFormat)) {
+    return spread_codes<kType>(first);
+  } else {
+    return {spread_high_bytes<kType>(first), spread_high_bytes<kType>(last), spread_high_bytes<kType>(first << 8),
+            spread_high_bytes<kType>(last << 8)};
+  }
+}
+
 // One block of a scale word as two 16-bit floats: the even row's multiplier in the low half, the odd row's in the high.
 template <Format kFormat, DType kType>
 BLOCKSCALE_HOST_DEVICE inline uint32_t spread_scales(uint32_t word, int block) {
@@ -89,4 +116,4 @@ BLOCKSCALE_HOST_DEVICE inline uint32_t spread_scales(uint32_t word, int block) {
 
 extern const Packing kPacking;
 
-}  // namespace blockscale::cuda::fp4
+}  // namespace blockscale::cuda::bands

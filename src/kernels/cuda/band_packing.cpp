@@ -1,4 +1,4 @@
-// Packs weights for Hopper. The kernel folds each block's scale into its elements with one 16-bit multiplication, so
+// Packs weights into bands. A kernel folds each block's scale into its elements with one 16-bit multiplication, so
 // scales are stored relative to a power of two that the epilogue gives back. Weights that this cannot hold are refused.
 #include <algorithm>
 #include <cmath>
@@ -6,9 +6,9 @@
 #include <optional>
 
 #include "base/parallel.h"
-#include "kernels/cuda/fp4_layout.h"
+#include "kernels/cuda/band_layout.h"
 
-namespace blockscale::cuda::fp4 {
+namespace blockscale::cuda::bands {
 namespace {
 
 // How the scales of a group's even or odd rows are stored.
@@ -27,23 +27,39 @@ Folding nvfp4_folding() {
   return folding;
 }
 
-// How many binades below the largest an MXFP4 scale may lie. In FP16, the next would round a weight of 0.5. BF16 has
+// How many binades below the largest an MX scale may lie. In FP16, the next would round the least element. BF16 has
 // more, but their products with small activations would leave FP32's range.
-constexpr int mxfp4_depth(DType type) { return type == DType::kBf16 ? 64 : 24; }
+constexpr int mx_depth(const GroupShape& shape) {
+  if (shape.activations == DType::kBf16) return 64;
+  return is_fp4(shape.format) ? 24 : 22;
+}
+
+// Under the largest scale, a decoded weight is its element times 2 to this power.
+constexpr int mx_gain(const GroupShape& shape) {
+  return (is_fp4(shape.format) ? 0 : 6) + (shape.activations == DType::kBf16 ? 0 : 1);
+}
 
 // The largest scale becomes 2^126 in BF16 and 2^15 in FP16. Only zero blocks lie outside the window.
-Folding mxfp4_folding(int largest, DType type) {
-  const bool bf16 = type == DType::kBf16;
-  Folding folding{.exponent = largest - 127 - (bf16 ? 0 : 1)};
+Folding mx_folding(int largest, const GroupShape& shape) {
+  Folding folding{.exponent = largest - 127 - mx_gain(shape)};
   for (int byte = 0; byte < 256; ++byte) {
-    const int below = std::clamp(largest - byte, 0, mxfp4_depth(type));
-    folding.stored[byte] = static_cast<uint8_t>(bf16 ? 253 - below : (30 - below) << 3);
+    const int below = std::clamp(largest - byte, 0, mx_depth(shape));
+    folding.stored[byte] = static_cast<uint8_t>(shape.activations == DType::kBf16 ? 253 - below : (30 - below) << 3);
   }
   return folding;
 }
 
-bool is_zero_block(const uint8_t* codes) {
-  return std::all_of(codes, codes + block_size(Format::kMxfp4) / 2, [](uint8_t pair) { return (pair & 0x77) == 0; });
+bool is_zero_block(Format format, const uint8_t* codes) {
+  const int magnitudes = is_fp4(format) ? 0x77 : 0x7F;
+  return std::all_of(codes, codes + code_bytes(format, block_size(format)),
+                     [&](uint8_t byte) { return (byte & magnitudes) == 0; });
+}
+
+// The kernels would decode it as a number.
+bool holds_fp8_nan(const uint8_t* codes, int64_t count) {
+  uint8_t largest = 0;
+  for (int64_t at = 0; at < count; ++at) largest = std::max<uint8_t>(largest, codes[at] & 0x7F);
+  return largest == e4m3().nan_code;
 }
 
 std::optional<Folding> fold_scales(const GroupShape& shape, const GroupSource& source, int parity) {
@@ -61,17 +77,19 @@ std::optional<Folding> fold_scales(const GroupShape& shape, const GroupSource& s
   int largest = -1;
   for (int64_t row = parity; row < shape.rows; row += 2) {
     const uint8_t* scales = source.scales(row);
+    if (!is_fp4(shape.format) && holds_fp8_nan(source.codes(row), shape.k)) return std::nullopt;
     for (int64_t block = 0; block < blocks; ++block) {
       const int byte = scales[block];
       if (byte >= smallest && byte <= largest) continue;
       if (byte == kE8m0Nan) return std::nullopt;
-      if (is_zero_block(source.codes(row) + code_bytes(shape.format, block * block_size(shape.format)))) continue;
+      if (is_zero_block(shape.format, source.codes(row) + code_bytes(shape.format, block * block_size(shape.format))))
+        continue;
       smallest = std::min(smallest, byte);
       largest = std::max(largest, byte);
     }
   }
-  if (largest - smallest > mxfp4_depth(shape.activations)) return std::nullopt;
-  return mxfp4_folding(largest < 0 ? 127 : largest, shape.activations);
+  if (largest - smallest > mx_depth(shape)) return std::nullopt;
+  return mx_folding(largest < 0 ? 127 : largest, shape);
 }
 
 std::optional<Folding> fold(const GroupShape& shape, const GroupSource& source, int parity) {
@@ -118,7 +136,7 @@ constexpr Placement kF16Displacement = displacement(DType::kF16);
 using SourceMultipliers = std::array<double, 2>;
 static_assert(sizeof(Header) + sizeof(SourceMultipliers) <= kHeaderBytes);
 
-using RowCodes = std::array<uint8_t, kChunkK / 2>;
+using RowCodes = std::array<uint8_t, kChunkK>;  // FP4 uses the first half.
 
 // Writes one row's scales into its chunk and returns its codes. Whatever lies past the matrix is zeros.
 RowCodes take_row(const GroupShape& shape, const GroupSource& source, const Folding& folding, int64_t row,
@@ -126,7 +144,8 @@ RowCodes take_row(const GroupShape& shape, const GroupSource& source, const Fold
   RowCodes codes{};
   const int block_k = block_size(shape.format);
   const int64_t width = row < shape.rows ? std::min<int64_t>(kChunkK, shape.k - first_k) : 0;
-  if (width > 0) std::memcpy(codes.data(), source.codes(row) + first_k / 2, width / 2);
+  if (width > 0)
+    std::memcpy(codes.data(), source.codes(row) + code_bytes(shape.format, first_k), code_bytes(shape.format, width));
   const uint8_t* scales = width > 0 ? source.scales(row) + first_k / block_k : nullptr;
   for (int block = 0, k = 0; k < kChunkK; ++block, k += block_k) {
     const uint8_t byte = k < width ? scales[block] : 0;
@@ -134,6 +153,16 @@ RowCodes take_row(const GroupShape& shape, const GroupSource& source, const Fold
     pair_scales[scale_byte_index(static_cast<int>(row % 2), block)] = folding.stored[byte];
   }
   return codes;
+}
+
+// Calls visit(byte of the chunk, k) for each code of an FP8 row.
+template <class Visit>
+void for_each_fp8_code(int pair, int parity, Visit visit) {
+  for (int t = 0; t < 4; ++t) {
+#pragma GCC unroll 16
+    for (int at = 0; at < 16; ++at)
+      visit(parity * kPlaneBytes + codes_offset(pair, t) + at, at / 4 * 16 + fp8_k(t, at % 4));
+  }
 }
 
 void pack_band(const GroupShape& shape, const GroupSource& source, const std::array<Folding, 2>& foldings,
@@ -145,6 +174,11 @@ void pack_band(const GroupShape& shape, const GroupSource& source, const std::ar
       const int64_t row = first_row + int64_t{2} * pair;
       const RowCodes even = take_row(shape, source, foldings[0], row, k, scales);
       const RowCodes odd = take_row(shape, source, foldings[1], row + 1, k, scales);
+      if (!is_fp4(shape.format)) {
+        for_each_fp8_code(pair, 0, [&](int at, int code) { chunk[at] = even[code]; });
+        for_each_fp8_code(pair, 1, [&](int at, int code) { chunk[at] = odd[code]; });
+        continue;
+      }
       for (int t = 0; t < 4; ++t) {
         std::array<uint32_t, kChunkSteps> words{};
         for (int step = 0; step < kChunkSteps; ++step) {
@@ -196,7 +230,8 @@ float decode_weight(const std::byte* chunk, int row, int k) {
     return load_float(&bits, kType, 0);
   };
   const int block = k / block_size(kFormat);
-  const auto elements = spread_codes<kType>(word_at(codes_offset(row / 2, k % 8 / 2) + k / 16 * 4));
+  const int at = codes_offset(row / 2, k % 8 / 2) + k / 16 * 4;
+  const auto elements = spread_step<kFormat, kType>(word_at(at), word_at(at + (planes(kFormat) - 1) * kPlaneBytes));
   const uint32_t scales =
       spread_scales<kFormat, kType>(word_at(scales_offset(kFormat, row / 2) + block / 2 * 4), block % 2);
   uint16_t rounded = 0;
@@ -204,17 +239,14 @@ float decode_weight(const std::byte* chunk, int row, int k) {
   return half_of(rounded, 0);
 }
 
-template <Format kFormat>
-auto decoder(DType type) {
-  return type == DType::kBf16 ? decode_weight<kFormat, DType::kBf16> : decode_weight<kFormat, DType::kF16>;
-}
-
 double unpack(const GroupShape& shape, const std::byte* group, int64_t row, int64_t col) {
   Header header{};
   std::memcpy(&header, group, sizeof header);
   const std::byte* chunk = group + band_offset(shape, row / kBandRows) + col / kChunkK * chunk_bytes(shape.format);
-  const auto decode_at = shape.format == Format::kNvfp4 ? decoder<Format::kNvfp4>(shape.activations)
-                                                        : decoder<Format::kMxfp4>(shape.activations);
+  const auto decode_at = with_format(shape.format, [&](auto format) {
+    return shape.activations == DType::kBf16 ? decode_weight<format(), DType::kBf16>
+                                             : decode_weight<format(), DType::kF16>;
+  });
   const double weight = decode_at(chunk, static_cast<int>(row % kBandRows), static_cast<int>(col % kChunkK));
   return std::ldexp(weight, header.exponents[row % 2]);
 }
@@ -230,11 +262,16 @@ uint8_t source_scale(const GroupShape& shape, int exponent, int stored) {
     }();
     return kSource[stored];
   }
-  return shape.activations == DType::kBf16 ? exponent + 127 - (253 - stored) : exponent + 128 - (30 - (stored >> 3));
+  return exponent + 127 + mx_gain(shape) - (shape.activations == DType::kBf16 ? 253 - stored : 30 - (stored >> 3));
 }
 
-RowCodes restore_codes(const Placement& displace, const uint8_t* chunk, int pair, int parity) {
+RowCodes restore_codes(const GroupShape& shape, const uint8_t* chunk, int pair, int parity) {
   RowCodes codes{};
+  if (!is_fp4(shape.format)) {
+    for_each_fp8_code(pair, parity, [&](int at, int code) { codes[code] = chunk[at]; });
+    return codes;
+  }
+  const Placement& displace = shape.activations == DType::kBf16 ? kBf16Displacement : kF16Displacement;
   for (int t = 0; t < 4; ++t) {
     const uint8_t* word = chunk + codes_offset(pair, t);
     for (int step = 0; step < kChunkSteps; ++step, word += 4) {
@@ -249,13 +286,13 @@ RowCodes restore_codes(const Placement& displace, const uint8_t* chunk, int pair
 RowTerms restore_row(const GroupShape& shape, const std::byte* group, int64_t row, uint8_t* codes, uint8_t* scales) {
   Header header{};
   std::memcpy(&header, group, sizeof header);
-  const Placement& displace = shape.activations == DType::kBf16 ? kBf16Displacement : kF16Displacement;
   const auto pair = static_cast<int>(row % kBandRows / 2);
   const auto parity = static_cast<int>(row % 2);
   const auto* chunk = reinterpret_cast<const uint8_t*>(group + band_offset(shape, row / kBandRows));
   for (int64_t k = 0; k < shape.k; k += kChunkK, chunk += chunk_bytes(shape.format)) {
     const int64_t width = std::min<int64_t>(kChunkK, shape.k - k);
-    std::memcpy(codes + k / 2, restore_codes(displace, chunk, pair, parity).data(), width / 2);
+    std::memcpy(codes + code_bytes(shape.format, k), restore_codes(shape, chunk, pair, parity).data(),
+                code_bytes(shape.format, width));
     for (int block = 0; block < width / block_size(shape.format); ++block) {
       const uint8_t stored = chunk[scales_offset(shape.format, pair) + scale_byte_index(parity, block)];
       *scales++ = source_scale(shape, header.exponents[parity], stored);
@@ -269,6 +306,6 @@ RowTerms restore_row(const GroupShape& shape, const std::byte* group, int64_t ro
 
 }  // namespace
 
-const Packing kPacking{"gpu_fp4_bands", group_bytes, holds_exactly, pack, unpack, restore_row};
+const Packing kPacking{"gpu_bands", group_bytes, holds_exactly, pack, unpack, restore_row};
 
-}  // namespace blockscale::cuda::fp4
+}  // namespace blockscale::cuda::bands
