@@ -85,7 +85,7 @@ def main() -> None:
         print(row["case"], row["size"], f"{row['us']} us; floor {row['floor_us']};", row["peers_us"], flush=True)
 
     torch.manual_seed(0)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
         if "linear" in options.cases:
             record(linear_row())
         for shape in options.shapes:

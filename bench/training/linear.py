@@ -40,4 +40,4 @@ class LinearStep:
         before = torch.cuda.memory_allocated()
         self.run(name)
         held = self.layers[name].weight.nbytes + self.x.nbytes + self.grad.nbytes
-        return held + torch.cuda.max_memory_allocated() - before
+        return int(held + torch.cuda.max_memory_allocated() - before)

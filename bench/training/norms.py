@@ -45,7 +45,7 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def _blocks(values: Tensor, axis: int) -> Tensor:
-    return values.unflatten(axis, (-1, 32))
+    return torch.unflatten(values, axis, (-1, 32))
 
 
 def _quantize(y: Tensor, axis: int) -> list[Tensor]:

@@ -1,5 +1,5 @@
-// As much of the CUDA runtime as blockscale and its tests call, over the emulated GPU. All work is done at once.
-// BLOCKSCALE_EMULATED_SM chooses the architecture.
+// As much of the CUDA runtime as blockscale and its tests call, over the emulated GPU. All work is done at once, and
+// only one thread may call it. BLOCKSCALE_EMULATED_SM chooses the architecture.
 #include <cuda_runtime_api.h>
 
 #include <cstdio>

@@ -129,8 +129,8 @@ TEST_P(Packings, InterleaveGateAndUp) {
 TEST_P(Packings, HoldWhatTheyClaimTo) {
   int held = 0;
   for (uint32_t byte = 0; byte < 256; ++byte) {
-    for (const bool anchored : {false, true}) {
-      const Linear linear = every_code(store, format(), byte, anchored);
+    for (const auto& [anchored, with_nans] : {std::pair{false, false}, {true, false}, {false, true}}) {
+      const Linear linear = every_code(store, format(), byte, anchored, with_nans);
       const Group group = Group::plain(shape(linear.weight.rows, linear.weight.cols), linear);
       if (!holds(group)) continue;
       ++held;

@@ -308,8 +308,8 @@ TEST_P(PlannedGemm, DecodesEveryCodeUnderEveryScale) {
   const GemmTrial trial(*gemm, input);
   const Buffer storage(device(), gemm->plan.packed_bytes());
   for (uint32_t byte = 0; byte < 256; ++byte) {
-    for (const bool anchored : {false, true}) {
-      gemm->linears = {every_code(store, format(), byte, anchored)};
+    for (const auto& [anchored, with_nans] : {std::pair{false, false}, {true, false}, {false, true}}) {
+      gemm->linears = {every_code(store, format(), byte, anchored, with_nans)};
       gemm->weights = gemm->plan.pack(gemm->linears, storage.data());
       trial.enqueue();
       const Values got = trial.output.read("the output");

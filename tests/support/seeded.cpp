@@ -161,13 +161,13 @@ Linear WeightStore::scattered(const Linear& linear, ScaleLayout layout) {
   return result;
 }
 
-Linear every_code(WeightStore& store, Format format, uint32_t byte, bool anchored) {
+Linear every_code(WeightStore& store, Format format, uint32_t byte, bool anchored, bool with_nans) {
   const Element element = element_of(format);
   const uint32_t codes = 2 * element.sign_bit();
   const int64_t k = block_size(format);
   Linear linear = store.blank(format, codes + 2, k);
   for (uint32_t code = 0; code < codes; ++code) {
-    set_code(linear.weight, code, (code + byte) % k, code);
+    if (with_nans || !is_nan(decode(code, element))) set_code(linear.weight, code, (code + byte) % k, code);
     set_scale(linear.weight, code, 0, byte);
   }
   for (const int64_t row : {codes, codes + 1}) {

@@ -52,8 +52,9 @@ void set_scale(const ScaledMatrix& matrix, int64_t row, int64_t block, uint32_t 
 uint8_t power_of_two_scale(Format format, int exponent);
 
 // A row for each element code, which it holds once, among zeros, under the scale `byte`. With `anchored`, two more rows
-// hold a 1 under a scale of 1, so that a layout cannot simply take `byte` as its unit.
-Linear every_code(WeightStore& store, Format format, uint32_t byte, bool anchored);
+// hold a 1 under a scale of 1, so that a layout cannot simply take `byte` as its unit. A NaN code sends a matrix to
+// the exact kernel, so the others need it left out.
+Linear every_code(WeightStore& store, Format format, uint32_t byte, bool anchored, bool with_nans = true);
 
 struct Routing {
   std::vector<int64_t> ids;

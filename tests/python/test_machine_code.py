@@ -1,0 +1,80 @@
+"""What the compiler made of the GPU kernels, on every target in the build. It needs no GPU."""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+LIBRARY = Path(os.environ.get("BLOCKSCALE_COMMAND", "build/bin/blockscale")).parents[1] / "lib/libblockscale.so"
+
+# A kernel's mangled name, and the instructions that it exists for.
+INTENDED = {
+    "4sm80.*band_product": ("HMMA.16816", "LDGSTS", "LDSM"),
+    "4sm80.*multiply_tiles": ("HMMA.16816", "LDGSTS", "LDSM"),
+    "4sm90.*multiply_tiles": ("HGMMA.64x256x16", "UBLKCP.S.G.MULTICAST"),
+    "4sm90.*fp4_products": ("HGMMA", "UBLKCP", "LDGSTS"),
+    "norm_tile.*RoundedY.*ModeE1": ("F2FP.SATFINITE.E4M3", "HMNMX2.BF16", "STAS"),
+    "rms_backward": ("LDGSTS",),
+}
+FROM_HOPPER_ON = ("4sm90.*multiply_tiles", "4sm90.*fp4_products", "norm_tile.*RoundedY.*ModeE1")
+
+
+class Kernel(NamedTuple):
+    target: str
+    name: str
+    code: dict[int, str]  # By address.
+
+    def loops(self):
+        for address, text in self.code.items():
+            if (branch := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) and int(branch[1], 16) < address:
+                yield range(int(branch[1], 16), address + 1, 16)
+
+    def main_loops(self):
+        """The shortest loop around each MMA."""
+        loops = sorted(self.loops(), key=len)
+        mmas = [address for address, text in self.code.items() if re.search(r"\bHG?MMA\b", text)]
+        return {next((loop for loop in loops if address in loop), range(0)) for address in mmas}
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    files = importlib.metadata.files("nvidia-cuda-cuobjdump")
+    tool = next(file.locate() for file in files if file.name == "cuobjdump")
+    environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
+    run = subprocess.run([tool, "-sass", LIBRARY], capture_output=True, text=True, env=environment)
+    if "does not contain device code" in run.stderr:
+        pytest.skip("a CPU-only build")
+    assert run.returncode == 0, run.stderr
+    found = []
+    for section in run.stdout.split("code for sm_")[1:]:
+        for function in section.split("Function : ")[1:]:
+            code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +([^;]*);", function)}
+            found.append(Kernel(section.split(maxsplit=1)[0], function.split(maxsplit=1)[0], code))
+    return found
+
+
+@pytest.mark.parametrize("pattern", INTENDED)
+def test_kernels_hold_their_instructions(kernels, pattern):
+    matching = [kernel for kernel in kernels if re.search(pattern, kernel.name)]
+    targets = {kernel.target for kernel in kernels}
+    if pattern in FROM_HOPPER_ON:
+        targets = {target for target in targets if target.startswith("90" if "sm90" in pattern else ("9", "1"))}
+    assert {kernel.target for kernel in matching} == targets
+    for kernel in matching:
+        text = "\n".join(kernel.code.values())
+        assert [wanted for wanted in INTENDED[pattern] if wanted not in text] == [], (kernel.target, kernel.name)
+
+
+def test_no_main_loop_spills(kernels):
+    loops = [(kernel, loop) for kernel in kernels for loop in kernel.main_loops()]
+    assert loops
+    spilling = {
+        (kernel.target, kernel.name)
+        for kernel, loop in loops
+        if any(re.search(r"\b(STL|LDL)\b", kernel.code[address]) for address in loop)
+    }
+    assert spilling == set()
