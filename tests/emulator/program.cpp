@@ -228,7 +228,8 @@ class Parser {
     if (std::isdigit(name[0]) != 0 || name[0] == '-') {
       return symbols_[name] = preset(Preset::Kind::kConstant, std::stoull(name, nullptr, 0));
     }
-    if (name == "_" || (name[0] == '%' && std::isdigit(name.back()) != 0 && !name.starts_with("%envreg"))) return symbols_[name] = program_.slots++;
+    if (name == "_" || (name[0] == '%' && std::isdigit(name.back()) != 0 && !name.starts_with("%envreg")))
+      return symbols_[name] = program_.slots++;
     if (name[0] == '%') return symbols_[name] = preset(Preset::Kind::kSpecial, 0, name);
     const size_t first_use = std::min(module_.find(" " + name + "["), module_.find(" " + name + ";"));
     const size_t line = module_.rfind('\n', first_use) + 1;
