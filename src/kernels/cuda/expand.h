@@ -1,7 +1,7 @@
 // The matmul on tensor cores that have no block scales: both operands are first expanded to BF16 in the workspace.
 //
-// An element times its block scale is exact in BF16. An operand becomes tiles of 128 lines by 64 k, those of one line
-// of tiles end to end, each already in the 128-byte swizzle, so a back end copies a tile as one run of bytes. Padding
+// An element times its scale is exact within BF16's range. An operand becomes tiles of 128 lines by 64 k, a line of
+// tiles end to end, each already in the 128-byte swizzle, so a back end copies a tile as one run of bytes. Padding
 // is zeros. B's lines are permuted so that a thread's accumulators are runs of 8 adjacent columns of the output.
 #pragma once
 
