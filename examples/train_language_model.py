@@ -4,6 +4,7 @@ import argparse
 import copy
 import json
 import math
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -113,7 +114,10 @@ def main() -> None:
 
     model = Model(options.width, options.layers, options.context)
     models = {"BF16": model, "MXFP8": in_mxfp8(model)}
-    runs = {name: train(one.to(options.device), batches, held_out) for name, one in models.items()}
+    runs = {}
+    for name, one in models.items():
+        runs[name] = train(one.to(options.device), batches, held_out)
+        print(f"{name}: {runs[name][1]:.4f} nats per byte on held-out text", file=sys.stderr, flush=True)
     plot(runs, options.plot)
     print(json.dumps({name: final for name, (_, final) in runs.items()}))
 

@@ -18,7 +18,7 @@ SETS = 8  # Of inputs and outputs, so that L2 is cold.
 
 def _checked(error: float, limit: float, what: str) -> float:
     if not error <= limit:
-        raise SystemExit(f"{what} is wrong: its relative error is {error:.3g}, and {limit} is allowed")
+        raise ArithmeticError(f"{what} is wrong: its relative error is {error:.3g}, and {limit} is allowed")
     return round(error, 5)
 
 
@@ -44,9 +44,12 @@ def norm_row(name: str, sets: list[norms.Inputs]) -> Json:
 
     us, error = measure(case.ours, "blockscale")
     copy_us, _ = _timed(lambda index: [sets[index].x.clone()], SETS)
-    peer_us, peer_error = measure(_compiled(case), "torch.compile")
-    row = {"suite": "rmsnorm", "case": f"{name}/{cols}", "size": rows, "activations": "bf16", "us": us}
-    row |= {"floor_us": round(case.copies * copy_us, 2), "copy_us": copy_us, "rel_error": error}
+    row: Json = {"suite": "rmsnorm", "case": f"{name}/{cols}", "size": rows, "activations": "bf16", "us": us}
+    row |= {"floor_us": round(case.copies * copy_us, 2), "copy_us": copy_us, "rel_error": error, "peers_us": {}}
+    try:
+        peer_us, peer_error = measure(_compiled(case), "torch.compile")
+    except Exception as failure:  # A peer that fails loses only its own time.
+        return row | {"not_measured": {"torch_compile": repr(failure)[:200]}}
     return row | {"peers_us": {"torch_compile": peer_us}, "peers_rel_error": {"torch_compile": peer_error}}
 
 

@@ -1,5 +1,6 @@
 """Writes the training rows of a results file into the training page."""
 
+import math
 from pathlib import Path
 
 from bench.results import Json, read_json, replace_between, write_text
@@ -21,7 +22,7 @@ def _table(header: list[str], lines: list[list[str]]) -> str:
 
 def _norm_line(row: Json) -> list[str]:
     name, cols = row["case"].split("/")
-    us, floor, peer = row["us"], row["floor_us"], row["peers_us"]["torch_compile"]
+    us, floor, peer = row["us"], row["floor_us"], row["peers_us"].get("torch_compile", math.nan)
     times = [f"{time:.1f}" for time in (us, floor, peer)]
     return [WORK[name], f"{row['size']}x{cols}", *times, f"{us / floor:.2f}", f"{peer / us:.2f}"]
 

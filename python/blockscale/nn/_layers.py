@@ -61,6 +61,8 @@ class _Product(torch.nn.Module):
             raise TypeError(f"input is {found}, but must be a tensor of bfloat16, float16 or float32")
         if input.shape[-1:] != (self.in_features,):
             raise ValueError(f"input is {describe(input)}, but its last dimension must be {self.in_features}")
+        if self.weight.dtype not in FLOATS:
+            raise TypeError(f"weight is {describe(self.weight)}, but must be bfloat16, float16 or float32")
         if input.device != self.weight.device:
             raise ValueError(f"input is on {input.device}, but the layer is on {self.weight.device}")
         kind = input.device.type
@@ -133,8 +135,8 @@ class LayerNormLinear(_Product):
         f32_intermediate: bool = False,
     ) -> None:
         super().__init__()
-        if not eps > 0:
-            raise ValueError(f"eps is {eps!r}, but must be positive")
+        if not torch.finfo(torch.float32).tiny <= eps <= torch.finfo(torch.float32).max:
+            raise ValueError(f"eps is {eps!r}, but must be a positive float32")
         self.normalization = choose(dict.fromkeys(("LayerNorm", "RMSNorm")), normalization, "normalization")
         self.fp8_format = choose(GRAD_FORMATS, fp8_format, "fp8_format")
         self.eps, self.zero_centered_gamma, self.f32_intermediate = eps, zero_centered_gamma, f32_intermediate

@@ -180,6 +180,8 @@ def test_swapping_keeps_parameters_and_hooks():
         (lambda: nn.LayerNormLinear(32, 32, eps=0), ValueError, "eps"),
         (lambda: nn.Linear(32, 32)(torch.ones(2, 64)), ValueError, "input is float32 .2, 64."),
         (lambda: nn.Linear(32, 32)(torch.ones(2, 32).double()), TypeError, "input is float64"),
+        (lambda: nn.Linear(32, 32).double()(torch.ones(2, 32)), TypeError, "weight is float64"),
+        (lambda: nn.LayerNormLinear(32, 32, eps=1e-50), ValueError, "eps is 1e-50"),
         (lambda: nn.Linear(32, 32)([1.0]), TypeError, "input is a list"),
         (lambda: nn.Linear(32, 32)(torch.ones(2, 32, device="meta")), ValueError, "input is on meta"),
     ],
