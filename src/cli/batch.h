@@ -1,8 +1,10 @@
 // A layer's input, in host memory: hidden states, and each token's experts.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "arch/buffer.h"
@@ -37,6 +39,13 @@ enum class Skew : uint8_t {
   kZipf,     // The r-th most popular expert is drawn in proportion to 1 / r.
   kHot,      // One expert gets every token, and the other choices are uniform.
 };
+
+inline constexpr std::array kSkews{Skew::kUniform, Skew::kZipf, Skew::kHot};
+
+constexpr std::string_view name_of(Skew skew) {
+  if (skew == Skew::kUniform) return "uniform";
+  return skew == Skew::kZipf ? "zipf" : "hot";
+}
 
 // Mean 0, variance 1.
 HiddenStates seeded_states(DType dtype, int64_t tokens, int64_t hidden);

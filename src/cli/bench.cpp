@@ -1,186 +1,222 @@
-// blockscale bench: a checked, timed row for each model, batch size and kernel.
+// blockscale bench: a checked, timed row for each case and kernel. profiler/ holds the parts.
 #include "cli/bench.h"
 
 #include <fmt/ranges.h>
-#include <fnmatch.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <map>
 
-#include "base/error.h"
 #include "cli/device_flag.h"
-#include "cli/models.h"
-#include "cli/trial.h"
+#include "cli/profiler/cublas.h"
+#include "cli/profiler/floors.h"
+#include "cli/profiler/recorder.h"
+#include "cli/this_build.h"
+#include "cli/usage.h"
 #include "kernels/registry.h"
 
 namespace blockscale::cli {
 namespace {
 
-constexpr int kRoutings = 4;
-
-Skew skew_named(std::string_view name) {
-  if (name == "zipf") return Skew::kZipf;
-  return name == "hot" ? Skew::kHot : Skew::kUniform;
+SweepDefaults defaults_for(bool is_cpu, const KernelFilter& filter) {
+  SweepDefaults defaults{.tokens = {1, 4, 16, 64},
+                         .models = {"gpt-oss-120b", "gpt-oss-20b", "qwen3-30b", "dsv3-tp8"},
+                         .passes = {kNormPasses.begin(), kNormPasses.end()},
+                         .formats = filter.formats()};
+  if (!is_cpu) defaults.tokens.insert(defaults.tokens.end(), {256, 1024, 4096, 8192});
+  return defaults;
 }
 
-DType dtype_named(std::string_view name) {
-  if (name == "f32") return DType::kF32;
-  return name == "f16" ? DType::kF16 : DType::kBf16;
-}
-
-std::vector<int64_t> default_tokens(const Device& device) {
-  if (device.is_cpu()) return {1, 4, 16, 64};
-  return {1, 4, 16, 64, 256, 1024, 4096, 8192};
-}
-
-// One model's layer, packed once for each packing that is asked for.
-class PackedLayer {
- public:
-  PackedLayer(const Model& model, const MoeDesc& desc, const Device& device)
-      : layer_(seeded_layer(model)), desc_(desc), plan_(device, desc_) {
-    PackedWeights weights = plan_.pack(layer_.experts);
-    chosen_ = weights.packing;
-    copies_[chosen_].push_back(std::move(weights));
+std::vector<Tag> read_tags(const std::vector<std::string>& words) {
+  std::vector<Tag> tags;
+  for (const std::string& word : words) {
+    const size_t colon = word.find(':');
+    if (colon == 0 || colon == std::string::npos) misuse("--tags: '{}' is not COLUMN:TEXT", word);
+    const std::string name = word.substr(0, colon);
+    if (std::ranges::count(tags, name, &Tag::first) > 0) misuse("--tags: '{}' is given twice", name);
+    tags.emplace_back(name, word.substr(colon + 1));
   }
+  return tags;
+}
 
-  const Layer& layer() const { return layer_; }
-  MoePlan plan_forcing(const Kernel& kernel) const { return {plan_.device(), desc_, kernel.name}; }
-  const Kernel& selected(int64_t tokens) const { return plan_.kernel_for(copies_.at(chosen_).front(), tokens); }
-
-  WeightCopies& weights_for(const Kernel& kernel) {
-    WeightCopies& copies = copies_[kernel.packing];
-    if (copies.empty()) copies.push_back(plan_forcing(kernel).pack(layer_.experts));
-    return copies;
-  }
-
- private:
-  Layer layer_;
-  MoeDesc desc_;
-  MoePlan plan_;
-  const Packing* chosen_ = nullptr;
-  std::map<const Packing*, WeightCopies> copies_;
+struct Providers {
+  bool ours = true;
+  bool cublas = true;
+  bool named = false;
 };
+
+// A script for cutlass_profiler asks for that library's own kernels as "cutlass".
+Providers read_providers(const std::vector<std::string>& words) {
+  if (words.empty()) return {};
+  Providers providers{false, false, true};
+  for (const std::string& word : words) {
+    if (word != "blockscale" && word != "cutlass" && word != "cublas")
+      misuse("--providers: {} is not blockscale or cublas", word);
+    (word == "cublas" ? providers.cublas : providers.ours) = true;
+  }
+  return providers;
+}
+
+std::optional<Repeats> repeats_of(const BenchOptions& options) {
+  if (options.mode != Mode::kProfile || !options.profiling_enabled) return std::nullopt;
+  Repeats repeats{.warmups = options.warmup_iterations, .least_calls = std::max<int64_t>(options.min_iterations, 1)};
+  if (options.profiling_iterations > 0) repeats.calls = options.profiling_iterations;
+  if (options.profiling_duration_ms) repeats.burst_us = 1e3 * *options.profiling_duration_ms;
+  return repeats;
+}
+
+ExitStatus enumerate(const BenchOptions& options, const KernelFilter& filter, const std::vector<Case>& cases) {
+  const std::vector<const Kernel*> kernels = filter.enumerate(cases);
+  if (kernels.empty())
+    fail(Status::kInvalidArgument, "the filter matches no kernel of {} in this build",
+         fmt::join(options.problem.operations, " or "));
+  Json::Array entries;
+  for (const Kernel* kernel : kernels) {
+    Json::Array formats;
+    Json::Array dtypes;
+    kernel->needs.formats.for_each([&](Format format) { formats.emplace_back(name_of(format)); });
+    kernel->needs.dtypes.for_each([&](DType dtype) { dtypes.emplace_back(name_of(dtype, kernel->needs.activations)); });
+    dtypes.erase(std::unique(dtypes.begin(), dtypes.end()), dtypes.end());
+    entries.emplace_back(Json::Object{{"name", kernel->name},
+                                      {"formats", formats},
+                                      {"activations", dtypes},
+                                      {"smem_bytes", kernel->needs.smem_bytes}});
+    if (!options.json) fmt::print("{}\n", printable(kernel->name));
+  }
+  if (options.json) print_json(Json::Object{{"kernels", entries}});
+  return kDone;
+}
 
 class Sweep {
  public:
-  Sweep(const BenchOptions& options, const Device& device)
+  // Everything that can be refused is refused here, before any work.
+  Sweep(const BenchOptions& options, const KernelFilter& filter, const Device& device)
       : options_(options),
-        dtype_(dtype_named(options.dtype)),
-        device_(device),
-        meter_(make_meter(device, dtype_, options.activations)) {}
+        cases_(cases_of(options.problem, defaults_for(device.is_cpu(), filter))),
+        meter_(make_meter(device, cases_.front().problem.dtype, options.problem.activations)),
+        rig_{device, *meter_, repeats_of(options)},
+        providers_(read_providers(options.providers)) {
+    if (providers_.ours) plan_kernels(filter);
+    if (providers_.cublas) plan_cublas();
+    std::ranges::stable_sort(rows_, {}, &Row::case_number);
+  }
 
   ExitStatus run() {
-    for (const std::string& name : options_.models) {
-      const Model& model = find_model(name);
-      // A filter may be meant for another model's format.
-      if (options_.kernels.empty() || !matching_kernels(model).empty()) run_model(model);
+    const Destinations destinations{options_.output, options_.report, options_.append, options_.verbose, options_.json};
+    Recorder recorder(destinations,
+                      {.command = options_.command,
+                       .tags = read_tags(options_.tags),
+                       .device = rig_.device,
+                       .cublas_version = cublas_ ? std::optional(cublas_->version()) : std::nullopt,
+                       .planned_rows = std::ssize(rows_)},
+                      cases_);
+    std::optional<std::string> error;
+    try {
+      run_rows(recorder);
+    } catch (const std::bad_alloc&) {
+      error = "out of memory";
+    } catch (const std::exception& thrown) {
+      error = thrown.what();
     }
-    if (rows_.empty()) {
-      fail(Status::kInvalidArgument,
-           "--kernels={} matches no kernel that can run these models on {}; --kernels='*' runs all",
-           fmt::join(options_.kernels, ","), device_.name);
-    }
-    if (options_.json) {
-      print_json(Json::Object{{"device", device_.name}, {"tflops", meter_->flops_per_us() / 1e6}, {"rows", rows_}});
-    }
-    if (mismatches_ == 0) return kDone;
-    fmt::print(stderr, "blockscale: {} of {} rows do not match the reference\n", mismatches_, rows_.size());
+    const Profile& profile = recorder.finish(error);
+    if (!profile.error && profile.mismatches() == 0) return kDone;
+    recorder.warn(profile.error.value_or(
+        fmt::format("{} of {} rows do not match the reference", profile.mismatches(), profile.rows.size())));
     return kFailed;
   }
 
  private:
-  std::vector<const Kernel*> matching_kernels(const Model& model) const {
-    std::vector<const Kernel*> kernels = supported_kernels(model.problem(dtype_, 1, options_.activations), device_);
-    std::erase_if(kernels, [&](const Kernel* kernel) {
-      return std::ranges::none_of(options_.kernels, [name = std::string(kernel->name)](const std::string& glob) {
-        return fnmatch(glob.c_str(), name.c_str(), 0) == 0;
-      });
-    });
-    return kernels;
-  }
+  Row& plan_row(const Case& point) { return rows_.emplace_back(Row{&point, &point - cases_.data() + 1}); }
 
-  void run_model(const Model& model) {
-    PackedLayer packed(model, model.desc(dtype_, options_.activations), device_);
-    for (const int64_t tokens : options_.tokens.empty() ? default_tokens(device_) : options_.tokens) {
-      std::vector<Routing> routings;
-      for (int seed = 0; seed < kRoutings; ++seed) {
-        routings.push_back(seeded_routing(model.shape, tokens, skew_named(options_.routing), seed));
-      }
-      Trial trial(packed.layer(), device_, *meter_, seeded_states(dtype_, tokens, model.shape.hidden),
-                  std::move(routings), options_.activations);
-      const Kernel* const selected = &packed.selected(tokens);
-      const Floor floor = trial.measure_floor(packed.weights_for(*selected));
-      for (const Kernel* kernel : options_.kernels.empty() ? std::vector{selected} : matching_kernels(model)) {
-        const MoePlan plan = packed.plan_forcing(*kernel);
-        WeightCopies& copies = packed.weights_for(*kernel);
-        trial.run(plan, copies.front());
-        const double us = trial.time_us(plan, copies);
-        const double estimate = estimate_us(*kernel, model.problem(dtype_, tokens, options_.activations), device_);
-        add_row({model.name, tokens, kernel->name, kernel == selected, us, floor.us(), estimate}, trial);
+  void plan_kernels(const KernelFilter& filter) {
+    // A filter may be meant for only some of the cases, such as one format's.
+    for (const Case& point : cases_) {
+      const Kernel* const selected = select(point.problem, rig_.device).selected;
+      for (const Kernel* kernel : filter.kernels_for(point.problem, rig_.device)) {
+        Row& row = plan_row(point);
+        row.kernel = kernel;
+        row.selected = kernel == selected;
+        if (point.a_format && point.groups > 1) continue;  // Selection sees only the first product.
+        row.estimate_us = as_time_us(estimate_us(*kernel, point.problem, rig_.device), rig_.device);
       }
     }
+    if (rows_.empty()) filter.refuse(cases_.front(), rig_.device);
   }
 
-  struct Row {
-    std::string_view model;
-    int64_t tokens;
-    std::string_view kernel;
-    bool selected;
-    double us;
-    double floor_us;
-    double estimate_us;
-  };
-
-  void add_row(const Row& row, const Trial& trial) {
-    if (!options_.json) {
-      print_row(stdout, row, trial);
-    } else if (isatty(STDERR_FILENO) != 0) {
-      print_row(stderr, row, trial);
+  void plan_cublas() {
+    std::vector<const Case*> gemms;
+    for (const Case& point : cases_) {
+      const bool has_row = std::ranges::binary_search(rows_, &point, {}, &Row::point);
+      if (is_gemm(point.operation) && (has_row || !providers_.ours)) gemms.push_back(&point);
     }
-    if (!trial.matches()) ++mismatches_;
-    rows_.emplace_back(Json::Object{{"suite", options_.operation},
-                                    {"case", row.model},
-                                    {"size", row.tokens},
-                                    {"activations", name_of(dtype_, options_.activations)},
-                                    {"routing", options_.routing},
-                                    {"experts_in_use", trial.routed_experts_in_use()},
-                                    {"kernel", row.kernel},
-                                    {"selected", row.selected},
-                                    {"us", row.us},
-                                    {"floor_us", row.floor_us},
-                                    {"estimate_us", row.estimate_us},
-                                    {"rel_error", trial.rel_error()},
-                                    {"ok", trial.matches()}});
+    if (rig_.device.is_cpu() || gemms.empty()) {
+      if (providers_.ours) return;
+      fail(Status::kUnsupported, "--providers=cublas leaves nothing to run: it has only GEMMs, on a GPU");
+    }
+    try {
+      cublas_.emplace(rig_.device);
+    } catch (const Error& error) {
+      if (providers_.named) throw;
+      fmt::print(stderr, "blockscale: cuBLAS is not timed: {}\n", error.what());
+      return;
+    }
+    for (const Case* point : gemms) plan_row(*point);
   }
 
-  void print_row(std::FILE* file, const Row& row, const Trial& trial) {
-    if (rows_.empty()) {
-      fmt::print(file, "{}: {:.4g} TFLOP/s measured; {} activations, {} routing; * marks the selected kernel\n",
-                 device_.name, meter_->flops_per_us() / 1e6, name_of(dtype_, options_.activations), options_.routing);
-      fmt::print(file, "{:<12} {:>6} {:>7} {:>9} {:>9} {:>7} {:>11} {:>9}   kernel\n", "model", "tokens", "experts",
-                 "us", "floor_us", "x floor", "estimate_us", "rel_error");
+  void run_rows(Recorder& recorder) {
+    if (rig_.repeats) {
+      floors_.emplace(rig_);
+      recorder.set_ceilings(meter_->flops_per_us() / 1e6, floors_->bytes_per_us() / 1e3);
     }
-    fmt::print(file, "{:<12} {:>6} {:>7.0f} {:>9.1f} {:>9.1f} {:>7.2f} {:>11.1f} {:>9.1e} {} {}{}\n", row.model,
-               row.tokens, trial.routed_experts_in_use(), row.us, row.floor_us, row.us / row.floor_us, row.estimate_us,
-               trial.rel_error(), row.selected ? '*' : ' ', row.kernel, trial.matches() ? "" : "  MISMATCH");
-    std::fflush(file);
+    for (Row row : rows_) {
+      if (options_.mode != Mode::kDryRun) measure(row, recorder);
+      recorder.add(row);
+    }
+  }
+
+  void measure(Row& row, Recorder& recorder) {
+    if (std::exchange(current_, row.point) != row.point && !(workload_ && workload_->reuse_for(*row.point))) {
+      workload_.reset();
+      workload_ = make_workload(*row.point, rig_);
+    }
+    row.cost = workload_->cost();
+    row.experts_in_use = workload_->experts_in_use();
+    if (floors_) row.floor = floors_->of(row.cost);
+    try {
+      row.outcome = row.kernel != nullptr ? workload_->measure(*row.kernel) : workload_->measure_cublas(*cublas_);
+      row.disposition = row.outcome.matches() ? Disposition::kPassed : Disposition::kIncorrect;
+    } catch (const Error& error) {
+      // Our own kernels have said yes, so for them it is a fault.
+      if (row.kernel != nullptr || error.status() != Status::kUnsupported) throw;
+      recorder.warn(error.what());
+      row.disposition = Disposition::kNotSupported;
+    }
   }
 
   const BenchOptions& options_;
-  DType dtype_;
-  Device device_;
-  std::unique_ptr<Meter> meter_;
-  Json::Array rows_;
-  int64_t mismatches_ = 0;
+  std::vector<Case> cases_;
+  std::unique_ptr<Meter> meter_;  // It keeps its device current.
+  Rig rig_;
+  Providers providers_;
+  std::vector<Row> rows_;  // As planned.
+  std::optional<Cublas> cublas_;
+  std::optional<Floors> floors_;
+  const Case* current_ = nullptr;
+  std::unique_ptr<Workload> workload_;
 };
 
 }  // namespace
 
 ExitStatus bench(const BenchOptions& options) {
-  const MoeDesc first = find_model(options.models.front()).desc(dtype_named(options.dtype), options.activations);
-  return Sweep(options, choose_device(options.device, first)).run();
+  if (options.append && (options.output.empty() || options.output.ends_with(".json")))
+    misuse("--append needs an --output that is CSV");
+  if (!options.report.empty() && options.report == options.output) misuse("--output and --report are the same file");
+  const KernelFilter filter(options.kernels);
+  // Which device runs them is not known yet, and changes only the default numbers of tokens.
+  const std::vector<Case> cases = cases_of(options.problem, defaults_for(true, filter));
+  if (!options.ignored_flags.empty()) {
+    fmt::print(stderr, "blockscale: ignoring what has no meaning here: {}\n", fmt::join(options.ignored_flags, ", "));
+  }
+  if (options.mode == Mode::kEnumerate) return enumerate(options, filter, cases);
+  return Sweep(options, filter, choose_device(options.device, cases.front().problem)).run();
 }
 
 }  // namespace blockscale::cli

@@ -1,24 +1,44 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "cli/cases.h"
 #include "cli/output.h"
-#include "formats/activations.h"
+#include "cli/profiler/kernel_filter.h"
 
 namespace blockscale::cli {
 
+enum class Mode : uint8_t { kProfile, kTrace, kDryRun, kEnumerate };
+
+constexpr std::string_view name_of(Mode mode) {
+  return std::to_array<std::string_view>({"profile", "trace", "dry_run", "enumerate"})[static_cast<size_t>(mode)];
+}
+
 struct BenchOptions {
-  std::string operation;
-  std::vector<std::string> models{"gpt-oss-120b", "gpt-oss-20b", "qwen3-30b", "dsv3-tp8"};
-  std::vector<int64_t> tokens;       // If empty, a sweep that suits the device.
-  std::vector<std::string> kernels;  // Globs. If empty, only the kernel that is selected.
-  std::string routing = "uniform";
-  std::string dtype = "bf16";
-  Activations activations = Activations::kAsGiven;
+  ProblemFlags problem;
+  KernelFlags kernels;
+  std::vector<std::string> providers;
   std::string device = "auto";
+
+  Mode mode = Mode::kProfile;
+  bool profiling_enabled = true;
+  std::optional<int64_t> warmup_iterations;
+  int64_t profiling_iterations = 0;  // 0 leaves it to the duration.
+  std::optional<double> profiling_duration_ms;
+  int64_t min_iterations = 1;
+
+  std::string output;
+  std::string report;
+  std::vector<std::string> tags;
+  bool append = false;
+  bool verbose = true;
   bool json = false;
+
+  std::string command;                     // As typed.
+  std::vector<std::string> ignored_flags;  // cutlass_profiler's that mean nothing here.
 };
 
 ExitStatus bench(const BenchOptions& options);

@@ -99,16 +99,19 @@ class CpuMeter final : public Meter {
   CpuMeter(const Device& device, DType dtype, Activations activations)
       : probes_(probes_for(device.features, dtype, activations)), threads_(device.cores) {}
 
-  double median_us(int64_t variants, const Work& work) override {
+  Timing time(int64_t variants, const Work& work, const Repeats& repeats) override {
     constexpr double kBurstUs = 2e5;
     constexpr double kLongCallUs = 2e6;  // One such call is its own average.
     const double first_us = time_us(work, 0);
-    if (first_us > kLongCallUs) return first_us;
+    const bool asked = repeats.warmups || repeats.calls || repeats.burst_us || repeats.least_calls > 1;
+    if (first_us > kLongCallUs && !asked) return summarize({first_us}, 1);
+    const double fitting = repeats.burst_us ? std::min(*repeats.burst_us / first_us, double{kMaxTimedCalls})
+                                            : std::clamp(kBurstUs / first_us, 3.0, 200.0);
+    const int64_t calls = repeats.calls.value_or(std::max(static_cast<int64_t>(fitting), repeats.least_calls));
+    for (int64_t call = calls + repeats.warmups.value_or(0); call-- > calls;) work(call % variants, nullptr);
     std::vector<double> samples;
-    for (auto call = static_cast<int64_t>(std::clamp(kBurstUs / first_us, 3.0, 200.0)); call-- > 0;) {
-      samples.push_back(time_us(work, call % variants));
-    }
-    return median(samples);
+    for (int64_t call = calls; call-- > 0;) samples.push_back(time_us(work, call % variants));
+    return summarize(samples, calls);
   }
 
   void read(const std::byte* data, int64_t bytes, void* /*stream*/) override {
@@ -129,7 +132,9 @@ class CpuMeter final : public Meter {
     const int64_t tasks = 8 * threads_;
     double fastest = 0;
     for (const Probe probe : probes_) {
-      const double us = median_us(1, [&](int64_t, void*) { parallel_for(tasks, [&](int64_t, int) { probe(); }); });
+      // The best call, since other processes can only slow it, and a kernel should never seem to beat its floor.
+      const Work work = [&](int64_t, void*) { parallel_for(tasks, [&](int64_t, int) { probe(); }); };
+      const double us = time(1, work, {.least_calls = 20}).min_us;
       fastest = std::max(fastest, static_cast<double>(tasks) * probe() / us);
     }
     return fastest;

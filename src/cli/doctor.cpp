@@ -3,8 +3,7 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
-#include <sstream>
+#include <ranges>
 
 #if BLOCKSCALE_HAS_CUDA
 #include <cuda_runtime_api.h>
@@ -12,8 +11,10 @@
 
 #include "arch/cuda.h"
 #include "base/error.h"
-#include "cli/models.h"
+#include "cli/cases.h"
+#include "cli/device_flag.h"
 #include "cli/self_test.h"
+#include "cli/this_build.h"
 #include "kernels/registry.h"
 
 namespace blockscale::cli {
@@ -38,28 +39,6 @@ CudaVersions cuda_versions() {
 #endif
 }
 
-std::vector<std::string> built_targets() {
-  std::vector<std::string> targets;
-  for (const KernelFile& file : kernel_files()) {
-    std::istringstream words{std::string(file.built_targets)};
-    for (std::string target; words >> target;) {
-      if (std::ranges::find(targets, target) == targets.end()) targets.push_back(target);
-    }
-  }
-  return targets;
-}
-
-bool is_built(const Arch& arch) { return std::ranges::count(built_targets(), arch.target) > 0; }
-
-std::string_view label(Evidence evidence) {
-  switch (evidence) {
-    case Evidence::kRunOnHardware: return "run on hardware";
-    case Evidence::kRunAsShadowBuild: return "run as a shadow build";
-    case Evidence::kCompiledOnly: return "compiled only";
-  }
-  return "unknown";
-}
-
 std::vector<std::string_view> names_of(EnumSet<Feature> features) {
   std::vector<std::string_view> names;
   features.for_each([&](Feature feature) { names.push_back(name_of(feature)); });
@@ -73,6 +52,13 @@ Json as_array(const Strings& strings) {
 
 Json or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
 
+// What `explain` takes when it is given no sizes.
+Problem typical_problem(Operation operation, Format format) {
+  ProblemFlags flags{.operations = {std::string(name_of(operation))}};
+  if (operation != Operation::kRoute) flags.formats.emplace_back(name_of(format));
+  return cases_of(flags, one_case_defaults()).front().problem;
+}
+
 // Each section returns its JSON, and says the same in words unless the JSON was asked for.
 class Doctor {
  public:
@@ -80,7 +66,7 @@ class Doctor {
 
   ExitStatus run() {
     std::span<const Arch> archs = kArchs;
-    if (options_.arch) archs = {find_arch(*options_.arch), 1};
+    if (!options_.arch.empty()) archs = {&arch_named(options_.arch), 1};
     Json report = describe_build();
     report.set("architectures", describe_archs(archs));
     report.set("cpu", examine("cpu", cpu_device()));
@@ -126,28 +112,49 @@ class Doctor {
                               {"evidence", label(arch.evidence)},
                               {"smem_bytes", arch.smem_per_block},
                               {"features", as_array(names_of(arch.features))}};
-      if (options_.arch) {
+      if (!options_.arch.empty()) {
         say("  has {}; {} bytes of shared memory per block\n", fmt::join(names_of(arch.features), ", "),
             arch.smem_per_block);
-        row.set("kernels", describe_choices(nominal_device(arch)));
+        describe_choices(nominal_device(arch), row);
       }
       rows.push_back(std::move(row));
     }
     return rows;
   }
 
-  // The kernel that each format's MoE layer would run.
-  Json describe_choices(const Device& device) const {
-    constexpr int64_t kTokens = 16;
-    Json::Object choices;
-    for (const Format format : kFormats) {
-      Model model = find_model("gpt-oss-20b");
-      model.format = format;
-      const Kernel* const kernel = select(model.problem(DType::kBf16, kTokens), device).selected;
-      say("  {:<11} {}\n", name_of(format), kernel != nullptr ? kernel->name : "no kernel in this build");
-      choices.emplace_back(name_of(format), kernel != nullptr ? Json(kernel->name) : Json());
+  // Adds the kernel that each operation would run in each format, or the reason why there is no code.
+  void describe_choices(const Device& device, Json& report) const {
+    const std::string no_code = why_no_code(device);
+    Json::Object operations;
+    bool any_portable = false;
+    for (const Operation operation : kOperations) {
+      Json::Object choices;
+      std::vector<std::string> names;
+      for (const Format format : kFormats) {
+        const Kernel* const kernel = select(typical_problem(operation, format), device).selected;
+        choices.emplace_back(name_of(format), kernel != nullptr ? Json(kernel->name) : Json());
+        const bool portable = kernel != nullptr && is_portable(*kernel);
+        names.push_back(fmt::format("{}{}", kernel != nullptr ? kernel->name : "none", portable ? "*" : ""));
+        any_portable = any_portable || portable;
+      }
+      if (no_code.empty()) {
+        if (operations.empty())
+          say_choices("", kFormats | std::views::transform([](Format format) { return name_of(format); }));
+        say_choices(name_of(operation), names);
+      }
+      if (operation == Operation::kMoe) report.set("kernels", choices);
+      operations.emplace_back(name_of(operation), std::move(choices));
     }
-    return choices;
+    if (any_portable) say("  * A portable kernel, not one written for sm_{}.\n", device.arch->sm);
+    say("  {}\n", no_code.empty() ? "blockscale explain says why the other kernels are not chosen." : no_code);
+    report.set("operations", std::move(operations));
+    report.set("why_no_code", or_null(no_code));
+  }
+
+  template <class Names>
+  void say_choices(std::string_view heading, const Names& names) const {
+    const std::string line = fmt::format("{:<18} {:<21}", heading, fmt::join(names, " "));
+    say("  {}\n", printable(line.substr(0, line.find_last_not_of(' ') + 1)));
   }
 
   Json examine_gpus() {
@@ -172,13 +179,14 @@ class Doctor {
           device.cores);
     }
     if (!device.features.empty()) say("  has {}\n", fmt::join(names_of(device.features), ", "));
-    return Json::Object{{"device", id},
-                        {"name", device.name},
-                        {"arch", device.is_cpu() ? Json() : Json(device.arch->sm)},
-                        {"cores", device.cores},
-                        {"features", as_array(names_of(device.features))},
-                        {"kernels", describe_choices(device)},
-                        {"self_test", describe_test(self_test(device))}};
+    Json report = Json::Object{{"device", id},
+                               {"name", device.name},
+                               {"arch", device.is_cpu() ? Json() : Json(device.arch->sm)},
+                               {"cores", device.cores},
+                               {"features", as_array(names_of(device.features))}};
+    describe_choices(device, report);
+    report.set("self_test", describe_test(self_test(device)));
+    return report;
   }
 
   Json describe_test(const SelfTest& test) {

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <optional>
+#include <string>
 
 #include "cli/output.h"
 
 namespace blockscale::cli {
 
 struct DoctorOptions {
-  std::optional<int> arch;  // Also say what would run on that architecture, present or not.
+  std::string arch;  // Also say what would run on that architecture, present or not.
   bool json = false;
 };
 

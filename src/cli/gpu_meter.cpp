@@ -35,22 +35,29 @@ class GpuMeter final : public Meter {
   explicit GpuMeter(const Device& device)
       : device_(device), scope_(device.ordinal), stream_(make_stream()), sink_(device, sizeof(uint32_t)) {}
 
-  double median_us(int64_t variants, const Work& work) override {
+  Timing time(int64_t variants, const Work& work, const Repeats& repeats) override {
     constexpr double kShortestGraphUs = 1000;  // Hides the gap between two replays.
     constexpr double kLongestGraphUs = 3000;
     constexpr double kBurstUs = 15000;  // Under a long load the card lowers its clock.
     cuda::check(cudaDeviceSynchronize(), "waiting for the GPU");
     work(0, stream_.get());  // Loads the kernels, outside any capture.
-    const double rough_us = std::max(replay_us(1, variants, work, 1).front(), 2.0);
+    const double rough_us = std::max(replay_us(1, variants, work, 1, 1).front(), 2.0);
     const auto calls_in = [&](double us) { return static_cast<int64_t>(std::ceil(us / rough_us)); };
     // Calls too long for a whole cycle sweep the cache by themselves.
     const int64_t calls = std::min(round_up(calls_in(kShortestGraphUs), variants), calls_in(kLongestGraphUs));
-    const int64_t replays = std::clamp<int64_t>(calls_in(kBurstUs) / calls, 3, 9);
-    const double us = median(replay_us(calls, variants, work, replays));
+    int64_t replays = repeats.burst_us ? ceil_div(std::min(calls_in(*repeats.burst_us), kMaxTimedCalls), calls)
+                                       : std::clamp<int64_t>(calls_in(kBurstUs) / calls, 3, 9);
+    replays = std::max(replays, ceil_div(repeats.least_calls, calls));
+    // Whole graphs, since a shorter one would find its memory in the cache; and three, to have a spread.
+    if (repeats.calls) replays = std::max(ceil_div(*repeats.calls, calls), std::min<int64_t>(*repeats.calls, 3));
+    const int64_t warmups = std::max<int64_t>(ceil_div(repeats.warmups.value_or(0), calls), 1);
+    std::vector<double> samples = replay_us(calls, variants, work, warmups, replays);
+    for (double& us : samples) us /= static_cast<double>(calls);
+    const Timing timing = summarize(samples, calls * replays);
     // The next burst should find the card as idle as this one did.
-    const double burst_us = us * static_cast<double>(replays + 1);
+    const double burst_us = timing.median_us * static_cast<double>(calls * (warmups + replays));
     std::this_thread::sleep_for(std::chrono::duration<double, std::micro>(std::min(2 * burst_us, 1e5)));
-    return us / static_cast<double>(calls);
+    return timing;
   }
 
   void read(const std::byte* data, int64_t bytes, void* stream) override {
@@ -93,13 +100,15 @@ class GpuMeter final : public Meter {
     return {executable, cudaGraphExecDestroy};
   }
 
-  // The time of each replay, after one to warm up.
-  std::vector<double> replay_us(int64_t calls, int64_t variants, const Work& work, int64_t replays) {
+  // The time of each replay, after at least one to warm up.
+  std::vector<double> replay_us(int64_t calls, int64_t variants, const Work& work, int64_t warmups, int64_t replays) {
     const Owned<cudaGraphExec_t> graph = capture(calls, variants, work);
     std::vector<Owned<cudaEvent_t>> ends;
     for (int64_t replay = 0; replay <= replays; ++replay) ends.push_back(make_event());
+    const auto launch = [&] { cuda::check(cudaGraphLaunch(graph.get(), stream_.get()), "replaying a graph"); };
+    for (int64_t warmup = 1; warmup < warmups; ++warmup) launch();
     for (const Owned<cudaEvent_t>& end : ends) {
-      cuda::check(cudaGraphLaunch(graph.get(), stream_.get()), "replaying a graph");
+      launch();
       cuda::check(cudaEventRecord(end.get(), stream_.get()), "recording an event");
     }
     cuda::check(cudaStreamSynchronize(stream_.get()), "running the timed calls");

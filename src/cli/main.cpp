@@ -1,28 +1,32 @@
 // The command line: flags in, exit status out. Each subcommand's work is in a file of its own.
 
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
 #include <cctype>
 #include <csignal>
 #include <cstdio>
 #include <functional>
-#include <initializer_list>
 #include <map>
 #include <memory>
 #include <new>
 #include <span>
 
-#include "arch/table.h"
-#include "base/error.h"
 #include "base/limits.h"
 #include "cli/bench.h"
 #include "cli/dequantize.h"
 #include "cli/device_flag.h"
 #include "cli/doctor.h"
+#include "cli/explain.h"
+#include "cli/flag_values.h"
 #include "cli/inspect.h"
+#include "cli/meter.h"
 #include "cli/models.h"
 #include "cli/output.h"
 #include "cli/quantize.h"
 #include "cli/run.h"
+#include "cli/tma.h"
+#include "cli/usage.h"
 #include "cli/verify.h"
 
 namespace blockscale::cli {
@@ -65,9 +69,9 @@ void add_device_flag(CLI::App& flags, std::string& device) {
 }
 
 // A flag whose value is the name_of one of `choices`.
-template <class Enum>
-CLI::Option* add_choice(CLI::App& flags, const char* flag, Enum& value, const char* summary,
-                        std::initializer_list<Enum> choices) {
+template <class Value, class Enum = Value>
+CLI::Option* add_choice(CLI::App& flags, const char* flag, Value& value, const char* summary,
+                        const std::vector<Enum>& choices) {
   std::map<std::string, Enum> by_name;
   for (const Enum choice : choices) by_name.emplace(name_of(choice), choice);
   const auto choose = [&value, by_name](const std::string& name) { value = by_name.at(name); };
@@ -100,36 +104,157 @@ void add_run(CLI::App& app, Invocation& invocation) {
   add_device_flag(flags, options.device);
 }
 
-void add_bench(CLI::App& app, Invocation& invocation) {
+CLI::Option* add_list(CLI::App& flags, const char* names, std::vector<std::string>& words, const char* type,
+                      const std::string& summary) {
+  return flags.add_option(names, words, summary)->delimiter(',')->type_name(type);
+}
+
+CLI::Option* add_arch_flag(CLI::App& flags, std::string& arch, const char* summary) {
+  return flags.add_option("--arch", arch, fmt::format("{}: 120, 12.0, sm_120a or native", summary))->type_name("ARCH");
+}
+
+void add_problem_flags(CLI::App& app, ProblemFlags& problem) {
+  CLI::App& flags =
+      *app.add_option_group("Problem", "Lists are between commas. SIZES are N, FIRST:LAST:STEP or FIRST:LAST:xFACTOR");
+  std::vector<std::string_view> operations;
+  for (const Operation operation : kOperations) operations.push_back(name_of(operation));
+  add_list(flags, "--operation", problem.operations, "NAMES", fmt::format("{}", fmt::join(operations, ", ")))
+      ->required();
+  add_list(flags, "--format", problem.formats, "NAMES", "nvfp4, mxfp4, mxfp8 or mxfp8_e5m2");
+  add_list(flags, "--m,--tokens", problem.m, "SIZES", "Rows of each group, or tokens");
+  add_list(flags, "--n", problem.n, "SIZES", "Columns of the output, or a layer's intermediate width");
+  add_list(flags, "--k", problem.k, "SIZES", "Columns of the input, or a layer's hidden width");
+  add_list(flags, "--groups,--num_groups,--num-groups,--batch_count,--batch-count", problem.groups, "SIZES",
+           "Products, or experts");
+  add_list(flags, "--model", problem.models, "NAMES", fmt::format("{}", fmt::join(model_names(), ", ")));
+  add_list(flags, "--top-k", problem.top_k, "SIZES", "Experts for each token");
+  add_list(flags, "--routing", problem.routing, "NAMES", "How tokens spread over the experts: uniform, zipf or hot");
+  add_list(flags, "--pass", problem.passes, "NAMES", "Of rmsnorm: train, eval or backward");
+  add_choice<std::optional<DType>, DType>(flags, "--dtype", problem.dtype,
+                                          "The type of all that is not block-scaled; by default bf16",
+                                          {DType::kBf16, DType::kF16, DType::kF32});
+  add_activations_flag(flags, problem.activations);
+  flags.add_option("--A", problem.a, "fe2m1, fe4m3, fe5m2, bf16, f16 or f32")->type_name("TYPE[:row]");
+  flags.add_option("--B", problem.b, "fe2m1, fe4m3 or fe5m2")->type_name("TYPE[:column]");
+  flags.add_option("--C", problem.c, "bf16, f16, f32 or void")->type_name("TYPE[:row]");
+  flags.add_option("--D", problem.d, "bf16, f16 or f32")->type_name("TYPE[:row]");
+  add_list(flags, "--alpha", problem.alpha, "NUMBERS", "D = alpha A B + beta C");
+  add_list(flags, "--beta", problem.beta, "NUMBERS", "By default 0");
+  // As a list, CLI11 would take the brackets for its own.
+  const auto list_sizes = [&problem](const std::string& text) {
+    for (const std::string_view word : split(text, ',')) problem.problem_sizes.emplace_back(word);
+  };
+  flags.add_option_function<std::string>("--problem-sizes", list_sizes, "Each group's own sizes")
+      ->type_name("[MxNxK]...");
+  flags.add_option("--problem-sizes-file", problem.problem_sizes_file, "The same, with one MxNxK on each line")
+      ->type_name("FILE");
+}
+
+// Scripts written for cutlass_profiler should run. These tune or select its kernels, or its own ways of checking.
+void add_ignored_flags(CLI::App& flags, std::vector<std::string>& given) {
+  constexpr std::string_view kNames =
+      "accum cluster_k cluster_k_fallback cluster_m cluster_m_fallback cluster_n cluster_n_fallback cta_k cta_m cta_n "
+      "dist "
+      "enable-best-kernel-for-fixed-shape enable-kernel-performance-search epsilon gemm_kind inst_k inst_m inst_n "
+      "junit-output llc-capacity max_cc min_cc nonzero-floor op_class raster-order raster_order report-not-run "
+      "runtime_input_datatype_a runtime_input_datatype_b save-workspace seed sleep-duration sort-results-flops-per-sec "
+      "split-k-mode split-k-slices split_k_mode split_k_slices stages swizzle-size swizzle_size use-cuda-graphs "
+      "use_pdl "
+      "verification-enabled verification-providers warps_k warps_m warps_n workspace-count";
+  for (const std::string_view name : split(kNames, ' ')) {
+    const std::string flag = fmt::format("--{}", name);
+    flags.add_option_function<std::string>(flag, [&given, flag](const std::string&) { given.push_back(flag); })
+        ->expected(0, 1)
+        ->group("");
+  }
+  // What these ask for always holds.
+  flags.add_flag("--error-on-no-match,--error-if-nothing-is-profiled,--verification-required")->group("");
+}
+
+void add_bench(CLI::App& app, Invocation& invocation, const std::string& command) {
   auto [flags, options] =
       add_subcommand(app, invocation, "bench", "Time kernels beside their floor, and check them", bench);
-  flags.add_option("--operation", options.operation, "What to time")->required()->check(CLI::IsMember({"moe"}));
-  flags.add_option("--model", options.models, "The models whose layers are timed, between commas")
-      ->delimiter(',')
-      ->check(CLI::IsMember(model_names()))
-      ->capture_default_str();
-  flags
-      .add_option("--tokens", options.tokens, "Batch sizes, between commas; by default 1 to 8192, or to 64 on the CPU")
-      ->delimiter(',')
-      ->check(CLI::Range(int64_t{1}, kMaxTokens));
-  flags.add_option("--kernels", options.kernels, "Time every kernel that one of these globs matches, selected or not")
-      ->delimiter(',');
-  flags.add_option("--routing", options.routing, "How tokens spread over the experts")
-      ->check(CLI::IsMember({"uniform", "zipf", "hot"}))
-      ->capture_default_str();
-  flags.add_option("--dtype", options.dtype, "The activations' type")
-      ->check(CLI::IsMember({"bf16", "f16", "f32"}))
-      ->capture_default_str();
-  add_activations_flag(flags, options.activations);
+  options.command = command;
+  add_problem_flags(flags, options.problem);
   add_device_flag(flags, options.device);
+  const auto choose_gpu = [&device = options.device](int ordinal) { device = fmt::format("cuda:{}", ordinal); };
+  flags.add_option_function<int>("--devices", choose_gpu, "The same as --device cuda:I")
+      ->check(CLI::NonNegativeNumber)
+      ->excludes("--device");
+  add_list(flags, "--kernels", options.kernels.globs, "GLOBS",
+           "Run every kernel that matches, not only the selected one");
+  flags.add_option("--kernels-file", options.kernels.file, "The same, with one on each line")->type_name("FILE");
+  add_list(flags, "--ignore-kernels", options.kernels.ignored, "GLOBS", "Leave these out");
+  add_list(flags, "--providers", options.providers, "NAMES",
+           "blockscale, cublas; by default both, if cuBLAS is installed");
+  add_choice(flags, "--mode", options.mode, "By default profile; trace only checks, and the others run nothing",
+             {Mode::kProfile, Mode::kTrace, Mode::kDryRun, Mode::kEnumerate});
+  const CLI::Range calls(int64_t{0}, kMaxTimedCalls);
+  flags.add_flag("--profiling-enabled", options.profiling_enabled, "=false is --mode=trace");
+  flags.add_option("--warmup-iterations", options.warmup_iterations, "Calls before the timed ones")->check(calls);
+  flags.add_option("--profiling-iterations", options.profiling_iterations, "Timed calls; by default a short burst")
+      ->check(calls);
+  flags.add_option("--profiling-duration", options.profiling_duration_ms, "The length of that burst, in ms")
+      ->check(CLI::Range(0.0, 1e6));
+  flags.add_option("--min-iterations", options.min_iterations, "The fewest calls in it")->check(calls);
+  flags.add_option("--output", options.output, "Write NAME.OPERATION.csv, or JSON if NAME ends in .json")
+      ->type_name("NAME");
+  flags.add_flag("--append", options.append, "Add to the CSV files");
+  add_list(flags, "--tags", options.tags, "COLUMN:TEXT", "Further columns");
+  flags.add_option("--report", options.report, "Write one HTML page with charts")->type_name("FILE");
+  flags.add_flag("--verbose", options.verbose, "=false prints no table");
+  add_ignored_flags(flags, options.ignored_flags);
+}
+
+void add_explain(CLI::App& app, Invocation& invocation) {
+  auto [flags, options] =
+      add_subcommand(app, invocation, "explain", "Say which kernel would run, and why the others would not", explain);
+  add_problem_flags(flags, options.problem);
+  add_device_flag(flags, options.device);
+  add_arch_flag(flags, options.arch, "In place of a device that is present")->excludes("--device");
 }
 
 void add_doctor(CLI::App& app, Invocation& invocation) {
   auto [flags, options] =
       add_subcommand(app, invocation, "doctor", "Describe this build and machine, and test them", doctor);
-  std::vector<std::string> known;
-  for (const Arch& arch : kArchs) known.push_back(std::to_string(arch.sm));
-  flags.add_option("--arch", options.arch, "Also say what would run on this architecture")->check(CLI::IsMember(known));
+  add_arch_flag(flags, options.arch, "Also say what would run there");
+}
+
+// The same as add_choice, for an enum with a table of names.
+template <class Enum>
+CLI::Option* add_named(CLI::App& flags, const char* flag, Enum& value, const char* summary,
+                       std::span<const std::string_view> names) {
+  std::vector<Enum> choices;
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (!names[index].empty()) choices.push_back(static_cast<Enum>(index));
+  }
+  return add_choice(flags, flag, value, summary, choices);
+}
+
+void add_tma(CLI::App& app, Invocation& invocation) {
+  auto [flags, options] =
+      add_subcommand(app, invocation, "tma", "Plan one operand's TMA copies in a cluster", plan_tma);
+  tma::Request& request = options.request;
+  add_arch_flag(flags, options.arch, "By default the first GPU's");
+  add_named(flags, "--operand", request.operand, "sfa and sfb are the tiled scales of A and B", tma::kOperandNames)
+      ->required();
+  add_named(flags, "--dtype", request.tensor.type, "The tensor's type", tma::kTypeNames)->required();
+  add_list(flags, "--shape", options.shape, "ROWS,COLS[,BATCHES]", "For scales, that of the matrix which they scale")
+      ->required();
+  add_list(flags, "--tile", options.tile, "M,N,K", "The MMA tile")->required();
+  add_list(flags, "--cluster", options.cluster, "M,N", "CTAs along each side");
+  flags.add_option("--ctas-per-mma", request.ctas_per_mma, "1, or 2 for a pair that shares an MMA");
+  add_named(flags, "--transfer", request.transfer, "The usual one stores C, and multicasts in a cluster",
+            tma::kTransferNames);
+  add_named(flags, "--swizzle", request.swizzle, "By default the widest that fits", tma::kSwizzleNames);
+  add_named(flags, "--internal-type", request.internal_type, "The type that the map is encoded with", tma::kTypeNames);
+  flags.add_flag("--column-major", request.tensor.column_major, "The columns are contiguous");
+  flags.add_option("--stride-bytes", request.tensor.stride_bytes, "From one row or column to the next");
+  flags.add_option("--batch-stride-bytes", request.tensor.batch_stride_bytes, "From one batch to the next");
+  flags.add_option("--smem-rows", options.smem_rows, "A stage's rows, fastest first")->type_name("EXTENT:STRIDE,...");
+  flags.add_option("--smem-cols", options.smem_cols, "Its columns")->type_name("EXTENT:STRIDE,...");
+  flags.add_option("--l2-promotion", request.l2_promotion_bytes, "0, 64, 128 or 256 bytes");
+  flags.add_flag("--fill-nan", request.fill_nan, "What is out of bounds loads as NaN, not zero");
 }
 
 void add_inspect(CLI::App& app, Invocation& invocation) {
@@ -196,6 +321,16 @@ void refuse_empty_values(std::span<char*> words) {
   }
 }
 
+// As CLI11 wants them. It cannot have a colon in a name, so cutlass_profiler's --problem-size::m becomes --m.
+std::vector<std::string> words_last_first(std::span<char*> arguments) {
+  constexpr std::string_view kLongForm = "--problem-size::";
+  std::vector<std::string> words(arguments.rbegin(), arguments.rend());
+  for (std::string& word : words) {
+    if (word.starts_with(kLongForm)) word.replace(0, kLongForm.size(), "--");
+  }
+  return words;
+}
+
 ExitStatus report(std::string_view sentence, bool json, ExitStatus status) {
   fmt::print(stderr, "{}{}\n", kPrefix, printable(sentence));
   if (json) print_json(Json::Object{{"error", sentence}});
@@ -212,13 +347,15 @@ ExitStatus dispatch(int argc, char** argv) {
   add_verify(app, invocation);
   add_quantize(app, invocation);
   add_dequantize(app, invocation);
-  add_bench(app, invocation);
+  add_bench(app, invocation, fmt::format("blockscale {}", fmt::join(argv + 1, argv + argc, " ")));
+  add_explain(app, invocation);
   add_doctor(app, invocation);
+  add_tma(app, invocation);
   for (CLI::App* flags : app.get_subcommands(nullptr)) read_integers_as_decimal(*flags);
 
   try {
     refuse_empty_values({argv, argv + argc});
-    app.parse(argc, argv);
+    app.parse(words_last_first({argv + 1, argv + argc}));
   } catch (const CLI::Success& help) {
     app.exit(help);
     return kDone;
@@ -237,6 +374,8 @@ ExitStatus dispatch(int argc, char** argv) {
     const ExitStatus status = invocation.run();
     if (std::fflush(stdout) != 0) return report("cannot write to standard output", false, kFailed);
     return status;
+  } catch (const UsageError& error) {
+    return report(fmt::format("{}; see --help", error.what()), invocation.json, kWrongUsage);
   } catch (const std::bad_alloc&) {
     return report("out of memory", invocation.json, kFailed);
   } catch (const std::exception& error) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "arch/device.h"
@@ -23,6 +24,42 @@ struct ColdCachePolicy {
   int64_t spare_bytes = 0;  // The memory that further copies may take.
 };
 
+inline constexpr uint8_t kPoison = 0xFF;  // A NaN in every type, and one that no arithmetic makes.
+inline constexpr int64_t kMaxTimedCalls = 1'000'000;
+
+// How many calls to make. What is not given is chosen by the time of one.
+struct Repeats {
+  std::optional<int64_t> warmups;
+  std::optional<int64_t> calls;
+  std::optional<double> burst_us;  // In place of `calls`.
+  int64_t least_calls = 1;
+};
+
+// Of one call.
+struct Timing {
+  double median_us = 0;
+  double min_us = 0;
+  double max_us = 0;
+  double spread = 0;  // From the first quartile to the third, as a share of the median.
+  int64_t calls = 0;
+};
+
+inline Timing summarize(std::vector<double> samples_us, int64_t calls) {
+  std::ranges::sort(samples_us);
+  const size_t count = samples_us.size();
+  const double median_us = samples_us[count / 2];
+  const double spread = (samples_us[count - 1 - count / 4] - samples_us[count / 4]) / median_us;
+  return {median_us, samples_us.front(), samples_us.back(), spread, calls};
+}
+
+// The least time that the device could take.
+struct Floor {
+  double read_us = 0;      // To read the bytes, and nothing else.
+  double multiply_us = 0;  // For the arithmetic alone.
+
+  double us() const { return std::max(read_us, multiply_us); }
+};
+
 class Meter {
  public:
   Meter() = default;
@@ -30,8 +67,9 @@ class Meter {
   Meter& operator=(const Meter&) = delete;
   virtual ~Meter() = default;
 
-  // The median time of a call, in a short burst that cycles through `variants`. The last call is of variant 0.
-  virtual double median_us(int64_t variants, const Work& work) = 0;
+  // A short burst that cycles through `variants`. The last call is of variant 0.
+  virtual Timing time(int64_t variants, const Work& work, const Repeats& repeats) = 0;
+  double median_us(int64_t variants, const Work& work) { return time(variants, work, {}).median_us; }
   // Work that only reads. `data` is aligned to 256 bytes.
   virtual void read(const std::byte* data, int64_t bytes, void* stream) = 0;
   // Measured at the first call: BF16 on a GPU's tensor cores, and on the CPU its fastest instruction for the
@@ -49,11 +87,6 @@ class Meter {
 
   double flops_per_us_ = 0;
 };
-
-inline double median(std::vector<double> samples) {
-  std::ranges::sort(samples);
-  return samples[samples.size() / 2];
-}
 
 std::unique_ptr<Meter> make_cpu_meter(const Device& device, DType dtype, Activations activations);
 std::unique_ptr<Meter> make_gpu_meter(const Device& device);  // Not in a CPU-only build.

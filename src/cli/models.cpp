@@ -82,8 +82,8 @@ Palette scale_palette(Format format, double wanted_rms) {
 // every place, and a layer of gigabytes costs one matrix to make.
 class MatrixPool {
  public:
-  MatrixPool(Layer& layer, int64_t rows, int64_t cols, int64_t matrices, double deviation)
-      : random_(rows, layer.storage.size()), has_bias_(layer.has_bias) {
+  MatrixPool(Layer& layer, int64_t rows, int64_t cols, int64_t matrices, double deviation, uint64_t seed = 0)
+      : random_(rows + (seed << 32), layer.storage.size()), has_bias_(layer.has_bias) {
     const Format format = layer.format;
     const double weight_rms = deviation / std::sqrt(static_cast<double>(cols));
     const Palette codes = code_palette(format);
@@ -132,6 +132,15 @@ const Model& find_model(std::string_view name) {
     fail(Status::kInvalidArgument, "there is no model '{}'; the models are {}", name, fmt::join(model_names(), ", "));
   }
   return *model;
+}
+
+SeededMatrices seeded_matrices(Format format, int64_t rows, int64_t cols, int64_t count, double deviation,
+                               uint64_t seed) {
+  Layer owner{.format = format};
+  MatrixPool pool(owner, rows, cols, count, deviation * std::sqrt(static_cast<double>(cols)), seed);
+  SeededMatrices matrices{std::move(owner.storage)};
+  for (int64_t index = 0; index < count; ++index) matrices.linears.push_back(pool.next());
+  return matrices;
 }
 
 Layer seeded_layer(const Model& model) {

@@ -17,8 +17,11 @@ Progress::Progress(std::string_view label) {
                                                    option::ShowRemainingTime{true}, option::Stream{std::cerr});
 }
 
-Progress::~Progress() {
+Progress::~Progress() { erase(); }
+
+void Progress::erase() {
   if (shown_percent_ >= 0) std::cerr << "\r\033[K";
+  shown_percent_ = -1;
 }
 
 void Progress::update(int64_t done, int64_t total) {

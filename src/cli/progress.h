@@ -19,6 +19,8 @@ class Progress {
   ~Progress();
 
   void update(int64_t done, int64_t total);
+  // Until the next update, so that a line can be printed.
+  void erase();
 
  private:
   std::unique_ptr<indicators::ProgressBar> bar_;

@@ -121,7 +121,7 @@ ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
               options.activations);
   trial.run(plan, copies.front());
   const Floor floor = trial.measure_floor(copies);
-  const double us = trial.time_us(plan, copies);
+  const double us = trial.time(plan, copies).median_us;
   const std::string_view kernel = plan.kernel_for(copies.front(), states.tokens).name;
   const Report report{options, layer, desc, device, trial, kernel, copies.front().bytes, floor, us};
 

@@ -2,6 +2,8 @@
 
 #include "base/error.h"
 #include "cli/models.h"
+#include "cli/profiler/workload.h"
+#include "cli/this_build.h"
 #include "cli/trial.h"
 #include "kernels/registry.h"
 
@@ -21,7 +23,7 @@ void attempt(SelfTest& result, const Step& step) {
   }
 }
 
-void test_kernels(const Device& device, Format format, DType dtype, Activations activations, SelfTest& result) {
+void test_layer(const Device& device, Format format, DType dtype, Activations activations, SelfTest& result) {
   const Model model{.format = format, .shape = kShape, .swiglu = kClampedSwiglu, .has_bias = true};
   const Layer layer = seeded_layer(model);
   const std::vector<const Kernel*> kernels = supported_kernels(model.problem(dtype, kTokens, activations), device);
@@ -41,16 +43,46 @@ void test_kernels(const Device& device, Format format, DType dtype, Activations 
   }
 }
 
+void test_case(const Case& point, const Rig& rig, SelfTest& result) {
+  const std::unique_ptr<Workload> workload = make_workload(point, rig);
+  for (const Verdict& verdict : select(point.problem, rig.device).verdicts) {
+    if (!verdict.supported()) continue;
+    attempt(result, [&] {
+      const Outcome outcome = workload->measure(*verdict.kernel);
+      if (!outcome.matches()) {
+        fail(Status::kInternal, "{} on {} {} has a relative error of {:.1e}, past the tolerance of {:.0e}",
+             verdict.name, name_of(point.operation), point.label(0), outcome.rel_error, outcome.tolerance);
+      }
+      ++result.passed;
+    });
+  }
+}
+
+void test_other_operations(const Device& device, SelfTest& result) {
+  ProblemFlags flags{.m = {std::to_string(kTokens)}, .n = {"136"}, .k = {"256"}, .models = {"qwen3-30b", "dsv3-tp8"}};
+  for (const Operation operation : kOperations) {
+    if (operation != Operation::kMoe) flags.operations.emplace_back(name_of(operation));
+  }
+  for (const Format format : kFormats) flags.formats.emplace_back(name_of(format));
+  const std::unique_ptr<Meter> meter = make_meter(device);
+  const Rig rig{device, *meter};
+  for (const Case& point : cases_of(flags, {.passes = {kNormPasses.begin(), kNormPasses.end()}})) {
+    attempt(result, [&] { test_case(point, rig, result); });
+  }
+}
+
 }  // namespace
 
 SelfTest self_test(const Device& device) {
+  if (const std::string why = why_no_code(device); !why.empty()) return {.failures = {why}};
   SelfTest result;
+  attempt(result, [&] { test_other_operations(device, result); });
   for (const Format format : kFormats) {
     for (const DType dtype : {DType::kBf16, DType::kF16, DType::kF32}) {
       if (dtype == DType::kF32 && !device.is_cpu()) continue;
-      attempt(result, [&] { test_kernels(device, format, dtype, Activations::kAsGiven, result); });
+      attempt(result, [&] { test_layer(device, format, dtype, Activations::kAsGiven, result); });
       if (!device.is_cpu() || !is_fp4(format)) continue;
-      attempt(result, [&] { test_kernels(device, format, dtype, Activations::kInt8, result); });
+      attempt(result, [&] { test_layer(device, format, dtype, Activations::kInt8, result); });
     }
   }
   return result;

@@ -1,4 +1,4 @@
-// A small seeded layer through every MoE kernel that a device can run, against the float64 reference.
+// Small seeded problems through every kernel that a device can run, against the reference.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 namespace blockscale::cli {
 
 struct SelfTest {
-  int64_t passed = 0;                 // Combinations of kernel, format and activation type.
+  int64_t passed = 0;                 // Combinations of operation, kernel, format and activation type.
   std::vector<std::string> failures;  // A sentence for each of the others.
 };
 

@@ -10,8 +10,6 @@
 namespace blockscale::cli {
 namespace {
 
-constexpr uint8_t kPoison = 0xFF;  // A NaN in every type, and one that no arithmetic makes.
-
 Buffer copy_to(const Device& device, const void* data, int64_t bytes) {
   Buffer buffer(device, bytes);
   copy_bytes(device, buffer.data(), data, bytes);
@@ -83,30 +81,34 @@ void Trial::run(const MoePlan& plan, const PackedWeights& weights) {
   rel_error_ = unwritten ? std::numeric_limits<double>::infinity() : answer_.error_of(output_);
 }
 
-double Trial::time_us(const MoePlan& plan, WeightCopies& copies) {
-  if (output_.tokens == 0) return 0;
+Timing Trial::time(const MoePlan& plan, WeightCopies& copies, const Repeats& repeats) {
+  if (output_.tokens == 0) return {};
   const int64_t count = make_copies(copies);
   const int64_t routings = std::ssize(routings_);
   // Neighbouring calls share neither weights nor routing, and a cycle holds every pair of the two.
-  const double us = meter_.median_us(count * routings, [&](int64_t index, void* stream) {
+  const Work work = [&](int64_t index, void* stream) {
     call(plan, copies[index % count], device_routings_[(index / count + index % count) % routings], stream);
-  });
+  };
+  const Timing timing = meter_.time(count * routings, work, repeats);
   for (const int64_t token : answer_.tokens()) {
     const int64_t offset = token * output_.row_bytes();
     copy_bytes(device_, output_.values.data() + offset, device_output_.data() + offset, output_.row_bytes());
   }
   rel_error_ = std::max(rel_error_, answer_.error_of(output_));
-  return us;
+  return timing;
+}
+
+double Trial::flops() const {
+  const MoeShape& shape = layer_.shape;
+  const int64_t slots = std::ranges::count_if(routings_.front().ids, [](int32_t id) { return id >= 0; });
+  const auto widths = static_cast<double>(slots * shape.intermediate + output_.tokens * shape.shared_intermediate);
+  return 2 * 3 * widths * static_cast<double>(shape.hidden);
 }
 
 Floor Trial::measure_floor(WeightCopies& copies) {
   if (output_.tokens == 0) return {};
-  const MoeShape& shape = layer_.shape;
-  const int64_t slots = std::ranges::count_if(routings_.front().ids, [](int32_t id) { return id >= 0; });
-  const auto widths = static_cast<double>(slots * shape.intermediate + output_.tokens * shape.shared_intermediate);
-  Floor floor{.multiply_us = 2 * 3 * widths * static_cast<double>(shape.hidden) / meter_.flops_per_us()};
-
-  const int64_t bytes = std::min(bytes_in_use(routed_experts_in_use()), copies.front().bytes);
+  Floor floor{.multiply_us = flops() / meter_.flops_per_us()};
+  const int64_t bytes = std::min(weight_bytes(), copies.front().bytes);
   if (bytes == 0) return floor;
   const int64_t count = make_copies(copies);
   const int64_t stride = round_up(bytes, kBufferAlignment);

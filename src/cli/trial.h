@@ -1,7 +1,6 @@
 // One batch through one layer on one device: run, checked against the reference, and timed beside its floor.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -18,14 +17,6 @@ int64_t source_bytes(const Expert& expert);
 // Packed weights, then the copies of them that timing has needed so far.
 using WeightCopies = std::vector<PackedWeights>;
 
-// The least time that the device could take.
-struct Floor {
-  double read_us = 0;      // To read the experts in use, and nothing else.
-  double multiply_us = 0;  // For the arithmetic alone.
-
-  double us() const { return std::max(read_us, multiply_us); }
-};
-
 class Trial {
  public:
   // Timed calls take turns among `routings`. The first of them is the one that is checked.
@@ -35,7 +26,7 @@ class Trial {
   // One call, into a poisoned output and workspace.
   void run(const MoePlan& plan, const PackedWeights& weights);
   // After run(), with the same plan. It checks the output of the last timed call too.
-  double time_us(const MoePlan& plan, WeightCopies& copies);
+  Timing time(const MoePlan& plan, WeightCopies& copies, const Repeats& repeats = {});
   Floor measure_floor(WeightCopies& copies);
 
   const HiddenStates& output() const { return output_; }
@@ -45,6 +36,9 @@ class Trial {
   bool matches() const { return rel_error_ <= answer_.tolerance(); }
   // The mean over the routings.
   double routed_experts_in_use() const;
+  // The codes and scales of those experts, and the arithmetic on them.
+  int64_t weight_bytes() const { return bytes_in_use(routed_experts_in_use()); }
+  double flops() const;
 
  private:
   struct DeviceRouting {

@@ -18,8 +18,10 @@ def test_every_device_runs_every_format(report):
     for device in [report["cpu"], *report["gpus"]]:
         assert list(device["kernels"]) == FORMATS
         assert all(device["kernels"].values())
+        assert len(device["operations"]) == 8
+        assert all(kernel for choices in device["operations"].values() for kernel in choices.values())
         assert device["self_test"]["failures"] == []
-        assert device["self_test"]["passed"] >= 2 * len(FORMATS)
+        assert device["self_test"]["passed"] >= len(device["operations"]) * len(FORMATS)
 
 
 def test_architectures_are_labelled(report):
@@ -31,13 +33,19 @@ def test_architectures_are_labelled(report):
 
 
 def test_an_architecture_needs_no_such_gpu():
-    (row,) = blockscale("doctor", "--arch", 120)["architectures"]
+    (row,) = blockscale("doctor", "--arch", "sm_120a")["architectures"]
     assert (row["arch"], row["smem_bytes"]) == (120, 101376)
     assert [kernel is not None for kernel in row["kernels"].values()] == [row["built"]] * len(FORMATS)
+    text = attempt("doctor", "--arch", "12.0").stdout
+    if row["built"]:
+        assert "* A portable kernel, not one written for sm_120." in text
+    else:
+        assert "-DBLOCKSCALE_TARGETS=120f" in row["why_no_code"]
+        assert row["why_no_code"] in text
 
 
 def test_an_unknown_architecture_lists_the_known():
-    assert "--arch: 75 not in {80," in refusal("doctor", "--arch", 75, status=2)
+    assert "--arch: 75 is not one of 80," in refusal("doctor", "--arch", 75, status=2)
 
 
 def test_says_why_there_is_no_gpu():
