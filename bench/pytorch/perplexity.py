@@ -1,4 +1,4 @@
-"""A trained model's perplexity on a text, as it is and in each format."""
+"""A trained model's perplexity on a text, as it is and in each format. Activations are float32."""
 
 import argparse
 import copy
@@ -30,9 +30,10 @@ def main() -> None:
     windows = tokens.unfold(0, WINDOW, WINDOW)[: options.windows]
     plain = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     for format in (None, "mxfp8", "nvfp4", "mxfp4"):
-        model = plain if format is None else blockscale.quantize_model(copy.deepcopy(plain), format)
-        figures = {"tokens": windows.numel(), "perplexity": round(perplexity(model, windows), 2)}
-        print(json.dumps({"format": format or "bf16", "bytes": model.get_memory_footprint()} | figures), flush=True)
+        model = copy.deepcopy(plain)
+        size = (blockscale.quantize_model(model, format) if format else model).get_memory_footprint()
+        figures = {"tokens": windows.numel(), "perplexity": round(perplexity(model.float(), windows), 2)}
+        print(json.dumps({"weights": format or "bf16", "bytes": size} | figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Block-scaled (NVFP4, MXFP4, MXFP8) layers for PyTorch, on NVIDIA GPUs and the CPU."""
 
-from . import _library, nn
+from . import _library, distributed, nn
 from ._checkpoint import Checkpoint
 from ._formats import Expert, Quantized
 from ._models import from_pretrained, quantize_model
@@ -17,6 +17,7 @@ __all__ = [
     "Swiglu",
     "cmake_prefix_path",
     "dequantize",
+    "distributed",
     "from_pretrained",
     "nn",
     "quantize",
