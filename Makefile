@@ -13,6 +13,8 @@ CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DPython3_EXECUTABLE=$(abspath $(VEN
 COMPILE = cmake --build $(BUILD) --parallel $(JOBS)
 CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 PYTEST = $(VENV)/bin/python -m pytest
+INSTALL_PREBUILT = install --quiet --disable-pip-version-check --no-build-isolation --no-deps --force-reinstall . \
+	--config-settings cmake.source-dir=python/prebuilt --config-settings cmake.define.BLOCKSCALE_BUILD_DIR=$(abspath $(BUILD))
 
 ARM = $(abspath $(BUILD))/arm
 FOR_ARM = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
@@ -33,9 +35,7 @@ run: build
 install-python: $(VENV)/dev.stamp
 	$(CONFIGURE) -DBLOCKSCALE_PYTHON=ON
 	$(COMPILE) --target blockscale_python
-	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --force-reinstall . \
-		--config-settings cmake.source-dir=python/prebuilt \
-		--config-settings cmake.define.BLOCKSCALE_BUILD_DIR=$(abspath $(BUILD))
+	$(VENV)/bin/pip $(INSTALL_PREBUILT)
 
 test: build-tests install-python
 	$(CTEST)

@@ -12,11 +12,18 @@ from ._formats import FORMATS, Part, Quantized, describe
 CARRIED = ("input_scale", "input_global_scale", "output_scale", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias")
 
 
+def stored_dtypes(format: str) -> tuple[torch.dtype, torch.dtype]:
+    """Of codes and scales, as the producers write them."""
+    layout = FORMATS[format]
+    return (
+        layout.code_dtype if layout.per_byte == 1 else torch.uint8,
+        layout.scale_dtype if format == "nvfp4" else torch.uint8,
+    )
+
+
 def _stored(weight: Quantized) -> tuple[Tensor, Tensor]:
-    """Codes and scales in the types that the producers write."""
-    layout = FORMATS[weight.format]
-    codes = weight.codes.view(layout.code_dtype if layout.per_byte == 1 else torch.uint8)
-    return codes, weight.scales.view(layout.scale_dtype if weight.format == "nvfp4" else torch.uint8)
+    codes, scales = stored_dtypes(weight.format)
+    return weight.codes.view(codes), weight.scales.view(scales)
 
 
 @dataclasses.dataclass(frozen=True)

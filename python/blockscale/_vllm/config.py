@@ -1,0 +1,119 @@
+"""Claims a checkpoint's block-scaled layers, and leaves every other to vLLM's own config for that checkpoint."""
+
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization import get_quantization_config, register_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from .experts import BlockscaleMoEMethod
+from .linear import BlockscaleLinearMethod
+from .staging import Scheme
+
+NAME = "blockscale"
+MODELOPT_FORMATS = {
+    "NVFP4": "nvfp4",
+    "W4A16_NVFP4": "nvfp4",
+    "W4A8_NVFP4_FP8": "nvfp4",
+    "MXFP4": "mxfp4",
+    "W4A16_MXFP4": "mxfp4",
+    "W4A8_MXFP4_FP8": "mxfp4",
+    "MXFP8": "mxfp8",
+}
+MIXED = "MIXED_PRECISION"
+
+
+def _stock_for_modelopt(section: dict[str, Any]) -> Any:
+    algorithm = section["quant_algo"].upper()
+    if algorithm != MIXED and algorithm not in MODELOPT_FORMATS:
+        raise NotImplementedError(f"quant_algo is {algorithm}, but blockscale runs only NVFP4, MXFP4 and MXFP8")
+    name = {MIXED: "modelopt_mixed", "MXFP8": "modelopt_mxfp8"}.get(algorithm, "modelopt_fp4")
+    if name == "modelopt_fp4":  # vLLM knows only some of these, and is asked only about exclusions and the KV cache.
+        section = section | {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    is_nested = "kv_cache_quant_algo" in section
+    return get_quantization_config(name).from_config({"quantization": section} if is_nested else section)
+
+
+@register_quantization_config(NAME)
+class BlockscaleConfig(QuantizationConfig):
+    def __init__(self, stock: Any, algorithm: str | None = None) -> None:
+        super().__init__()
+        self.stock, self._algorithm = stock, algorithm
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as the KV cache's scheme."""
+        if name.startswith("__") or name == "stock":
+            raise AttributeError(name)
+        return getattr(self.stock, name)
+
+    def get_name(self) -> str:
+        return NAME
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return ["hf_quant_config.json"]
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        return NAME if user_quant == NAME else None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "BlockscaleConfig":
+        if envs.VLLM_BATCH_INVARIANT:
+            raise NotImplementedError("VLLM_BATCH_INVARIANT is set, but blockscale's bits may change with the batch")
+        section, method = config.get("quantization", config), config.get("quant_method")
+        if section.get("quant_algo"):
+            return cls(_stock_for_modelopt(section), section["quant_algo"].upper())
+        if method == "compressed-tensors" and config.get("transform_config"):
+            raise NotImplementedError("transform_config is set, but blockscale does not run rotated weights")
+        if method in ("compressed-tensors", "mxfp4", "gpt_oss_mxfp4"):
+            name = "gpt_oss_mxfp4" if method == "mxfp4" else method
+            return cls(get_quantization_config(name).from_config(config))
+        raise NotImplementedError(f"quant_method is {method!r}, but must be modelopt, compressed-tensors or mxfp4")
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.stock.apply_vllm_mapper(hf_to_vllm_mapper)
+
+    def get_cache_scale_mapper(self) -> Any:
+        return self.stock.get_cache_scale_mapper()
+
+    def _compressed_tensors_format(self, layer: Any, prefix: str) -> str | None:
+        if isinstance(layer, RoutedExperts):
+            self.stock._add_fused_moe_to_target_scheme_map()
+            prefix = f"{prefix}.0.{layer.ckpt_down_proj_name}"
+        weights = (self.stock.get_scheme_dict(layer, prefix) or {}).get("weights")
+        tests = {"nvfp4": self.stock._is_nvfp4_format, "mxfp4": self.stock._is_mxfp4, "mxfp8": self.stock._is_mxfp8}
+        return next((format for format, is_of in tests.items() if is_of(weights)), None)
+
+    def _scheme(self, layer: Any, prefix: str) -> Scheme | None:
+        if self._algorithm is not None:
+            if self.stock.is_layer_excluded(prefix) or "vision_tower" in prefix or "vision_model" in prefix:
+                return None
+            algorithm = self.stock._resolve_quant_algo(prefix) if self._algorithm == MIXED else self._algorithm
+            format, dialect = MODELOPT_FORMATS.get(algorithm), "modelopt"
+        elif self.stock.get_name() == "compressed-tensors":
+            format, dialect = self._compressed_tensors_format(layer, prefix), "compressed-tensors"
+        else:  # vLLM gives gpt-oss's stacks ModelOpt's names.
+            format, dialect = "mxfp4" if isinstance(layer, RoutedExperts) else None, "modelopt"
+        return None if format is None else Scheme(format, dialect)
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        self.stock.packed_modules_mapping = self.packed_modules_mapping
+        scheme = self._scheme(layer, prefix) if isinstance(layer, LinearBase | RoutedExperts) else None
+        if scheme is None:
+            return self.stock.get_quant_method(layer, prefix)
+        if isinstance(layer, LinearBase):
+            return BlockscaleLinearMethod(scheme)
+        return BlockscaleMoEMethod(scheme, layer.moe_config)

@@ -1,0 +1,154 @@
+"""Routed experts. vLLM's own loader tells dialects apart by the names of its classes, so each parameter has ours."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+
+from .._formats import FORMATS, Expert, describe
+from .._modules import MoE, Swiglu
+from .staging import ACTIVATION_SCALES, Scheme, take
+
+# Where gate, up and down lie in the two stacks. Gate and up alternate, as in gpt-oss's files.
+PLACES = {"w1": ("w13", slice(0, None, 2)), "w3": ("w13", slice(1, None, 2)), "w2": ("w2", slice(None))}
+
+
+def _swiglu_of(layer: Any) -> Swiglu:
+    activation, limit, alpha, beta = layer.activation.value, layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
+    if layer.apply_router_weight_on_input:
+        raise NotImplementedError(f"{layer.layer_name} weighs its experts' inputs, which blockscale cannot")
+    if activation == "swigluoai":
+        return Swiglu(1.702 if alpha is None else alpha, limit or 7.0, 1.0 if beta is None else beta)
+    if activation == "silu" and alpha is None and beta is None:
+        return Swiglu(limit=limit or math.inf)
+    raise NotImplementedError(f"{layer.layer_name} has the activation {activation}, which blockscale does not")
+
+
+class BlockscaleMoEMethod(FusedMoEMethodBase):
+    def __init__(self, scheme: Scheme, moe_config: Any) -> None:
+        super().__init__(moe_config)
+        self.scheme = scheme
+        self.experts: MoE | None = None
+        self._loaded: set[tuple[int, str, str]] = set()
+
+    def maybe_roundup_sizes(self, hidden_size: int, intermediate: int, *args: Any, **options: Any) -> tuple[int, int]:
+        """A rank's share becomes whole blocks. What lies past the checkpoint's end stays zeros."""
+        block = FORMATS[self.scheme.format].block
+        return hidden_size, -(-intermediate // block) * block
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def _names(self) -> list[str]:
+        return self.scheme.names() + ["bias"] * self.moe.has_bias
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        self._swiglu, self._dtype, self._count = _swiglu_of(layer), params_dtype, num_experts
+        width = intermediate_size_per_partition
+        for stack, rows, cols, parts in [("w13", 2 * width, hidden_size, 2), ("w2", hidden_size, width, 1)]:
+            tensors = self.scheme.zeros(num_experts, rows, cols)
+            tensors += [torch.zeros(num_experts, parts, dtype=torch.float32)] * (self.scheme.format == "nvfp4")
+            tensors += [torch.zeros(num_experts, rows, dtype=torch.float32)] * self.moe.has_bias
+            unused = [(name, torch.empty(0)) for name in ACTIVATION_SCALES]
+            for name, tensor in [*zip(self._names(), tensors, strict=True), *unused]:
+                parameter: Any = torch.nn.Parameter(tensor, requires_grad=False)
+                parameter.weight_loader = self._loader(layer, stack, name)
+                layer.register_parameter(f"{stack}_{name}", parameter)
+
+    def _loader(self, layer: Any, stack: str, name: str) -> Callable[..., bool]:
+        def load(
+            param: Tensor,
+            loaded_weight: Tensor,
+            weight_name: str,
+            shard_id: str | None,
+            expert_id: int | None,
+            return_success: bool = False,
+        ) -> bool:
+            if name in ACTIVATION_SCALES:
+                return True
+            source = self.scheme.as_staged(name, loaded_weight)
+            if expert_id is None:  # gpt-oss: a whole stack, already cut for this rank.
+                self._fill(param.data, source, weight_name, whole=False)
+                shards = [shard for shard, place in PLACES.items() if place[0] == stack]
+                self._loaded.update((id, shard, name) for id in range(self._count) for shard in shards)
+                return True
+            if shard_id not in PLACES:
+                raise NotImplementedError(f"{weight_name} comes as {shard_id}, which blockscale cannot load")
+            local = layer._map_global_expert_id_to_local_expert_id(expert_id)
+            if local >= 0:
+                self._load_share(param.data[local, PLACES[shard_id][1]], source, name, stack, weight_name)
+                self._loaded.add((local, shard_id, name))
+            return bool(local >= 0)
+
+        load.supports_moe_loading = True  # type: ignore[attr-defined]
+        return load
+
+    def _load_share(self, target: Tensor, source: Tensor, name: str, stack: str, weight_name: str) -> None:
+        rank = self.moe.tp_rank
+        if name in self.scheme.names()[2:]:
+            source = source.flatten()
+        elif stack == "w2" and name == "bias":  # The ranks' outputs are summed.
+            source = source if rank == 0 else torch.zeros_like(source)
+        elif self.moe.tp_size > 1:
+            axis = 0 if stack == "w13" else 1
+            own = slice(rank * target.shape[axis], (rank + 1) * target.shape[axis])
+            source = source[own] if axis == 0 else source[:, own]
+        self._fill(target, source, weight_name, whole=self.moe.tp_size == 1)
+
+    @staticmethod
+    def _fill(target: Tensor, source: Tensor, weight_name: str, whole: bool) -> None:
+        window = target[tuple(map(slice, source.shape))] if source.dim() == target.dim() and not whole else target
+        if window.shape != source.shape:
+            raise ValueError(f"{weight_name} is {describe(source)}, but the layer has room for {list(target.shape)}")
+        if window.shape != target.shape:
+            target.zero_()  # A reload starts from uninitialised memory.
+        window.copy_(source)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Runs again when weights are reloaded, and then replaces them in place."""
+        wanted = {(id, shard, name) for id in range(self._count) for shard in PLACES for name in self._names()}
+        if missing := wanted - self._loaded:
+            id, shard, name = min(missing)
+            raise ValueError(f"{layer.layer_name}: the checkpoint has no {name} for {shard} of this rank's expert {id}")
+        self._loaded.clear()
+        device = getattr(layer, f"w2_{self._names()[0]}").device
+        stacks = {stack: [take(layer, f"{stack}_{name}") for name in self._names()] for stack in ("w13", "w2")}
+
+        def expert(id: int) -> Expert:
+            parts = [[tensor[id, rows] for tensor in stacks[stack]] for stack, rows in PLACES.values()]
+            biases = [part.pop() for part in parts if self.moe.has_bias]
+            gate, up, down = (self.scheme.weight(*part) for part in parts)
+            return Expert(gate, up, down, *biases)
+
+        experts = [expert(id) for id in range(self._count)]
+        if self.experts is None:
+            self.experts = MoE.from_weights(experts, swiglu=self._swiglu, device=device, dtype=self._dtype)
+        else:
+            self.experts.set_weights(experts)
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        """This rank's part of the routed sum. vLLM adds the shared experts."""
+        assert self.experts is not None
+        if layer.expert_map is not None:
+            topk_ids = layer.expert_map[topk_ids].where(topk_ids >= 0, -1)
+        output: Tensor = self.experts(x, topk_ids, topk_weights)
+        return output

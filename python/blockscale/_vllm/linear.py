@@ -1,0 +1,82 @@
+"""Linear layers. vLLM's own loaders cut and fuse the checkpoint's tensors."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
+from vllm.model_executor.parameter import ModelWeightParameter, PerTensorScaleParameter
+
+from .._modules import QuantLinear
+from .staging import ACTIVATION_SCALES, Scheme, take
+
+
+def _discard(param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
+    """The loader of what is not used."""
+
+
+@register_weight_loader_v2_supported_method
+class BlockscaleLinearMethod(LinearMethodBase):
+    def __init__(self, scheme: Scheme) -> None:
+        self.scheme = scheme
+        # One for each run of fused layers that share a global scale: as both producers write them, just one.
+        self.pieces: list[QuantLinear] = []
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        self._sizes, self._dtype = output_partition_sizes, params_dtype
+        layer.input_size_per_partition = input_size_per_partition
+        names, load = self.scheme.names(), attributes["weight_loader"]
+        for name, data in zip(names, self.scheme.zeros(sum(self._sizes), input_size_per_partition), strict=False):
+            parameter = ModelWeightParameter(
+                data=data, input_dim=1, output_dim=0, weight_loader=self._loader(name, load)
+            )
+            layer.register_parameter(name, parameter)
+        for name in names[2:]:
+            data = torch.zeros(len(self._sizes), dtype=torch.float32)
+            layer.register_parameter(name, PerTensorScaleParameter(data=data, weight_loader=load))
+        for name in ACTIVATION_SCALES:
+            layer.register_parameter(name, PerTensorScaleParameter(data=torch.empty(0), weight_loader=_discard))
+
+    def _loader(self, name: str, load: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(load)
+        def load_bytes(param: Tensor, loaded_weight: Tensor, *args: Any, **options: Any) -> None:
+            load(param, self.scheme.as_staged(name, loaded_weight), *args, **options)
+
+        return load_bytes
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Runs again when weights are reloaded, and then replaces them in place."""
+        device = getattr(layer, self.scheme.names()[0]).device
+        codes, scales, *rest = (take(layer, name) for name in self.scheme.names())
+        global_scales = rest[0].tolist() if rest else [None] * len(self._sizes)
+        runs = itertools.groupby(zip(global_scales, self._sizes, strict=True), lambda pair: pair[0])
+        weights, start = [], 0
+        for scale, members in runs:
+            rows = slice(start, start + sum(size for _, size in members))
+            value = None if scale is None else torch.tensor(scale, dtype=torch.float32, device="cpu")
+            weights.append(self.scheme.weight(codes[rows], scales[rows], value))
+            start = rows.stop
+        if not self.pieces:
+            self.pieces = [QuantLinear.from_weights(weight, device=device, dtype=self._dtype) for weight in weights]
+            return
+        if len(weights) != len(self.pieces):
+            raise ValueError(f"{layer.prefix}: the new weights share their global scales otherwise than the old")
+        for piece, weight in zip(self.pieces, weights, strict=True):
+            piece.set_weights(weight)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        outputs: list[Tensor] = [piece(x) for piece in self.pieces]
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+        return output if bias is None else output + bias

@@ -1,0 +1,53 @@
+"""The plug-in, as vLLM itself finds, configures, loads and reloads it, on the CPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import blockscale
+import pytest
+
+sys.path.append(str(Path(__file__).parents[1] / "python"))
+
+from models import tiny_model
+
+CASES = [
+    ("gpt_oss", "mxfp4", "gpt-oss"),
+    ("qwen3_moe", "nvfp4", "modelopt"),
+    ("mixtral", "nvfp4", "compressed-tensors"),
+    ("llama", "mxfp8", "compressed-tensors"),
+    ("llama", "mxfp4", "modelopt"),
+]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Each holds two checkpoints of one model. Two ranks cut the experts' 96 columns into 64 and 32."""
+    made = []
+    for family, format, dialect in CASES:
+        made.append(tmp_path_factory.mktemp(f"{family}-{dialect}-{format}"))
+        for name, factor in [("first", 1), ("second", -0.7)]:
+            shape = {"head_dim": 64} | ({"intermediate_size": 128} if family == "llama" else {})
+            model = tiny_model(family, **shape).requires_grad_(False)
+            for weight in model.parameters():
+                weight.mul_(factor)
+            blockscale.quantize_model(model, format, dialect=dialect).save_pretrained(made[-1] / name)
+    return made
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_vllm_loads_and_reloads_every_layer(folders, tmp_path, ranks):
+    environment = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+    worker = [sys.executable, Path(__file__).with_name("worker.py"), tmp_path / "store"]
+    log = tmp_path / "ranks.log"
+    with log.open("w") as output:
+        commands = [[*worker, str(rank), str(ranks), *folders] for rank in range(ranks)]
+        processes = [subprocess.Popen(command, env=environment, stdout=output, stderr=output) for command in commands]
+    try:
+        statuses = [process.wait(timeout=1800) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert statuses == [0] * ranks, log.read_text()[-6000:]
