@@ -6,7 +6,6 @@ vLLM's wheel has no CPU attention, so no whole forward pass is run.
 import os
 import sys
 from pathlib import Path
-from vllm.model_executor.models import ModelRegistry, gpt_oss, llama, mixtral, qwen3_moe
 
 import blockscale
 import torch
@@ -19,6 +18,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.models import ModelRegistry, gpt_oss, llama, mixtral, qwen3_moe
 
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 RENAMED = {".attn.": ".self_attn.", ".block_sparse_moe.": ".mlp.", ".routed_experts": ""}
