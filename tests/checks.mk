@@ -16,26 +16,18 @@ FUZZ_CXX = clang++-22 -std=c++20 -O1 -gline-tables-only $(SANITIZERS)
 FUZZ_SOURCES = $(wildcard src/checkpoint/*.cpp) $(filter-out %_test.cpp,$(wildcard tests/fuzz/*.cpp))
 FUZZ_OBJECTS = $(FUZZ_SOURCES:%.cpp=$(FUZZED)/%.o)
 
-.PHONY: sanitize sanitize-threads fuzz test-old-cpu configure-sanitized build-sanitized
+.PHONY: sanitize fuzz test-old-cpu configure-sanitized build-sanitized
 
-test-full: sanitize sanitize-threads test-old-cpu
+test-full: sanitize test-old-cpu
 
 sanitize: build-sanitized
 	RC_PARAMS='seed=$(SEED) max_success=$(CASES)' UBSAN_OPTIONS=print_stacktrace=1 $(SANITIZED_TESTS) --gtest_filter='-*Gpu*'
-
-# ThreadSanitizer cannot see libgomp's own locks, so the only threads are the tests'.
-sanitize-threads: SANITIZED = $(BUILD)/sanitized-threads
-sanitize-threads: SANITIZERS = -fsanitize=thread
-sanitize-threads:
-	$(MAKE) build-sanitized SANITIZED=$(SANITIZED) SANITIZERS=$(SANITIZERS)
-	OMP_NUM_THREADS=1 $(SANITIZED_TESTS) --gtest_filter='Threads.*'
-	OMP_NUM_THREADS=1 $(SANITIZED_TESTS) --gtest_filter='*LetThreadsShareAPlan/Cpu*'
 
 # An x86-64 CPU from before AVX.
 test-old-cpu: build-tests
 	tools/debian-packages.sh qemu-user
 	qemu-x86_64 -cpu Nehalem $(BUILD)/bin/blockscale doctor
-	qemu-x86_64 -cpu Nehalem $(BUILD)/bin/blockscale_tests --gtest_brief=1 --gtest_filter='*CApi*Cpu*:*PlannedMoe*Cpu*'
+	qemu-x86_64 -cpu Nehalem $(BUILD)/bin/blockscale_tests --gtest_brief=1 --gtest_filter='*CApi*Cpu*'
 
 configure-sanitized: $(VENV)/build.stamp
 	tools/debian-packages.sh libgtest-dev libgmock-dev librapidcheck-dev

@@ -90,6 +90,17 @@ class TreeBuilder {
 };
 // NOLINTEND(readability-identifier-naming)
 
+// What people write by hand and JSON lacks, where RapidJSON would say only "Invalid value" or the like.
+std::optional<std::string_view> habit_at(std::string_view before, std::string_view rest) {
+  before = before.substr(0, before.find_last_not_of(" \t\r\n") + 1);
+  if (before.ends_with(',') && (rest.starts_with('}') || rest.starts_with(']'))) return "Remove the last comma";
+  if (rest.starts_with("//") || rest.starts_with("/*") || rest.starts_with('#')) return "JSON has no comments";
+  if (rest.starts_with("```")) return "Remove the Markdown fence";
+  if (rest.starts_with('\'')) return "Strings need double quotes";
+  if (rest.starts_with("True") || rest.starts_with("False")) return "Write true and false in lower case";
+  return std::nullopt;
+}
+
 // A path may hold any bytes, but JSON only UTF-8.
 std::string valid_utf8(std::string_view text) {
   std::string valid;
@@ -154,7 +165,7 @@ Json Json::parse(std::string_view text, std::string_view source) {
     std::string_view reason = rapidjson::GetParseError_En(result.Code());
     reason.remove_suffix(1);
     fail(Status::kBadFile, "{}: bad JSON at line {}, column {}: {}", source, 1 + std::ranges::count(before, '\n'),
-         before.size() - before.rfind('\n'), reason);
+         before.size() - before.rfind('\n'), habit_at(before, text.substr(before.size())).value_or(reason));
   }
   return builder.take();
 }

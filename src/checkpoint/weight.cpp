@@ -400,10 +400,10 @@ bool has_weight(const Shards& shards, const std::string& name) {
 
 Weight describe_weight(const Shards& shards, std::span<const Declaration> declarations, const std::string& name) {
   if (shards.is_gguf()) return describe_gguf_weight(shards, name);
-  if (is_torchao_weight(shards, name)) return describe_torchao_weight(shards, declarations, name);
   const bool is_deepseek = is_deepseek_weight(shards, declarations, name);
   Weight weight{.name = name, .spelling = is_deepseek ? &kDeepSeekSpelling : find_spelling(shards, name)};
   if (weight.spelling == nullptr) {
+    if (is_torchao_weight(shards, name)) return describe_torchao_weight(shards, declarations, name);
     weight.elements = &shards.at(name);
     set_shape(weight, weight.elements->shape);
     check_limits(weight);

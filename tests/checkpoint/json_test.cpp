@@ -54,5 +54,15 @@ TEST(Json, SaysWhereItIsBroken) {
   }
 }
 
+TEST(Json, NamesWhatPeopleWriteByHand) {
+  EXPECT_THAT(error_in("{\"a\": 1,\r\n}"), HasSubstr("line 2, column 1: Remove the last comma"));
+  EXPECT_THAT(error_in("[1, ]"), HasSubstr("last comma"));
+  EXPECT_THAT(error_in("// note\n{}"), HasSubstr("no comments"));
+  EXPECT_THAT(error_in("{\"a\": 1 # note\n}"), HasSubstr("no comments"));
+  EXPECT_THAT(error_in("```json\n{}\n```"), HasSubstr("Markdown fence"));
+  EXPECT_THAT(error_in("{'a': 1}"), HasSubstr("double quotes"));
+  EXPECT_THAT(error_in("[True]"), HasSubstr("lower case"));
+}
+
 }  // namespace
 }  // namespace blockscale

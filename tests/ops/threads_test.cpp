@@ -1,4 +1,4 @@
-// `make sanitize-threads` runs this alone under ThreadSanitizer, so that each call is also the process's first.
+// Run alone, with --gtest_filter=Threads.*, each of these calls is also the process's first.
 #include <latch>
 #include <thread>
 
@@ -38,7 +38,7 @@ Values use_every_operation() {
   return trial.output.read("the output");
 }
 
-TEST(Threads, MayMakeTheirFirstCallsAtOnce) {
+TEST(Threads, MayCallEveryOperationAtOnce) {
   std::array<Values, 4> results;
   std::latch start(results.size());
   {
