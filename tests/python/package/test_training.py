@@ -115,8 +115,8 @@ def test_compiles_whole(device, backend):
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     for rows in (45, 20):
         got, want = step(model, x[:rows], grad[:rows], compiled), step(model, x[:rows], grad[:rows])
-        for name in want:  # A bias's gradient is the compiler's own sum.
-            torch.testing.assert_close(got[name], want[name], rtol=1e-2 if name.endswith(".bias") else 0, atol=0)
+        for name in want:  # A bias's gradient is the compiler's own sum, whose terms may cancel in an element.
+            assert relative_error(got[name], want[name]) <= (1e-2 if name.endswith(".bias") else 0), name
 
 
 def test_saves_a_byte_for_each_activation_and_no_copy_of_the_weight(device):
