@@ -39,6 +39,20 @@ void check_siblings(const fs::path& shard) {
   }
 }
 
+// The tensors that are not before `name`. A reader asks for one weight's tensors in a row, so the last answer's
+// neighbours are tried first.
+std::span<const Tensor* const> from(std::span<const Tensor* const> sorted, std::string_view name) {
+  constexpr size_t kReach = 8;
+  thread_local size_t last = 0;
+  std::span<const Tensor* const> range = sorted;
+  if (last >= kReach && last + kReach < sorted.size() && sorted[last - kReach]->name < name &&
+      name <= sorted[last + kReach]->name) {
+    range = sorted.subspan(last - kReach, 2 * kReach);
+  }
+  last = std::to_address(std::ranges::lower_bound(range, name, std::less{}, &Tensor::name)) - sorted.data();
+  return sorted.subspan(last);
+}
+
 }  // namespace
 
 bool is_listed(const fs::path& path) {
@@ -126,13 +140,16 @@ void Shards::sort_tensors() {
 }
 
 std::span<const Tensor* const> Shards::starting_with(std::string_view prefix) const {
-  const auto start_of = [&](const Tensor* tensor) { return std::string_view(tensor->name).substr(0, prefix.size()); };
-  return std::ranges::equal_range(tensors_, prefix, {}, start_of);
+  const auto has_prefix = [&](const Tensor* tensor) { return tensor->name.starts_with(prefix); };
+  const auto rest = from(tensors_, prefix);
+  size_t most = 4;
+  while (most < rest.size() && has_prefix(rest[most])) most *= 4;
+  return {rest.begin(), std::ranges::partition_point(rest.first(std::min(most, rest.size())), has_prefix)};
 }
 
 const Tensor* Shards::find(std::string_view name) const {
-  const auto found = std::ranges::lower_bound(tensors_, name, std::less{}, &Tensor::name);
-  return found != tensors_.end() && (*found)->name == name ? *found : nullptr;
+  const auto rest = from(tensors_, name);
+  return !rest.empty() && rest.front()->name == name ? rest.front() : nullptr;
 }
 
 const Tensor& Shards::at(std::string_view name) const {

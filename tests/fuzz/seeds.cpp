@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include <functional>
+#include <ranges>
 
 #include "base/math.h"
 #include "checkpoint/dialects.h"
@@ -128,9 +129,9 @@ class GgufBuilder {
     ++tensors_;
     table_ += text("blk.0." + name) + bytes_of(static_cast<uint32_t>(shape.size()));
     int64_t values = 1;
-    for (auto side = shape.rbegin(); side != shape.rend(); ++side) {
-      table_ += bytes_of(*side);
-      values *= *side;
+    for (const int64_t side : std::views::reverse(shape)) {
+      table_ += bytes_of(side);
+      values *= side;
     }
     table_ += bytes_of(type) + bytes_of(uint64_t{data_.size()});
     for (; values > 0; values -= record_values) data_ += record;
