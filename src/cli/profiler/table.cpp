@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "cli/output.h"
 
@@ -56,7 +57,7 @@ std::string Table::last_row(const Profile& profile) const {
 
 std::string rounded(double value) {
   int decimals = 0;
-  for (double bound = 1000; value < bound && decimals < 6; bound /= 10) ++decimals;
+  while (decimals < 6 && value < std::pow(10.0, 3 - decimals)) ++decimals;
   return fmt::format("{:.{}f}", value, decimals > 1 ? decimals - 1 : decimals);
 }
 
