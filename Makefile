@@ -21,7 +21,7 @@ FOR_ARM = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 QEMU = qemu-aarch64 -L /usr/aarch64-linux-gnu
 
-.PHONY: build run install-python test test-full test-arm test-gpu memcheck lint clean configure-tests build-tests
+.PHONY: build run install-python test test-full test-cpu-only test-arm test-gpu memcheck lint clean configure-tests build-tests
 .NOTPARALLEL:
 
 build: $(VENV)/build.stamp
@@ -41,8 +41,12 @@ test: build-tests install-python
 	$(CTEST)
 	$(PYTEST) -m "not full"
 
-test-full: test test-arm
+test-full: test test-cpu-only test-arm
 	$(PYTEST) -m full
+
+# The main job, on a build without CUDA.
+test-cpu-only:
+	$(MAKE) run BUILD=$(BUILD)/cpu CMAKE_OPTIONS="$(CMAKE_OPTIONS) -DBLOCKSCALE_CUDA=OFF"
 
 # The CPU's kernels, cross-compiled and emulated: on a recent core, and on one without dot products.
 test-arm: $(VENV)/build.stamp
