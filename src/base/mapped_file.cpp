@@ -8,6 +8,9 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <map>
+#include <mutex>
+#include <set>
 #include <system_error>
 #include <utility>
 
@@ -22,6 +25,44 @@ void advise(std::span<const uint8_t> part, int advice) {
   const size_t into_page = reinterpret_cast<uintptr_t>(part.data()) % static_cast<size_t>(sysconf(_SC_PAGESIZE));
   madvise(const_cast<uint8_t*>(part.data() - into_page), part.size() + into_page, advice);
 }
+
+// A page fault also maps the page's neighbours, and so brings back parts that were released. With small parts that
+// adds up to the whole file. So now and then the files that were released from are released whole.
+class Sweeper {
+ public:
+  static Sweeper& instance() {
+    static auto* const sweeper = new Sweeper;  // A file may outlive static objects.
+    return *sweeper;
+  }
+
+  void add(std::span<const uint8_t> file) {
+    const std::scoped_lock lock(mutex_);
+    sizes_[file.data()] = file.size();
+  }
+  void remove(std::span<const uint8_t> file) {
+    const std::scoped_lock lock(mutex_);
+    sizes_.erase(file.data());
+    touched_.erase(file.data());
+  }
+
+  void note_release(std::span<const uint8_t> part) {
+    constexpr size_t kNeighbourBytes = size_t{64} << 10;
+    constexpr size_t kMostBytes = size_t{8} << 20;
+    const std::scoped_lock lock(mutex_);
+    const auto next = sizes_.upper_bound(part.data());
+    if (part.empty() || next == sizes_.begin()) return;
+    touched_.insert(std::prev(next)->first);
+    if ((bytes_ += part.size() + kNeighbourBytes) < kMostBytes) return;
+    for (const uint8_t* file : std::exchange(touched_, {})) advise({file, sizes_[file]}, MADV_DONTNEED);
+    bytes_ = 0;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<const uint8_t*, size_t> sizes_;
+  std::set<const uint8_t*> touched_;
+  size_t bytes_ = 0;
+};
 
 std::string why_not_mapped(int error) {
   rlimit addresses{};
@@ -66,10 +107,13 @@ MappedFile::MappedFile(std::filesystem::path path) : path_(std::move(path)) {
   }
   close(descriptor);
   advise(bytes_, MADV_RANDOM);
+  if (!bytes_.empty()) Sweeper::instance().add(bytes_);
 }
 
 MappedFile::~MappedFile() {
-  if (!bytes_.empty()) munmap(const_cast<uint8_t*>(bytes_.data()), bytes_.size());
+  if (bytes_.empty()) return;
+  Sweeper::instance().remove(bytes_);
+  munmap(const_cast<uint8_t*>(bytes_.data()), bytes_.size());
 }
 
 void MappedFile::prefetch(std::span<const uint8_t> part) {
@@ -80,6 +124,9 @@ void MappedFile::prefetch(std::span<const uint8_t> part) {
   }
 }
 
-void MappedFile::release(std::span<const uint8_t> part) { advise(part, MADV_DONTNEED); }
+void MappedFile::release(std::span<const uint8_t> part) {
+  advise(part, MADV_DONTNEED);
+  Sweeper::instance().note_release(part);
+}
 
 }  // namespace blockscale

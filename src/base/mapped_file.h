@@ -20,7 +20,7 @@ class MappedFile {
   // Both take a part of some file's bytes(), and no other memory.
   // Starts reading it. Read-ahead is otherwise off, so that a tensor's neighbours are not read by chance.
   static void prefetch(std::span<const uint8_t> part);
-  // Takes it out of the process's resident memory. It stays readable.
+  // Takes it out of the process's resident memory, at times with the rest of its file. It stays readable.
   static void release(std::span<const uint8_t> part);
 
  private:

@@ -36,14 +36,14 @@ Piece decoded_from_ggml(const Tensor& tensor, DType dtype) {
     fail(Status::kUnsupported, "{} is {}, but the quantized GGUF types that can be decoded are MXFP4, NVFP4 and Q8_0",
          where(tensor), tensor.dtype);
   }
-  return {{{tensor.name, std::string(dtype_name(dtype)), tensor.shape}}, [&tensor, dtype](const Append& append) {
-            constexpr size_t kStep = kQ8RecordBytes * rows_per_chunk(kQ8RecordBytes * dtype_bytes(DType::kF32));
-            std::vector<uint8_t> values;
-            for_each_chunk_of(tensor, kStep, [&](std::span<const uint8_t> records) {
-              decode_q8(records, dtype, values);
-              append(0, values.data(), std::ssize(values));
-            });
-          }};
+  return piece_of({tensor.name, std::string(dtype_name(dtype)), tensor.shape}, [&tensor, dtype](const Append& append) {
+    constexpr size_t kStep = kQ8RecordBytes * rows_per_chunk(kQ8RecordBytes * dtype_bytes(DType::kF32));
+    std::vector<uint8_t> values;
+    for_each_chunk_of(tensor, kStep, [&](std::span<const uint8_t> records) {
+      decode_q8(records, dtype, values);
+      append(0, values.data(), std::ssize(values));
+    });
+  });
 }
 
 Json config_for(const Config& source, DType dtype) {
@@ -69,8 +69,8 @@ DequantizedModel dequantize_model(const Checkpoint& checkpoint, DType dtype) {
     Shape shape = weight.shape();
     if (weight.plain_is_transposed()) std::swap(shape[shape.size() - 2], shape.back());
     result.model.pieces.push_back(
-        {{{name, std::string(dtype_name(dtype)), shape}},
-         [weight = std::move(weight), dtype](const Append& append) { write_values(weight, dtype, append); }});
+        piece_of({name, std::string(dtype_name(dtype)), shape},
+                 [weight = std::move(weight), dtype](const Append& append) { write_values(weight, dtype, append); }));
     ++result.weights;
   }
   if (result.weights == 0)

@@ -1,12 +1,16 @@
 #include "checkpoint/model_writer.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <deque>
 #include <map>
 #include <unordered_set>
+#include <utility>
 
+#include "base/text_writer.h"
 #include "checkpoint/torchao.h"
 
 namespace blockscale {
@@ -20,10 +24,17 @@ constexpr size_t kTensorsPerShard = 200'000;
 constexpr std::array<std::string_view, 10> kWeightExtensions{".safetensors", ".bin",     ".pt",   ".pth", ".ckpt",
                                                              ".gguf",        ".msgpack", ".onnx", ".h5",  ".ot"};
 
+// Where transformers keeps a tokenizer's named chat templates.
+constexpr std::string_view kTemplatesFolder = "additional_chat_templates";
+
 struct Shard {
-  std::vector<const Piece*> pieces;
-  std::vector<TensorSpec> tensors;
+  std::span<const Piece> pieces;
+  size_t tensors = 0;
   int64_t bytes = 0;
+
+  void list(const VisitTensor& visit) const {
+    for (const Piece& piece : pieces) piece.list(visit);
+  }
 };
 
 std::string extension_of(const fs::path& path) {
@@ -34,36 +45,37 @@ std::string extension_of(const fs::path& path) {
 
 bool names_weights(const fs::path& path) { return std::ranges::count(kWeightExtensions, extension_of(path)) > 0; }
 
-int64_t bytes_of(const Piece& piece) {
-  int64_t bytes = 0;
-  for (const TensorSpec& tensor : piece.tensors) bytes += size_bytes(tensor).value_or(0);
-  return bytes;
-}
-
-void refuse_repeated_names(const Checkpoint& source, const NewModel& model) {
-  std::unordered_set<std::string_view> names;
-  for (const Piece& piece : model.pieces) {
-    for (const TensorSpec& tensor : piece.tensors) {
-      if (!names.insert(tensor.name).second) {
-        fail(Status::kBadFile, "{}: already has a tensor '{}', and the output needs that name",
-             source.shards().path().string(), tensor.name);
-      }
+// Only the names whose hashes repeat are kept.
+void refuse_repeated_names(const Checkpoint& source, const Shard& all) {
+  constexpr std::hash<std::string> kHash;
+  std::vector<size_t> hashes;
+  all.list([&](const TensorSpec& tensor) { hashes.push_back(kHash(tensor.name)); });
+  std::ranges::sort(hashes);
+  if (std::ranges::adjacent_find(hashes) == hashes.end()) return;
+  std::unordered_set<std::string> names;
+  all.list([&](const TensorSpec& tensor) {
+    if (std::ranges::equal_range(hashes, kHash(tensor.name)).size() > 1 && !names.insert(tensor.name).second) {
+      fail(Status::kBadFile, "{}: already has a tensor '{}', and the output needs that name",
+           source.shards().path().string(), tensor.name);
     }
-  }
+  });
 }
 
 std::vector<Shard> cut_into_shards(const NewModel& model, std::optional<int64_t> shard_bytes) {
   std::vector<Shard> shards(1);
   for (const Piece& piece : model.pieces) {
+    Shard own;
+    piece.list([&](const TensorSpec& tensor) {
+      ++own.tensors;
+      own.bytes += size_bytes(tensor).value_or(0);
+    });
     const Shard& last = shards.back();
     if (shard_bytes && !last.pieces.empty() &&
-        (last.bytes + bytes_of(piece) > *shard_bytes || last.tensors.size() >= kTensorsPerShard)) {
+        (last.bytes + own.bytes > *shard_bytes || last.tensors >= kTensorsPerShard)) {
       shards.emplace_back();
     }
     Shard& shard = shards.back();
-    shard.pieces.push_back(&piece);
-    shard.tensors.insert(shard.tensors.end(), piece.tensors.begin(), piece.tensors.end());
-    shard.bytes += bytes_of(piece);
+    shard = {{&piece - shard.pieces.size(), &piece + 1}, shard.tensors + own.tensors, shard.bytes + own.bytes};
   }
   return shards;
 }
@@ -85,18 +97,19 @@ void write_shards(std::span<const Shard> shards, std::span<const fs::path> paths
                   const std::function<void(int64_t)>& on_written) {
   // None gets its name until all are written, so a kill leaves no large file behind.
   std::deque<SafetensorsWriter> writers;
+  const int64_t most_open_files = std::min<int64_t>(256, sysconf(_SC_OPEN_MAX) / 2);
   for (size_t i = 0; i < shards.size(); ++i) {
-    SafetensorsWriter& writer = writers.emplace_back(paths[i], shards[i].tensors, metadata);
+    SafetensorsWriter& writer =
+        writers.emplace_back(paths[i], [&](const VisitTensor& visit) { shards[i].list(visit); }, metadata);
     size_t first = 0;
-    for (const Piece* piece : shards[i].pieces) {
-      piece->make([&](size_t tensor, const void* data, int64_t bytes) {
+    for (const Piece& piece : shards[i].pieces) {
+      piece.make([&](size_t tensor, const void* data, int64_t bytes) {
         writer.append(first + tensor, data, bytes);
         on_written(bytes);
       });
-      first += piece->tensors.size();
+      piece.list([&](const TensorSpec& /*tensor*/) { ++first; });
     }
-    constexpr size_t kMostOpenFiles = 256;
-    if (writers.size() == kMostOpenFiles) {
+    if (std::ssize(writers) >= most_open_files) {
       writers.front().commit();
       writers.pop_front();
     }
@@ -104,13 +117,21 @@ void write_shards(std::span<const Shard> shards, std::span<const fs::path> paths
   for (SafetensorsWriter& writer : writers) writer.commit();
 }
 
-Json index_of(std::span<const Shard> shards, std::span<const fs::path> paths, int64_t total_bytes) {
-  Json::Object weight_map;
+void write_index(const fs::path& path, std::span<const Shard> shards, std::span<const fs::path> paths,
+                 int64_t total_bytes) {
+  AtomicFile file(path);
+  TextWriter text(file);
+  text.add(fmt::format("{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{", total_bytes));
+  std::string_view separator;
   for (size_t i = 0; i < shards.size(); ++i) {
-    for (const TensorSpec& tensor : shards[i].tensors)
-      weight_map.emplace_back(tensor.name, paths[i].filename().string());
+    const std::string shard_name = Json(paths[i].filename().string()).dump();
+    shards[i].list([&](const TensorSpec& tensor) {
+      text.add(fmt::format("{}\n    {}: {}", std::exchange(separator, ","), Json(tensor.name).dump(), shard_name));
+    });
   }
-  return Json::Object{{"metadata", Json::Object{{"total_size", total_bytes}}}, {"weight_map", std::move(weight_map)}};
+  text.add("\n  }\n}\n");
+  text.flush();
+  file.commit();
 }
 
 void copy_in_chunks(const fs::path& from, const fs::path& to) {
@@ -125,6 +146,10 @@ void copy_in_chunks(const fs::path& from, const fs::path& to) {
 void copy_other_files(const fs::path& from, const fs::path& to) {
   for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
     const std::string name = entry.path().filename().string();
+    if (name == kTemplatesFolder && entry.is_directory() && from.filename() != kTemplatesFolder) {
+      fs::create_directory(to / name);
+      copy_other_files(entry.path(), to / name);
+    }
     if (name.starts_with('.') || name.ends_with(".index.json") || name == kConfigName || name == kModelOptConfigName ||
         names_weights(entry.path()) || entry.is_directory()) {
       continue;
@@ -135,8 +160,13 @@ void copy_other_files(const fs::path& from, const fs::path& to) {
 
 }  // namespace
 
+Piece piece_of(TensorSpec tensor, MakePiece make) {
+  return {[tensor = std::move(tensor)](const VisitTensor& visit) { visit(tensor); }, std::move(make)};
+}
+
 Piece copy_of(const Tensor& tensor) {
-  return {{static_cast<const TensorSpec&>(tensor)}, [&tensor](const Append& append) {
+  return {[&tensor](const VisitTensor& visit) { visit(tensor); },
+          [&tensor](const Append& append) {
             for_each_chunk_of(tensor, rows_per_chunk(1),
                               [&](std::span<const uint8_t> chunk) { append(0, chunk.data(), std::ssize(chunk)); });
           }};
@@ -151,9 +181,11 @@ int64_t write_model(const Checkpoint& source, const NewModel& model, const Desti
          "of this name, end it with a slash)",
          destination.path.string());
   }
-  refuse_repeated_names(source, model);
+  refuse_repeated_names(source, {model.pieces});
+  const std::vector<Shard> shards =
+      cut_into_shards(model, is_one_file ? std::nullopt : std::optional(destination.shard_bytes));
   int64_t total_bytes = 0;
-  for (const Piece& piece : model.pieces) total_bytes += bytes_of(piece);
+  for (const Shard& shard : shards) total_bytes += shard.bytes;
   int64_t done_bytes = 0;
   const auto on_written = [&](int64_t bytes) {
     done_bytes += bytes;
@@ -163,14 +195,13 @@ int64_t write_model(const Checkpoint& source, const NewModel& model, const Desti
   Json metadata = metadata_for(source);
   if (is_one_file) {
     if (source.config().exists() && !model.config.is_null()) metadata.set(kEmbeddedConfigKey, model.config.dump());
-    write_shards(cut_into_shards(model, std::nullopt), {&destination.path, 1}, metadata, on_written);
+    write_shards(shards, {&destination.path, 1}, metadata, on_written);
     return total_bytes;
   }
 
   AtomicFolder folder(destination.path);
   const fs::path& staging = folder.staging();
   if (source.shards().is_folder()) copy_other_files(source.shards().path(), staging);
-  const std::vector<Shard> shards = cut_into_shards(model, destination.shard_bytes);
   std::vector<fs::path> paths;
   for (size_t i = 0; i < shards.size(); ++i) {
     paths.push_back(staging / (shards.size() == 1
@@ -181,7 +212,7 @@ int64_t write_model(const Checkpoint& source, const NewModel& model, const Desti
   const auto write_json = [&](std::string_view name, const Json& document) {
     if (!document.is_null()) write_file(staging / name, document.dump(Json::Style::kConfig));
   };
-  if (shards.size() > 1) write_json(kIndexName, index_of(shards, paths, total_bytes));
+  if (shards.size() > 1) write_index(staging / kIndexName, shards, paths, total_bytes);
   write_json(kConfigName, model.config);
   write_json(kModelOptConfigName, model.modelopt_config);
   folder.commit();

@@ -13,12 +13,15 @@ namespace blockscale {
 // Adds bytes to the end of one of a piece's tensors.
 using Append = std::function<void(size_t tensor, const void* data, int64_t bytes)>;
 
-// Tensors that are made together, and so share a shard.
+using MakePiece = std::function<void(const Append&)>;
+
+// Tensors that are made together, and so share a shard. A model may have a million, so they are described on demand.
 struct Piece {
-  std::vector<TensorSpec> tensors;
-  std::function<void(const Append&)> make;
+  ListTensors list;
+  MakePiece make;
 };
 
+Piece piece_of(TensorSpec tensor, MakePiece make);
 Piece copy_of(const Tensor& tensor);
 
 struct NewModel {

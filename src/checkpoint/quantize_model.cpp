@@ -44,11 +44,11 @@ bool is_kept(std::string_view module) {
 
 Piece bias_piece(const std::string& name, const Projection& projection) {
   const Strided rows = projection.bias_rows();
-  return {{{name, projection.bias->dtype, {rows.rows}}}, [rows](const Append& append) {
-            std::vector<uint8_t> values(rows.rows * rows.row_bytes());
-            rows.copy_to(values.data());
-            append(0, values.data(), std::ssize(values));
-          }};
+  return piece_of({name, projection.bias->dtype, {rows.rows}}, [rows](const Append& append) {
+    std::vector<uint8_t> values(rows.rows * rows.row_bytes());
+    rows.copy_to(values.data());
+    append(0, values.data(), std::ssize(values));
+  });
 }
 
 class Planner {

@@ -1,13 +1,17 @@
 #include "checkpoint/safetensors.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
-#include <numeric>
+#include <map>
+#include <utility>
 
 #include "base/limits.h"
 #include "base/math.h"
+#include "base/text_writer.h"
 #include "checkpoint/impostors.h"
 
 namespace blockscale {
@@ -135,42 +139,51 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : TensorFile
   std::ranges::sort(tensors_, {}, &Tensor::name);
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::span<const TensorSpec> tensors,
-                                     const Json& metadata)
-    : file_(path), unwritten_(tensors.size()) {
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, const ListTensors& list, const Json& metadata)
+    : file_(path) {
   // Wide types go first, which leaves every tensor aligned to its type.
-  std::vector<size_t> order(tensors.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, [&](size_t index) { return dtype_bits(tensors[index].dtype); });
-
-  Json::Object header;
-  if (!metadata.is_null()) header.emplace_back(kMetadata, metadata);
-  int64_t end = 0;
-  for (const size_t index : order) {
-    const TensorSpec& tensor = tensors[index];
+  std::map<int, int64_t, std::greater<>> starts_by_bits;  // At first, the sizes.
+  list([&](const TensorSpec& tensor) {
     const std::optional<int64_t> bytes = size_bytes(tensor);
     if (!bytes) {
       fail(Status::kUnsupported, "cannot write '{}': the size of {} {} is unknown", tensor.name, tensor.dtype,
            to_string(tensor.shape));
     }
-    unwritten_[index] = {end, end + *bytes};
-    header.emplace_back(tensor.name, Json::Object{{"dtype", tensor.dtype},
-                                                  {"shape", Json::Array(tensor.shape.begin(), tensor.shape.end())},
-                                                  {"data_offsets", Json::Array{end, end + *bytes}}});
-    end += *bytes;
-  }
+    int64_t& next = starts_by_bits[dtype_bits(tensor.dtype)];
+    unwritten_.push_back({next, next + *bytes});
+    next += *bytes;
+  });
+  int64_t end = 0;
+  for (auto& [bits, start] : starts_by_bits) end += std::exchange(start, end);
 
-  std::string text = Json(std::move(header)).dump();
-  text.resize(round_up(text.size(), size_t{8}), ' ');
-  constexpr size_t kLargestHeaderThatOthersRead = 100'000'000;
-  if (text.size() > kLargestHeaderThatOthersRead) {
+  TextWriter header(file_, kLengthBytes);
+  header.add("{");
+  std::string_view separator;
+  const auto add_member = [&](std::string_view name, const std::string& value) {
+    header.add(fmt::format("{}{}:{}", std::exchange(separator, ","), Json(name).dump(), value));
+  };
+  if (!metadata.is_null()) add_member(kMetadata, metadata.dump());
+  auto range = unwritten_.begin();
+  list([&](const TensorSpec& tensor) {
+    const int64_t start = starts_by_bits[dtype_bits(tensor.dtype)];
+    *range = {start + range->begin, start + range->end};
+    add_member(tensor.name,
+               fmt::format(R"({{"dtype":{},"shape":[{}],"data_offsets":[{},{}]}})", Json(tensor.dtype).dump(),
+                           fmt::join(tensor.shape, ","), range->begin, range->end));
+    ++range;
+  });
+  header.add("}");
+  header.add(std::string(round_up(header.end(), 8) - header.end(), ' '));
+  header.flush();
+
+  constexpr uint64_t kLargestHeaderThatOthersRead = 100'000'000;
+  const uint64_t length = header.end() - kLengthBytes;
+  if (length > kLargestHeaderThatOthersRead) {
     fail(Status::kUnsupported, "cannot write {}: its header would have {} bytes, and the safetensors library reads {}",
-         path.string(), text.size(), kLargestHeaderThatOthersRead);
+         path.string(), length, kLargestHeaderThatOthersRead);
   }
-  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
-  text.insert(0, length.data(), length.size());
-  file_.write_at(0, {reinterpret_cast<const uint8_t*>(text.data()), text.size()});
-  for (Unwritten& range : unwritten_) range = {range.begin + std::ssize(text), range.end + std::ssize(text)};
+  file_.write_at(0, std::bit_cast<std::array<uint8_t, kLengthBytes>>(length));
+  for (Unwritten& unwritten : unwritten_) unwritten = {unwritten.begin + header.end(), unwritten.end + header.end()};
 }
 
 void SafetensorsWriter::append(size_t index, const void* data, int64_t bytes) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -18,10 +19,16 @@ class SafetensorsFile : public TensorFile {
   explicit SafetensorsFile(const std::filesystem::path& path);
 };
 
+using VisitTensor = std::function<void(const TensorSpec&)>;
+// Visits the same tensors each time that it is called, so that no list of them need be held.
+using ListTensors = std::function<void(const VisitTensor&)>;
+
 // Names and shapes come first, so that the data can be streamed. The file appears at commit().
 class SafetensorsWriter {
  public:
-  SafetensorsWriter(const std::filesystem::path& path, std::span<const TensorSpec> tensors, const Json& metadata = {});
+  SafetensorsWriter(const std::filesystem::path& path, const ListTensors& list, const Json& metadata = {});
+  SafetensorsWriter(const std::filesystem::path& path, std::span<const TensorSpec> tensors, const Json& metadata = {})
+      : SafetensorsWriter(path, [&](const VisitTensor& visit) { std::ranges::for_each(tensors, visit); }, metadata) {}
 
   // Adds to the end of tensors[index]. Tensors may be filled in any order.
   void append(size_t index, const void* data, int64_t bytes);

@@ -95,26 +95,30 @@ void write_quantized(const PlainMatrix& matrix, const Quantization& how, ScaleGr
   });
 }
 
+void list_quantized(const std::string& name, int64_t rows, int64_t cols, const Quantization& how,
+                    const VisitTensor& visit) {
+  const Format format = how.format;
+  const Spelling& spelling = spelling_for(how.dialect, format);
+  const char* fp8 = format == Format::kMxfp8E5m2 ? "F8_E5M2" : "F8_E4M3";
+  visit({name + std::string(spelling.codes), is_fp4(format) ? "U8" : fp8, {rows, code_bytes(format, cols)}});
+  visit({name + std::string(spelling.scales),
+         format == Format::kNvfp4 ? "F8_E4M3" : "U8",
+         {rows, cols / block_size(format)}});
+  if (format != Format::kNvfp4) return;
+  visit({name + std::string(spelling.global_scale), "F32", how.dialect == Dialect::kModelOpt ? Shape{} : Shape{1}});
+}
+
 }  // namespace
 
 Piece quantized_piece(const std::string& name, const PlainMatrix& matrix, const Quantization& how,
                       const std::shared_ptr<ScaleGroup>& group) {
   group->members.push_back(matrix);
-  const Format format = how.format;
-  const Spelling& spelling = spelling_for(how.dialect, format);
-  const int64_t rows = matrix.values.rows;
-  const int64_t cols = matrix.values.cols;
-  const char* fp8 = format == Format::kMxfp8E5m2 ? "F8_E5M2" : "F8_E4M3";
-  std::vector<TensorSpec> tensors{
-      {name + std::string(spelling.codes), is_fp4(format) ? "U8" : fp8, {rows, code_bytes(format, cols)}},
-      {name + std::string(spelling.scales),
-       format == Format::kNvfp4 ? "F8_E4M3" : "U8",
-       {rows, cols / block_size(format)}}};
-  if (format == Format::kNvfp4) {
-    tensors.push_back(
-        {name + std::string(spelling.global_scale), "F32", how.dialect == Dialect::kModelOpt ? Shape{} : Shape{1}});
-  }
-  return {std::move(tensors), [=](const Append& append) { write_quantized(matrix, how, *group, append); }};
+  return {[name, rows = matrix.values.rows, cols = matrix.values.cols, how](const VisitTensor& visit) {
+            list_quantized(name, rows, cols, how, visit);
+          },
+          [member = group->members.size() - 1, how, group](const Append& append) {
+            write_quantized(group->members[member], how, *group, append);
+          }};
 }
 
 }  // namespace blockscale

@@ -107,7 +107,7 @@ bool converts(const Checkpoint& source, const fs::path& output, size_t choice) {
 
   const Checkpoint written(output);
   size_t tensors = 0;
-  for (const Piece& piece : model.pieces) tensors += piece.tensors.size();
+  for (const Piece& piece : model.pieces) piece.list([&](const TensorSpec& /*tensor*/) { ++tensors; });
   require(written.shards().tensors().size() == tensors, "every tensor that was written is read back");
   return is_plain ? passes_audit(written, source) : passes_audit(source, written);
 }

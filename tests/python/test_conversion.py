@@ -1,6 +1,7 @@
 """quantize and dequantize: what is converted, what is carried over, and that nothing is ever lost."""
 
 import filecmp
+import functools
 import json
 import resource
 import shlex
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from command import (
+from command import attempt, (
     COMMAND,
     blockscale,
     read_config,
@@ -70,6 +71,22 @@ def test_a_matrix_of_many_chunks_at_an_odd_offset(tmp_path):
         blockscale("dequantize", tmp_path / f"{name}-4", tmp_path / f"{name}-32", "--dtype", "f32")
     few, many = (read_tensors(tmp_path / f"{name}-32")["a.weight"] for name in ("few", "many"))
     assert torch.equal(many, few.repeat(200, 1))
+
+
+def test_named_chat_templates_are_carried_over(tmp_path):
+    source = write_model(tmp_path / "source", {"a.weight": torch.ones(8, 32)})
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    blockscale("quantize", source, tmp_path / "out", "--format", "nvfp4")
+    assert (tmp_path / "out/additional_chat_templates/tool_use.jinja").read_text() == "{{ tools }}"
+
+
+def test_more_shards_than_files_may_be_open(tmp_path):
+    source = write_model(tmp_path / "source", {f"{n}.weight": torch.ones(8, 32) for n in range(80)})
+    few_files = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (32, 32))
+    result = attempt("quantize", source, tmp_path / "out", "--format=nvfp4", "--max-shard-size=1", preexec_fn=few_files)
+    assert result.returncode == 0, result.stderr
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) == 80
 
 
 def test_what_is_left_alone_and_carried_over(plain, tmp_path):
@@ -250,6 +267,18 @@ def test_memory_does_not_grow_with_the_model(tmp_path):
     assert peak_bytes("verify", middle, "--against", source) < 96 << 20
     for path in (middle, end):
         path.unlink()
+
+
+@pytest.mark.parametrize("output", ["folder", "one.safetensors"])
+def test_200000_small_tensors_fit_in_256_mib(tmp_path, output):
+    source = write_model(tmp_path / "source", {}, {"model_type": "llama"})
+    parts = ("gate", "up", "down")
+    names = (
+        f"model.layers.{i // 512}.mlp.experts.{i % 512}.{part}_proj.weight" for i in range(66_667) for part in parts
+    )
+    write_entries(source / "model.safetensors", dict.fromkeys(names, ("BF16", [32, 32], None)))
+    assert peak_bytes("quantize", source, tmp_path / output, "--format", "nvfp4") < 256 << 20
+    shutil.rmtree(tmp_path)
 
 
 def test_memory_does_not_grow_with_a_file_that_is_carried_over(tmp_path):
