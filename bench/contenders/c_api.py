@@ -48,7 +48,7 @@ class MoeDesc(_Sized):
         (c_int64, "experts top_k hidden intermediate shared_intermediate"),
         (c_double, "swiglu_alpha swiglu_limit swiglu_up_offset"),
         (c_char_p, "kernel"),
-        (c_int32, "activations reserved"),
+        (c_int32, "activations batch_invariant"),
     )
 
 

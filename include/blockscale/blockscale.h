@@ -157,7 +157,11 @@ BLOCKSCALE_API blockscale_status blockscale_route(const blockscale_route_args* a
 typedef int32_t blockscale_activations;
 enum {
   BLOCKSCALE_ACTIVATIONS_AS_GIVEN = 0,
-  BLOCKSCALE_ACTIVATIONS_INT8 = 1 /* 8-bit integers with a scale for each block; FP4 weights on the CPU only */
+  BLOCKSCALE_ACTIVATIONS_INT8 = 1, /* 8-bit integers with a scale for each block; FP4 weights on the CPU only */
+  /* What Blackwell's tensor cores multiply. Other GPUs round to the same values, and gain no speed. */
+  BLOCKSCALE_ACTIVATIONS_NVFP4 = 2, /* with NVFP4 weights */
+  BLOCKSCALE_ACTIVATIONS_MXFP4 = 3, /* with MXFP4 weights */
+  BLOCKSCALE_ACTIVATIONS_MXFP8 = 4  /* E4M3, with MXFP4 or MXFP8 weights */
 };
 
 typedef struct blockscale_plan blockscale_plan;
@@ -210,7 +214,7 @@ typedef struct blockscale_gemm_desc {
   int64_t groups;     /* 0 for a dense GEMM */
   const char* kernel; /* NULL, or the name of a kernel to force */
   blockscale_activations activations;
-  int32_t reserved; /* 0 */
+  int32_t batch_invariant; /* if not 0, a row's bits do not depend on the rest of its batch */
 } blockscale_gemm_desc;
 
 BLOCKSCALE_API blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blockscale_plan** plan);
@@ -261,7 +265,7 @@ typedef struct blockscale_moe_desc {
   double swiglu_up_offset;     /* gpt-oss has 1 */
   const char* kernel;          /* NULL, or the name of a kernel to force */
   blockscale_activations activations;
-  int32_t reserved; /* 0 */
+  int32_t batch_invariant; /* if not 0, a row's bits do not depend on the rest of its batch */
 } blockscale_moe_desc;
 
 BLOCKSCALE_API blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscale_plan** plan);

@@ -57,7 +57,7 @@ class GemmDesc(Sized):
         (c_int32, "device format dtype has_bias"),
         (c_int64, "n k groups"),
         (c_char_p, "kernel"),
-        (c_int32, "activations reserved"),
+        (c_int32, "activations batch_invariant"),
     )
 
 
@@ -67,7 +67,7 @@ class MoeDesc(Sized):
         (c_int64, "experts top_k hidden intermediate shared_intermediate"),
         (c_double, "swiglu_alpha swiglu_limit swiglu_up_offset"),
         (c_char_p, "kernel"),
-        (c_int32, "activations reserved"),
+        (c_int32, "activations batch_invariant"),
     )
 
 

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from . import _library as c
 from ._formats import FORMAT_NAMES, Part, Quantized, choose, describe, empty_matrix, format_of
+from ._proofs import prove_once
 
 DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+FIRST_BLOCK_SCALED_ACTIVATIONS = 2
 
 
 class GemmSpec(NamedTuple):
@@ -59,8 +61,12 @@ def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None =
     dtype = DTYPES[choose(DTYPES, spec.dtype, "dtype")]
     if device.type == "cuda" and spec.dtype == torch.float32:
         raise ValueError("dtype is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16")
+    if device.type == "cuda":
+        prove_once(device.index)
     common = (0 if device.type == "cpu" else 1 + device.index, spec.format, dtype, spec.has_bias)
-    last = (kernel and kernel.encode(), spec.activations)
+    # A module passes through the CPU or the meta device on its way to a GPU, which alone takes block-scaled activations.
+    waits_for_gpu = device.type == "cpu" and spec.activations >= FIRST_BLOCK_SCALED_ACTIVATIONS
+    last = (kernel and kernel.encode(), 0 if waits_for_gpu else spec.activations)
     if isinstance(spec, GemmSpec):
         return c.GemmDesc(*common, spec.n, spec.k, spec.groups, *last)
     shape = (spec.experts, top_k, spec.hidden, spec.intermediate, spec.shared_intermediate)

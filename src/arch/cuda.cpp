@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <fstream>
+
 #include "arch/device.h"
 #include "base/error.h"
 
@@ -57,6 +59,14 @@ std::string why_no_device() {
   return census().code == cudaSuccess ? "the driver reports no GPU" : describe(census().code);
 }
 
+std::string driver_identity() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version), "asking for the driver's version");
+  std::string module;
+  std::getline(std::ifstream("/proc/driver/nvidia/version"), module);
+  return fmt::format("{} {}", version, module);
+}
+
 void check(int code, std::string_view doing) {
   if (code == cudaSuccess) return;
   cudaGetLastError();  // Or the next launch would report this failure as its own.
@@ -102,6 +112,14 @@ std::optional<int> owner_of(const void* pointer) {
 }
 
 bool is_managed(const void* pointer) { return attributes_of(pointer).type == cudaMemoryTypeManaged; }
+
+bool finish_unless_captured(void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "asking about a stream");
+  if (status != cudaStreamCaptureStatusNone) return false;
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "waiting for a stream");
+  return true;
+}
 
 void* allocate(int64_t bytes) {
   void* pointer = nullptr;

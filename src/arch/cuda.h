@@ -14,6 +14,9 @@ int device_count();
 // Why device_count() is 0.
 std::string why_no_device();
 
+// The newest CUDA that the driver serves, and the driver's own version where the system tells it.
+std::string driver_identity();
+
 // Throws unless `code` is cudaSuccess. `doing` completes "... failed", as in "launching sm90_x on NVIDIA H100".
 void check(int code, std::string_view doing);
 
@@ -44,6 +47,9 @@ Properties properties(int ordinal);
 // The GPU whose memory `pointer` is in; nothing for memory that the host can read, pinned and managed included.
 std::optional<int> owner_of(const void* pointer);
 bool is_managed(const void* pointer);
+
+// Waits for the stream's work. Returns false, at once, if the stream is being captured.
+bool finish_unless_captured(void* stream);
 
 // On the current GPU. buffer.h wraps these.
 void* allocate(int64_t bytes);

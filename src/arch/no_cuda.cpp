@@ -15,6 +15,8 @@ int device_count() { return 0; }
 
 std::string why_no_device() { return "this is a CPU-only build; build with nvcc on PATH and -DBLOCKSCALE_CUDA=ON"; }
 
+std::string driver_identity() { refuse(); }
+
 void check(int code, std::string_view doing) {
   if (code != 0) fail(Status::kInternal, "{} failed with code {}", doing, code);
 }
@@ -28,6 +30,7 @@ DeviceScope::~DeviceScope() {}
 Properties properties(int /*ordinal*/) { refuse(); }
 std::optional<int> owner_of(const void* /*pointer*/) { return std::nullopt; }
 bool is_managed(const void* /*pointer*/) { return false; }
+bool finish_unless_captured(void* /*stream*/) { refuse(); }
 void* allocate(int64_t /*bytes*/) { refuse(); }
 void copy(void* /*to*/, const void* /*from*/, int64_t /*bytes*/) { refuse(); }
 void release(int /*ordinal*/, void* /*pointer*/) noexcept {}

@@ -128,7 +128,6 @@ blockscale_status blockscale_weights_unpack(const blockscale_weights* weights, i
 blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blockscale_plan** plan) {
   return create(plan, "plan", [&] {
     const blockscale_gemm_desc gemm = read_sized(desc, "desc");
-    check_reserved(gemm.reserved, "desc");
     return GemmPlan(device_of(gemm.device),
                     {.format = static_cast<Format>(gemm.format),
                      .dtype = static_cast<DType>(gemm.dtype),
@@ -136,7 +135,8 @@ blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blocksc
                      .k = gemm.k,
                      .groups = gemm.groups,
                      .has_bias = gemm.has_bias != 0,
-                     .activations = static_cast<Activations>(gemm.activations)},
+                     .activations = static_cast<Activations>(gemm.activations),
+                     .batch_invariant = gemm.batch_invariant != 0},
                     name_or_none(gemm.kernel));
   });
 }
@@ -166,7 +166,6 @@ blockscale_status blockscale_gemm_run(const blockscale_plan* plan, const blocksc
 blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscale_plan** plan) {
   return create(plan, "plan", [&] {
     const blockscale_moe_desc layer = read_sized(desc, "desc");
-    check_reserved(layer.reserved, "desc");
     Swiglu swiglu{.up_offset = static_cast<float>(layer.swiglu_up_offset)};
     if (layer.swiglu_alpha != 0) swiglu.alpha = static_cast<float>(layer.swiglu_alpha);
     if (layer.swiglu_limit != 0) swiglu.limit = static_cast<float>(layer.swiglu_limit);
@@ -176,7 +175,8 @@ blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscal
                     .shape = {layer.experts, layer.top_k, layer.hidden, layer.intermediate, layer.shared_intermediate},
                     .swiglu = swiglu,
                     .has_bias = layer.has_bias != 0,
-                    .activations = static_cast<Activations>(layer.activations)},
+                    .activations = static_cast<Activations>(layer.activations),
+                    .batch_invariant = layer.batch_invariant != 0},
                    name_or_none(layer.kernel));
   });
 }

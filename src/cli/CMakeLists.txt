@@ -3,6 +3,7 @@ add_executable(blockscale_command
   batch.cpp
   bench.cpp
   cases.cpp
+  child_process.cpp
   conversion.cpp
   cpu_meter.cpp
   cutlass_syntax.cpp
@@ -12,6 +13,7 @@ add_executable(blockscale_command
   explain.cpp
   flag_values.cpp
   inspect.cpp
+  known_answers.cpp
   layer_check.cpp
   layer_input.cpp
   main.cpp
@@ -36,6 +38,7 @@ add_executable(blockscale_command
   profiler/table.cpp
   profiler/workload.cpp
   progress.cpp
+  prove.cpp
   quantize.cpp
   run.cpp
   self_test.cpp
@@ -49,7 +52,8 @@ target_link_libraries(blockscale_command PRIVATE blockscale_core ${CMAKE_DL_LIBS
 # Parsing flags takes no time worth having, and optimising CLI11 takes plenty.
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 # Nor does writing text.
-set_source_files_properties(bench.cpp cases.cpp doctor.cpp explain.cpp profiler/csv.cpp profiler/page.cpp profiler/plot.cpp
+set_source_files_properties(bench.cpp cases.cpp doctor.cpp explain.cpp known_answers.cpp prove.cpp
+  profiler/csv.cpp profiler/page.cpp profiler/plot.cpp
   profiler/recorder.cpp profiler/row.cpp profiler/table.cpp tma.cpp PROPERTIES COMPILE_OPTIONS -Og)
 set_source_files_properties(cpu_meter.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 

@@ -40,7 +40,7 @@ Answer::Answer(const Layer& layer, const HiddenStates& input, const Routing& rou
       weights.push_back(routing.weights[slot]);
     }
   }
-  values_ = reference::moe(shape, layer.swiglu, layer.experts, states, ids, weights, activations);
+  values_ = reference::moe(shape, layer.swiglu, layer.experts, states, ids, weights, activations, input.dtype);
 
   reference::Values best_possible;
   for (double& value : values_) {

@@ -73,7 +73,10 @@ ExitStatus enumerate(const BenchOptions& options, const KernelFilter& filter, co
     Json::Array formats;
     Json::Array dtypes;
     kernel->needs.formats.for_each([&](Format format) { formats.emplace_back(name_of(format)); });
-    kernel->needs.dtypes.for_each([&](DType dtype) { dtypes.emplace_back(name_of(dtype, kernel->needs.activations)); });
+    kernel->needs.activations.for_each([&](Activations activations) {
+      if (activations != Activations::kAsGiven) return void(dtypes.emplace_back(name_of(activations)));
+      kernel->needs.dtypes.for_each([&](DType dtype) { dtypes.emplace_back(name_of(dtype)); });
+    });
     dtypes.erase(std::unique(dtypes.begin(), dtypes.end()), dtypes.end());
     entries.emplace_back(Json::Object{{"name", kernel->name},
                                       {"formats", formats},

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "arch/cuda.h"
+#include "cli/prove.h"
 #include "cli/this_build.h"
 #include "cli/usage.h"
 #include "kernels/registry.h"
@@ -33,6 +34,7 @@ Device first_gpu_or_cpu(const Problem& problem) {
   try {
     const Device& gpu = cuda_device(0);
     if (const std::string why = why_no_code(gpu); !why.empty()) fail(Status::kUnsupported, "{}", why);
+    prove_once(gpu);
     supported_kernels(problem, gpu);
     return gpu;
   } catch (const Error& error) {
@@ -58,6 +60,7 @@ Device choose_device(std::string_view flag, const Problem& problem) {
   }
   Device device = named_device(flag);
   if (const std::string why = why_no_code(device); !why.empty()) fail(Status::kUnsupported, "{}", why);
+  prove_once(device);
   return device;
 }
 

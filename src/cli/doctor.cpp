@@ -15,6 +15,7 @@
 #include "cli/device_flag.h"
 #include "cli/self_test.h"
 #include "cli/this_build.h"
+#include "cli/usage.h"
 #include "kernels/registry.h"
 
 namespace blockscale::cli {
@@ -71,6 +72,21 @@ class Doctor {
     report.set("architectures", describe_archs(archs));
     report.set("cpu", examine("cpu", cpu_device()));
     report.set("gpus", examine_gpus());
+    return finish(std::move(report));
+  }
+
+  ExitStatus only_prove() {
+    const Device device = named_device(options_.prove);
+    if (device.is_cpu()) misuse("--prove: {} is not cuda or cuda:I", options_.prove);
+    if (options_.as_child) return report_trials(device, options_.kernels);
+    if (options_.kernels.empty()) prove_once(device, options_.time_limit_seconds, true);
+    const Proofs proofs =
+        options_.kernels.empty() ? proofs_of(device) : prove(device, options_.time_limit_seconds, options_.kernels);
+    return finish(Json::Object{{"name", device.name}, {"proofs", describe_proofs(device, proofs)}});
+  }
+
+ private:
+  ExitStatus finish(Json report) const {
     report.set("ok", healthy_);
     if (options_.json) print_json(report);
     if (healthy_) return kDone;
@@ -78,7 +94,6 @@ class Doctor {
     return kFailed;
   }
 
- private:
   template <class... Args>
   void say(fmt::format_string<Args...> text, Args&&... args) const {
     if (!options_.json) fmt::print(text, std::forward<Args>(args)...);
@@ -184,9 +199,30 @@ class Doctor {
                                {"arch", device.is_cpu() ? Json() : Json(device.arch->sm)},
                                {"cores", device.cores},
                                {"features", as_array(names_of(device.features))}};
+    if (!kernels_to_prove(device).empty())
+      report.set("proofs", describe_proofs(device, prove(device, options_.time_limit_seconds)));
     describe_choices(device, report);
     report.set("self_test", describe_test(self_test(device)));
     return report;
+  }
+
+  Json describe_proofs(const Device& device, const Proofs& proofs) {
+    Json::Array passed;
+    Json::Object failed;
+    for (const auto& [name, failure] : proofs) {
+      failure.empty() ? void(passed.emplace_back(name)) : void(failed.emplace_back(name, failure));
+      if (!failure.empty()) say("  FAILED: {}: {}\n", name, failure);
+    }
+    healthy_ = healthy_ && failed.empty();
+    const std::string record = proofs_path(device).string();
+    say("  its own kernels: {} passed, {} failed and will not be used\n", passed.size(), failed.size());
+    say("  driver {}\n  kernels {}\n  record {}\n", printable(cuda::driver_identity()), kernel_fingerprint(),
+        printable(record));
+    return Json::Object{{"passed", passed},
+                        {"failed", failed},
+                        {"driver", cuda::driver_identity()},
+                        {"fingerprint", kernel_fingerprint()},
+                        {"record", or_null(record)}};
   }
 
   Json describe_test(const SelfTest& test) {
@@ -202,6 +238,8 @@ class Doctor {
 
 }  // namespace
 
-ExitStatus doctor(const DoctorOptions& options) { return Doctor(options).run(); }
+ExitStatus doctor(const DoctorOptions& options) {
+  return options.prove.empty() ? Doctor(options).run() : Doctor(options).only_prove();
+}
 
 }  // namespace blockscale::cli

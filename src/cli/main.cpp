@@ -80,7 +80,7 @@ CLI::Option* add_choice(CLI::App& flags, const char* flag, Value& value, const c
 
 void add_activations_flag(CLI::App& flags, Activations& activations) {
   add_choice(flags, "--activations", activations, "Whether to quantize each product's input; by default as-given",
-             {Activations::kAsGiven, Activations::kInt8});
+             {kActivations.begin(), kActivations.end()});
 }
 
 void add_run(CLI::App& app, Invocation& invocation) {
@@ -218,6 +218,17 @@ void add_doctor(CLI::App& app, Invocation& invocation) {
   auto [flags, options] =
       add_subcommand(app, invocation, "doctor", "Describe this build and machine, and test them", doctor);
   add_arch_flag(flags, options.arch, "Also say what would run there");
+  CLI::Option* const prove =
+      flags
+          .add_option("--prove", options.prove, "Only test this GPU's kernels that have no result yet: cuda or cuda:I")
+          ->excludes("--arch");
+  flags.add_option("--kernel", options.kernels, "With --prove, test this kernel, whatever its result was")
+      ->needs(prove);
+  flags
+      .add_option("--time-limit", options.time_limit_seconds, "Seconds for each kernel that has never run on hardware")
+      ->check(CLI::Range(0.1, 86400.0))
+      ->capture_default_str();
+  flags.add_flag("--as-child", options.as_child)->needs(prove)->group("");
 }
 
 // The same as add_choice, for an enum with a table of names.

@@ -1,8 +1,8 @@
 #include "cli/self_test.h"
 
 #include "base/error.h"
+#include "cli/known_answers.h"
 #include "cli/models.h"
-#include "cli/profiler/workload.h"
 #include "cli/this_build.h"
 #include "cli/trial.h"
 #include "kernels/registry.h"
@@ -31,6 +31,7 @@ void test_layer(const Device& device, Format format, DType dtype, Activations ac
   Trial trial(layer, device, *meter, seeded_states(dtype, kTokens, kShape.hidden),
               {seeded_routing(kShape, kTokens, Skew::kZipf, 0)}, activations);
   for (const Kernel* kernel : kernels) {
+    if (kernel->needs.proof) continue;
     attempt(result, [&] {
       const MoePlan plan(device, model.desc(dtype, activations), kernel->name);
       trial.run(plan, plan.pack(layer.experts));
@@ -46,13 +47,9 @@ void test_layer(const Device& device, Format format, DType dtype, Activations ac
 void test_case(const Case& point, const Rig& rig, SelfTest& result) {
   const std::unique_ptr<Workload> workload = make_workload(point, rig);
   for (const Verdict& verdict : select(point.problem, rig.device).verdicts) {
-    if (!verdict.supported()) continue;
+    if (!verdict.supported() || verdict.kernel->needs.proof) continue;
     attempt(result, [&] {
-      const Outcome outcome = workload->measure(*verdict.kernel);
-      if (!outcome.matches()) {
-        fail(Status::kInternal, "{} on {} {} has a relative error of {:.1e}, past the tolerance of {:.0e}",
-             verdict.name, name_of(point.operation), point.label(0), outcome.rel_error, outcome.tolerance);
-      }
+      check_answer(*workload, point, *verdict.kernel);
       ++result.passed;
     });
   }

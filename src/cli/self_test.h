@@ -1,4 +1,5 @@
 // Small seeded problems through every kernel that a device can run, against the reference.
+// Those that need a proof are left to prove.h, which keeps them out of this process.
 #pragma once
 
 #include <cstdint>

@@ -29,6 +29,17 @@ std::string why_no_code(const Device& device) {
       device.name, device.arch->target, fmt::join(built_targets(), ", "), device.arch->target);
 }
 
+std::vector<const Kernel*> kernels_to_prove(const Device& device) {
+  std::vector<const Kernel*> kernels;
+  for (const KernelFile& file : kernel_files()) {
+    if (device.is_cpu() || std::ranges::count(split(file.built_targets, ' '), device.arch->target) == 0) continue;
+    for (const Kernel& kernel : file.kernels()) {
+      if (kernel.needs.proof) kernels.push_back(&kernel);
+    }
+  }
+  return kernels;
+}
+
 bool is_portable(const Kernel& kernel) {
   for (const Feature own : {Feature::kWgmma, Feature::kTcgen05, Feature::kBlockScaledMmaSync}) {
     if (kernel.needs.features.contains(own)) return false;

@@ -17,6 +17,9 @@ bool is_built(const Arch& arch);
 // Names the device, what the build holds, and the option that fixes it. Empty if there is code for the device.
 std::string why_no_code(const Device& device);
 
+// Those of this build that are for the device and need a proof.
+std::vector<const Kernel*> kernels_to_prove(const Device& device);
+
 // Whether a GPU kernel serves several generations, and so uses none's own tensor instructions.
 bool is_portable(const Kernel& kernel);
 

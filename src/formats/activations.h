@@ -1,22 +1,34 @@
 // What a product does to its activations before it multiplies them.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <string_view>
 
 #include "formats/dtype.h"
+#include "formats/format.h"
+#include "formats/recipe.h"
 
 namespace blockscale {
 
 // The values are the C API's.
-enum class Activations : int32_t { kAsGiven, kInt8 };
+enum class Activations : int32_t { kAsGiven, kInt8, kNvfp4, kMxfp4, kMxfp8 };
+
+inline constexpr std::array kActivations{Activations::kAsGiven, Activations::kInt8, Activations::kNvfp4,
+                                         Activations::kMxfp4, Activations::kMxfp8};
+
+constexpr bool is_block_scaled(Activations activations) { return activations >= Activations::kNvfp4; }
+
+// Of block-scaled activations.
+constexpr Format format_of(Activations activations) {
+  if (activations == Activations::kNvfp4) return Format::kNvfp4;
+  return activations == Activations::kMxfp4 ? Format::kMxfp4 : Format::kMxfp8E4m3;
+}
 
 constexpr std::string_view name_of(Activations activations) {
-  switch (activations) {
-    case Activations::kAsGiven: return "as-given";
-    case Activations::kInt8: return "int8";
-  }
-  return "unknown";
+  if (activations == Activations::kAsGiven) return "as-given";
+  return activations == Activations::kInt8 ? "int8" : name_of(format_of(activations));
 }
 
 // The type in which activations of `dtype` are multiplied.
@@ -24,8 +36,25 @@ constexpr std::string_view name_of(DType dtype, Activations activations) {
   return activations == Activations::kAsGiven ? name_of(dtype) : name_of(activations);
 }
 
+// Block-scaled activations have the weights' kind of scale, and no fewer bits.
+constexpr bool suits(Activations activations, Format weights) {
+  if (activations == Activations::kMxfp8) return weights != Format::kNvfp4;
+  return !is_block_scaled(activations) || format_of(activations) == weights;
+}
+
 // kInt8 cuts a row into the weights' blocks, and maps each block's largest magnitude to 127. Below this magnitude that
 // factor would overflow, and the block counts as zeros.
 inline constexpr float kInt8LeastMagnitude = 0x1p-120F;
+
+constexpr Recipe activation_recipe(Format format) {
+  return format == Format::kNvfp4 ? Recipe::kModelOpt : Recipe::kMxRceil;
+}
+
+// Each row of NVFP4 activations has its own global scale, so that no token depends on another and nothing needs
+// calibration. It is the power of two that brings the row's largest finite magnitude into [1024, 2048).
+constexpr float nvfp4_row_scale(float amax) {
+  constexpr int32_t kLeastExponentField = 27;  // Times a block's scale, it stays a normal float.
+  return float_from_bits(std::max((magnitude_bits(amax) >> 23) - 10, kLeastExponentField) << 23);
+}
 
 }  // namespace blockscale

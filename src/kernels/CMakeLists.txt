@@ -1,11 +1,23 @@
 # Every kernel file, with its targets. Between equal estimates the earlier line wins.
 set(portable 80 90a 100f 110f 120f)
 
-# Hopper
 set(waits "")
 if(BLOCKSCALE_BOUNDED_WAITS)
   set(waits -DBLOCKSCALE_BOUNDED_WAITS)
 endif()
+
+# Blackwell
+target_sources(blockscale_core PRIVATE blackwell/tensor_maps.cpp blackwell/tile_packing.cpp)
+blockscale_cuda_source(blackwell/restage.cu TARGETS 100f 110f 120f)
+if(built)
+  target_sources(blockscale_core PRIVATE blackwell/matmul.cpp)
+endif()
+foreach(name decoded scaled matmul)
+  blockscale_kernels(sm100/${name}.cu TARGETS 100f 110f OPTIONS ${waits})
+  blockscale_kernels(sm120/${name}.cu TARGETS 120f OPTIONS ${waits})
+endforeach()
+
+# Hopper
 target_sources(blockscale_core PRIVATE cuda/band_packing.cpp sm90/planner.cpp)
 blockscale_kernels(sm90/few_tokens.cu TARGETS 90a OPTIONS ${waits})
 blockscale_kernels(sm90/mxfp4.cu TARGETS 90a OPTIONS ${waits})
@@ -19,6 +31,7 @@ endif()
 blockscale_cuda_source(cuda/sort.cu TARGETS ${portable})
 blockscale_cuda_source(cuda/combine.cu TARGETS ${portable})
 blockscale_cuda_source(cuda/expand.cu TARGETS ${portable})
+blockscale_cuda_source(cuda/quantize_rows.cu TARGETS ${portable} OPTIONS --fmad=false)
 blockscale_kernels(sm80/matmul.cu TARGETS ${portable})
 blockscale_kernels(sm80/product.cu TARGETS ${portable})
 blockscale_kernels(sm80/exact.cu TARGETS ${portable})
@@ -52,5 +65,6 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 blockscale_kernels(cpu/portable.cpp TARGETS cpu)
 
-target_sources(blockscale_core PRIVATE registry.cpp)
-blockscale_write_kernel_table()
+target_sources(blockscale_core PRIVATE proofs.cpp registry.cpp)
+file(GLOB unproven CONFIGURE_DEPENDS blackwell/* sm100/* sm120/* cuda/* ../arch/tma/*)
+blockscale_write_kernel_table(${unproven})

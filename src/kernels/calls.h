@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/enum_set.h"
 #include "formats/activations.h"
 #include "formats/layer.h"
 #include "formats/recipe.h"
@@ -29,6 +30,7 @@ struct Problem {
   bool has_bias = false;
   Activations activations = Activations::kAsGiven;
   Recipe recipe = Recipe::kMxRceil;  // The norm's.
+  EnumSet<Format> a_formats;         // Of a matmul's products; `format` is B's.
 
   constexpr int64_t all_groups() const { return groups + shared_experts; }
   constexpr int64_t slots_per_token() const { return top_k + shared_experts; }

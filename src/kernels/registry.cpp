@@ -1,8 +1,10 @@
 #include "kernels/registry.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "base/error.h"
+#include "kernels/proofs.h"
 
 namespace blockscale {
 namespace {
@@ -14,11 +16,17 @@ enum class Obstacle : uint8_t {
   kNotBuilt,
   kActivations,
   kFormat,
+  kFormatOfA,
   kDType,
   kFeatures,
   kSharedMemory,
-  kOwnRule
+  kOwnRule,
+  kUntested,
+  kFailed
 };
+
+constexpr std::string_view kHowToProve =
+    "run `blockscale doctor` once, or set BLOCKSCALE_UNPROVEN_KERNELS=1 to skip the test";
 
 std::string_view target_of(const Device& device) { return device.is_cpu() ? "cpu" : device.arch->target; }
 
@@ -39,13 +47,16 @@ Obstacle find_obstacle(const KernelFile& file, const Kernel& kernel, const Probl
   const Needs& needs = kernel.needs;
   if (!has_word(file.targets, target_of(device))) return Obstacle::kOtherTarget;
   if (!has_word(file.built_targets, target_of(device))) return Obstacle::kNotBuilt;
-  if (needs.activations != problem.activations) return Obstacle::kActivations;
+  if (!needs.activations.contains(problem.activations)) return Obstacle::kActivations;
   if (!needs.formats.empty() && !needs.formats.contains(problem.format)) return Obstacle::kFormat;
+  if (!needs.a_formats.empty() && !needs.a_formats.contains_all(problem.a_formats)) return Obstacle::kFormatOfA;
   if (!needs.dtypes.contains(problem.dtype)) return Obstacle::kDType;
   if (!device.features.contains_all(needs.features)) return Obstacle::kFeatures;
   if (!device.is_cpu() && needs.smem_bytes > device.arch->smem_per_block) return Obstacle::kSharedMemory;
   if (kernel.refuse != nullptr && kernel.refuse(problem, device) != nullptr) return Obstacle::kOwnRule;
-  return Obstacle::kNone;
+  const Standing standing = standing_of(kernel, device);
+  if (standing == Standing::kTrusted) return Obstacle::kNone;
+  return standing == Standing::kUntested ? Obstacle::kUntested : Obstacle::kFailed;
 }
 
 template <class Enum>
@@ -74,9 +85,13 @@ std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& ker
       return fmt::format("written for target {}; {} needs {}", file.targets, device.name, target_of(device));
     case Obstacle::kNotBuilt: return not_built(file, device);
     case Obstacle::kActivations:
-      return fmt::format("takes {} activations, not {}", name_of(needs.activations), name_of(problem.activations));
+      return fmt::format("takes {} activations, not {}", names_of(needs.activations, " or "),
+                         name_of(problem.activations));
     case Obstacle::kFormat:
       return fmt::format("takes {}, not {}", names_of(needs.formats, " or "), name_of(problem.format));
+    case Obstacle::kFormatOfA:
+      return fmt::format("takes {} for A, not {}", names_of(needs.a_formats, " or "),
+                         names_of(problem.a_formats, " or ", needs.a_formats));
     case Obstacle::kDType:
       return fmt::format("takes {}, not {}", names_of(needs.dtypes, " or "), name_of(problem.dtype));
     case Obstacle::kFeatures:
@@ -85,6 +100,9 @@ std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& ker
       return fmt::format("needs {} bytes of shared memory; sm_{} has {}", needs.smem_bytes, device.arch->sm,
                          device.arch->smem_per_block);
     case Obstacle::kOwnRule: return kernel.refuse(problem, device);
+    case Obstacle::kUntested: return fmt::format("has not yet been tested on {}; {}", device.name, kHowToProve);
+    case Obstacle::kFailed:
+      return fmt::format("failed its test on {}: {}", device.name, proofs_of(device)[std::string(kernel.name)]);
   }
   return {};
 }
@@ -93,6 +111,16 @@ std::string describe(const Problem& problem, const Device& device) {
   const bool has_format = problem.op != Op::kRoute && problem.op != Op::kNormBackward;
   const std::string format = !has_format ? "" : fmt::format("{} and ", name_of(problem.format));
   return fmt::format("{} with {}{} on {}", name_of(problem.op), format, name_of(problem.dtype), device.name);
+}
+
+void mention_untested(const Device& device) {
+  static std::once_flag once;
+  std::call_once(once, [&] {
+    const std::string notice =
+        fmt::format("blockscale: using the portable kernels on {}, whose own have not been tested here; {}\n",
+                    device.name, kHowToProve);
+    std::fputs(notice.c_str(), stderr);
+  });
 }
 
 [[noreturn]] void refuse_forced(const Problem& problem, const Device& device, std::string_view forced,
@@ -187,7 +215,10 @@ std::vector<const Kernel*> supported_kernels(const Problem& problem, const Devic
   for (const KernelFile& file : files) {
     for (const Kernel& kernel : kernels_of(file)) {
       if (!serves(kernel, problem.op) || (!forced.empty() && kernel.name != forced)) continue;
-      if (find_obstacle(file, kernel, problem, device) == Obstacle::kNone) supported.push_back(&kernel);
+      const Obstacle obstacle = find_obstacle(file, kernel, problem, device);
+      const bool only_unproven = obstacle == Obstacle::kUntested || obstacle == Obstacle::kFailed;
+      if (obstacle == Obstacle::kNone || (only_unproven && !forced.empty())) supported.push_back(&kernel);
+      if (obstacle == Obstacle::kUntested && forced.empty()) mention_untested(device);
     }
   }
   if (!supported.empty()) return supported;

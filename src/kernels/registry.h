@@ -1,4 +1,4 @@
-// Which kernel runs a problem, and why the others do not. Pure: nothing here needs a GPU or measures anything.
+// Which kernel runs a problem, and why the others do not. Nothing here needs a GPU or measures anything.
 #pragma once
 
 #include <span>
@@ -34,7 +34,8 @@ struct Selection {
 // Tests pass `files` of their own.
 Selection select(const Problem& problem, const Device& device, std::span<const KernelFile> files = kernel_files());
 
-// Those that can run, in table order; or only the one named `forced`. Fails with the reasons if there is none.
+// Those that can run, in table order; or only the one named `forced`, which needs no proof. Fails with the reasons if
+// there is none.
 std::vector<const Kernel*> supported_kernels(const Problem& problem, const Device& device, std::string_view forced = {},
                                              std::span<const KernelFile> files = kernel_files());
 

@@ -1,15 +1,36 @@
 #include "ops/gemm.h"
 
 #include "base/checked.h"
+#include "base/environment.h"
 #include "base/limits.h"
 #include "ops/launch.h"
 
 namespace blockscale {
+namespace {
+
+// For debugging: it waits for the stream.
+void check_group_sizes(const Problem& gemm, const Device& device, const GemmArgs& args) {
+  if (!device.is_cpu()) {
+    const cuda::DeviceScope scope(device.ordinal);
+    if (!cuda::finish_unless_captured(args.stream)) return;
+  }
+  std::vector<int32_t> sizes(gemm.groups);
+  copy_bytes(device, sizes.data(), args.group_sizes, gemm.groups * int64_t{sizeof(int32_t)});
+  int64_t rows = 0;
+  for (size_t group = 0; group < sizes.size(); ++group) {
+    if (sizes[group] < 0)
+      fail(Status::kInvalidArgument, "group_sizes[{}] is {}, but must not be negative", group, sizes[group]);
+    rows += sizes[group];
+  }
+  if (rows > gemm.m) fail(Status::kInvalidArgument, "group_sizes add up to {}, but m is {}", rows, gemm.m);
+}
+
+}  // namespace
 
 Problem problem_of(const GemmDesc& desc) {
   check_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
-  check_activations(desc.activations);
+  check_activations(desc.activations, desc.format);
   check_range(desc.n, 0, kMaxDimension, "n");
   check_blocked_length(desc.k, desc.format, "k");
   check_range(desc.groups, 0, kMaxExperts, "groups");
@@ -25,7 +46,7 @@ Problem problem_of(const GemmDesc& desc) {
 }
 
 GemmPlan::GemmPlan(const Device& device, const GemmDesc& desc, std::string_view forced_kernel)
-    : Plan(device, problem_of(desc), forced_kernel) {}
+    : Plan(device, problem_of(desc), forced_kernel, desc.batch_invariant) {}
 
 PackedWeights GemmPlan::pack(std::span<const Linear> linears, void* storage) const {
   const Problem& gemm = problem();
@@ -59,6 +80,7 @@ void GemmPlan::run(const PackedWeights& weights, const GemmArgs& args) const {
   const Operand workspace = checked_workspace(args.workspace, gemm.m);
   output.check_apart_from({input, sizes, packed, workspace});
   workspace.check_apart_from({input, sizes, packed});
+  if (grouped && is_switched_on("BLOCKSCALE_CHECK_GROUP_SIZES")) check_group_sizes(gemm, device(), args);
 
   launch(kernel, &Kernel::gemm, gemm, device(),
          GemmCall{.input = args.input,

@@ -13,6 +13,7 @@ struct GemmDesc {
   int64_t groups = 0;  // 0 for a dense GEMM.
   bool has_bias = false;
   Activations activations = Activations::kAsGiven;
+  bool batch_invariant = false;
 };
 
 // What selection sees of it, with m left at 0. Fails if it is out of range.

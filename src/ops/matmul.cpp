@@ -62,7 +62,8 @@ void check_pointers(MatrixProduct& product, DType dtype, const Operand& workspac
 }
 
 const Kernel& choose(const Device& device, const MatmulArgs& args, std::string_view forced_kernel) {
-  const Problem problem = matmul_problem(args.products[0], args.dtype);
+  Problem problem = matmul_problem(args.products[0], args.dtype);
+  for (const MatrixProduct& product : args.products) problem.a_formats.insert(product.a.format);
   return fastest(supported_kernels(problem, device, forced_kernel), problem, device);
 }
 
@@ -82,7 +83,8 @@ Problem matmul_problem(const MatrixProduct& product, DType dtype) {
           .dtype = dtype,
           .m = product.m(),
           .n = product.n(),
-          .k = product.k()};
+          .k = product.k(),
+          .a_formats = {product.a.format}};
 }
 
 int64_t matmul_workspace_bytes(const Device& device, const MatmulArgs& args, std::string_view forced_kernel) {

@@ -36,7 +36,7 @@ Problem problem_of(const MoeDesc& desc) {
   const MoeShape& shape = desc.shape;
   check_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
-  check_activations(desc.activations);
+  check_activations(desc.activations, desc.format);
   check_range(shape.experts, 1, kMaxExperts, "experts");
   // It may exceed `experts`: a rank that holds a few of a layer's experts still sees every slot.
   check_range(shape.top_k, 1, kMaxTopK, "top_k");
@@ -61,7 +61,7 @@ Problem problem_of(const MoeDesc& desc) {
 }
 
 MoePlan::MoePlan(const Device& device, const MoeDesc& desc, std::string_view forced_kernel)
-    : Plan(device, problem_of(desc), forced_kernel), swiglu_(desc.swiglu) {}
+    : Plan(device, problem_of(desc), forced_kernel, desc.batch_invariant), swiglu_(desc.swiglu) {}
 
 PackedWeights MoePlan::pack(std::span<const Expert> experts, void* storage) const {
   const Problem& layer = problem();

@@ -12,6 +12,7 @@ struct MoeDesc {
   Swiglu swiglu;
   bool has_bias = false;
   Activations activations = Activations::kAsGiven;
+  bool batch_invariant = false;
 };
 
 // What selection sees of it, with m left at 0. Fails if it is out of range.

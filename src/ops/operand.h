@@ -37,7 +37,7 @@ class Operand {
 
 // These refuse what a C caller can pass for an enum.
 void check_format(Format format, std::string_view what);
-void check_activations(Activations activations);
+void check_activations(Activations activations, Format weights);
 void check_scale_layout(ScaleLayout layout, std::string_view what);
 void check_float(DType dtype, std::string_view what);
 

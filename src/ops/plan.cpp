@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "base/checked.h"
+#include "base/environment.h"
 #include "base/limits.h"
 #include "ops/launch.h"
 
@@ -68,13 +69,20 @@ void pack_through_host(const Packing& packing, std::span<const Group> groups, co
 
 int64_t PackedWeights::tag() const { return tag_of(problem, *packing); }
 
-Plan::Plan(const Device& device, const Problem& problem, std::string_view forced_kernel)
+Plan::Plan(const Device& device, const Problem& problem, std::string_view forced_kernel, bool batch_invariant)
     : device_(device), problem_(problem) {
+  const bool invariant = batch_invariant || is_switched_on("BLOCKSCALE_BATCH_INVARIANT");
   for (const Kernel* kernel : supported_kernels(problem_at(1), device_, forced_kernel)) {
+    if (invariant && kernel->bits_depend_on_batch) {
+      if (forced_kernel.empty()) continue;
+      fail(Status::kUnsupported, "kernel '{}' is not batch-invariant, and the plan must be", forced_kernel);
+    }
     if (!device_.is_nominal()) prepare(*kernel, device_);
     alignment_bytes_ = std::max(alignment_bytes_, kernel->needs.alignment_bytes);
-    auto family = std::ranges::find(families_, kernel->packing, &Family::packing);
-    if (family == families_.end()) family = families_.insert(family, {kernel->packing, {}});
+    const std::string_view order = !invariant ? "" : kernel->sum_order.empty() ? kernel->name : kernel->sum_order;
+    auto family = std::ranges::find_if(
+        families_, [&](const Family& one) { return one.packing == kernel->packing && one.sum_order == order; });
+    if (family == families_.end()) family = families_.insert(family, {kernel->packing, order, {}});
     family->kernels.push_back(kernel);
   }
   sort_families();

@@ -45,7 +45,7 @@ class Plan {
   PackedWeights attach(void* storage, int64_t tag) const;
 
  protected:
-  Plan(const Device& device, const Problem& problem, std::string_view forced_kernel);
+  Plan(const Device& device, const Problem& problem, std::string_view forced_kernel, bool batch_invariant);
 
   // Lays the groups end to end, in the best packing that holds them all exactly.
   PackedWeights pack_groups(std::span<const Group> groups, void* storage) const;
@@ -62,9 +62,11 @@ class Plan {
   Operand checked_workspace(const Workspace& workspace, int64_t m) const;
 
  private:
-  // The kernels that read one packing.
+  // The kernels that read one packing, and in a batch-invariant plan add in one order. Weights take the first for
+  // theirs.
   struct Family {
     const Packing* packing;
+    std::string_view sum_order;
     std::vector<const Kernel*> kernels;
   };
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/parallel.h"
 #include "formats/ieee_scope.h"
+#include "formats/scaling.h"
 
 namespace blockscale::reference {
 namespace {
@@ -91,6 +92,30 @@ Values through_int8(std::span<const double> input, size_t block_size) {
   return output;
 }
 
+// Each row as the elements and scales that stand for it.
+Values through_format(std::span<const double> input, size_t cols, Format format) {
+  const IeeeScope ieee;
+  const auto amax_of = [](std::span<const double> values, auto bits_of) {
+    int32_t bits = 0;
+    for (const double value : values) bits = std::max(bits, bits_of(static_cast<float>(value)));
+    return float_from_bits(bits);
+  };
+  Values output(input.begin(), input.end());
+  float global = 1;
+  for (size_t first = 0; first < output.size(); first += block_size(format)) {
+    if (format == Format::kNvfp4 && first % cols == 0) {
+      global = nvfp4_row_scale(amax_of(input.subspan(first, cols), finite_magnitude_bits));
+    }
+    const std::span block(&output[first], block_size(format));
+    const BlockScale scale = block_scale(format, activation_recipe(format), amax_of(block, magnitude_bits), global);
+    for (double& value : block) {
+      const uint32_t code = encode(scale.apply(static_cast<float>(value)), element_of(format));
+      value = double{decode(code, element_of(format))} * decode_scale(scale.byte, format) * global;
+    }
+  }
+  return output;
+}
+
 double activate(const Swiglu& swiglu, double gate, double up) {
   const double limit = swiglu.limit;
   const double g = std::min(gate, limit);
@@ -103,7 +128,7 @@ struct Use {
 };
 
 void add_expert(const Expert& expert, const Swiglu& swiglu, std::span<const Use> uses, std::span<const double> input,
-                Activations activations, Values& output) {
+                Activations activations, DType dtype, Values& output) {
   if (uses.empty()) return;
   const int64_t width = expert.gate.weight.cols;
   Values gathered;
@@ -114,6 +139,12 @@ void add_expert(const Expert& expert, const Swiglu& swiglu, std::span<const Use>
   Values hidden = linear(expert.gate, gathered, activations);
   const Values up = linear(expert.up, gathered, activations);
   for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = activate(swiglu, hidden[i], up[i]);
+  if (is_block_scaled(activations)) {
+    for (double& value : hidden) {
+      const auto single = static_cast<float>(value);
+      value = dtype == DType::kF16 ? f16_to_float(float_to_f16(single)) : round_to_bf16(single);
+    }
+  }
   const Values down = linear(expert.down, hidden, activations);
   for (int64_t i = 0; i < std::ssize(uses); ++i) {
     for (int64_t col = 0; col < width; ++col) {
@@ -138,8 +169,9 @@ Values linear(const Linear& linear, std::span<const double> input, Activations a
   Values output(m * n);
   if (m == 0) return output;
   Values quantized;
-  if (activations == Activations::kInt8) {
-    quantized = through_int8(input, block_size(linear.weight.format));
+  if (activations != Activations::kAsGiven) {
+    quantized = is_block_scaled(activations) ? through_format(input, k, format_of(activations))
+                                             : through_int8(input, block_size(linear.weight.format));
     input = quantized;
   }
   for_each_row(linear.weight, [&](int64_t row, const Values& weights) {
@@ -169,7 +201,8 @@ Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> 
 }
 
 Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> experts, std::span<const double> input,
-           std::span<const int64_t> topk_ids, std::span<const double> topk_weights, Activations activations) {
+           std::span<const int64_t> topk_ids, std::span<const double> topk_weights, Activations activations,
+           DType dtype) {
   const int64_t tokens = row_count(input, shape.hidden);
   const bool has_shared = shape.shared_intermediate > 0;
   if (std::ssize(experts) != shape.experts + (has_shared ? 1 : 0)) {
@@ -189,7 +222,8 @@ Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> 
     if (has_shared) uses.back().push_back({token, 1});
   }
   Values output(input.size());
-  for (size_t id = 0; id < experts.size(); ++id) add_expert(experts[id], swiglu, uses[id], input, activations, output);
+  for (size_t id = 0; id < experts.size(); ++id)
+    add_expert(experts[id], swiglu, uses[id], input, activations, dtype, output);
   return output;
 }
 

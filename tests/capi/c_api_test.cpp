@@ -277,13 +277,13 @@ TEST(CBoundary, TakesStructsOfOlderAndNewerHeaders) {
   }
 }
 
-TEST(CBoundary, RefusesUnknownActivationsAndAReservedField) {
+TEST(CBoundary, RefusesUnknownAndUnsuitedActivations) {
   blockscale_gemm_desc desc = kDesc;
-  desc.activations = 2;
-  EXPECT_TRUE(fails(try_plan(&desc), "activations is 2"));
-  desc = kDesc;
-  desc.reserved = 1;
-  EXPECT_TRUE(fails(try_plan(&desc), "desc.reserved is 1"));
+  desc.activations = 5;
+  EXPECT_TRUE(fails(try_plan(&desc), "activations is 5"));
+  desc.format = BLOCKSCALE_NVFP4;
+  desc.activations = BLOCKSCALE_ACTIVATIONS_MXFP8;
+  EXPECT_TRUE(fails(try_plan(&desc), "mxfp8, which does not go with nvfp4 weights"));
 }
 
 TEST(CBoundary, StepsThroughArraysByTheCallersSize) {

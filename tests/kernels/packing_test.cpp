@@ -144,7 +144,10 @@ TEST_P(Packings, HoldWhatTheyClaimTo) {
 TEST_P(Packings, TakeLittleMoreRoomThanTheCheckpoint) {
   // gpt-oss, Qwen3-30B, and an eighth of DeepSeek-V3.
   for (const auto& [hidden, width, has_bias] : {std::tuple{2880, 2880, true}, {2048, 768, false}, {7168, 256, false}}) {
-    const int64_t weights = int64_t{3} * hidden * width;
+    // Blackwell's block-scaled MMAs read whole tiles, so their padding does not count.
+    const int64_t side = packing().name == "blackwell_tiles" ? 128 : 1;
+    const int64_t weights =
+        round_up(2 * width, side) * round_up(hidden, side) + round_up(hidden, side) * round_up(width, side);
     const int64_t bias_bytes = has_bias ? 2 * (2 * width + hidden) : 0;  // In BF16.
     const int64_t source_bytes = code_bytes(format(), weights) + weights / block_size(format()) + bias_bytes;
     const int64_t packed_bytes = packing().group_bytes(shape(2 * width, hidden, has_bias, true)) +

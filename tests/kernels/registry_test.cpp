@@ -3,10 +3,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <map>
 #include <set>
 
 #include "base/limits.h"
+#include "ops/moe.h"
 #include "support/kernel_cases.h"
 
 namespace blockscale::test {
@@ -133,6 +135,32 @@ TEST(Registry, PrefersHoppersOwnKernelsForFp4) {
       const Problem layer{Op::kMoe, format, DType::kBf16, tokens, 2880, 2880, 128, 4};
       EXPECT_TRUE(select(layer, hopper).selected->name.starts_with("sm90_"));
     }
+  }
+}
+
+TEST(Registry, KeepsABatchInvariantPlanToOneOrderOfSums) {
+  const auto orders = [](const Device& device, bool invariant) {
+    const MoePlan plan(device, {.format = Format::kMxfp4, .shape = {32, 4, 2880, 2880}, .batch_invariant = invariant});
+    Problem problem = plan.problem();
+    problem.m = 64;
+    const PackedWeights weights{problem, device.ordinal, select(problem, device).selected->packing};
+    std::set<std::string_view> found;
+    for (int64_t tokens = 1; tokens <= 8192; tokens *= 2) {
+      const Kernel& kernel = plan.kernel_for(weights, tokens);
+      EXPECT_FALSE(invariant && kernel.bits_depend_on_batch) << kernel.name;
+      found.insert(kernel.sum_order.empty() ? kernel.name : kernel.sum_order);
+    }
+    return found.size();
+  };
+  for (const Device& device : built_devices()) {
+    EXPECT_EQ(orders(device, true), 1) << device.name;
+    if (!device.features.contains(Feature::kWgmma)) continue;
+    EXPECT_GT(orders(device, false), 1);
+    setenv("BLOCKSCALE_BATCH_INVARIANT", "1", 1);
+    EXPECT_EQ(orders(device, false), 1);
+    EXPECT_REFUSED(MoePlan(device, {.format = Format::kMxfp4, .shape = {4, 2, 64, 64}}, "sm90_mxfp4_bf16_few"),
+                   "not batch-invariant");
+    unsetenv("BLOCKSCALE_BATCH_INVARIANT");
   }
 }
 

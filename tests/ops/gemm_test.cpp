@@ -1,5 +1,6 @@
 // Every GEMM kernel in the registry, forced by name, against the reference.
 #include <cmath>
+#include <cstdlib>
 #include <limits>
 #include <numeric>
 
@@ -31,8 +32,9 @@ class Gemm : public KernelTest {
   }
 
   static testing::AssertionResult matches(const SeededGemm& gemm, const Values& got, const Values& want) {
-    // An 8-bit block's scale is no power of two, so nothing is exact with it.
-    const bool exact = gemm.numbers != Numbers::kTrained && activations() == Activations::kAsGiven;
+    // These two give a block a scale that is no power of two, so nothing is exact with them.
+    const bool exact = gemm.numbers != Numbers::kTrained && activations() != Activations::kInt8 &&
+                       activations() != Activations::kNvfp4;
     const auto compare = exact ? same_when_rounded : close_product;
     return compare(got, want, gemm.desc.n, dtype())
            << "\n  m = " << std::ssize(got) / gemm.desc.n << ", n = " << gemm.desc.n << ", k = " << gemm.desc.k
@@ -172,6 +174,15 @@ TEST_P(Gemm, IsExactOnRaggedGroups) {
   for (const Sizes& sizes : {ragged, alternate, last_only}) {
     ASSERT_TRUE(is_right(*gemm, total(sizes), sizes)) << testing::PrintToString(sizes);
   }
+}
+
+// Many laps of a ring in each task, and several tasks for each block of a small GPU.
+TEST_P(Gemm, IsRightOnALargeGroupedProblem) {
+  const Sizes sizes{128, 1, 255, 0, 300, 84, 129, 127};
+  if (!GetParam().gpu || format() != Format::kNvfp4 || dtype() != DType::kBf16) GTEST_SKIP() << "one format is enough";
+  auto gemm = make({768, 5120, std::ssize(sizes)}, Numbers::kTrained);
+  if (!gemm) return;
+  EXPECT_TRUE(is_right(*gemm, total(sizes), sizes));
 }
 
 TEST_P(Gemm, TakesHostileGroupSizes) {
@@ -335,6 +346,15 @@ TEST_P(PlannedGemm, PacksScatteredAndTiledSources) {
     storage.expect_guards_intact("the weights' storage");
     EXPECT_TRUE(is_right(*gemm, 9, {4, 5}));
   }
+}
+
+TEST_P(PlannedGemm, ReportsBadGroupSizesOnRequest) {
+  auto gemm = make({8, 64, 3});
+  setenv("BLOCKSCALE_CHECK_GROUP_SIZES", "1", 1);
+  EXPECT_TRUE(is_right(*gemm, 9, {4, 0, 5}));
+  EXPECT_REFUSED(gemm->run(gemm->input(9), {4, -1, 5}), "group_sizes[1] is -1");
+  EXPECT_REFUSED(gemm->run(gemm->input(9), {4, 1, 5}), "add up to 10", "m is 9");
+  unsetenv("BLOCKSCALE_CHECK_GROUP_SIZES");
 }
 
 TEST_P(PlannedGemm, SucceedsOnNothing) {

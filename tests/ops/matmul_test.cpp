@@ -118,6 +118,11 @@ class Matmul : public KernelTest {
 
   static Side own(ScaleLayout layout = ScaleLayout::kLinear) { return {format(), false, layout}; }
 
+  // What A is, where a test has no reason to choose.
+  static Side left(ScaleLayout layout = ScaleLayout::kLinear) {
+    return {GetParam().a_format.value_or(format()), false, layout};
+  }
+
   void run(std::span<const MatrixProduct> products, const std::function<void(const MatmulArgs&)>& call = {}) const {
     MatmulArgs args{dtype(), products};
     const GuardedScratch workspace(device(), matmul_workspace_bytes(device(), args, GetParam().kernel));
@@ -136,7 +141,10 @@ class Matmul : public KernelTest {
     for (const ProductTrial& trial : trials) trial.expect_the_reference();
   }
 
-  void check(const Job& job) { check_group({job}); }
+  // Does nothing if the kernel is for another format of A.
+  void check(const Job& job) {
+    if (GetParam().a_format.value_or(job.a.format) == job.a.format) check_group({job});
+  }
 
   Random random_{5};
 };
@@ -155,7 +163,7 @@ INSTANTIATE_TEST_SUITE_P(Kernels, Matmul, testing::ValuesIn(matmul_cases()), tes
 
 TEST_P(Matmul, IsExactOnRaggedShapes) {
   for (const auto [m, n, blocks] : {std::array{1, 1, 1}, {7, 9, 3}, {129, 264, 2}, {257, 31, 15}, {64, 256, 4}}) {
-    check({m, n, blocks * block(), own(), own()});
+    check({m, n, blocks * block(), left(), own()});
   }
 }
 
@@ -165,27 +173,41 @@ TEST_P(Matmul, TakesEveryOtherFormatAndTiledScales) {
   }
 }
 
+// What Blackwell's kernels read in place, and beside it what they must copy first.
+TEST_P(Matmul, IsExactOnWholeTilesOfScales) {
+  for (const Placement placement : {Placement{}, {16, 16}, {32, 0}, {1, 0}}) {
+    check({.m = 270,
+           .n = 140,
+           .k = 384,
+           .a = left(ScaleLayout::kTiled128x4),
+           .b = own(ScaleLayout::kTiled128x4),
+           .placement = placement});
+  }
+}
+
 TEST_P(Matmul, IsCloseOnOrdinaryNumbers) {
-  check({70, 288, 1056, own(), own(), Numbers::kTrained, -0.37F, 1.25F, true});
-  check({70, 256, 96, own(), own(), Numbers::kTrained, 0.37F, 0, true});
+  check({70, 288, 1056, left(), own(), Numbers::kTrained, -0.37F, 1.25F, true});
+  check({70, 256, 96, left(), own(), Numbers::kTrained, 0.37F, 0, true});
 }
 
 TEST_P(Matmul, AddsCAndBiasAtAnyAlignment) {
   for (const Placement placement : {Placement{}, {3, 1}, {8, 8}}) {
     for (const bool in_place : {false, true})
-      check({19, 77, 64, own(), own(), Numbers::kExact, 0.5F, -2, true, in_place, placement});
-    check({19, 256, 64, own(), own(), Numbers::kExact, 2, 0, true, false, placement});
+      check({19, 77, 64, left(), own(), Numbers::kExact, 0.5F, -2, true, in_place, placement});
+    check({19, 256, 64, left(), own(), Numbers::kExact, 2, 0, true, false, placement});
   }
 }
 
 TEST_P(Matmul, TakesColumnwiseOperands) {
   for (const ScaleLayout layout : {ScaleLayout::kLinear, ScaleLayout::kTiled128x4}) {
-    check({160, 33, 96, {Format::kMxfp8E5m2, true, layout}, own()});
+    for (const Format other : {Format::kMxfp8E4m3, Format::kMxfp8E5m2})
+      check({160, 33, 96, {other, true, layout}, own()});
     if (is_fp4(format())) continue;
     const Side columns{format(), true, layout};
+    const Side left_columns{left().format, true, layout};
     check({33, 160, 160, {}, columns});
     for (const int64_t k : {1, 31, 77, 129}) {
-      check({.m = 96, .n = 288, .k = k, .a = columns, .b = columns, .placement = {k % 3, k % 2}});
+      check({.m = 96, .n = 288, .k = k, .a = left_columns, .b = columns, .placement = {k % 3, k % 2}});
     }
   }
 }
@@ -194,7 +216,7 @@ TEST_P(Matmul, RunsAGroupOfDifferentShapes) {
   std::vector<Job> jobs;
   jobs.reserve(21);
   for (int64_t index = 0; index < 21; ++index) {
-    jobs.push_back({index % 5 * 37, index == 7 ? 0 : 24 + index, index % 4 * 32, own(), own(), Numbers::kExact,
+    jobs.push_back({index % 5 * 37, index == 7 ? 0 : 24 + index, index % 4 * 32, left(), own(), Numbers::kExact,
                     index % 2 == 0 ? 1.0F : -2.0F, index % 3 == 0 ? 1.0F : 0.0F, index % 2 == 1});
   }
   check_group(jobs);
@@ -204,11 +226,11 @@ TEST_P(Matmul, RunsAGroupOfDifferentShapes) {
 TEST_P(Matmul, CoversALargeOutput) {
   if (format() != Format::kMxfp8E4m3 || dtype() != DType::kBf16 || !GetParam().gpu)
     GTEST_SKIP() << "one case is enough";
-  check({2400, 2100, 96, own(), own()});
+  check({2400, 2100, 96, left(), own()});
 }
 
 TEST_P(Matmul, KeepsANanScaleToItsOwnRow) {
-  ProductTrial trial(device(), dtype(), {5, 8, 64, own(), own()}, random_);
+  ProductTrial trial(device(), dtype(), {5, 8, 64, left(), own()}, random_);
   trial.a.host.view<OutputMatrix>().scale(3, 1) = format() == Format::kNvfp4 ? 0x7F : 0xFF;
   trial.a.upload();
   run(std::array{trial.product()});
@@ -218,7 +240,7 @@ TEST_P(Matmul, KeepsANanScaleToItsOwnRow) {
 
 TEST_P(Matmul, ReplaysFromAGraph) {
   if (!GetParam().gpu) GTEST_SKIP() << "the CPU has no graphs";
-  ProductTrial trial(device(), dtype(), {40, 72, 128, own(), own()}, random_);
+  ProductTrial trial(device(), dtype(), {40, 72, 128, left(), own()}, random_);
   run(std::array{trial.product()}, [&](MatmulArgs args) {
     const Stream stream;
     args.stream = stream.get();

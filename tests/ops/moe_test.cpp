@@ -26,8 +26,9 @@ class Moe : public KernelTest {
     return std::optional<SeededMoe>(std::in_place, device(), desc, numbers, GetParam().kernel);
   }
   auto make_exact(const MoeShape& shape, bool has_bias = true) const {
-    // With 8-bit activations nothing is exact, and small integers would sit on the ties of the rounding.
-    return make(shape, activations() == Activations::kInt8 ? Numbers::kTrained : Numbers::kSparse, kBilinear, has_bias);
+    // With quantized activations nothing is exact, and small integers would sit on the ties of the rounding.
+    return make(shape, activations() == Activations::kAsGiven ? Numbers::kSparse : Numbers::kTrained, kBilinear,
+                has_bias);
   }
   auto make_trained(const MoeShape& shape) const { return make(shape, Numbers::kTrained, kClamped, true); }
 
@@ -88,6 +89,22 @@ TEST_P(MoeOnStreams, RunsOnTwoStreamsAtOnce) {
   const std::array<Stream, 2> streams;
   for (const Stream& stream : streams) stream.stall();
   for (int call = 0; call < 16; ++call) trials[call % 2].enqueue(streams[call % 2].get());
+  for (const int i : {0, 1}) {
+    streams[i].synchronize();
+    EXPECT_TRUE(matches(*moe, trials[i].result(), moe->expected(batches[i])));
+  }
+}
+
+TEST_P(MoeOnStreams, ReplaysTwoGraphsAtOnce) {
+  auto moe = make_exact({8, 2, 128, 64});
+  if (!moe) return;
+  const std::array batches{moe->batch(90), moe->batch(3)};
+  const std::array<MoeTrial, 2> trials{{{*moe, batches[0]}, {*moe, batches[1]}}};
+  const std::array<Stream, 2> streams;
+  const auto capture = [&](int i) { return Graph(streams[i], [&] { trials[i].enqueue(streams[i].get()); }); };
+  const std::array graphs{capture(0), capture(1)};
+  for (const Stream& stream : streams) stream.stall();
+  for (int call = 0; call < 6; ++call) graphs[call % 2].replay(streams[call % 2]);
   for (const int i : {0, 1}) {
     streams[i].synchronize();
     EXPECT_TRUE(matches(*moe, trials[i].result(), moe->expected(batches[i])));
@@ -322,7 +339,25 @@ TEST_P(PlannedMoe, ServesEveryBatchSizeFromOnePacking) {
   }
 }
 
-// One block of the very last group has a scale that no layout can fold beside the others.
+// Each batch starts at another token, so that positions change too.
+TEST_P(PlannedMoe, GivesATokenTheSameBitsInAnyBatchOnRequest) {
+  constexpr int64_t kHidden = 576;
+  constexpr int64_t kTokens = 300;
+  const MoeDesc desc{format(), dtype(), {3, 2, kHidden, 320}, kClamped, true, {}, true};
+  SeededMoe moe(device(), desc, Numbers::kTrained);
+  const Batch all = moe.batch(kTokens);
+  const Values want = moe.run(all);
+  for (const int64_t tokens : {1, 2, 9, 17, 40, 130}) {
+    const auto last = [&](const auto& values) {
+      return std::vector(values.end() - std::ssize(values) / kTokens * tokens, values.end());
+    };
+    ASSERT_TRUE(same_values(moe.run({last(all.input), {last(all.routing.ids), last(all.routing.weights)}}), last(want),
+                            kHidden))
+        << moe.plan.kernel_for(moe.weights, tokens).name << " beside "
+        << moe.plan.kernel_for(moe.weights, kTokens).name;
+  }
+}
+
 TEST_P(PlannedMoe, RunsInChunksWithinASmallWorkspace) {
   auto moe = make_exact({4, 2, 96, 64, 64});
   const Batch batch = moe->batch(101);
@@ -339,6 +374,7 @@ TEST_P(PlannedMoe, RunsInChunksWithinASmallWorkspace) {
   }
 }
 
+// One block of the very last group has a scale that no layout can fold beside the others.
 TEST_P(PlannedMoe, TakesOneOutlyingScale) {
   auto moe = make_trained({3, 2, 128, 64, 128});
   const ScaledMatrix& down = moe->experts.back().down.weight;

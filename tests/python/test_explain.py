@@ -27,6 +27,22 @@ def need_target(build, target):
         pytest.skip(f"this build has no code for {target}")
 
 
+@pytest.mark.parametrize(("arch", "target"), [(100, "100f"), (110, "110f"), (121, "120f")])
+@pytest.mark.parametrize(
+    ("flags", "operands"),
+    [
+        ("--operation=moe --model=gpt-oss-120b --tokens=1 --activations=mxfp8", "mxfp4_mxfp8"),
+        ("--operation=gemm --format=nvfp4 --activations=nvfp4", "nvfp4_nvfp4"),
+        ("--operation=block_scaled_gemm --format=nvfp4", "matmul_nvfp4_nvfp4"),
+        ("--operation=block_scaled_gemm --A=fe4m3 --B=fe2m1", "matmul_mxfp8_mxfp4"),
+    ],
+)
+def test_block_scaled_operands_get_blackwells_own_kernels(build, arch, target, flags, operands):
+    need_target(build, target)
+    report, _ = explain("--arch", arch, *flags.split())
+    assert report["selected"].startswith(f"sm{120 if arch > 120 else 100}_{operands}_")
+
+
 @pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 103, 110, 120, 121])
 def test_an_architecture_gets_a_kernel_that_fits_or_the_remedy(build, arch):
     (row,) = [row for row in build["architectures"] if row["arch"] == arch]
@@ -37,7 +53,9 @@ def test_an_architecture_gets_a_kernel_that_fits_or_the_remedy(build, arch):
         assert not kernel["supported"] or kernel["smem_bytes"] <= row["smem_bytes"]
     if row["built"]:
         assert report["selected"] in [kernel["name"] for kernel in report["kernels"] if kernel["supported"]]
-        assert report["portable"] == report["selected"].startswith("sm80_") == (arch != 90)
+        back_end = {8: "sm80_", 9: "sm90_", 10: "sm100_", 11: "sm100_", 12: "sm120_"}[arch // 10]
+        assert report["selected"].startswith(back_end)
+        assert report["portable"] == (arch < 90)
         assert min(kernel["relative_cost"] for kernel in report["kernels"] if kernel["relative_cost"]) == 1
         quotes_times = any(kernel["estimate_us"] for kernel in report["kernels"])
         assert quotes_times == (row["evidence"] == "run on hardware")

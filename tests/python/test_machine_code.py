@@ -17,10 +17,17 @@ INTENDED = {
     "4sm80.*multiply_tiles": ("HMMA.16816", "LDGSTS", "LDSM"),
     "4sm90.*multiply_tiles": ("HGMMA.64x256x16", "UBLKCP.S.G.MULTICAST"),
     "4sm90.*fp4_products": ("HGMMA", "UBLKCP", "LDGSTS"),
+    "5sm120.*warp_products.*Decoded": ("HMMA.16816", "UBLKCP", "UTMALDG.2D.GATHER4", "LDGSTS", "USETMAXREG"),
+    "5sm120.*warp_products.*PackedJob.*Scaled": ("MMA.SF.168", "UTMALDG.2D.GATHER4", "LDGSTS", "USETMAXREG"),
+    "5sm120.*warp_products.*MatmulJob": ("MMA.SF.168", "UTMALDG.3D", "LDSM", "USETMAXREG"),
+    "5sm100.*tensor_products.*Decoded": ("UTCHMMA", "STTM", "LDTM", "UTMALDG.2D.GATHER4", "LDGSTS"),
+    "5sm100.*tensor_products.*PackedJob.*Scaled": ("MMA", "UTCCP", "LDTM", "UTMALDG.2D.GATHER4", "LDGSTS"),
+    "5sm100.*tensor_products.*MatmulJob": ("MMA", "UTCCP", "LDTM", "UTMALDG.3D.MULTICAST", "UTCBAR.MULTICAST"),
     "norm_tile.*RoundedY.*ModeE1": ("F2FP.SATFINITE.E4M3", "HMNMX2.BF16", "STAS"),
     "rms_backward": ("LDGSTS",),
 }
-FROM_HOPPER_ON = ("4sm90.*multiply_tiles", "4sm90.*fp4_products", "norm_tile.*RoundedY.*ModeE1")
+# How the targets of those that are not for every one start.
+ONLY_FOR = {"4sm90": ("90",), "5sm100": ("10", "11"), "5sm120": ("12",), "norm_tile": ("9", "1")}
 
 
 class Kernel(NamedTuple):
@@ -36,7 +43,7 @@ class Kernel(NamedTuple):
     def main_loops(self):
         """The shortest loop around each MMA."""
         loops = sorted(self.loops(), key=len)
-        mmas = [address for address, text in self.code.items() if re.search(r"\bHG?MMA\b", text)]
+        mmas = [address for address, text in self.code.items() if re.search(r"\b(UTC)?[HOQ]G?MMA\b", text)]
         return {next((loop for loop in loops if address in loop), range(0)) for address in mmas}
 
 
@@ -60,13 +67,18 @@ def kernels():
 @pytest.mark.parametrize("pattern", INTENDED)
 def test_kernels_hold_their_instructions(kernels, pattern):
     matching = [kernel for kernel in kernels if re.search(pattern, kernel.name)]
-    targets = {kernel.target for kernel in kernels}
-    if pattern in FROM_HOPPER_ON:
-        targets = {target for target in targets if target.startswith("90" if "sm90" in pattern else ("9", "1"))}
+    targets = {kernel.target for kernel in kernels if kernel.target.startswith(ONLY_FOR.get(pattern.split(".")[0], ""))}
     assert {kernel.target for kernel in matching} == targets
     for kernel in matching:
         text = "\n".join(kernel.code.values())
         assert [wanted for wanted in INTENDED[pattern] if wanted not in text] == [], (kernel.target, kernel.name)
+
+
+def test_sm120_has_no_copy_that_it_lacks(kernels):
+    """ptxas would turn one into a call to the driver."""
+    for kernel in kernels:
+        if kernel.target.startswith("12") and "5sm120" in kernel.name:
+            assert not re.search(r"MULTICAST|SCATTER4|CALL\.ABS", "\n".join(kernel.code.values())), kernel.name
 
 
 def test_no_main_loop_spills(kernels):

@@ -1,6 +1,7 @@
 #include "support/kernel_cases.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace blockscale::test {
 namespace {
@@ -17,6 +18,9 @@ std::string reason_against(const KernelCase& kernel_case, const Problem& problem
   return {};
 }
 
+// The tests are what proves a kernel.
+const int kTrustsEveryKernel [[maybe_unused]] = setenv("BLOCKSCALE_UNPROVEN_KERNELS", "1", 0);
+
 void skip(std::string_view kernel, const std::string& reason) { GTEST_SKIP() << kernel << ": " << reason; }
 
 }  // namespace
@@ -24,7 +28,8 @@ void skip(std::string_view kernel, const std::string& reason) { GTEST_SKIP() << 
 std::ostream& operator<<(std::ostream& out, const KernelCase& kernel_case) {
   out << (kernel_case.gpu ? "Gpu_" : "Cpu_");
   if (!kernel_case.kernel.empty()) out << kernel_case.kernel << "_with_";
-  return out << name_of(kernel_case.format) << '_' << name_of(kernel_case.dtype);
+  out << name_of(kernel_case.format) << '_' << name_of(kernel_case.dtype);
+  return is_block_scaled(kernel_case.activations) ? out << "_as_" << name_of(kernel_case.activations) : out;
 }
 
 std::vector<KernelCase> forced_cases(Op op) {
@@ -33,9 +38,17 @@ std::vector<KernelCase> forced_cases(Op op) {
     if (file.kernels == nullptr) continue;
     for (const Kernel& kernel : file.kernels()) {
       if (!serves(kernel, op)) continue;
-      kernel.needs.formats.for_each([&](Format format) {
-        kernel.needs.dtypes.for_each([&](DType dtype) {
-          cases.push_back({file.targets != "cpu", kernel.name, format, dtype, kernel.needs.activations});
+      const Needs& needs = kernel.needs;
+      KernelCase one{.gpu = file.targets != "cpu", .kernel = kernel.name};
+      needs.a_formats.for_each([&](Format format) { one.a_format = format; });
+      needs.formats.for_each([&](Format format) {
+        needs.dtypes.for_each([&](DType dtype) {
+          needs.activations.for_each([&](Activations activations) {
+            std::tie(one.format, one.dtype, one.activations) = std::tie(format, dtype, activations);
+            // The portable kernels all round their input by one and the same pass.
+            const bool rounds = is_block_scaled(activations) && needs.activations.contains(Activations::kAsGiven);
+            if (suits(activations, format) && (!rounds || kernel.name.ends_with("_t64"))) cases.push_back(one);
+          });
         });
       });
     }

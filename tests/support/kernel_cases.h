@@ -5,6 +5,7 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -27,6 +28,7 @@ struct KernelCase {
   Format format = Format::kNvfp4;
   DType dtype = DType::kBf16;
   Activations activations = Activations::kAsGiven;
+  std::optional<Format> a_format;  // The only one that a matmul takes.
 };
 
 std::ostream& operator<<(std::ostream& out, const KernelCase& kernel_case);

@@ -79,7 +79,7 @@ Batch SeededMoe::resized(const Batch& batch, int64_t tokens) const {
 
 Values SeededMoe::expected(const Batch& batch) const {
   return reference::moe(desc.shape, desc.swiglu, experts, batch.input, batch.routing.ids, batch.routing.weights,
-                        desc.activations);
+                        desc.activations, desc.dtype);
 }
 
 Values SeededMoe::run(const Batch& batch, const Surroundings& around) const {

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
 from .._ops import DIVIDING_RECIPES, OPS, RECIPES, register
+from .._proofs import prove_once
 
 __all__ = ["ColumnQuantized", "Normalized", "matmul", "norm_backward", "norm_quantize"]
 
@@ -99,7 +100,10 @@ def matmul(
     dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     """alpha * a @ b.T + beta * c + bias. Sums run along blocks, so a column-wise operand counts as transposed."""
-    output: Tensor = OPS.matmul.no_grad(*_operand(a, "a"), *_operand(b, "b"), *_detached(bias, c), alpha, beta, dtype)
+    left = _operand(a, "a")
+    if a.codes.is_cuda:
+        prove_once(a.codes.device.index)
+    output: Tensor = OPS.matmul.no_grad(*left, *_operand(b, "b"), *_detached(bias, c), alpha, beta, dtype)
     return output
 
 

@@ -168,9 +168,14 @@ class GemmWorkload final : public Workload {
     Arena arena(rig_);
     std::vector<std::pair<ScaledArrays, ScaledArrays>> operands;
     std::vector<MatrixProduct> calls;
+    // As a program for that kernel would hold them.
+    const EnumSet<Feature> features = kernel.needs.features;
+    const bool reads_tiles = features.contains(Feature::kTcgen05) || features.contains(Feature::kBlockScaledMmaSync);
+    const ScaleLayout layout = reads_tiles ? ScaleLayout::kTiled128x4 : ScaleLayout::kLinear;
     for (const Product& product : products_) {
       const auto [m, n, k] = product.size;
-      operands.push_back({ScaledArrays(arena, product.scaled_a()), ScaledArrays(arena, product.scaled_b())});
+      operands.push_back(
+          {ScaledArrays(arena, product.scaled_a(), layout), ScaledArrays(arena, product.scaled_b(), layout)});
       calls.push_back({.a = {.format = *point_.a_format, .rows = m, .cols = k},
                        .b = {.format = point_.problem.format, .rows = n, .cols = k},
                        .alpha = point_.alpha,

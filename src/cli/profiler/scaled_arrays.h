@@ -17,11 +17,16 @@ class ScaledArrays {
                      nvfp4_global_scale(kSeededAmax, usual_recipe(format))) {}
 
   // An input.
-  ScaledArrays(Arena& arena, const ScaledMatrix& source)
-      : ScaledArrays(arena, {.format = source.format, .rows = source.rows, .cols = source.cols},
+  ScaledArrays(Arena& arena, const ScaledMatrix& source, ScaleLayout layout = ScaleLayout::kLinear)
+      : ScaledArrays(arena, {.format = source.format, .rows = source.rows, .cols = source.cols, .scale_layout = layout},
                      source.global_scale.value) {
     std::memcpy(arena.initial(codes_), source.codes, source.rows * source.codes_stride_bytes);
-    std::memcpy(arena.initial(scales_), source.scales, source.rows * source.scales_stride_bytes);
+    auto* const scales = reinterpret_cast<uint8_t*>(arena.initial(scales_));
+    const int64_t blocks = source.blocks_per_row();
+    for (int64_t row = 0; row < source.rows; ++row) {
+      for (int64_t block = 0; block < blocks; ++block)
+        scales[scale_offset(layout, blocks, row, block, blocks)] = source.scale_byte(row, block);
+    }
   }
 
   OutputMatrix output(int64_t copy) const {
@@ -45,7 +50,7 @@ class ScaledArrays {
       : arena_(&arena),
         shape_(shape),
         codes_(arena.add(shape.rows * code_bytes(shape.format, shape.cols))),
-        scales_(arena.add(shape.lines() * shape.blocks())),
+        scales_(arena.add(scale_bytes(shape.scale_layout, shape.lines(), shape.blocks()))),
         global_scale_(arena.add(&global_scale, sizeof global_scale)) {}
 
   template <class Byte>
@@ -58,6 +63,7 @@ class ScaledArrays {
             .codes_stride_bytes = code_bytes(shape_.format, shape_.cols),
             .scales = scales,
             .scales_stride_bytes = shape_.columnwise ? shape_.cols : shape_.blocks(),
+            .scale_layout = shape_.scale_layout,
             .global_scale = global};
   }
 

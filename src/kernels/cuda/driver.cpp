@@ -1,8 +1,10 @@
 #include "kernels/cuda/driver.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "kernels/cuda/combine.h"
+#include "kernels/cuda/quantize_rows.h"
 #include "kernels/cuda/sort.h"
 
 namespace blockscale::cuda {
@@ -13,13 +15,22 @@ constexpr int64_t kValueBytes = 2;
 // Within the limits, every count fits: see base/limits.h.
 constexpr int32_t narrow(int64_t count) { return static_cast<int32_t>(count); }
 
+RowCoding coding_of(const Multiplier& multiplier, const Problem& problem) {
+  return {format_of(problem.activations), problem.dtype, multiplier.takes_codes};
+}
+
 // Offsets into the workspace.
 class Layout {
  public:
-  Layout(const Problem& problem, int32_t max_tile_slots) {
+  Layout(const Problem& problem, const Multiplier& multiplier) {
+    if (is_block_scaled(problem.activations)) {  // First in the workspace. Each product's input has it in turn.
+      const int64_t hidden_rows = problem.op == Op::kMoe ? problem.m * problem.slots_per_token() : 0;
+      const RowCoding coding = coding_of(multiplier, problem);
+      take(std::max(coding.bytes(problem.m, problem.k), coding.bytes(hidden_rows, problem.n)));
+    }
     if (problem.op == Op::kGemm) return;
     const int64_t slots = problem.op == Op::kMoe ? problem.m * problem.slots_per_token() : problem.m;
-    const int64_t tiles = most_tiles(slots, problem.all_groups(), max_tile_slots);
+    const int64_t tiles = most_tiles(slots, problem.all_groups(), multiplier.max_tile_slots);
     counters_ = take(sizeof(ScheduleCounters));
     tiles_ = take(tiles * int64_t{sizeof(TokenTile)});
     progress_ = take(tiles * int64_t{sizeof(int32_t)});
@@ -53,7 +64,32 @@ class Layout {
   int64_t slot_outputs_ = 0;
 };
 
+LaunchCode multiply(const Multiplier& multiplier, const Work& work, const Problem& problem, const Device& device,
+                    std::byte* workspace, void* stream) {
+  if (!is_block_scaled(problem.activations)) return multiplier.launch(work, problem, device, stream);
+  for (int index = 0; index < work.product_count; ++index) {
+    Work one{.schedule = work.schedule, .products = {work.products[index]}, .swiglu = work.swiglu};
+    if (const LaunchCode code = quantize_input(one, coding_of(multiplier, problem), workspace, device, stream))
+      return code;
+    if (const LaunchCode code = multiplier.launch(one, problem, device, stream)) return code;
+  }
+  return 0;
+}
+
 }  // namespace
+
+double relative_cost(const TaskModel& task, const Problem& problem, const Device& device) {
+  constexpr double kWeightCost = 40;  // Of reading and decoding 64 rows.
+  const bool moe = problem.op == Op::kMoe;
+  const int64_t slots = std::max<int64_t>(problem.m * (moe ? problem.slots_per_token() : 1), 1);
+  const int64_t groups = std::min(slots, problem.all_groups());
+  const int64_t group_slots = ceil_div(slots, groups);
+  const int64_t group_tiles = ceil_div(group_slots, task.slots);
+  const int64_t width = std::max<int64_t>(round_up(ceil_div(group_slots, group_tiles), 16), task.least_slots);
+  const int64_t tasks = groups * group_tiles * ceil_div(problem.n * (moe ? 2 : 1), task.rows);
+  return static_cast<double>(ceil_div(tasks, device.cores) * task.rows) / 64 *
+         (task.weight_cost * kWeightCost + task.slot_cost * static_cast<double>(width));
+}
 
 Product product_of(const Packing& packing, const GroupShape& shape, const std::byte* weights, const void* input,
                    int64_t input_stride, void* output, int64_t output_stride) {
@@ -70,12 +106,13 @@ Product product_of(const Packing& packing, const GroupShape& shape, const std::b
 }
 
 int64_t workspace_bytes(const Multiplier& multiplier, const Problem& problem) {
-  return Layout(problem, multiplier.max_tile_slots).bytes();
+  return Layout(problem, multiplier).bytes();
 }
 
 LaunchCode prepare(const Multiplier& multiplier) {
   if (const LaunchCode code = prepare_sort()) return code;
   if (const LaunchCode code = prepare_combine()) return code;
+  if (const LaunchCode code = prepare_quantize_input()) return code;
   return multiplier.prepare();
 }
 
@@ -83,11 +120,12 @@ LaunchCode run_gemm(const Multiplier& multiplier, const Problem& problem, const 
   Work work;
   work.products[0] = product_of(*multiplier.packing, problem.gemm_shape(), call.weights, call.input, call.input_stride,
                                 call.output, call.output_stride);
+  work.products[0].input_count = narrow(problem.m);
   if (problem.op == Op::kGemm) {
     work.schedule.dense_slots = narrow(problem.m);
     work.schedule.dense_tile_slots = even_tile_slots(narrow(problem.m), multiplier.max_tile_slots);
   } else {
-    work.schedule.list = Layout(problem, multiplier.max_tile_slots).list(call.workspace);
+    work.schedule.list = Layout(problem, multiplier).list(call.workspace);
     const GroupsParams groups{.sizes = call.group_sizes,
                               .groups = narrow(problem.groups),
                               .slots = narrow(problem.m),
@@ -98,11 +136,11 @@ LaunchCode run_gemm(const Multiplier& multiplier, const Problem& problem, const 
                               .output_cols = narrow(problem.n)};
     if (const LaunchCode code = launch_list_groups(groups, device, call.stream)) return code;
   }
-  return multiplier.launch(work, problem, device, call.stream);
+  return multiply(multiplier, work, problem, device, call.workspace, call.stream);
 }
 
 LaunchCode run_moe(const Multiplier& multiplier, const Problem& problem, const Device& device, const MoeCall& call) {
-  const Layout layout(problem, multiplier.max_tile_slots);
+  const Layout layout(problem, multiplier);
   const SortParams sort{.ids = call.topk_ids,
                         .ids_dtype = call.ids_dtype,
                         .tokens = narrow(problem.m),
@@ -123,7 +161,9 @@ LaunchCode run_moe(const Multiplier& multiplier, const Problem& problem, const D
                  problem.n),
       product_of(*multiplier.packing, problem.down_shape(), call.down, activated, problem.n, slot_outputs, problem.k)};
   work.products[0].input_rows = sort.slot_tokens;
-  if (const LaunchCode code = multiplier.launch(work, problem, device, call.stream)) return code;
+  work.products[0].input_count = sort.tokens;
+  work.products[1].input_count = narrow(problem.m * problem.slots_per_token());
+  if (const LaunchCode code = multiply(multiplier, work, problem, device, call.workspace, call.stream)) return code;
 
   const CombineParams combine{.slot_outputs = slot_outputs,
                               .pair_slots = sort.pair_slots,

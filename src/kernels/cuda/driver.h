@@ -12,7 +12,23 @@ struct Multiplier {
   // Launches the work's products as chained kernels, which let the next one start only after their own wait.
   LaunchCode (*launch)(const Work&, const Problem&, const Device&, void* stream);
   LaunchCode (*prepare)();
+  bool takes_codes = false;  // Else block-scaled activations reach it as the 16-bit values that they stand for.
 };
+
+// What any multiplier of 16-bit values can take, if it launches one product at a time.
+inline constexpr EnumSet<Activations> kAsGivenOrRounded{Activations::kAsGiven, Activations::kNvfp4, Activations::kMxfp4,
+                                                        Activations::kMxfp8};
+
+struct TaskModel {
+  int rows;
+  int slots;
+  int least_slots;       // That a task pays for, however few it has.
+  double slot_cost = 1;  // Relative to 16-bit mma.sync.
+  double weight_cost = 1;
+};
+
+// Orders kernels that have not been timed on the device. The unit is one slot's MMAs on 64 rows.
+double relative_cost(const TaskModel& task, const Problem& problem, const Device& device);
 
 // Strides are in elements.
 Product product_of(const Packing& packing, const GroupShape& shape, const std::byte* weights, const void* input,
@@ -25,12 +41,14 @@ LaunchCode run_moe(const Multiplier& multiplier, const Problem& problem, const D
 
 // The registry entry of a multiplier.
 template <const Multiplier& kMultiplier>
-constexpr Kernel describe(std::string_view name, Needs needs, double (*estimate_us)(const Problem&, const Device&)) {
+constexpr Kernel describe(std::string_view name, Needs needs, double (*estimate_us)(const Problem&, const Device&),
+                          std::string_view sum_order = {}) {
   needs.alignment_bytes = 16;
   return {
       .name = name,
       .needs = needs,
       .packing = kMultiplier.packing,
+      .sum_order = sum_order,
       .workspace_bytes = [](const Problem& problem, const Device&) { return workspace_bytes(kMultiplier, problem); },
       .estimate_us = estimate_us,
       .prepare = [] { return prepare(kMultiplier); },

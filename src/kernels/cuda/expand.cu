@@ -18,7 +18,7 @@ struct Expansion {
 
 struct Params {
   int64_t tiles;
-  std::array<Expansion, 2 * ExpandedBatch::kMostProducts> operands;
+  std::array<Expansion, 2 * MatmulBatch::kMostProducts> operands;
 };
 
 struct Destination {
@@ -128,7 +128,7 @@ constexpr int64_t tiles_of(const TileMultiplier& multiplier, int64_t lines, int6
 LaunchCode run_batch(const TileMultiplier& multiplier, std::span<const MatrixProduct> products, DType dtype,
                      const Device& device, const MatmulCall& call) {
   Params params{};
-  ExpandedBatch batch{.dtype = dtype};
+  MatmulBatch batch{.dtype = dtype};
   for (size_t index = 0; index < products.size(); ++index) {
     const MatrixProduct& product = products[index];
     const auto k_tiles = static_cast<int32_t>(k_tiles_of(product.k()));
@@ -139,21 +139,8 @@ LaunchCode run_batch(const TileMultiplier& multiplier, std::span<const MatrixPro
       return tiles;
     };
     batch.tasks += ceil_div(product.m(), multiplier.task_side) * ceil_div(product.n(), multiplier.task_side);
-    batch.products[index] = {.a_tiles = place(product.a, false),
-                             .b_tiles = place(product.b, true),
-                             .m = static_cast<int32_t>(product.m()),
-                             .n = static_cast<int32_t>(product.n()),
-                             .k_tiles = k_tiles,
-                             .alpha = product.alpha,
-                             .beta = product.beta,
-                             .global_scales_divide = {product.a.global_scale_divides, product.b.global_scale_divides},
-                             .global_scales = {product.a.global_scale, product.b.global_scale},
-                             .c = product.c,
-                             .c_stride = product.c_stride,
-                             .bias = product.bias,
-                             .output = product.output,
-                             .output_stride = product.output_stride,
-                             .end_task = batch.tasks};
+    const std::byte* const a_tiles = place(product.a, false);
+    batch.products[index] = tiled_product(product, a_tiles, place(product.b, true), k_tiles, batch.tasks);
   }
   const Grid grid{std::min<int64_t>(params.tiles, std::numeric_limits<int32_t>::max()), kThreads};
   if (const LaunchCode code = launch_chained(expand, grid, device, call.stream, params)) return code;
@@ -168,12 +155,9 @@ int64_t expanded_bytes(const TileMultiplier& multiplier, const Problem& problem)
 
 LaunchCode expand_and_multiply(const TileMultiplier& multiplier, const Problem& problem, const Device& device,
                                const MatmulCall& call) {
-  for (std::span<const MatrixProduct> left = call.products; !left.empty();) {
-    const size_t count = std::min<size_t>(left.size(), ExpandedBatch::kMostProducts);
-    if (const LaunchCode code = run_batch(multiplier, left.first(count), problem.dtype, device, call)) return code;
-    left = left.subspan(count);
-  }
-  return cudaSuccess;
+  return for_each_batch(call.products, [&](std::span<const MatrixProduct> products) {
+    return run_batch(multiplier, products, problem.dtype, device, call);
+  });
 }
 
 }  // namespace blockscale::cuda

@@ -7,7 +7,7 @@
 namespace blockscale::cuda {
 
 struct MatmulTask {
-  const ExpandedProduct& product;
+  const TiledProduct& product;
   int32_t row;
   int32_t col;
 
@@ -21,19 +21,19 @@ struct MatmulTask {
 };
 
 // Tasks run down bands of 2048 rows, so that those that run at once share their operands in L2.
-template <uint32_t kSide>
-__device__ MatmulTask find_task(const ExpandedBatch& batch, int64_t task) {
-  constexpr uint32_t kBandTasks = 2048 / kSide;
+template <uint32_t kHeight, uint32_t kWidth = kHeight>
+__device__ MatmulTask find_task(const MatmulBatch& batch, int64_t task) {
+  constexpr uint32_t kBandTasks = 2048 / kHeight;
   int index = 0;
   while (task >= batch.products[index].end_task) ++index;
-  const ExpandedProduct& product = batch.products[index];
+  const TiledProduct& product = batch.products[index];
   const auto own = static_cast<uint32_t>(task - (index > 0 ? batch.products[index - 1].end_task : 0));
-  const uint32_t whole_band = kBandTasks * ceil_div(product.n, kSide);
+  const uint32_t whole_band = kBandTasks * ceil_div(product.n, kWidth);
   const uint32_t top = own / whole_band * kBandTasks;
-  const uint32_t height = min(kBandTasks, ceil_div(product.m, kSide) - top);
+  const uint32_t height = min(kBandTasks, ceil_div(product.m, kHeight) - top);
   const uint32_t in_band = own % whole_band;
-  return {product, static_cast<int32_t>((top + in_band % height) * kSide),
-          static_cast<int32_t>(in_band / height * kSide)};
+  return {product, static_cast<int32_t>((top + in_band % height) * kHeight),
+          static_cast<int32_t>(in_band / height * kWidth)};
 }
 
 // Scales sums, adds C and the bias, and stores them, 8 adjacent columns at a time.
@@ -41,7 +41,7 @@ class MatmulEpilogue {
  public:
   using Run = std::array<float, 8>;
 
-  __device__ MatmulEpilogue(const ExpandedProduct& product, DType dtype)
+  __device__ MatmulEpilogue(const TiledProduct& product, DType dtype)
       : product_(product), dtype_(dtype), factor_(product.alpha) {
     if (product.global_scales[0] == nullptr && product.global_scales[1] == nullptr) return;
     double factor = product.alpha;
@@ -124,7 +124,7 @@ class MatmulEpilogue {
     return fmaf(product_.beta, c, fmaf(sum, factor_, bias));
   }
 
-  const ExpandedProduct& product_;
+  const TiledProduct& product_;
   DType dtype_;
   float factor_;
 };

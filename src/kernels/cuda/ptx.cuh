@@ -1,5 +1,5 @@
 // The instructions that GPU back ends share, a function for each. Shared memory goes by its 32-bit address.
-// Barriers with a byte count and clusters came with sm_90; the rest is Ampere's.
+// Ampere has the 16-byte copies, loads, stores and arithmetic; the rest came with sm_90.
 #pragma once
 
 #include <cstddef>
@@ -19,10 +19,13 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 
 // In test builds a wait that never ends traps, so that a protocol bug cannot hang the device.
 #ifdef BLOCKSCALE_BOUNDED_WAITS
+#ifndef BLOCKSCALE_MOST_TRIES
+#define BLOCKSCALE_MOST_TRIES "0x1000000"
+#endif
 #define BLOCKSCALE_SPIN(TRY)                                                                        \
   "{ .reg .pred done; .reg .u32 value, tries; " TRY " @done bra END; mov.u32 tries, 0; AGAIN: " TRY \
   " @done bra END; add.u32 tries, tries, 1;"                                                        \
-  " setp.eq.u32 done, tries, 0x1000000; @!done bra AGAIN; trap; END: }"
+  " setp.eq.u32 done, tries, " BLOCKSCALE_MOST_TRIES "; @!done bra AGAIN; trap; END: }"
 #else
 #define BLOCKSCALE_SPIN(TRY) "{ .reg .pred done; .reg .u32 value; AGAIN: " TRY " @!done bra AGAIN; }"
 #endif
@@ -159,6 +162,33 @@ __device__ __forceinline__ uint32_t multiply_pair(uint32_t pair, uint32_t factor
     asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factor));
   }
   return pair;
+}
+
+// The same value, which ptxas now knows to be uniform over the warp and can keep in a uniform register.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+// Arrives once this thread's copy_16_bytes so far have landed.
+__device__ __forceinline__ void barrier_arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Orders ordinary writes to shared memory before the tensor cores' and the copy engine's accesses.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 }  // namespace ptx

@@ -61,7 +61,8 @@ struct Schedule {
   }
 };
 
-// output[slot] = input[row of slot] * weights[group of slot]^T + bias, through SwiGLU if gated. All in 16-bit types.
+// output[slot] = input[row of slot] * weights[group of slot]^T + bias, through SwiGLU if gated. The output is
+// of a 16-bit type, and so is the input unless it has scales.
 struct Product {
   const std::byte* weights = nullptr;
   int64_t group_bytes = 0;
@@ -74,6 +75,15 @@ struct Product {
   int32_t k = 0;
   bool has_bias = false;
   bool gated = false;
+  int32_t input_count = 0;  // Of its rows.
+};
+
+// Beside an input of codes. Rows of codes and of scales are padded with zeros to a multiple of kCodedK values.
+struct InputScales {
+  static constexpr int kCodedK = 128;
+
+  uint8_t* blocks = nullptr;  // [kCodedK values][row][block], so that a stage of adjacent rows is contiguous.
+  float* rows = nullptr;      // NVFP4's global scales.
 };
 
 struct Work {
@@ -81,6 +91,7 @@ struct Work {
   std::array<Product, 2> products;  // The second reads the first's output.
   int product_count = 1;
   Swiglu swiglu;
+  InputScales scales;
 };
 
 }  // namespace blockscale::cuda

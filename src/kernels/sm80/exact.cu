@@ -150,7 +150,8 @@ std::span<const Kernel> exact_kernels() {
                                   {.formats = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3, Format::kMxfp8E5m2},
                                    .dtypes = {DType::kBf16, DType::kF16},
                                    .features = {Feature::kMmaSync},
-                                   .smem_bytes = sizeof(Tables)},
+                                   .smem_bytes = sizeof(Tables),
+                                   .activations = cuda::kAsGivenOrRounded},
                                   estimate_us)};
   return kKernels;
 }

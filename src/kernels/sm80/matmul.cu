@@ -96,7 +96,7 @@ __device__ void run_task(const cuda::MatmulTask& task, DType dtype, uint32_t rin
       });
 }
 
-__global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant__ cuda::ExpandedBatch batch) {
+__global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant__ cuda::MatmulBatch batch) {
   extern __shared__ __align__(128) std::byte ring[];
   cuda::wait_for_previous_kernel();
   for (int64_t task = blockIdx.x; task < batch.tasks; task += gridDim.x) {
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant
   }
 }
 
-LaunchCode launch(const cuda::ExpandedBatch& batch, const Device& device, void* stream) {
+LaunchCode launch(const cuda::MatmulBatch& batch, const Device& device, void* stream) {
   const cuda::Grid grid{std::min<int64_t>(batch.tasks, std::numeric_limits<int32_t>::max()), kThreads, kSmemBytes};
   return cuda::launch_chained(multiply_tiles, grid, device, stream, batch);
 }

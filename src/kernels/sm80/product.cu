@@ -8,9 +8,9 @@
 #include "kernels/cuda/band_decode.cuh"
 #include "kernels/cuda/dispatch.cuh"
 #include "kernels/cuda/driver.h"
-#include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/store_sums.cuh"
 #include "kernels/sm80/limits.h"
 
 namespace blockscale::sm80 {
@@ -200,43 +200,12 @@ class Task {
     __syncthreads();
   }
 
-  // A thread has four adjacent rows, of slots 8j + 2t and 8j + 2t + 1.
   __device__ void store(int half) const {
-    const int row = (first_band_ + band()) * kBandRows + 2 * first_pair(half);
-    if (row >= product_.rows) return;
-    const auto multipliers = reinterpret_cast<const Header*>(group_)->multipliers;
-    const float4 bias = product_.has_bias ? reinterpret_cast<const float4*>(group_ + kHeaderBytes)[row / 4] : float4{};
-    const int64_t stride = product_.output_stride_bytes;
-    std::byte* const output =
-        product_.output + (tile_.first_slot + lane() % 4 * 2) * stride + (product_.gated ? 1 : 2) * row;
-    const auto for_each_slot = [&](auto write) {
-#pragma unroll
-      for (int index = 0; index < kSlots / 4; ++index) {
-        const int j = index / 2;
-        const int i = index % 2;
-        write(
-            8 * j + i + lane() % 4 * 2 < tile_.slots, output + (8 * j + i) * stride,
-            float4{sums_[2 * half][j][i] * multipliers[0] + bias.x, sums_[2 * half][j][2 + i] * multipliers[1] + bias.y,
-                   sums_[2 * half + 1][j][i] * multipliers[0] + bias.z,
-                   sums_[2 * half + 1][j][2 + i] * multipliers[1] + bias.w});
-      }
-    };
-    if (product_.gated) {
-      for_each_slot([&](bool live, std::byte* to, float4 y) {
-        store_if<4>(live, to,
-                    cuda::pack_pair<kType>(cuda::apply_swiglu(params_.swiglu, y.x, y.y),
-                                           cuda::apply_swiglu(params_.swiglu, y.z, y.w)));
-      });
-      return;
-    }
-    const bool whole = row + 4 <= product_.rows && (reinterpret_cast<uintptr_t>(output) | stride) % 8 == 0;
-    const int singles = whole ? 0 : product_.rows - row;
-    for_each_slot([&](bool live, std::byte* to, float4 y) {
-      const uint32_t pairs[2] = {cuda::pack_pair<kType>(y.x, y.y), cuda::pack_pair<kType>(y.z, y.w)};
-      store_if<8>(live && whole, to, pairs[0], pairs[1]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) store_if<2>(live && i < singles, to + 2 * i, pairs[i / 2] >> i % 2 * 16);
-    });
+    const cuda::SumsPlace place{group_, (first_band_ + band()) * kBandRows + 2 * first_pair(half), tile_.first_slot,
+                                tile_.slots};
+    cuda::store_sums<kSlots>(
+        product_, params_.swiglu, place, [&](int pair, int j, int i) { return sums_[2 * half + pair][j][i]; },
+        [](float low, float high) { return cuda::pack_pair<kType>(low, high); });
   }
 
   const Params& params_;
@@ -278,19 +247,14 @@ int64_t resident_blocks(const Tiling& tiling, Format format, const Device& devic
                                           device.arch->smem_per_sm / (tiling.smem_bytes(format) + kReservedBytes));
 }
 
-// In units of one slot's MMAs on one band: each tile also pays for reading and decoding its weights. Hopper has
-// kernels of its own for FP4.
+// Hopper has kernels of its own for FP4.
 double estimate(const Tiling& tiling, const Problem& problem, const Device& device) {
-  if (is_fp4(problem.format) && device.features.contains(Feature::kWgmma)) return std::numeric_limits<double>::max();
-  constexpr double kWeightCost = 40;
-  const bool moe = problem.op == Op::kMoe;
-  const int64_t slots = std::max<int64_t>(problem.m * (moe ? problem.slots_per_token() : 1), 1);
-  const int64_t groups = std::min(slots, problem.all_groups());
-  const int64_t group_slots = ceil_div(slots, groups);
-  const int64_t group_tiles = ceil_div(group_slots, tiling.slots);
-  const int64_t width = std::max<int64_t>(round_up(ceil_div(group_slots, group_tiles), 16), tiling.slots / 2);
-  const int64_t tasks = groups * group_tiles * ceil_div(problem.n * (moe ? 2 : 1), tiling.bands * kBandRows);
-  return static_cast<double>(ceil_div(tasks, device.cores) * tiling.bands) * (kWeightCost + static_cast<double>(width));
+  if (is_fp4(problem.format) && problem.activations == Activations::kAsGiven &&
+      device.features.contains(Feature::kWgmma)) {
+    return std::numeric_limits<double>::max();
+  }
+  return cuda::relative_cost({.rows = tiling.bands * kBandRows, .slots = tiling.slots, .least_slots = tiling.slots / 2},
+                             problem, device);
 }
 
 template <Format kFormat, DType kType, int kTilingIndex>
@@ -311,8 +275,14 @@ struct Entry {
 
   static Kernel describe(std::string_view name) {
     return cuda::describe<kMultiplier>(
-        name, {{kFormat}, {kType}, {Feature::kMmaSync}, kTiling.smem_bytes(kFormat)},
-        [](const Problem& problem, const Device& device) { return estimate(kTiling, problem, device); });
+        name,
+        {.formats = {kFormat},
+         .dtypes = {kType},
+         .features = {Feature::kMmaSync},
+         .smem_bytes = kTiling.smem_bytes(kFormat),
+         .activations = cuda::kAsGivenOrRounded},
+        [](const Problem& problem, const Device& device) { return estimate(kTiling, problem, device); },
+        kTiling.k_parts == 1 ? "mma.sync along K" : "");
   }
 };
 

@@ -407,6 +407,7 @@ Kernel describe(std::string_view name) {
                     .smem_bytes = smem_bytes(kMaxColumns),
                     .alignment_bytes = 16},
           .packing = &kPacking,
+          .bits_depend_on_batch = true,
           .refuse = refuse,
           .workspace_bytes = [](const Problem& problem,
                                 const Device&) { return exchanged_bytes(one_launch(problem)) + 16; },

@@ -136,7 +136,7 @@ struct Entry {
                                         .dtypes = {kType},
                                         .features = {Feature::kWgmma, Feature::kBulkCopy, Feature::kDependentLaunch},
                                         .smem_bytes = C::kSmemBytes},
-                                       estimate);
+                                       estimate, kTiling.k_ways == 1 ? "wgmma along K" : "");
   }
 };
 

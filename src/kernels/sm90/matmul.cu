@@ -46,7 +46,7 @@ class Ring {
 };
 
 template <class Visit>
-__device__ void for_each_task(const cuda::ExpandedBatch& batch, Visit visit) {
+__device__ void for_each_task(const cuda::MatmulBatch& batch, Visit visit) {
   for (int64_t task = blockIdx.x / kClusterBlocks; task < batch.tasks; task += gridDim.x / kClusterBlocks) {
     visit(cuda::find_task<kSide>(batch, task));
   }
@@ -54,7 +54,7 @@ __device__ void for_each_task(const cuda::ExpandedBatch& batch, Visit visit) {
 
 __device__ int rank() { return static_cast<int>(blockIdx.x % kClusterBlocks); }
 
-__device__ void load_stages(const cuda::ExpandedBatch& batch) {
+__device__ void load_stages(const cuda::MatmulBatch& batch) {
   Ring ring;
   const uint64_t policy = cache_policy(false);
   for_each_task(batch, [&](const cuda::MatmulTask& task) {
@@ -73,7 +73,7 @@ __device__ void load_stages(const cuda::ExpandedBatch& batch) {
 // In a cluster, an address also holds its block's rank.
 __device__ uint64_t descriptor_of(uint32_t address) { return swizzled_descriptor((address & 0x3FFFF) / 16); }
 
-__device__ void multiply_and_store(const cuda::ExpandedBatch& batch, int warp) {
+__device__ void multiply_and_store(const cuda::MatmulBatch& batch, int warp) {
   const uint32_t lane = threadIdx.x % 32;
   const auto release = [&](uint32_t empty) {
     barrier_arrive_remotely(in_block(empty, lane % kClusterBlocks), lane < kClusterBlocks);
@@ -110,7 +110,7 @@ __device__ void multiply_and_store(const cuda::ExpandedBatch& batch, int warp) {
   });
 }
 
-__global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_constant__ cuda::ExpandedBatch batch) {
+__global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_constant__ cuda::MatmulBatch batch) {
   if (threadIdx.x == 0) {
     Ring ring;
     for (int stage = 0; stage < kStages; ++stage, ring.next()) {
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   cluster_wait();
 }
 
-LaunchCode launch(const cuda::ExpandedBatch& batch, const Device& device, void* stream) {
+LaunchCode launch(const cuda::MatmulBatch& batch, const Device& device, void* stream) {
   const cuda::Grid grid{.blocks = std::min<int64_t>(batch.tasks, device.cores / kClusterBlocks) * kClusterBlocks,
                         .threads = kThreads,
                         .smem_bytes = kSmemBytes,

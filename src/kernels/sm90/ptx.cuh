@@ -10,20 +10,6 @@ namespace blockscale::sm90 {
 
 using namespace cuda::ptx;
 
-// The same value, which ptxas now knows to be uniform over the warp and can keep in a uniform register.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
-
-__device__ __forceinline__ bool elect_one() {
-  uint32_t elected = 0;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected != 0;
-}
-
-// Arrives once this thread's copy_16_bytes so far have landed.
-__device__ __forceinline__ void barrier_arrive_after_copies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
 __device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -82,9 +68,6 @@ __device__ __forceinline__ void prefetch_bulk(const void* from, int bytes, uint6
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy)
                : "memory");
 }
-
-// Orders ordinary writes to shared memory before the tensor cores' and the copy engine's accesses.
-__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Weights that are read once, from global memory.
 template <int kWords>
@@ -156,16 +139,6 @@ __device__ __forceinline__ uint32_t zero_from(uint32_t high_words) { return high
 __device__ __forceinline__ const std::byte* offset_by(const std::byte* pointer, uint32_t count, uint32_t bytes) {
   asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(count), "r"(bytes));
   return pointer;
-}
-
-template <int kRegisters>
-__device__ __forceinline__ void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-
-template <int kRegisters>
-__device__ __forceinline__ void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 }  // namespace blockscale::sm90

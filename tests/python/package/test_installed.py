@@ -45,6 +45,18 @@ def test_importing_starts_no_gpu_and_no_second_openmp():
     assert len(set(re.findall(r"\S*libgomp\S*", output_of(sys.executable, "-c", script)))) == 1
 
 
+def test_it_writes_nothing_and_needs_no_program(tmp_path):
+    """So it runs in a read-only image that has no compiler."""
+    script = (
+        "import resource, blockscale, torch; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0));"
+        "layer = blockscale.QuantLinear.from_weights(blockscale.quantize(torch.ones(64, 64), 'mxfp4'));"
+        "print(layer(torch.ones(1, 64, dtype=layer.dtype))[0, 0].item())"
+    )
+    bare = {"PATH": "", "HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
+    assert output_of(sys.executable, "-B", "-c", script, env=bare, cwd=tmp_path) == "64.0\n"
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_cmake_finds_the_packages_library(tmp_path):
     output_of("cmake", "-S", ROOT / "examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={PACKAGE}")
     output_of("cmake", "--build", tmp_path, "--target", "gemm")

@@ -63,6 +63,15 @@ def test_8_bit_activations_are_asked_for():
     assert_close(rounded, layers.linear(input, weight))
 
 
+def test_block_scaled_activations_wait_for_a_gpu(device):
+    weights, input = [seeded_weight(64, HIDDEN, "mxfp4")], torch.randn(4, HIDDEN).bfloat16()
+    assert MoE(2, HIDDEN, WIDTH, format="nvfp4", activations="nvfp4", device="meta").device.type == "meta"
+    layer = GroupedLinear.from_weights(weights, activations="mxfp4").to(device)
+    rounded = blockscale.dequantize(blockscale.quantize(input, "mxfp4", recipe="rceil"))
+    want = layers.linear(input if layer.device.type == "cpu" else rounded, weights[0])
+    assert_close(layer(input.to(device), torch.tensor([4], device=device)), want)
+
+
 def test_autocast_casts_the_input(device):
     layer, input = (
         QuantLinear.from_linear(torch.nn.Linear(64, 8).to(device, torch.bfloat16), "mxfp4"),

@@ -1,0 +1,25 @@
+// Tests the kernels that need a proof (see kernels/proofs.h) in child processes, and records the results.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "cli/output.h"
+#include "kernels/proofs.h"
+
+namespace blockscale::cli {
+
+inline constexpr double kUsualTimeLimitSeconds = 30;  // For each kernel.
+
+// Tests all of them again, or with `names` only those.
+Proofs prove(const Device& device, double time_limit_seconds, std::span<const std::string> names = {});
+
+// Tests those that have no result yet. A problem is told on standard error, and leaves the portable kernels to run.
+// For a caller that runs none itself, a problem is an error, and so is a record that cannot be written.
+void prove_once(const Device& device, double time_limit_seconds = kUsualTimeLimitSeconds,
+                bool only_for_the_record = false);
+
+// The child's side.
+ExitStatus report_trials(const Device& device, std::span<const std::string> names);
+
+}  // namespace blockscale::cli

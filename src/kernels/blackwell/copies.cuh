@@ -1,0 +1,56 @@
+// Copies into a stage. With kBlocks above 1, one lands in every block of the cluster and counts on each one's barrier.
+//
+// The others name shared::cta, since on sm_120 a copy to shared::cluster becomes a call into the driver.
+#pragma once
+
+#include "kernels/blackwell/tensor_maps.h"
+#include "kernels/cuda/ptx.cuh"
+
+namespace blockscale::blackwell {
+
+#define BLOCKSCALE_COUNTED ".mbarrier::complete_tx::bytes"
+
+template <int kBlocks>
+constexpr uint16_t kEveryBlock = (1U << kBlocks) - 1;
+
+__device__ __forceinline__ void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+template <int kBlocks = 1>
+__device__ __forceinline__ void copy_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  if constexpr (kBlocks == 1) {
+    asm volatile("cp.async.bulk.shared::cta.global" BLOCKSCALE_COUNTED " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from),
+                 "r"(bytes), "r"(barrier)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.shared::cluster.global" BLOCKSCALE_COUNTED
+                 ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier), "h"(kEveryBlock<kBlocks>)
+                 : "memory");
+  }
+}
+
+template <int kBlocks = 1>
+__device__ __forceinline__ void copy_box(uint32_t to, const TensorMap& map, int col, int row, int batch,
+                                         uint32_t barrier) {
+  if constexpr (kBlocks == 1) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.tile" BLOCKSCALE_COUNTED
+                 " [%0], [%1, {%2,%3,%4}], [%5];" ::"r"(to),
+                 "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.tile" BLOCKSCALE_COUNTED
+                 ".multicast::cluster [%0], [%1, {%2,%3,%4}], [%5], %6;" ::"r"(to),
+                 "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier), "h"(kEveryBlock<kBlocks>)
+                 : "memory");
+  }
+}
+
+#undef BLOCKSCALE_COUNTED
+
+__device__ __forceinline__ void copy_4_bytes(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+}  // namespace blockscale::blackwell

@@ -1,0 +1,197 @@
+// From a back end's kernels to their entries in the registry.
+//
+// A `Build` is one compiled kernel: its Job, kKernel, kThreads, kSmemBytes and kFeatures, and kSlotCost, which is the
+// time of its 16-bit MMAs relative to the portable kernels'.
+#pragma once
+
+#include <deque>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "kernels/blackwell/matmul_job.cuh"
+#include "kernels/blackwell/packed_job.cuh"
+#include "kernels/cuda/driver.h"
+#include "kernels/cuda/launch.cuh"
+
+namespace blockscale::blackwell {
+
+template <class Build>
+struct Persistent {
+  static constexpr int kBlocks = Build::Job::kBlocks;
+
+  // A block on each SM, however few the GPU has.
+  static LaunchCode launch(const typename Build::Job::Params& params, int64_t cluster_tasks, const Device& device,
+                           void* stream) {
+    const cuda::Grid grid{.blocks = std::clamp<int64_t>(device.cores / kBlocks, 1, cluster_tasks) * kBlocks,
+                          .threads = Build::kThreads,
+                          .smem_bytes = Build::kSmemBytes,
+                          .cluster_blocks = kBlocks > 1 ? kBlocks : 0};
+    return cuda::launch_chained(Build::kKernel, grid, device, stream, params);
+  }
+  static LaunchCode prepare() { return cuda::reserve_shared_memory(Build::kKernel, Build::kSmemBytes); }
+};
+
+template <class Build, bool kByTma>
+struct PackedEntry {
+  using Pair = typename Build::Job::Operands;
+
+  static PackedParams params_of(const cuda::Work& work, const cuda::Product& product, const Problem& problem,
+                                const Device& device) {
+    PackedParams params{.schedule = work.schedule,
+                        .product = product,
+                        .scales = work.scales,
+                        .swiglu = work.swiglu,
+                        .dtype = problem.dtype,
+                        .row_copy = RowCopy::kCpAsync};
+    if constexpr (Pair::kScaled) {
+      const TileLayout layout{Pair::kA, product.rows, product.k, product.has_bias};
+      const MappedRows lines{.data = product.weights + layout.codes_offset(0),
+                             .rows = layout.tiles() * kTaskRows,
+                             .row_bytes = layout.line_bytes(),
+                             .stride_bytes = layout.line_bytes(),
+                             .spread = is_spread(Pair::kA, Pair::kB),
+                             .batches = problem.all_groups(),
+                             .batch_stride_bytes = product.group_bytes};
+      params.weights = box_map(lines, kTaskRows, Pair::kLineBytes, device);
+    }
+    if constexpr (kByTma) {
+      const int64_t row_bytes = Pair::kScaled ? product.input_stride_bytes : 2 * product.k;
+      const MappedRows rows{product.input, product.input_count, row_bytes, product.input_stride_bytes};
+      const bool gathers = product.input_rows != nullptr;
+      params.row_copy = gathers ? RowCopy::kGather4 : RowCopy::kBoxes;
+      params.input =
+          gathers ? gather_map(rows, Pair::kLineBytes, device) : box_map(rows, kBoxLines, Pair::kLineBytes, device);
+    }
+    return params;
+  }
+
+  static LaunchCode launch(const cuda::Work& work, const Problem& problem, const Device& device, void* stream) {
+    for (int index = 0; index < work.product_count; ++index) {
+      const PackedParams params = params_of(work, work.products[index], problem, device);
+      if (const LaunchCode code = Persistent<Build>::launch(params, device.cores, device, stream)) return code;
+    }
+    return cudaSuccess;
+  }
+
+  static constexpr cuda::Multiplier kMultiplier{Pair::kScaled ? &kTilePacking : &cuda::bands::kPacking,
+                                                Build::Job::kLines, launch, Persistent<Build>::prepare, Pair::kScaled};
+
+  // An MMA takes the same time for the same bytes, whatever their type.
+  static double estimate(const Problem& problem, const Device& device) {
+    const cuda::TaskModel task{.rows = kTaskRows,
+                               .slots = Build::Job::kLines,
+                               .least_slots = 16,
+                               .slot_cost = Build::kSlotCost * Pair::kLineBytes / (2 * Pair::kStageK),
+                               .weight_cost = Pair::kScaled ? 0.5 : 0.75};
+    return cuda::relative_cost(task, problem, device);
+  }
+
+  static const char* refuse(const Problem& problem, const Device& /*device*/) {
+    const auto fits = [](const GroupShape& shape) {
+      return TileLayout{shape.format, shape.rows, shape.k}.tiles() * kTaskRows <= std::numeric_limits<int32_t>::max();
+    };
+    const bool addressable = problem.op == Op::kMoe ? fits(problem.gate_up_shape()) && fits(problem.down_shape())
+                                                    : fits(problem.gemm_shape());
+    return addressable || !Pair::kScaled ? nullptr : "a matrix of 2^38 weights is past TMA's coordinates";
+  }
+};
+
+// One file's kernels.
+class Entries {
+ public:
+  explicit Entries(std::string_view back_end) : back_end_(back_end) {}
+
+  std::span<const Kernel> kernels() const { return kernels_; }
+
+  // BACKEND_WEIGHTS_ACTIVATIONS_SCHEDULE_gather4, and the same with _cpasync.
+  template <class Build>
+  void add_packed(std::string_view schedule) {
+    using Pair = typename Build::Job::Operands;
+    Needs needs{.formats = {Pair::kA}, .features = Build::kFeatures, .smem_bytes = Build::kSmemBytes, .proof = true};
+    std::string_view activations;
+    if constexpr (Pair::kScaled) {
+      needs.dtypes = {DType::kBf16, DType::kF16};
+      needs.activations = {is_fp4(Pair::kB) ? Pair::kB == Format::kNvfp4 ? Activations::kNvfp4 : Activations::kMxfp4
+                                            : Activations::kMxfp8};
+      activations = name_of(Pair::kB);
+    } else {
+      needs.dtypes = {Pair::kType};
+      activations = name_of(Pair::kType);
+    }
+    add<PackedEntry<Build, true>>(name({name_of(Pair::kA), activations, schedule, "gather4"}), needs);
+    add<PackedEntry<Build, false>>(name({name_of(Pair::kA), activations, schedule, "cpasync"}), needs);
+  }
+
+  // BACKEND_matmul_A_B_SCHEDULE. None has an estimate, so the first that can run does.
+  template <class Build>
+  void add_matmul(std::string_view schedule) {
+    using Pair = typename Build::Job::Operands;
+    kernels_.push_back({.name = name({"matmul", name_of(Pair::kA), name_of(Pair::kB), schedule}),
+                        .needs = {.formats = {Pair::kB},
+                                  .dtypes = kAnyFloat.dtypes,
+                                  .features = Build::kFeatures,
+                                  .smem_bytes = Build::kSmemBytes,
+                                  .a_formats = {Pair::kA},
+                                  .proof = true},
+                        .workspace_bytes = [](const Problem& problem,
+                                              const Device&) { return matmul_workspace_bytes(problem, Pair::kA); },
+                        .prepare = Persistent<Build>::prepare,
+                        .matmul =
+                            [](const Problem& problem, const Device& device, const MatmulCall& call) {
+                              return run_matmul({Build::Job::kBlocks, Persistent<Build>::launch}, problem, device,
+                                                call);
+                            }});
+  }
+
+ private:
+  template <class Entry>
+  void add(std::string_view full_name, const Needs& needs) {
+    kernels_.emplace_back(cuda::describe<Entry::kMultiplier>(full_name, needs, Entry::estimate, back_end_)).refuse =
+        Entry::refuse;
+  }
+
+  std::string_view name(std::initializer_list<std::string_view> words) {
+    std::string& whole = names_.emplace_back(back_end_);
+    for (const std::string_view word : words) whole.append("_").append(word);
+    return whole;
+  }
+
+  std::string_view back_end_;
+  std::deque<std::string> names_;
+  std::vector<Kernel> kernels_;
+};
+
+// What both back ends multiply. Each calls add(Pair{}).
+template <class Add>
+void for_each_scaled_packing(Add add) {
+  using enum Format;
+  add(Scaled<kNvfp4, kNvfp4>{});
+  add(Scaled<kMxfp4, kMxfp4>{});
+  add(Scaled<kMxfp4, kMxfp8E4m3>{});
+  add(Scaled<kMxfp8E4m3, kMxfp8E4m3>{});
+}
+
+template <class Add>
+void for_each_decoded_packing(Add add) {
+  using enum Format;
+  add(Decoded<kNvfp4, DType::kBf16>{});
+  add(Decoded<kNvfp4, DType::kF16>{});
+  add(Decoded<kMxfp4, DType::kBf16>{});
+  add(Decoded<kMxfp4, DType::kF16>{});
+  add(Decoded<kMxfp8E4m3, DType::kBf16>{});
+  add(Decoded<kMxfp8E4m3, DType::kF16>{});
+}
+
+// E5M2 is for gradients, which training has on the left.
+template <class Add>
+void for_each_matmul_pair(Add add) {
+  using enum Format;
+  add(Scaled<kNvfp4, kNvfp4>{});
+  add(Scaled<kMxfp4, kMxfp4>{});
+  add(Scaled<kMxfp8E4m3, kMxfp4>{});
+  add(Scaled<kMxfp8E4m3, kMxfp8E4m3>{});
+  add(Scaled<kMxfp8E5m2, kMxfp8E4m3>{});
+}
+
+}  // namespace blockscale::blackwell

@@ -1,0 +1,72 @@
+// A position in the ring of stages. Every role walks the ring with its own copy.
+#pragma once
+
+#include "kernels/blackwell/operands.h"
+#include "kernels/blackwell/ptx.cuh"
+
+namespace blockscale::blackwell {
+
+using namespace cuda::ptx;
+
+template <class Layout>
+class Ring {
+ public:
+  static constexpr int kStages = Layout::kStages;
+
+  // One thread, before anything else. The barriers of the back end's own are for it to set.
+  __device__ static void init(int producers, int consumers) {
+    for (Ring ring; ring.phase_ == 0; ring.advance()) {
+      barrier_init(ring.full(), producers);
+      barrier_init(ring.empty(), consumers);
+    }
+  }
+  __device__ static uint32_t own_barrier(int index) { return barrier(2 * kStages + index); }
+
+  __device__ int stage() const { return stage_; }
+  __device__ uint32_t phase() const { return phase_; }
+  __device__ uint32_t b() const { return base() + stage_ * Layout::kBBytes; }
+  __device__ uint32_t a() const { return base() + kStages * Layout::kBBytes + stage_ * Layout::kABytes; }
+  __device__ uint32_t a_scales() const {
+    return base() + kStages * (Layout::kABytes + Layout::kBBytes) + stage_ * 2 * Layout::kScaleBytes;
+  }
+  __device__ uint32_t b_scales() const { return a_scales() + Layout::kScaleBytes; }
+  __device__ uint32_t full() const { return barrier(stage_); }
+  __device__ uint32_t empty() const { return barrier(kStages + stage_); }
+
+  __device__ void wait_until_full() const { barrier_wait(full(), phase_); }
+  __device__ void wait_until_empty() const { barrier_wait(empty(), phase_ ^ 1); }
+
+  __device__ void advance() {
+    if (++stage_ < kStages) return;
+    stage_ = 0;
+    phase_ ^= 1;
+  }
+  __device__ void skip(uint32_t stages) {
+    const uint32_t position = stage_ + stages;
+    stage_ = static_cast<int>(position % kStages);
+    phase_ ^= position / kStages % 2;
+  }
+
+ private:
+  __device__ static uint32_t base() {
+    extern __shared__ __align__(1024) std::byte stages[];
+    return shared_address(stages);
+  }
+  __device__ static uint32_t barrier(int index) { return base() + kStages * Layout::kStageBytes + 8 * index; }
+
+  int stage_ = 0;
+  uint32_t phase_ = 0;
+};
+
+// A box of kOwn codes, which meet kOther's.
+template <Format kOwn, Format kOther, int kBlocks = 1>
+__device__ __forceinline__ void copy_codes(uint32_t to, const TensorMap& map, int col, int row, int batch,
+                                           uint32_t barrier) {
+  (is_spread(kOwn, kOther) ? copy_spread_box<kBlocks> : copy_box<kBlocks>)(to, map, col, row, batch, barrier);
+}
+
+// A warp's share of a task's result: two MMAs of 16 lines of A, by kLines of B.
+template <int kLines>
+using Sums = float[2][kLines / 8][4];
+
+}  // namespace blockscale::blackwell

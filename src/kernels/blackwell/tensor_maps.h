@@ -1,0 +1,33 @@
+// The Blackwell kernels' tensor maps, from the TMA planner. A box is a stage's K of some lines.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "arch/device.h"
+#include "formats/format.h"
+
+namespace blockscale::blackwell {
+
+// A CUtensorMap.
+struct alignas(128) TensorMap {
+  std::array<uint64_t, 16> words;
+};
+
+// [batch][row][col]. A map counts columns in bytes, but spread FP4 in elements.
+struct MappedRows {
+  const void* data;
+  int64_t rows;
+  int64_t row_bytes;
+  int64_t stride_bytes;
+  bool spread = false;
+  int64_t batches = 1;
+  int64_t batch_stride_bytes = 0;
+};
+
+// For copy_box.
+TensorMap box_map(const MappedRows& rows, int lines, int line_bytes, const Device& device);
+// For copy_four_rows.
+TensorMap gather_map(const MappedRows& rows, int line_bytes, const Device& device);
+
+}  // namespace blockscale::blackwell

@@ -1,0 +1,109 @@
+// A block takes a row, and a thread 16 values at a time. NVFP4 reads the row twice, first for its global scale.
+#include "kernels/cuda/codes.cuh"
+#include "kernels/cuda/quantize_rows.h"
+#include "kernels/cuda/runs.cuh"
+
+namespace blockscale::cuda {
+namespace {
+
+constexpr int kRun = 16;
+constexpr int kMostThreads = 512;
+
+using Run = std::array<float, kRun>;
+
+struct Params {
+  RowCoding coding;
+  Product product;
+  std::byte* to;
+  InputScales scales;
+
+  __device__ Run load(int64_t row, int col) const {
+    if (col >= product.k) return {};
+    return load_floats<kRun>(product.input + row * product.input_stride_bytes, coding.dtype, col);
+  }
+};
+
+__device__ float row_scale(const Params& params, int64_t row) {
+  __shared__ int32_t warp_amax[kMostThreads / 32];
+  int32_t amax = 0;
+  for (unsigned col = threadIdx.x * kRun; col < static_cast<unsigned>(params.product.k); col += blockDim.x * kRun) {
+#pragma unroll
+    for (const float value : params.load(row, static_cast<int>(col))) amax = max(amax, finite_magnitude_bits(value));
+  }
+  amax = __reduce_max_sync(kWholeWarp, amax);
+  if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = amax;
+  __syncthreads();
+  amax = __reduce_max_sync(kWholeWarp, warp_amax[threadIdx.x % 32 % (blockDim.x / 32)]);
+  return nvfp4_row_scale(float_from_bits(amax));
+}
+
+// Exact, unless a value was rounded up past its type's range. That one becomes the type's largest.
+template <Format kFormat, class Codes>
+__device__ Run values_of(const Codes& codes, float scale, DType dtype) {
+  const float most = dtype == DType::kF16 ? 65504 : 0x1.FEp127F;
+  Run values;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    values[i] = decode(code_at(codes.data(), i, kFormat), element_of(kFormat)) * scale;
+    if (fabsf(values[i]) > most) values[i] = copysignf(most, values[i]);
+  }
+  return values;
+}
+
+template <Format kFormat>
+__global__ void __launch_bounds__(kMostThreads) quantize_rows(const __grid_constant__ Params params) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const RowCoding coding{kFormat, params.coding.dtype, params.coding.as_codes};
+  const int k = params.product.k;
+  const int64_t row = blockIdx.x;
+  const float global = kFormat == Format::kNvfp4 ? row_scale(params, row) : 1;
+  if (coding.as_codes && threadIdx.x == 0) params.scales.rows[row] = global;
+  std::byte* const to = params.to + row * coding.row_bytes(k);
+  for (int first = 0; first < coding.cols(k); first += static_cast<int>(blockDim.x) * kRun) {
+    const int col = first + static_cast<int>(threadIdx.x) * kRun;
+    const Run values = params.load(row, col);
+    const BlockScale scale = block_scale(kFormat, activation_recipe(kFormat), block_amax<kFormat>(values), global);
+    if (col >= coding.cols(k)) continue;
+    const auto codes = encode_run<kFormat>(values, scale);
+    if (!coding.as_codes) {
+      store_floats(to, coding.dtype, col,
+                   values_of<kFormat>(codes, decode_scale(scale.byte, kFormat) * global, coding.dtype));
+      continue;
+    }
+    store_run<true>(reinterpret_cast<uint8_t*>(to) + code_bytes(kFormat, col), codes);
+    constexpr int kCodedK = InputScales::kCodedK;
+    const int64_t place = (int64_t{col / kCodedK} * params.product.input_count + row) * kCodedK + col % kCodedK;
+    if (col % block_size(kFormat) == 0) params.scales.blocks[place / block_size(kFormat)] = scale.byte;
+  }
+}
+
+auto kernel_for(Format format) {
+  if (format == Format::kNvfp4) return quantize_rows<Format::kNvfp4>;
+  return format == Format::kMxfp4 ? quantize_rows<Format::kMxfp4> : quantize_rows<Format::kMxfp8E4m3>;
+}
+
+}  // namespace
+
+LaunchCode prepare_quantize_input() {
+  for (const Format format : {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3}) {
+    if (const LaunchCode code = reserve_shared_memory(kernel_for(format), 0)) return code;
+  }
+  return cudaSuccess;
+}
+
+LaunchCode quantize_input(Work& work, const RowCoding& coding, std::byte* staging, const Device& device, void* stream) {
+  Product& product = work.products[0];
+  const int64_t rows = product.input_count;
+  if (coding.as_codes) {
+    auto* const blocks = reinterpret_cast<uint8_t*>(staging + rows * coding.row_bytes(product.k));
+    work.scales = {blocks, reinterpret_cast<float*>(blocks + rows * coding.blocks(product.k))};
+  }
+  const Params params{coding, product, staging, work.scales};
+  product.input = staging;
+  product.input_stride_bytes = coding.row_bytes(product.k);
+  const auto threads = static_cast<int>(std::min<int64_t>(round_up(coding.cols(product.k) / kRun, 32), kMostThreads));
+  return launch_chained(kernel_for(coding.format), {rows, threads}, device, stream, params);
+}
+
+}  // namespace blockscale::cuda

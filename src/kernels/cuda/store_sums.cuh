@@ -1,0 +1,57 @@
+// From the sums of packed weights times slots to the output: the global scale, the bias, SwiGLU and the stores.
+#pragma once
+
+#include "kernels/cuda/band_layout.h"
+#include "kernels/cuda/epilogue.cuh"
+#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/work.h"
+
+namespace blockscale::cuda {
+
+struct SumsPlace {
+  const std::byte* group;  // It starts with a bands::Header and the biases.
+  int row;                 // The first of this thread's four.
+  int first_slot;
+  int slots;  // That exist, from there on.
+};
+
+// A thread has two adjacent pairs of rows, of slots 8j + 2t and 8j + 2t + 1. sum(pair, j, i) is register i of an MMA's
+// result, and pack(low, high) rounds to the output's type.
+template <int kSlots, class Sum, class Pack>
+__device__ __forceinline__ void store_sums(const Product& product, const Swiglu& swiglu, const SumsPlace& place,
+                                           Sum sum, Pack pack) {
+  const int row = place.row;
+  if (row >= product.rows) return;
+  const auto own_slot = static_cast<int>(threadIdx.x % 4 * 2);
+  const auto multipliers = reinterpret_cast<const bands::Header*>(place.group)->multipliers;
+  const float4 bias =
+      product.has_bias ? reinterpret_cast<const float4*>(place.group + bands::kHeaderBytes)[row / 4] : float4{};
+  const int64_t stride = product.output_stride_bytes;
+  std::byte* const output = product.output + (place.first_slot + own_slot) * stride + (product.gated ? 1 : 2) * row;
+  const auto for_each_slot = [&](auto write) {
+#pragma unroll
+    for (int index = 0; index < kSlots / 4; ++index) {
+      const int j = index / 2;
+      const int i = index % 2;
+      write(8 * j + i + own_slot < place.slots, output + (8 * j + i) * stride,
+            float4{sum(0, j, i) * multipliers[0] + bias.x, sum(0, j, 2 + i) * multipliers[1] + bias.y,
+                   sum(1, j, i) * multipliers[0] + bias.z, sum(1, j, 2 + i) * multipliers[1] + bias.w});
+    }
+  };
+  if (product.gated) {
+    for_each_slot([&](bool live, std::byte* to, float4 y) {
+      store_if<4>(live, to, pack(apply_swiglu(swiglu, y.x, y.y), apply_swiglu(swiglu, y.z, y.w)));
+    });
+    return;
+  }
+  const bool whole = row + 4 <= product.rows && (reinterpret_cast<uintptr_t>(output) | stride) % 8 == 0;
+  const int singles = whole ? 0 : product.rows - row;
+  for_each_slot([&](bool live, std::byte* to, float4 y) {
+    const uint32_t pairs[2] = {pack(y.x, y.y), pack(y.z, y.w)};
+    store_if<8>(live && whole, to, pairs[0], pairs[1]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) store_if<2>(live && i < singles, to + 2 * i, pairs[i / 2] >> i % 2 * 16);
+  });
+}
+
+}  // namespace blockscale::cuda

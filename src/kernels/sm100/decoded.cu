@@ -1,0 +1,18 @@
+// Packed weights times 16-bit activations, which are not quantized.
+#include "kernels/sm100/kernel.cuh"
+
+namespace blockscale::sm100 {
+
+std::span<const Kernel> decoded_kernels() {
+  static const Entries kEntries = [] {
+    Entries entries("sm100");
+    for_each_decoded_packing([&]<class Pair>(Pair) {
+      entries.add_packed<Build<PackedJob<Pair, 32, 1>>>("t32");
+      entries.add_packed<Build<PackedJob<Pair, 128, 2>>>("t128");
+    });
+    return entries;
+  }();
+  return kEntries.kernels();
+}
+
+}  // namespace blockscale::sm100

@@ -1,0 +1,18 @@
+// Packed weights times 16-bit activations, which are not quantized.
+#include "kernels/sm120/kernel.cuh"
+
+namespace blockscale::sm120 {
+
+std::span<const Kernel> decoded_kernels() {
+  static const Entries kEntries = [] {
+    Entries entries("sm120");
+    for_each_decoded_packing([&]<class Pair>(Pair) {
+      entries.add_packed<Build<PackedJob<Pair, 128, 1>, Schedule::kCooperative>>("cooperative128");
+      entries.add_packed<Build<PackedJob<Pair, 64, 1>, Schedule::kPingPong>>("pingpong64");
+    });
+    return entries;
+  }();
+  return kEntries.kernels();
+}
+
+}  // namespace blockscale::sm120

@@ -1,0 +1,18 @@
+// Two block-scaled matrices.
+#include "kernels/sm120/kernel.cuh"
+
+namespace blockscale::sm120 {
+
+std::span<const Kernel> matmul_kernels() {
+  static const Entries kEntries = [] {
+    Entries entries("sm120");
+    for_each_matmul_pair([&]<class Pair>(Pair) {
+      entries.add_matmul<Build<MatmulJob<Pair, 1>, Schedule::kPingPong>>("pingpong128");
+      entries.add_matmul<Build<MatmulJob<Pair, 1>, Schedule::kCooperative>>("cooperative128");
+    });
+    return entries;
+  }();
+  return kEntries.kernels();
+}
+
+}  // namespace blockscale::sm120
