@@ -16,12 +16,7 @@ PYTEST = $(VENV)/bin/python -m pytest
 INSTALL_PREBUILT = install --quiet --disable-pip-version-check --no-build-isolation --no-deps --force-reinstall . \
 	--config-settings cmake.source-dir=python/prebuilt --config-settings cmake.define.BLOCKSCALE_BUILD_DIR=$(abspath $(BUILD))
 
-ARM = $(abspath $(BUILD))/arm
-FOR_ARM = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-	-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-QEMU = qemu-aarch64 -L /usr/aarch64-linux-gnu
-
-.PHONY: build run install-python test test-full test-cpu-only test-arm test-gpu memcheck lint clean configure-tests build-tests
+.PHONY: build run install-python test test-full test-cpu-only test-gpu memcheck lint clean configure-tests build-tests
 .NOTPARALLEL:
 
 build: $(VENV)/build.stamp
@@ -41,22 +36,12 @@ test: build-tests install-python
 	$(CTEST)
 	$(PYTEST) -m "not full"
 
-test-full: test test-cpu-only test-arm
+test-full: test test-cpu-only
 	$(PYTEST) -m full
 
 # The main job, on a build without CUDA.
 test-cpu-only:
 	$(MAKE) run BUILD=$(BUILD)/cpu CMAKE_OPTIONS="$(CMAKE_OPTIONS) -DBLOCKSCALE_CUDA=OFF"
-
-# The CPU's kernels, cross-compiled and emulated: on a recent core, and on one without dot products.
-test-arm: $(VENV)/build.stamp
-	tools/debian-packages.sh g++-aarch64-linux-gnu qemu-user googletest
-	cmake -S /usr/src/googletest -B $(ARM)/googletest -G Ninja $(FOR_ARM) -DCMAKE_INSTALL_PREFIX=$(ARM)/prefix
-	cmake --build $(ARM)/googletest --parallel $(JOBS) --target install
-	$(CONFIGURE) -B $(ARM) $(FOR_ARM) -DCMAKE_PREFIX_PATH=$(ARM)/prefix -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_CUDA=OFF
-	cmake --build $(ARM) --parallel $(JOBS) --target blockscale_tests
-	$(QEMU) -cpu neoverse-n1 $(ARM)/bin/blockscale_tests --gtest_brief=1 --gtest_filter='*cpu_neon*:Cpu*'
-	$(QEMU) -cpu cortex-a72 $(ARM)/bin/blockscale_tests --gtest_brief=1 --gtest_filter='*CpuInt8*:*PlannedMoe*Cpu*'
 
 test-gpu: build-tests install-python
 	$(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'

@@ -10,6 +10,7 @@ target_link_libraries(blockscale_tests PRIVATE blockscale_capi GTest::gmock GTes
 add_subdirectory(arch)
 if(BLOCKSCALE_HAS_CUDA)
   add_subdirectory(emulator)
+  add_subdirectory(shadow)
 endif()
 
 # What `make sanitize` builds: the properties, the fuzzers' targets, and the tests of parsers and plans.
@@ -23,6 +24,12 @@ if(rapidcheck_FOUND)
   target_compile_options(blockscale_sanitized_tests PRIVATE -O0)
   target_link_libraries(blockscale_sanitized_tests PRIVATE blockscale_core rapidcheck GTest::gmock GTest::gtest_main)
 endif()
+
+# What `make sanitize-threads` builds.
+file(GLOB sources CONFIGURE_DEPENDS support/*.cpp)
+add_executable(blockscale_thread_tests EXCLUDE_FROM_ALL ${sources} ops/threads_test.cpp)
+target_include_directories(blockscale_thread_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(blockscale_thread_tests PRIVATE blockscale_core GTest::gmock GTest::gtest_main)
 
 add_test(NAME cpu COMMAND blockscale_tests --gtest_filter=-*Gpu* --gtest_brief=1)
 add_test(NAME gpu COMMAND blockscale_tests --gtest_filter=*Gpu*)

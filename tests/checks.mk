@@ -16,12 +16,22 @@ FUZZ_CXX = clang++-22 -std=c++20 -O1 -gline-tables-only $(SANITIZERS)
 FUZZ_SOURCES = $(wildcard src/checkpoint/*.cpp) $(filter-out %_test.cpp,$(wildcard tests/fuzz/*.cpp))
 FUZZ_OBJECTS = $(FUZZ_SOURCES:%.cpp=$(FUZZED)/%.o)
 
-.PHONY: sanitize fuzz test-old-cpu configure-sanitized build-sanitized
+THREADED = $(BUILD)/threads
 
-test-full: sanitize test-old-cpu
+.PHONY: sanitize sanitize-threads fuzz test-old-cpu configure-sanitized build-sanitized
+
+test-full: sanitize sanitize-threads test-old-cpu
 
 sanitize: build-sanitized
 	RC_PARAMS='seed=$(SEED) max_success=$(CASES)' UBSAN_OPTIONS=print_stacktrace=1 $(SANITIZED_TESTS) --gtest_filter='-*Gpu*'
+
+# With one OpenMP thread, since ThreadSanitizer cannot see libgomp's barriers. The callers' threads are the subject.
+sanitize-threads: $(VENV)/build.stamp
+	tools/debian-packages.sh libgtest-dev libgmock-dev
+	$(CONFIGURE) -B $(THREADED) -DBLOCKSCALE_DEPS_DIR=$(DEPS) -DBLOCKSCALE_CUDA=OFF -DBLOCKSCALE_TESTS=ON \
+		-DBLOCKSCALE_WERROR=OFF -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O0 -g1 -fsanitize=thread'
+	cmake --build $(THREADED) --parallel $(JOBS) --target blockscale_thread_tests
+	OMP_NUM_THREADS=1 setarch --addr-no-randomize $(THREADED)/bin/blockscale_thread_tests --gtest_brief=1
 
 # An x86-64 CPU from before AVX.
 test-old-cpu: build-tests

@@ -1,12 +1,32 @@
-# The GPU tests on an interpreter of PTX: as an RTX 30, which has the least shared memory, and as an H100.
-# Left out are those with the largest shapes, and what the interpreter lacks: tensor maps and the grid-wide barrier.
-.PHONY: test-emulated
+# The GPU tests without their GPU: on an interpreter of PTX, and for Blackwell also as shadow builds on an H100.
+.PHONY: test-emulated test-shadow
 test-full: test-emulated
 
 EMULATED = $(BUILD)/bin/blockscale_emulated_tests --gtest_brief=1
-NOT_EMULATED = *Tma*:*_few_*:*AtLimits*:*Most*:*Thousands*:*ManyWaves*:*MemoryHeld*:*TwoStreams*:*ThirtyTwoBits*:*Route*
+EMULATED_SHADOW = $(BUILD)/bin/blockscale_emulated_shadow_tests --gtest_brief=1
+# The largest shapes, and what the interpreter lacks: most kinds of tensor map, and the grid-wide barrier.
+NOT_EMULATED = *Tma*:*_few_*:*AtLimits*:*Most*:*Thousands*:*ManyWaves*:*LargeGrouped*:*LargeOutput*:*MemoryHeld*:*TwoStreams*:*ThirtyTwoBits*:*Route*
+
+# Every kernel of a Blackwell back end on ragged work, and each schedule and way of copying rows on everything.
+blackwell_tests = *Ragged*Gpu_$1_*:*Clamped*Gpu_$1_*:*Gpu_$1_matmul_*:*Gpu_$1_nvfp4_nvfp4_*128_gather4*_bf16_as*:$\
+	*Gpu_$1_mxfp4_mxfp8_*_cpasync*_f16_as*:*Gpu_$1_mxfp4_bf16_*_gather4*:*Planned*Gpu_nvfp4_bf16
+large_problem = *LargeGrouped*Gpu_$1_nvfp4_nvfp4_*128_*_bf16_as*
+shadow_samples = *OneTile*Gpu_$1_*:*Matmul.KeepsANan*Gpu_$1_*
 
 test-emulated: configure-tests
-	$(COMPILE) --target blockscale_emulated_tests emulated_ptx_80 emulated_ptx_90a
-	BLOCKSCALE_EMULATED_SM=86 $(EMULATED) --gtest_filter='Kernels/*Gpu*:Devices/Norm*Gpu*-$(NOT_EMULATED):*_f16_t*'
-	BLOCKSCALE_EMULATED_SM=90 $(EMULATED) --gtest_filter='*Norm*Gpu*:*Matmul*Gpu*:*IsExactAtEvery*Gpu_sm90_*bf16-$(NOT_EMULATED)'
+	$(COMPILE) --target blockscale_command blockscale_emulated_tests blockscale_emulated_command \
+		blockscale_emulated_shadow_tests $(addprefix emulated_ptx_,80 90a 100f 120f)
+	BLOCKSCALE_EMULATED_SM=86 $(EMULATED) --gtest_filter='Kernels/*Gpu*:Devices/Norm*Gpu*:*AnyBatch*Gpu_nvfp4_f16-$(NOT_EMULATED):*_f16_t*'
+	BLOCKSCALE_EMULATED_SM=90 $(EMULATED) --gtest_filter='*Norm*Gpu*:*Matmul*Gpu*:*AnyBatch*Gpu_*fp4_f16:*IsExactAtEvery*Gpu_sm90_*bf16-$(NOT_EMULATED)'
+	BLOCKSCALE_EMULATED_SM=100 $(EMULATED) --gtest_filter='$(call blackwell_tests,sm100)-$(NOT_EMULATED)'
+	BLOCKSCALE_EMULATED_SM=120 $(EMULATED) --gtest_filter='$(call blackwell_tests,sm120)-$(NOT_EMULATED)'
+	BLOCKSCALE_EMULATED_SM=100 BLOCKSCALE_EMULATED_SMS=20 $(EMULATED) --gtest_filter='$(call large_problem,sm100)'
+	BLOCKSCALE_EMULATED_SM=120 BLOCKSCALE_EMULATED_SMS=20 $(EMULATED) --gtest_filter='$(call large_problem,sm120)'
+	BLOCKSCALE_SHADOW_SM=100 $(EMULATED_SHADOW) --gtest_filter='$(call shadow_samples,sm100)'
+	BLOCKSCALE_SHADOW_SM=120 $(EMULATED_SHADOW) --gtest_filter='$(call shadow_samples,sm120)'
+	$(PYTEST) tests/emulator
+
+test-shadow: configure-tests
+	$(COMPILE) --target blockscale_shadow_tests
+	BLOCKSCALE_SHADOW_SM=100 $(BUILD)/bin/blockscale_shadow_tests --gtest_brief=1 --gtest_filter='*Gpu_sm100_*:*AtLimits*Gpu*'
+	BLOCKSCALE_SHADOW_SM=120 $(BUILD)/bin/blockscale_shadow_tests --gtest_brief=1 --gtest_filter='*Gpu_sm120_*:*AtLimits*Gpu*'

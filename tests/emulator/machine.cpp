@@ -19,6 +19,7 @@ uint64_t special_register(const std::string& name, const Launch& launch, uint32_
   if (name == "%ctaid.x") return block;
   if (name == "%ntid.x") return launch.threads;
   if (name == "%nctaid.x") return launch.blocks;
+  if (name == "%smid") return block;
   if (name == "%laneid") return thread % 32;
   if (name == "%lanemask_lt") return (1U << thread % 32) - 1;
   if (name == "%cluster_ctarank") return block % launch.cluster_blocks;
@@ -40,6 +41,7 @@ void retire(Warp& warp, uint32_t lanes) {
   Block& block = *warp.block;
   warp.live_lanes &= ~lanes;
   block.live_threads -= std::popcount(lanes);
+  if (block.live_threads == 0 && !block.tensor_memory.empty()) throw Fault("tensor memory is not freed");
   if (block.barriers[0].arrived != 0) block.barriers[0].arrive(0, block.live_threads);
 }
 
@@ -95,8 +97,9 @@ bool run_warp(const Program& program, Warp& warp) {
     try {
       outcome = run_group(program, warp, index, rejoin);
     } catch (const Fault& fault) {
-      throw Fault(fmt::format("{}, in warp {} at: {}", fault.what(), warp.index,
-                              program.instructions[warp.groups[index].at].text));
+      throw Fault(
+          fmt::format("{}, in warp {} at: {}", fault.what(), warp.index,
+                      program.instructions[std::min(warp.groups[index].at, program.instructions.size() - 1)].text));
     }
     moved = moved || outcome != Outcome::kStuck;
     index = outcome == Outcome::kMoved ? 0 : index + 1;

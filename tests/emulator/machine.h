@@ -68,6 +68,9 @@ struct Warp {
   std::vector<std::byte> local;
   std::vector<AsyncQueue> copies;  // By lane.
   AsyncQueue wgmmas;
+  AsyncQueue tensor_mmas;  // And tcgen05.cp.
+  AsyncQueue tensor_loads;
+  AsyncQueue tensor_stores;
   uint64_t cluster_generation = 0;
 };
 
@@ -80,6 +83,8 @@ struct Block {
   std::vector<std::byte> shared;
   std::array<Barrier, 16> barriers;
   std::vector<Warp> warps;
+  std::vector<uint32_t> tensor_memory;  // [lane][column], as many columns as are allocated.
+  bool may_allocate = true;
 };
 
 struct Cluster {

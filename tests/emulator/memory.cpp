@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "emulator/counting_barrier.h"
 #include "emulator/elementwise.h"
+#include "models/tensor_map.h"
 
 namespace blockscale::emulator {
 namespace {
@@ -16,30 +18,6 @@ Space space_of(const Instruction& instruction) {
   if (instruction.has("local")) return Space::kLocal;
   return instruction.has("param") ? Space::kParameter : Space::kGeneric;
 }
-
-// An mbarrier's 8 bytes. Poison is not a valid one.
-struct CountingBarrier {
-  int32_t bytes;
-  uint16_t pending;
-  uint16_t arrivals : 14;
-  uint16_t phase : 1;
-  uint16_t invalid : 1;
-
-  static CountingBarrier& at(const Lanes& lanes, U address) {
-    auto& barrier = *reinterpret_cast<CountingBarrier*>(lanes.locate(Space::kClusterShared, address, 8, 8));
-    if (barrier.invalid != 0) throw Fault("the barrier is not initialised");
-    return barrier;
-  }
-
-  void update(int arrived, int64_t more_bytes) {
-    if (arrived > pending) throw Fault("the barrier has had all its arrivals");
-    pending -= arrived;
-    bytes += static_cast<int32_t>(more_bytes);
-    if (pending != 0 || bytes != 0) return;
-    pending = arrivals;
-    phase ^= 1;
-  }
-};
 
 Action transfer(const Instruction& instruction) {
   const bool loads = instruction.name() == "ld";
@@ -67,6 +45,7 @@ Action atomic(const Instruction& instruction) {
   const Type type = instruction.types[0];
   std::function<U(U, U)> combine;
   if (instruction.has("add")) combine = std::plus{};
+  if (instruction.has("exch")) combine = [](U, U b) { return b; };
   if (instruction.has("or")) combine = std::bit_or{};
   if (instruction.has("max") && type.bits == 32) combine = [](U a, U b) { return std::max<int64_t>(a, b); };
   if (instruction.has("inc")) combine = [](U a, U b) { return a >= b ? 0 : a + 1; };
@@ -92,8 +71,6 @@ Action convert_address(const Instruction& instruction) {
   };
 }
 
-U in_rank(U address, U rank) { return (address & ((1 << kRankShift) - 1)) | (rank & 0xFF) << kRankShift; }
-
 // Calls body(lanes, lane, operand), where operand(i) is the value or address that the i-th operand has in that lane.
 template <class Body>
 Action for_each_lane(const Instruction& instruction, Body body) {
@@ -104,20 +81,58 @@ Action for_each_lane(const Instruction& instruction, Body body) {
   };
 }
 
+// Calls copy(there) for each block that receives, where there(address) is that block's twin of a shared address.
+template <class Copy>
+void for_each_receiver(bool multicast, U mask, Copy copy) {
+  for (uint32_t ranks = multicast ? mask & 0xFFFF : 1; ranks != 0; ranks &= ranks - 1) {
+    copy([&](U address) { return multicast ? in_rank(address, std::countr_zero(ranks)) : address; });
+  }
+}
+
+Action tensor_copy(const Instruction& instruction) {
+  const bool gathers = instruction.has("tile::gather4");
+  const bool multicast = instruction.has("multicast::cluster");
+  const std::vector<int> place = instruction.operands[1].slots;  // The map, then the coordinates.
+  return for_each_lane(instruction, [=](Lanes& lanes, int lane, auto operand) {
+    const auto& map = *reinterpret_cast<models::MapFields*>(lanes.locate(Space::kGeneric, operand(1), 128, 64));
+    const auto coordinate = [&](size_t index) {
+      return index + 1 < place.size() ? static_cast<int32_t>(lanes[place[index + 1]][lane]) : 0;
+    };
+    if (gathers ? map.rank != 2 || map.box[1] != 1 : map.rank + 1 != place.size() || map.box[2] != 1)
+      throw Fault("the map is not for this instruction");
+    if (coordinate(0) % (map.padded ? 128 : 16) != 0) throw Fault("the first coordinate is misaligned");
+    const uint32_t rows = gathers ? 4 : map.box[1];
+    for_each_receiver(multicast, multicast ? operand(3) : 0, [&](auto there) {
+      const auto first = static_cast<uint32_t>(there(operand(0)));
+      std::byte* const to = lanes.locate(Space::kClusterShared, first, size_t{rows} * map.box[0], 128);
+      for (uint32_t row = 0; row < rows; ++row) {
+        map.load_row(
+            first + row * map.box[0], coordinate(0), gathers ? coordinate(1 + row) : int64_t{coordinate(1)} + row,
+            gathers ? 0 : coordinate(2),
+            [&](const uint8_t* from) {
+              return static_cast<uint8_t>(*lanes.locate(Space::kGlobal, reinterpret_cast<U>(from), 1, 1));
+            },
+            [&](uint32_t address, uint8_t byte) { to[address - first] = std::byte{byte}; });
+      }
+      CountingBarrier::at(lanes, there(operand(2))).update(0, -int64_t{rows} * map.signalled_row_bytes());
+    });
+  });
+}
+
 // It lands at once, which is the worst for a reader of the old contents. The barrier guards the other side.
 Action bulk_copy(const Instruction& instruction) {
-  if (instruction.has("tensor") || !instruction.has("mbarrier::complete_tx::bytes")) return {};
-  return for_each_lane(
-      instruction, [multicast = instruction.has("multicast::cluster")](Lanes& lanes, int, auto operand) {
-        const auto bytes = static_cast<uint32_t>(operand(2));
-        if (bytes % 16 != 0) throw Fault("the size is no multiple of 16");
-        for (uint32_t ranks = multicast ? operand(4) & 0xFFFF : 1; ranks != 0; ranks &= ranks - 1) {
-          const auto there = [&](U address) { return multicast ? in_rank(address, std::countr_zero(ranks)) : address; };
-          std::memcpy(lanes.locate(Space::kClusterShared, there(operand(0)), bytes, 16),
-                      lanes.locate(Space::kGlobal, operand(1), bytes, 16), bytes);
-          CountingBarrier::at(lanes, there(operand(3))).update(0, -int64_t{bytes});
-        }
-      });
+  if (!instruction.has("mbarrier::complete_tx::bytes")) return {};
+  if (instruction.has("tensor")) return tensor_copy(instruction);
+  return for_each_lane(instruction,
+                       [multicast = instruction.has("multicast::cluster")](Lanes& lanes, int, auto operand) {
+                         const auto bytes = static_cast<uint32_t>(operand(2));
+                         if (bytes % 16 != 0) throw Fault("the size is no multiple of 16");
+                         for_each_receiver(multicast, multicast ? operand(4) : 0, [&](auto there) {
+                           std::memcpy(lanes.locate(Space::kClusterShared, there(operand(0)), bytes, 16),
+                                       lanes.locate(Space::kGlobal, operand(1), bytes, 16), bytes);
+                           CountingBarrier::at(lanes, there(operand(3))).update(0, -int64_t{bytes});
+                         });
+                       });
 }
 
 // The destination holds poison until the copy is waited for.
@@ -158,6 +173,11 @@ Action counting_barrier(const Instruction& instruction) {
   if (instruction.has("arrive")) {
     return for_each_lane(instruction, [expects = instruction.has("expect_tx")](Lanes& lanes, int, auto operand) {
       CountingBarrier::at(lanes, operand(1)).update(1, expects ? static_cast<uint32_t>(operand(2)) : 0);
+    });
+  }
+  if (instruction.has("complete_tx")) {
+    return for_each_lane(instruction, [](Lanes& lanes, int, auto operand) {
+      CountingBarrier::at(lanes, operand(0)).update(0, -int64_t{static_cast<uint32_t>(operand(1))});
     });
   }
   if (!instruction.has("try_wait") || !instruction.has("parity")) return {};

@@ -19,12 +19,12 @@ string_view trim(string_view text) {
   return first == string_view::npos ? "" : text.substr(first, text.find_last_not_of(" \t\n") - first + 1);
 }
 
-// Does not cut inside braces, and drops empty pieces.
+// Does not cut inside braces or brackets, and drops empty pieces.
 std::vector<string> split(string_view text, string_view separators) {
   std::vector<string> pieces;
   int depth = 0;
   for (size_t first = 0, at = 0; at <= text.size(); ++at) {
-    if (at < text.size()) depth += text[at] == '{' ? 1 : text[at] == '}' ? -1 : 0;
+    if (at < text.size()) depth += text[at] == '{' || text[at] == '[' ? 1 : text[at] == '}' || text[at] == ']' ? -1 : 0;
     if (at < text.size() && (depth != 0 || separators.find(text[at]) == string_view::npos)) continue;
     if (const string_view piece = trim(text.substr(first, at - first)); !piece.empty()) pieces.emplace_back(piece);
     first = at + 1;
@@ -98,7 +98,8 @@ class Parser {
     }
     for (Instruction& instruction : program_.instructions) {
       if (instruction.target >= 0 || instruction.name() == "ret" || instruction.name() == "exit") continue;
-      for (const auto make : {collective_action, tensor_core_action, memory_action, float_action, integer_action}) {
+      for (const auto make :
+           {collective_action, blackwell_action, tensor_core_action, memory_action, float_action, integer_action}) {
         if (!instruction.action) instruction.action = make(instruction);
       }
       if (!instruction.action) throw Fault("there is no model of: " + instruction.text);
@@ -207,6 +208,12 @@ class Parser {
 
   Operand parse_operand(string_view text) {
     Operand operand{.negated = text.starts_with('!')};
+    if (text.ends_with("}]")) {  // A tensor map and its coordinates.
+      const std::vector<string> parts = split(text.substr(1, text.size() - 2), ",");
+      operand = parse_operand(parts[1]);
+      operand.slots.insert(operand.slots.begin(), slot_of(parts[0]));
+      return operand;
+    }
     if (text.starts_with('[')) {
       const std::vector<string> terms = split(text.substr(1, text.size() - 2), "+");
       return {{slot_of(terms[0])}, terms.size() > 1 ? std::stoll(terms[1], nullptr, 0) : 0};

@@ -87,6 +87,7 @@ Action integer_action(const Instruction& instruction);
 Action float_action(const Instruction& instruction);
 Action memory_action(const Instruction& instruction);
 Action collective_action(const Instruction& instruction);
+Action blackwell_action(const Instruction& instruction);
 Action tensor_core_action(const Instruction& instruction);
 
 }  // namespace blockscale::emulator

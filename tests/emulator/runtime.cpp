@@ -1,5 +1,6 @@
 // As much of the CUDA runtime as blockscale and its tests call, over the emulated GPU. All work is done at once, and
-// only one thread may call it. BLOCKSCALE_EMULATED_SM chooses the architecture.
+// only one thread may call it. BLOCKSCALE_EMULATED_SM chooses the architecture, and BLOCKSCALE_EMULATED_PTX another
+// folder of kernels.
 #include <cuda_runtime_api.h>
 
 #include <cstdio>
@@ -82,7 +83,9 @@ void __cudaRegisterFunction(void** /*handle*/, const char* host_function, char* 
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* host_function, void** arguments) {
   Function& function = state().functions.at(host_function);
-  const std::filesystem::path folder = std::filesystem::path(BLOCKSCALE_PTX_DIR) / arch().target;
+  const char* const other_ptx = std::getenv("BLOCKSCALE_EMULATED_PTX");
+  const std::filesystem::path folder =
+      other_ptx != nullptr ? other_ptx : std::filesystem::path(BLOCKSCALE_PTX_DIR) / arch().target;
   if (!function.program) {
     if (const cudaError_t code = report(function, [&] { function.program = load_program(folder, function.name); }))
       return code;
@@ -137,6 +140,7 @@ cudaError_t cudaMalloc(void** data, size_t bytes) {
   *data = global_memory().allocate(bytes);
   return *data != nullptr ? cudaSuccess : cudaErrorMemoryAllocation;
 }
+cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* bytes) { return *free_bytes = *bytes = 1 << 30, cudaSuccess; }
 cudaError_t cudaFree(void* data) { return global_memory().release(data), cudaSuccess; }
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/) {
   return std::memmove(to, from, bytes), cudaSuccess;
@@ -144,6 +148,10 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
   return enqueue(stream, [=] { return cudaMemcpy(to, from, bytes, kind); });
 }
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
+  return enqueue(stream, [=] { return std::memset(to, value, bytes), cudaSuccess; });
+}
+cudaError_t cudaMemset(void* to, int value, size_t bytes) { return cudaMemsetAsync(to, value, bytes, nullptr); }
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* data) {
   const bool ours = global_memory().holds(reinterpret_cast<uintptr_t>(data), 0);
   *attributes = {.type = ours ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered};
@@ -154,6 +162,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
   return cudaMalloc(reinterpret_cast<void**>(stream), 1);
 }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return cudaFree(stream); }
+cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
 cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return cudaSuccess; }
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
   return enqueue(stream, [=] { return function(data), cudaSuccess; });
@@ -161,6 +170,10 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   return state().captures[stream].clear(), cudaSuccess;
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status = state().captures.contains(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
 }
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   *graph = reinterpret_cast<cudaGraph_t>(new Recording(state().captures.extract(stream).mapped()));

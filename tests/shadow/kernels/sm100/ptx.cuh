@@ -1,0 +1,121 @@
+// tcgen05, with each SM's tensor memory in global memory. The whole issuing warp shares an MMA, and does it at once.
+#pragma once
+
+#include "formats/format.h"
+#include "models/tensor_memory.h"
+#include "shared_bytes.cuh"
+
+namespace blockscale::sm100 {
+namespace {  // NOLINT(cert-dcl59-cpp,misc-anonymous-namespace-in-header): each file has its own tensor memory.
+
+constexpr int kMostSms = 144;
+
+__device__ uint32_t tensor_memories[kMostSms][models::kTensorLanes][models::kTensorColumns];
+__device__ uint32_t allocated[kMostSms];
+
+__device__ __forceinline__ int own_lane() { return static_cast<int>(threadIdx.x % 32); }
+
+struct Memory {
+  uint32_t sm = 0;
+
+  __device__ Memory() { asm volatile("mov.u32 %0, %%smid;" : "=r"(sm)); }
+  __device__ static uint8_t shared(uint32_t address) {
+    extern __shared__ __align__(1024) std::byte stages[];
+    return shadow::read_shared((cuda::shared_address(stages) & ~0x3FFFFU) + address);
+  }
+  __device__ uint32_t& cell(int lane, int column) const {
+    shadow::require(sm < kMostSms && lane < models::kTensorLanes && column < models::kTensorColumns);
+    return tensor_memories[sm][lane][column];
+  }
+};
+
+__device__ __forceinline__ bool issues() { return true; }
+
+// The whole of it, and as on the hardware only once it is free. It starts as poison.
+__device__ __forceinline__ void allocate_columns(uint32_t slot, uint32_t columns) {
+  const Memory memory;
+  shadow::require(columns == models::kTensorColumns);
+  while (own_lane() == 0 && atomicExch(&allocated[memory.sm], 1) != 0) continue;
+  __threadfence();
+  __syncwarp();
+#pragma unroll 1
+  for (int at = own_lane(); at < models::kTensorLanes * models::kTensorColumns; at += 32)
+    memory.cell(at / models::kTensorColumns, at % models::kTensorColumns) = ~0U;
+  asm volatile("st.shared.u32 [%0], 0;" ::"r"(slot) : "memory");
+}
+
+__device__ __forceinline__ void free_columns(uint32_t address, uint32_t columns) {
+  shadow::require(address == 0 && columns == models::kTensorColumns);
+  __threadfence();
+  if (own_lane() == 0) atomicExch(&allocated[Memory().sm], 0);
+}
+
+__device__ __forceinline__ void fence_before_barrier() { __threadfence_block(); }
+__device__ __forceinline__ void fence_after_barrier() { __threadfence_block(); }
+
+__device__ __forceinline__ void copy_scales(uint32_t to, uint64_t from) {
+  Memory memory;
+  shadow::require(models::SharedDescriptor{from}.is_valid());
+#pragma unroll 1
+  for (int lane = own_lane(); lane < models::kTensorLanes; lane += 32) models::copy_to_lane(memory, to, {from}, lane);
+  __syncwarp();
+}
+
+// A thread takes whole rows.
+__device__ __noinline__ void model_mma(models::TensorMma mma) {
+  Memory memory;
+  shadow::require(mma.fault() == nullptr);
+#pragma unroll 1
+  for (int first = 0; first < models::kTensorLanes; first += 32) {
+    const models::Line row = mma.line(memory, false, first + own_lane(), first / 32);
+#pragma unroll 1
+    for (int col = 0; col < mma.n(); ++col)
+      mma.add(memory, first + own_lane(), col, row, mma.line(memory, true, col, first / 32));
+  }
+  __syncwarp();
+}
+
+template <Format kA, Format kB>
+__device__ __forceinline__ void scaled_mma(uint32_t sums, uint64_t a, uint64_t b, uint32_t instruction,
+                                           uint32_t a_scales, uint32_t b_scales, bool adds) {
+  using enum models::MmaKind;
+  constexpr models::MmaKind kKind = kA == Format::kNvfp4 ? kMxf4Nvf4 : is_fp4(kA) && is_fp4(kB) ? kMxf4 : kMxf8f6f4;
+  model_mma({kKind, sums, a, b, instruction, a_scales, b_scales, adds});
+}
+
+[[maybe_unused]] __device__ __forceinline__ void plain_mma(uint32_t sums, uint32_t a, uint64_t b, uint32_t instruction,
+                                                           bool adds) {
+  model_mma({models::MmaKind::kF16, sums, a, b, instruction, 0, 0, adds});
+}
+
+template <int kBlocks = 1>
+__device__ __forceinline__ void arrive_when_done(uint32_t barrier) {
+  __threadfence();
+  __syncwarp();
+  if (kBlocks == 1) return cuda::barrier_arrive(barrier, own_lane() == 0);
+  cuda::barrier_arrive_remotely(cuda::in_block(barrier, own_lane() % kBlocks), own_lane() < kBlocks);
+}
+
+__device__ __forceinline__ uint32_t& own_cell(uint32_t address, models::Place place) {
+  shadow::require(models::lane_of(address) / 32 == static_cast<int>(threadIdx.x / 32 % 4));
+  return Memory().cell(models::lane_of(address) + place.row, models::column_of(address) + place.col);
+}
+
+__device__ __forceinline__ void load_sums(float (&d)[2][4][4], uint32_t from) {
+#pragma unroll
+  for (int index = 0; index < 32; ++index) {
+    d[index / 16][index / 4 % 4][index % 4] =
+        __uint_as_float(own_cell(from + (index / 16 * 16 << 16), models::place_in_16x256b(own_lane(), index % 16)));
+  }
+}
+
+[[maybe_unused]] __device__ __forceinline__ void store_fragments(uint32_t to, const cuda::Fragment (&a)[4]) {
+#pragma unroll
+  for (int index = 0; index < 16; ++index)
+    own_cell(to, models::place_in_16x128b(own_lane(), index)) = a[index / 4][index % 4];
+}
+
+[[maybe_unused]] __device__ __forceinline__ void wait_for_fragments() {}
+
+}  // namespace
+}  // namespace blockscale::sm100

@@ -1,0 +1,62 @@
+// The block-scaled mma.sync and the FP4 ldmatrix, by shuffles.
+#pragma once
+
+#include "formats/format.h"
+#include "models/warp_mma.h"
+#include "shared_bytes.cuh"
+
+namespace blockscale::sm120 {
+
+struct ScaleChoice {
+  uint32_t word;
+  uint16_t byte;
+  uint16_t thread;
+};
+
+constexpr models::Code code_of(Format format) {
+  if (is_fp4(format)) return models::Code::kE2m1;
+  return format == Format::kMxfp8E4m3 ? models::Code::kE4m3 : models::Code::kE5m2;
+}
+
+// A function of its own, since a kernel has hundreds of MMAs.
+template <Format kA, Format kB>
+__device__ __noinline__ float4 model_mma(float4 sums, uint4 a, uint2 b, ScaleChoice of_a, ScaleChoice of_b) {
+  constexpr int kK = is_fp4(kA) && is_fp4(kB) ? 64 : 32;
+  constexpr models::WarpMma kMma{kK, kA == Format::kNvfp4 ? models::Code::kUe4m3 : models::Code::kUe8m0,
+                                 kK / block_size(kA)};
+  shadow::require((of_a.byte | of_b.byte) % kMma.blocks == 0 && (of_a.byte | of_b.byte | of_b.thread) < 4 &&
+                  of_a.thread < 2);
+  const uint32_t a_words[]{of_a.word, a.x, a.y, a.z, a.w};
+  const uint32_t b_words[]{of_b.word, b.x, b.y};
+  float results[]{sums.x, sums.y, sums.z, sums.w};
+#pragma unroll 1
+  for (int index = 0; index < 4; ++index) {
+    const models::Place place = models::result_place(static_cast<int>(threadIdx.x % 32), index);
+    const models::Line row = warp_row(kMma, {code_of(kA), of_a.byte, of_a.thread}, place.row,
+                                      [&](int word, int lane) { return __shfl_sync(~0U, a_words[1 + word], lane); });
+    const models::Line col = warp_column(kMma, {code_of(kB), of_b.byte, of_b.thread}, place.col,
+                                         [&](int word, int lane) { return __shfl_sync(~0U, b_words[1 + word], lane); });
+    results[index] = models::add_product(results[index], row, col);
+  }
+  return {results[0], results[1], results[2], results[3]};
+}
+
+template <Format kA, Format kB>
+__device__ __forceinline__ void scaled_mma(float (&d)[4], uint4 a, uint2 b, ScaleChoice of_a, ScaleChoice of_b) {
+  const float4 sums = model_mma<kA, kB>({d[0], d[1], d[2], d[3]}, a, b, of_a, of_b);
+  d[0] = sums.x;
+  d[1] = sums.y;
+  d[2] = sums.z;
+  d[3] = sums.w;
+}
+
+__device__ __forceinline__ uint4 load_spread_matrices(uint32_t from) {
+  const auto lane = static_cast<int>(threadIdx.x % 32);
+  const auto matrix = [&](int index) {
+    const uint32_t codes = __shfl_sync(~0U, from, 8 * index + lane / 4) + models::spread_source_byte(lane);
+    return models::spread_codes(shadow::read_shared(codes) | shadow::read_shared(codes + 1) << 8);
+  };
+  return {matrix(0), matrix(1), matrix(2), matrix(3)};
+}
+
+}  // namespace blockscale::sm120
