@@ -64,7 +64,7 @@ def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None =
     if device.type == "cuda":
         prove_once(device.index)
     common = (0 if device.type == "cpu" else 1 + device.index, spec.format, dtype, spec.has_bias)
-    # A module passes through the CPU or the meta device on its way to a GPU, which alone takes block-scaled activations.
+    # A module passes through the CPU or the meta device on its way to a GPU, which alone takes block-scaled input.
     waits_for_gpu = device.type == "cpu" and spec.activations >= FIRST_BLOCK_SCALED_ACTIVATIONS
     last = (kernel and kernel.encode(), 0 if waits_for_gpu else spec.activations)
     if isinstance(spec, GemmSpec):

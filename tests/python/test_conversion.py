@@ -14,8 +14,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from command import attempt, (
+from command import (
     COMMAND,
+    attempt,
     blockscale,
     read_config,
     read_tensors,
