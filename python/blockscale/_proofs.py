@@ -16,13 +16,18 @@ def _command() -> str:
     return next((str(file.locate()) for file in files if file.parts[-2:] == ("bin", "blockscale")), "blockscale")
 
 
+def _run(command: list[str]) -> None:
+    """It returns at once if there is a record, and tells of failures itself."""
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
+
+
 @functools.cache
 def _prove(index: int) -> None:
     trusted = os.environ.get("BLOCKSCALE_UNPROVEN_KERNELS") == "1"
     if trusted or torch.cuda.get_device_capability(index)[0] < _FIRST_UNPROVEN_MAJOR:
         return
-    try:  # It returns at once if there is a record, and tells of failures itself.
-        subprocess.run([_command(), "doctor", f"--prove=cuda:{index}"], stdout=subprocess.DEVNULL, check=False)
+    try:
+        _run([_command(), "doctor", f"--prove=cuda:{index}"])
     except (OSError, importlib.metadata.PackageNotFoundError) as error:
         warnings.warn(f"blockscale's command did not start, so the portable kernels will run: {error}", stacklevel=2)
 

@@ -52,7 +52,8 @@ class Sweeper {
     const auto next = sizes_.upper_bound(part.data());
     if (part.empty() || next == sizes_.begin()) return;
     touched_.insert(std::prev(next)->first);
-    if ((bytes_ += part.size() + kNeighbourBytes) < kMostBytes) return;
+    bytes_ += part.size() + kNeighbourBytes;
+    if (bytes_ < kMostBytes) return;
     for (const uint8_t* file : std::exchange(touched_, {})) advise({file, sizes_[file]}, MADV_DONTNEED);
     bytes_ = 0;
   }

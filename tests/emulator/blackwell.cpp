@@ -96,7 +96,7 @@ void run(const TensorMma& mma, Memory memory) {
 
 // Calls body(lanes, operand) once for a whole warp, or for the one thread that must be alone.
 template <class Body>
-Action once(const Instruction& instruction, Body body) {
+Action once(const Instruction& instruction, const Body& body) {
   return [=, whole_warp = instruction.has("aligned"), operands = instruction.operands](Lanes& lanes) {
     if (whole_warp && lanes.mask != kAllLanes) return false;
     if (!whole_warp && !std::has_single_bit(lanes.mask)) throw Fault("several threads issue it");
