@@ -7,6 +7,13 @@
 #include <cstdint>
 #include <limits>
 
+// For the functions that read through their caller, which in a shadow build is device code.
+#ifdef __CUDACC__
+#define BLOCKSCALE_MODEL __device__
+#else
+#define BLOCKSCALE_MODEL
+#endif
+
 namespace blockscale::models {
 
 enum class Code : uint8_t { kE2m1, kE4m3, kE5m2, kBf16, kF16, kUe4m3, kUe8m0 };

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 
+#include "models/numbers.h"
+
 namespace blockscale::models {
 
 // What stands in for a CUtensorMap. Extents and boxes count elements.
@@ -21,7 +23,7 @@ struct MapFields {
 
   // One row of a box, to the shared address `to`. Calls write(address, byte), for padding with garbage.
   template <class Read, class Write>
-  constexpr void load_row(uint32_t to, int64_t col, int64_t row, int64_t batch, Read read, Write write) const {
+  BLOCKSCALE_MODEL void load_row(uint32_t to, int64_t col, int64_t row, int64_t batch, Read read, Write write) const {
     const auto within = [&](int64_t coordinate, int axis) { return static_cast<uint64_t>(coordinate) < extents[axis]; };
     for (uint32_t at = 0; at < box[0]; ++at) {
       const int64_t element = col + (padded ? at / 16 * 16 + at % 8 * 2 : at);

@@ -77,7 +77,7 @@ struct TensorMma {
 
   // The MMA's quarter of the lanes reads its own copy of the scales.
   template <class Memory>
-  constexpr Line line(Memory& memory, bool of_b, int index, int quarter) const {
+  BLOCKSCALE_MODEL Line line(Memory& memory, bool of_b, int index, int quarter) const {
     const SharedDescriptor tile{of_b ? b : a};
     const Code type = code(of_b);
     Line values{};
@@ -101,7 +101,7 @@ struct TensorMma {
   }
 
   template <class Memory>
-  constexpr void add(Memory& memory, int row, int col, const Line& a_line, const Line& b_line) const {
+  BLOCKSCALE_MODEL void add(Memory& memory, int row, int col, const Line& a_line, const Line& b_line) const {
     uint32_t& cell = memory.cell(row, column_of(sums) + col);
     cell = std::bit_cast<uint32_t>(add_product(adds ? std::bit_cast<float>(cell) : 0, a_line, b_line));
   }
@@ -109,7 +109,7 @@ struct TensorMma {
 
 // One lane's part of tcgen05.cp.32x128b.warpx4.
 template <class Memory>
-constexpr void copy_to_lane(Memory& memory, uint32_t to, SharedDescriptor from, int lane) {
+BLOCKSCALE_MODEL void copy_to_lane(Memory& memory, uint32_t to, SharedDescriptor from, int lane) {
   for (int column = 0; column < 4; ++column) {
     uint32_t word = 0;
     for (int i = 0; i < 4; ++i) word |= uint32_t{memory.shared(from.address(lane % 32, 4 * column + i))} << 8 * i;

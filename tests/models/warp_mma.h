@@ -19,8 +19,8 @@ struct WarpOperand {
 
 // read(index, lane) is a lane's register of the operand, and read(-1, lane) its word of scales.
 template <class Read>
-constexpr Line warp_line(const WarpMma& mma, const WarpOperand& operand, int quad, int first_register,
-                         int register_step, int scale_lane, Read read) {
+BLOCKSCALE_MODEL Line warp_line(const WarpMma& mma, const WarpOperand& operand, int quad, int first_register,
+                                int register_step, int scale_lane, Read read) {
   const int register_elements = mma.k / 8;
   const int shift = operand.code == Code::kE2m1 && mma.k == 32 ? 2 : 0;
   const uint32_t scales = read(-1, scale_lane);
@@ -36,12 +36,12 @@ constexpr Line warp_line(const WarpMma& mma, const WarpOperand& operand, int qua
 }
 
 template <class Read>
-constexpr Line warp_row(const WarpMma& mma, const WarpOperand& a, int row, Read read) {
+BLOCKSCALE_MODEL Line warp_row(const WarpMma& mma, const WarpOperand& a, int row, Read read) {
   return warp_line(mma, a, row % 8, row / 8, 2, row % 8 * 4 + 2 * a.scale_thread + row / 8, read);
 }
 
 template <class Read>
-constexpr Line warp_column(const WarpMma& mma, const WarpOperand& b, int col, Read read) {
+BLOCKSCALE_MODEL Line warp_column(const WarpMma& mma, const WarpOperand& b, int col, Read read) {
   return warp_line(mma, b, col, 0, 1, 4 * col + b.scale_thread, read);
 }
 
