@@ -72,6 +72,7 @@ struct Warp {
   AsyncQueue tensor_loads;
   AsyncQueue tensor_stores;
   uint64_t cluster_generation = 0;
+  size_t caller = 0;  // The instruction.
 };
 
 struct Cluster;

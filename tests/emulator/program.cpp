@@ -4,6 +4,7 @@
 #include <cstring>
 #include <fstream>
 #include <ranges>
+#include <utility>
 
 #include "base/math.h"
 #include "emulator/machine.h"
@@ -89,6 +90,7 @@ class Parser {
       program_.most_threads = std::stoul(module.substr(bound + 8, 8));
     }
     parse_body(body);
+    parse_functions();
   }
 
   Program finish() {
@@ -97,7 +99,8 @@ class Parser {
       program_.presets.push_back({slot, Preset::Kind::kShared, program_.dynamic_shared_start});
     }
     for (Instruction& instruction : program_.instructions) {
-      if (instruction.target >= 0 || instruction.name() == "ret" || instruction.name() == "exit") continue;
+      if (instruction.action || instruction.target >= 0 || instruction.name() == "ret" || instruction.name() == "exit")
+        continue;
       for (const auto make :
            {collective_action, blackwell_action, tensor_core_action, memory_action, float_action, integer_action}) {
         if (!instruction.action) instruction.action = make(instruction);
@@ -113,6 +116,49 @@ class Parser {
     std::map<string, int> labels;
     std::vector<std::pair<size_t, string>> branches;
   };
+
+  // Those that the kernel calls follow its own code. They may call none themselves, and only whole warps call them.
+  void parse_functions() {
+    for (const auto& [name, calls] : std::exchange(calls_, {})) {
+      size_t body = 0;
+      do {  // Past any declaration.
+        body = module_.find(name + "(", body);
+        if (body == string::npos) throw Fault("there is no function " + name);
+        body = module_.find_first_of("{;", body);
+      } while (module_[body] == ';');
+      const size_t first = program_.instructions.size();
+      std::erase_if(symbols_, [](const auto& symbol) { return symbol.first.starts_with('%'); });
+      parse_body(body);
+      if (!calls_.empty()) throw Fault("there is no model of a call within a call");
+      for (const size_t call : calls) {
+        program_.instructions[call].action = [first](Lanes& lanes) {
+          if (lanes.converged()) lanes.warp.caller = std::exchange(lanes.group.at, first - 1);
+          return lanes.converged();
+        };
+      }
+      for (Instruction& instruction : std::span(program_.instructions).subspan(first)) {
+        if (instruction.name() != "ret") continue;
+        instruction.action = [](Lanes& lanes) {
+          if (lanes.converged()) lanes.group.at = lanes.warp.caller;
+          return lanes.converged();
+        };
+      }
+    }
+  }
+
+  // A call's "param2" and its function's "NAME_param_2" are one place in local memory, and so are the two results.
+  bool bind_call_parameter(const string& name) {
+    constexpr uint32_t kMostBytes = 64;
+    if (name.starts_with(program_.name)) return false;
+    const string key =
+        name.ends_with("retval0") ? "result" : "argument " + name.substr(name.find_last_not_of("0123456789") + 1);
+    if (!symbols_.contains(key)) {
+      program_.local_bytes = round_up(program_.local_bytes, kMostBytes) + kMostBytes;
+      symbols_[key] = preset(Preset::Kind::kConstant, program_.local_bytes - kMostBytes);
+    }
+    symbols_[name] = symbols_[key];
+    return true;
+  }
 
   void parse_body(size_t at) {
     do {
@@ -153,7 +199,7 @@ class Parser {
       for (const string& name : split(statement, " \t,")) {
         if (!name.starts_with('.') && !name.ends_with('>')) scopes_.back().registers[name] = program_.slots++;
       }
-    } else if (!statement.starts_with(".pragma")) {
+    } else if (!statement.starts_with(".pragma") && !statement.starts_with(".param")) {
       place(statement);
     }
   }
@@ -171,8 +217,10 @@ class Parser {
       end = round_up(end, variable.alignment) + variable.bytes;
       return slot = preset(shared ? Preset::Kind::kShared : Preset::Kind::kConstant, end - variable.bytes);
     }
-    std::byte* data = global_memory().allocate(variable.bytes);
-    std::memset(data, 0, variable.bytes);
+    static std::map<std::pair<const string*, string>, std::byte*> globals;  // A module's kernels share them.
+    std::byte*& global = globals[{&module_, variable.name}];
+    if (global == nullptr) std::memset(global = global_memory().allocate(variable.bytes), 0, variable.bytes);
+    std::byte* data = global;
     slot = preset(Preset::Kind::kConstant, reinterpret_cast<uintptr_t>(data));
     if (const size_t brace = declaration.find('{'); brace != string_view::npos) {
       for (const string& byte : split(declaration.substr(brace + 1, declaration.size() - brace - 2), ",")) {
@@ -202,6 +250,16 @@ class Parser {
     if (instruction.name() == "bra") {
       scopes_.back().branches.emplace_back(program_.instructions.size() - 1, statement);
       return;
+    }
+    if (instruction.name() == "call") {
+      const string_view name = trim(statement.substr(statement.starts_with('(') ? statement.find(',') + 1 : 0));
+      calls_[string(trim(name.substr(0, name.find(','))))].push_back(program_.instructions.size() - 1);
+      return;
+    }
+    if (const size_t open = statement.find('['); instruction.has("param") && open != string_view::npos) {
+      const string name(statement.substr(open + 1, statement.find_first_of("+]", open) - open - 1));
+      if (!name.starts_with('%') && bind_call_parameter(name))
+        std::ranges::replace(instruction.words, string("param"), string("local"));
     }
     for (const string& operand : split(statement, ",")) instruction.operands.push_back(parse_operand(operand));
   }
@@ -252,6 +310,7 @@ class Parser {
   Program program_;
   std::vector<Scope> scopes_;
   std::map<string, int> symbols_;
+  std::map<string, std::vector<size_t>> calls_;  // By function.
   std::vector<int> dynamic_slots_;
   uint32_t shared_end_ = kFirstSharedByte;
   uint32_t dynamic_alignment_ = 16;
