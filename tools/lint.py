@@ -58,7 +58,8 @@ def main() -> int:
 
     formatted = subprocess.run([CLANG_FORMAT, "--dry-run", "--Werror", *sources], check=False).returncode == 0
     entries = json.loads((options.build / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
+    # The first of a file's commands, so that a kernel is read with its own headers and not its shadow's.
+    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in reversed(entries)}
     compiled = [source for source in sources if source in commands]
     with ThreadPoolExecutor(options.jobs) as pool:
         faulty = list(pool.map(lambda source: tidy(source, commands[source]), compiled)).count(False)
