@@ -34,10 +34,19 @@ Proofs read_proofs(const Device& device) {
   return proofs;
 }
 
+struct KnownProofs {
+  std::mutex mutex;
+  std::map<int, Proofs> by_ordinal;
+};
+
+KnownProofs& known_proofs() {
+  static KnownProofs known;
+  return known;
+}
+
 template <class Use>
 auto with_proofs(const Device& device, Use use) {
-  static std::mutex mutex;
-  static std::map<int, Proofs> known;
+  auto& [mutex, known] = known_proofs();
   const std::scoped_lock lock(mutex);
   auto found = known.find(device.ordinal);
   if (found == known.end()) found = known.emplace(device.ordinal, read_proofs(device)).first;
