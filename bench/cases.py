@@ -3,8 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Format = Literal["mxfp4", "nvfp4"]
-BLOCK: dict[Format, int] = {"mxfp4": 32, "nvfp4": 16}
+Format = Literal["mxfp4", "nvfp4", "mxfp8"]
+BLOCK: dict[Format, int] = {"mxfp4": 32, "nvfp4": 16, "mxfp8": 32}
+CODES_PER_BYTE: dict[Format, int] = {"mxfp4": 2, "nvfp4": 2, "mxfp8": 1}
+
+
+def stored_bytes(weights: int, format: Format) -> int:
+    """Codes and block scales."""
+    return weights // CODES_PER_BYTE[format] + weights // BLOCK[format]
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,8 @@ class Model:
 
     @property
     def expert_bytes(self) -> int:
-        """Codes and block scales. Biases are left out, so a floor errs on the low side."""
-        return self.expert_weights // 2 + self.expert_weights // BLOCK[self.format]
+        """Biases are left out, so a floor errs on the low side."""
+        return stored_bytes(self.expert_weights, self.format)
 
 
 CLAMPED_SWIGLU = Swiglu(alpha=1.702, limit=7.0, up_offset=1.0)

@@ -1,6 +1,6 @@
 """The layer in plain float32 PyTorch on decoded weights, and the check of an output against it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,10 @@ from bench.data import Batch, Linears, Weights
 
 MAX_ERROR = 1e-2
 MAX_TOKEN_ERROR = 2e-2  # One wrong token among thousands hardly moves the error of the whole.
+# Multiples of those limits for FP8 activations, which the reference does not round. One rounding to E4M3 costs 2.7e-2.
+# In a layer SwiGLU makes 3.6e-2 of the first, and the second brings that to 4.5e-2. test_reference.py derives these.
+FP8_PRODUCT_SLACK = 3.5
+FP8_LAYER_SLACK = 6.0
 
 
 class WrongOutputError(Exception):
@@ -33,15 +37,17 @@ def _linear(rows: Tensor, linears: Linears, expert: int) -> Tensor:
     return product if linears.bias is None else product + linears.bias[expert]
 
 
-def layer(weights: Weights, batches: Sequence[Batch]) -> list[Tensor]:
-    """Each batch's output. They go through together, so that an expert is decoded once."""
-    inputs = torch.cat([batch.hidden_states for batch in batches]).float()
+def layer(
+    weights: Weights, batches: Sequence[Batch], rounded: Callable[[Tensor], Tensor] = Tensor.float
+) -> list[Tensor]:
+    """Each batch's output, with each product's input `rounded`. They go together, so an expert is decoded once."""
+    inputs = rounded(torch.cat([batch.hidden_states for batch in batches]))
     ids = torch.cat([batch.topk_ids for batch in batches])
     topk_weights = torch.cat([batch.topk_weights for batch in batches])
     output = torch.zeros_like(inputs)
     for expert in torch.unique(ids).tolist():
         token, choice = torch.where(ids == expert)
-        activated = swiglu(_linear(inputs[token], weights.gate_up, expert), weights.model.swiglu)
+        activated = rounded(swiglu(_linear(inputs[token], weights.gate_up, expert), weights.model.swiglu))
         output.index_add_(0, token, _linear(activated, weights.down, expert) * topk_weights[token, choice, None])
     return list(torch.split(output, [len(batch.topk_ids) for batch in batches]))
 
@@ -54,6 +60,6 @@ def checked_error(output: Tensor, expected: Tensor, slack: float = 1) -> float:
     limit, token_limit = slack * MAX_ERROR, slack * MAX_TOKEN_ERROR
     if not (error <= limit and token_error <= token_limit):
         raise WrongOutputError(
-            f"relative error {error:.2e} (limit {limit}), worst token {token_error:.2e} (limit {token_limit})"
+            f"relative error {error:.2e} (limit {limit:g}), worst token {token_error:.2e} (limit {token_limit:g})"
         )
     return error

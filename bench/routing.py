@@ -1,5 +1,6 @@
 """Seeded draws of the experts that each token visits, and their sort by expert."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +44,7 @@ def draw_ids(cell: Cell, count: int) -> list[Tensor]:
     return [names[(compact + draw * len(used)) % cell.model.experts] for draw in range(count)]
 
 
+@functools.cache
 def experts_used(cell: Cell) -> int:
     return len(torch.unique(draw_ids(cell, 1)[0]))
 

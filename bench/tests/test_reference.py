@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -21,12 +22,12 @@ def test_decode_takes_the_low_nibble_first(format, scales, factor):
     assert linears.decode(0).tolist() == [[value * factor / 4 for value in (0.5, 6, -1, 1.5)] * 8]
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8"])
 def test_quantized_weights_are_close_and_exact_in_bf16(format):
     matrix = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) / 50
     codes, scales, global_scale = quantize(matrix, format)
     decoded = Linears(format, codes[None], scales[None], global_scale[None], None).decode(0)
-    assert (decoded - matrix).norm() / matrix.norm() < 0.13
+    assert (decoded - matrix).norm() / matrix.norm() < (0.03 if format == "mxfp8" else 0.13)
     assert torch.equal(decoded.bfloat16().float(), decoded)
 
 
@@ -64,3 +65,23 @@ def test_the_check_passes_rounding_and_nothing_worse():
     for output in (expected * 1.015, unwritten, one_wrong_token):
         with pytest.raises(reference.WrongOutputError):
             reference.checked_error(output, expected)
+
+
+def rounded_to_e4m3(values):
+    values = values.bfloat16().float()
+    scales = (values.abs().amax(1, keepdim=True) / 448).log2().ceil().exp2()
+    return (values / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+def test_the_fp8_limits_leave_a_third_over_what_rounding_costs():
+    model = dataclasses.replace(MODELS["gpt-oss-20b"], experts=4, hidden=512, intermediate=512)
+    weights, batches = seeded_weights(model, "cpu"), seeded_batches(Cell(model, 128), 1, "cpu")
+    inputs, matrix = batches[0].hidden_states, weights.down.decode(0).T
+    product = rounded_to_e4m3(inputs) @ matrix, inputs.float() @ matrix
+    layer = reference.layer(weights, batches, rounded_to_e4m3)[0], reference.layer(weights, batches)[0]
+    for pair, slack, cost in (
+        (product, reference.FP8_PRODUCT_SLACK, 2.7e-2),
+        (layer, reference.FP8_LAYER_SLACK, 4.5e-2),
+    ):
+        assert reference.checked_error(*pair, slack) == pytest.approx(cost, rel=0.03)
+        assert slack * reference.MAX_ERROR == pytest.approx(cost * 4 / 3, rel=0.03)
