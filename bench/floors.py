@@ -1,4 +1,7 @@
-"""The two ceilings behind a floor: a kernel that only reads, and cuBLAS's BF16 rate."""
+"""The two ceilings behind a floor: a kernel that only reads, and cuBLAS's rate."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import triton
@@ -41,7 +44,12 @@ def read_us(size_bytes: int) -> float:
     return min(time_tiling(block, warps, chained and can_chain) for block, warps, chained in READ_TILINGS)
 
 
-def bf16_tflops() -> float:
+def tflops(activations: str) -> float:
+    """cuBLAS's rate in `bf16`, or in `fp8` with a scale to a tensor and its fast accumulation."""
     a, b = torch.randn(2, COPIES, GEMM_SIZE, GEMM_SIZE, dtype=torch.bfloat16, device="cuda")
-    us, _ = time_burst(lambda index: [a[index % COPIES] @ b[index % COPIES].T], 4 * COPIES, MEASURE)
+    multiply: Callable[[Tensor, Tensor], Tensor] = torch.matmul
+    if activations == "fp8":
+        a, b, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+        multiply = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    us, _ = time_burst(lambda index: [multiply(a[index % COPIES], b[index % COPIES].T)], 4 * COPIES, MEASURE)
     return 2 * GEMM_SIZE**3 / us / 1e6

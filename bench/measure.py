@@ -26,14 +26,14 @@ class Measurement:
 
 
 @functools.cache
-def _start_cuda() -> None:
+def start_cuda() -> None:
     if not torch.cuda.is_available():
         raise RuntimeError("PyTorch finds no NVIDIA GPU")
     # The default stream cannot be captured.
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
 
 
-def _release_memory() -> None:
+def release_memory() -> None:
     """Then waits, since a read that was timed just after 25 GB had been given back came out 17% slow."""
     reserved = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
@@ -57,14 +57,14 @@ _resident: dict[tuple[type[Contender], Model], Contender] = {}
 def _load(kind: type[Contender], model: Model, sources: Sources) -> Contender:
     if (kind, model) not in _resident:
         _resident.clear()  # First, since two contenders' copies may not fit together.
-        _release_memory()
+        release_memory()
         _resident[kind, model] = kind(_weights(model), sources)
     return _resident[kind, model]
 
 
 def time_layer(name: str, cell: Cell, settings: Settings, sources: Sources, pace: Pace) -> Measurement:
-    _start_cuda()
-    _release_memory()  # The last graph's memory serves nothing else until then.
+    start_cuda()
+    release_memory()  # The last graph's memory serves nothing else until then.
     kind = contenders.find(name, sources)
     model = kind.model_as_run(cell.model)
     contender = _load(kind, model, sources)
@@ -72,7 +72,7 @@ def time_layer(name: str, cell: Cell, settings: Settings, sources: Sources, pace
     calls = [contender.prepare(batch, settings) for batch in batches]
     us, outputs = time_burst(lambda index: calls[index // COPIES].run(index % COPIES), len(calls) * COPIES, pace)
     errors = [
-        reference.checked_error(calls[index // COPIES].finish(written), expected[index // COPIES])
+        reference.checked_error(calls[index // COPIES].finish(written), expected[index // COPIES], kind.slack)
         for index, written in enumerate(outputs)
     ]
     return Measurement(us, max(errors), calls[0].kernel)
@@ -80,20 +80,20 @@ def time_layer(name: str, cell: Cell, settings: Settings, sources: Sources, pace
 
 @functools.cache
 def time_read(size_bytes: int) -> float:
-    _start_cuda()
+    start_cuda()
     _resident.clear()
-    _release_memory()
+    release_memory()
     return floors.read_us(size_bytes)
 
 
-def bf16_tflops() -> float:
-    _start_cuda()
-    return floors.bf16_tflops()
+def tflops(activations: str) -> float:
+    start_cuda()
+    return floors.tflops(activations)
 
 
 def describe_machine() -> tuple[str, dict[str, str]]:
     """The GPU's name, and the versions of what every contender runs on."""
-    _start_cuda()
+    start_cuda()
     versions = {"cuda": str(torch.version.cuda), "torch": str(torch.__version__)}
     return torch.cuda.get_device_name(), versions | {"triton": importlib.metadata.version("triton")}
 

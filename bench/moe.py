@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from bench import measure, reference, timing
+from bench import entries, measure, reference, timing
 from bench.cases import MODELS, ROUTINGS, TABLE_MODELS, TABLE_TOKENS, Cell
-from bench.contenders import NAMES, OURS
+from bench.contenders import FP8_PEER, NAMES, OURS, OURS_INVARIANT
 from bench.contenders.base import Sources
 from bench.floors import GEMM_SIZE
 from bench.results import Results, SavedSettings, device_label, head_commit
@@ -30,6 +30,10 @@ METHOD = {
         "Every timed call's output against float32 PyTorch on the decoded weights: relative L2 error at most "
         f"{reference.MAX_ERROR}, and at most {reference.MAX_TOKEN_ERROR} for any one token."
     ),
+    "fp8": (
+        "With FP8 activations the floor's rate is that of torch._scaled_mm in E4M3 with fast accumulation, on "
+        f"{GEMM_SIZE}^3. The reference is unquantized, and limits are {reference.FP8_LAYER_SLACK:g} times as wide."
+    ),
 }
 
 
@@ -43,13 +47,34 @@ def _absolute(text: str) -> Path:
     return Path(text).resolve()
 
 
+def _cells(text: str) -> list[entries.Entry]:
+    try:
+        return entries.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _entries(options: argparse.Namespace) -> list[entries.Entry]:
+    listed = [entry for some in options.cells for entry in some]
+    if listed and not (options.models or options.tokens or options.routing):
+        return entries.merged(listed)
+    grid = [
+        entries.Entry(Cell(MODELS[model], tokens, routing))
+        for model in options.models or TABLE_MODELS
+        for routing in options.routing or ["uniform"]
+        for tokens in options.tokens or TABLE_TOKENS
+    ]
+    return entries.merged(grid + listed)
+
+
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.moe", description=__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=list(MODELS), default=TABLE_MODELS, help="default: the table's four")
-    add("--tokens", nargs="+", type=_positive, default=TABLE_TOKENS, help="default: the table's eight")
-    add("--routing", nargs="+", choices=ROUTINGS, default=["uniform"])
-    add("--contenders", nargs="+", choices=NAMES, default=NAMES)
+    add("--models", nargs="+", choices=list(MODELS), help="default: the table's four")
+    add("--tokens", nargs="+", type=_positive, help="default: the table's eight")
+    add("--routing", nargs="+", choices=ROUTINGS, help="default: uniform")
+    add("--cells", nargs="+", type=_cells, default=[], metavar="CELL", help=f"{entries.FORM}; alone, only these")
+    add("--contenders", nargs="+", choices=[*NAMES, FP8_PEER], default=[*NAMES, FP8_PEER])
     add("--library", type=_absolute, default=BENCH.parent / "build/lib/libblockscale.so", metavar="FILE")
     add("--triton-kernels", type=_absolute, metavar="DIR", help="the folder that holds the triton_kernels package")
     add("--triton-kernels-revision", default="unknown", metavar="TEXT", help="recorded as its version")
@@ -70,30 +95,26 @@ def _parse_arguments() -> argparse.Namespace:
 def _run(options: argparse.Namespace, worker: Worker) -> int:
     device, versions = worker.call(measure.describe_machine)
     file_name = f"{device_label(device)}.json"
-    cells = [
-        Cell(MODELS[model], tokens, routing)
-        for model in options.models
-        for routing in options.routing
-        for tokens in options.tokens
-    ]
+    wanted = _entries(options)
+    activations = sorted({entry.activations for entry in wanted})
     runner = Runner(
         worker,
         Sources(options.library, options.triton_kernels, options.triton_kernels_revision),
-        cells=list(dict.fromkeys(cells)),
-        names=list(dict.fromkeys(options.contenders)),
+        entries=wanted,
+        names=[name for name in dict.fromkeys(options.contenders) if name != FP8_PEER or "fp8" in activations],
         saved=SavedSettings(options.settings or BENCH / "settings" / file_name),
         verbose=options.verbose,
     )
     contender_versions, covers = runner.describe_contenders()
     if not contender_versions:
         raise ValueError("no contender could be loaded")
-    tflops, commit = worker.call(measure.bf16_tflops), options.commit or head_commit()
-    log(f"{device}: cuBLAS BF16 runs at {tflops:.0f} TFLOP/s")
+    tflops, commit = {kind: worker.call(measure.tflops, kind) for kind in activations}, options.commit or head_commit()
+    log(f"{device}: cuBLAS runs at " + ", ".join(f"{rate:.0f} TFLOP/s in {kind}" for kind, rate in tflops.items()))
     header = {
         "device": device,
         "commit": commit,
         "versions": versions | contender_versions,
-        "bf16_tflops": round(tflops, 1),
+        **{f"{kind}_tflops": round(rate, 1) for kind, rate in tflops.items()},
         "method": METHOD | {"covers": covers},
     }
     output = options.output or BENCH / "results" / file_name
@@ -106,7 +127,7 @@ def _run(options: argparse.Namespace, worker: Worker) -> int:
         return 0
     rows = runner.measure(results, tflops, commit)
     log(f"wrote {output}; not measured: {sum(len(row['not_measured']) for row in rows)}")
-    return int(any(OURS in row["not_measured"] for row in rows))
+    return int(any(name in row["not_measured"] for row in rows for name in (OURS, OURS_INVARIANT)))
 
 
 def main() -> int:

@@ -73,6 +73,12 @@ def _key(row: Json) -> tuple[str, str, int, str]:
     return row["suite"], row["case"], row["size"], row["activations"]
 
 
+def _updated(earlier: Json, later: Json) -> Json:
+    """At every depth, so that a run without some peer keeps what the other rows' runs said of it."""
+    both = [key for key in later if isinstance(later[key], dict) and isinstance(earlier.get(key), dict)]
+    return earlier | later | {key: _updated(earlier[key], later[key]) for key in both}
+
+
 class Results:
     """A row replaces the file's row for the same cell whole, so all its times come from one run. Other rows stay."""
 
@@ -82,7 +88,7 @@ class Results:
             raise ValueError(f"{path} holds results for {earlier['device']}, but this is {header['device']}")
         self._path = path
         self._rows = {_key(row): row for row in earlier.pop("rows", [])}
-        self._header = earlier | header
+        self._header = _updated(earlier, header)
 
     def put(self, row: Json) -> None:
         self._rows[_key(row)] = row

@@ -1,18 +1,18 @@
 """Takes a run's cells through compiling, searching and measuring, each job in a worker."""
 
 import functools
-import itertools
 import math
 import random
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bench import measure, search
 from bench.cases import Cell
-from bench.contenders import FP4_PEERS, OURS
+from bench.contenders import OURS, OURS_INVARIANT, TUNABLE, untuned
 from bench.contenders.base import Settings, Sources, Variant
+from bench.entries import Entry
 from bench.results import Json, Results, SavedSettings
 from bench.routing import experts_used
 from bench.timing import MEASURE, SEARCH
@@ -20,16 +20,49 @@ from bench.worker import Worker, WorkerError, run_in_parallel
 
 _START = time.monotonic()
 
+Outcome = tuple[measure.Measurement, Settings] | str  # or why there is none
+
 
 def log(message: str) -> None:
     print(f"[{time.monotonic() - _START:5.1f} s] {message}", file=sys.stderr, flush=True)
+
+
+def empty_row(roles: Iterable[str], read_us: float, math_us: float) -> Json:
+    return {
+        "us": None,
+        "floor_us": round(max(read_us, math_us), 2),
+        "peers_us": {},
+        "rel_error": None,
+        "kernel": None,
+        "read_us": round(read_us, 2),
+        "math_us": round(math_us, 2),
+        "peers_rel_error": {},
+        "peers_settings": {},
+        "not_measured": dict.fromkeys(roles, "the run ended first"),
+    }
+
+
+def record(row: Json, role: str, outcome: Outcome) -> None:
+    if isinstance(outcome, str):
+        row["not_measured"][role] = outcome
+        return
+    del row["not_measured"][role]
+    measured, settings = outcome
+    us, rel_error = round(measured.us, 2), float(f"{measured.rel_error:.3g}")
+    ours = {"us": us, "rel_error": rel_error, "kernel": measured.kernel}
+    if role == OURS:
+        row.update(ours)
+    elif role == OURS_INVARIANT:
+        row["batch_invariant"] = ours
+    else:
+        row["peers_us"][role], row["peers_rel_error"][role], row["peers_settings"][role] = us, rel_error, settings
 
 
 @dataclass
 class Runner:
     worker: Worker
     sources: Sources
-    cells: Sequence[Cell]
+    entries: Sequence[Entry]
     names: Sequence[str]
     saved: SavedSettings
     verbose: bool
@@ -50,7 +83,7 @@ class Runner:
     def compile(self, searching: bool, workers: int, timeout_s: float) -> None:
         bases, changes = [], []
         for name, cell in self._tunable():
-            for variant in self._variants(name, cell) if searching else [Variant(self.saved.get(name, cell))]:
+            for variant in self._variants(name, cell) if searching else map(Variant, self._attempts(name, cell)[0]):
                 bases.append((name, cell, variant.base))
                 changes += [(name, cell, settings) for settings in search.single_changes(variant)]
         # Neighbours share kernels. Spread out, they find each other's in the cache and do not compile them twice.
@@ -72,22 +105,41 @@ class Runner:
             if best is not None:
                 self.saved.put(name, cell, best)
 
-    def measure(self, results: Results, tflops: float, commit: str) -> list[Json]:
-        rows: dict[Cell, Json] = {}
-        for cells in self._by_model():
-            rows |= {cell: self._empty_row(cell, tflops, commit) for cell in cells}
-            for name, cell in itertools.product(self.names, cells):
-                self._fill(rows[cell], name, cell)
-                results.put(rows[cell])
+    def measure(self, results: Results, tflops: Mapping[str, float], commit: str) -> list[Json]:
+        """`tflops` holds the floor's rate for each kind of activations."""
+        rows: dict[Entry, Json] = {}
+        for entries in self._by_model():
+            rows |= {entry: self._empty_row(entry, tflops[entry.activations], commit) for entry in entries}
+            for (name, cell), places in self._jobs(entries).items():
+                outcome = self.unavailable.get(name) or self._time(name, cell)
+                for entry, role in places:
+                    record(rows[entry], role, outcome)
+                    results.put(rows[entry])
         return list(rows.values())
 
-    def _by_model(self) -> Iterator[list[Cell]]:
-        """Loading weights takes longer than timing them, so each contender does a model's cells in one go."""
-        return (list(cells) for _, cells in itertools.groupby(self.cells, lambda cell: cell.model))
+    def _by_model(self) -> Iterator[list[Entry]]:
+        for model in dict.fromkeys(entry.cell.model for entry in self.entries):
+            yield [entry for entry in self.entries if entry.cell.model == model]
+
+    def _jobs(self, entries: Sequence[Entry]) -> dict[tuple[str, Cell], list[tuple[Entry, str]]]:
+        """Each timing of one model, and the rows that take it, each under a name.
+
+        Loading weights takes longer than timing them, so each contender does all its cells in one go.
+        """
+        jobs: dict[str, dict[Cell, list[tuple[Entry, str]]]] = {}
+        for entry in entries:
+            for role, name in entry.contenders(self.names).items():
+                jobs.setdefault(name, {}).setdefault(entry.cell, []).append((entry, role))
+        return {(name, cell): places for name, cells in jobs.items() for cell, places in cells.items()}
 
     def _tunable(self) -> Iterator[tuple[str, Cell]]:
-        names = [name for name in self.names if name in FP4_PEERS and name not in self.unavailable]
-        return (job for cells in self._by_model() for job in itertools.product(names, cells))
+        jobs = (job for entries in self._by_model() for job in self._jobs(entries))
+        return ((name, cell) for name, cell in jobs if name in TUNABLE and name not in self.unavailable)
+
+    def _attempts(self, name: str, cell: Cell) -> list[list[Settings]]:
+        """The settings to time, then those to time if all fail: saved ones may not suit another release of a peer."""
+        saved = self.saved.get(name, cell)
+        return [[saved], untuned(name)] if saved else [untuned(name)]
 
     def _variants(self, name: str, cell: Cell) -> list[Variant]:
         try:
@@ -113,50 +165,35 @@ class Runner:
             log(f"{name} {cell} {settings}: {us:.1f} us")
         return us
 
-    def _empty_row(self, cell: Cell, tflops: float, commit: str) -> Json:
-        experts = experts_used(cell)
+    def _empty_row(self, entry: Entry, tflops: float, commit: str) -> Json:
+        cell, experts = entry.cell, experts_used(entry.cell)
         read_us = self.worker.call(measure.time_read, experts * cell.model.expert_bytes)
         math_us = cell.flops / tflops / 1e6
         log(f"floor {cell}: {read_us:.1f} us to read {experts} experts, {math_us:.1f} us of arithmetic")
-        return {
-            "suite": "moe",
-            "case": cell.case,
-            "size": cell.tokens,
-            "activations": "bf16",
-            "us": None,
-            "floor_us": round(max(read_us, math_us), 2),
-            "peers_us": {},
-            "rel_error": None,
-            "kernel": None,
-            "commit": commit,
-            "experts_used": experts,
-            "read_us": round(read_us, 2),
-            "math_us": round(math_us, 2),
-            "peers_rel_error": {},
-            "peers_settings": {},
-            "not_measured": dict.fromkeys(self.names, "the run ended first") | self.unavailable,
-        }
+        row = {"suite": "moe", "case": cell.case, "size": cell.tokens, "activations": entry.activations}
+        return (
+            row
+            | empty_row(entry.contenders(self.names), read_us, math_us)
+            | {"experts_used": experts, "commit": commit}
+        )
 
-    def _fill(self, row: Json, name: str, cell: Cell) -> None:
-        if name in self.unavailable:
-            return
-        saved = self.saved.get(name, cell)
-        for settings in [saved, {}] if saved else [saved]:  # Saved settings may not suit another release of a peer.
-            try:
-                measured = self.worker.call(measure.time_layer, name, cell, settings, self.sources, MEASURE)
-            except WorkerError as error:
-                self._report(f"{name} {cell}", error)
-                row["not_measured"][name] = str(error)
-                continue
-            log(f"{name} {cell}: {measured.us:.1f} us, error {measured.rel_error:.1e}")
-            del row["not_measured"][name]
-            us, rel_error = round(measured.us, 2), float(f"{measured.rel_error:.3g}")
-            if name == OURS:
-                row.update(us=us, rel_error=rel_error, kernel=measured.kernel)
-            else:
-                row["peers_us"][name], row["peers_rel_error"][name] = us, rel_error
-                row["peers_settings"][name] = settings
-            return
+    def _time(self, name: str, cell: Cell) -> Outcome:
+        why = ""
+        for attempt in self._attempts(name, cell):
+            timed = []
+            for settings in attempt:
+                try:
+                    measured = self.worker.call(measure.time_layer, name, cell, settings, self.sources, MEASURE)
+                except WorkerError as error:
+                    self._report(f"{name} {cell}", error)
+                    why = str(error)
+                else:
+                    kernel = f", {measured.kernel}" if measured.kernel else ""
+                    log(f"{name} {cell}: {measured.us:.1f} us, error {measured.rel_error:.1e}{kernel}")
+                    timed.append((measured, settings))
+            if timed:
+                return min(timed, key=lambda pair: pair[0].us)
+        return why
 
     def _report(self, what: str, error: WorkerError) -> None:
         log(f"{what} FAILED: {error}" + (f"\n{error.trace}" if self.verbose else ""))

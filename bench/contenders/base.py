@@ -44,6 +44,7 @@ class Contender(ABC):
     """Holds timing.COPIES copies of one layer's weights."""
 
     covers: ClassVar[str]  # Exactly what is timed; it goes into the results.
+    slack: ClassVar[float] = 1  # Multiplies the check's limits.
 
     @abstractmethod
     def __init__(self, weights: Weights, sources: Sources) -> None: ...
@@ -60,8 +61,8 @@ class Contender(ABC):
     def model_as_run(model: Model) -> Model:
         return model
 
-    @staticmethod
-    def variants(cell: Cell) -> list[Variant]:
+    @classmethod
+    def variants(cls, cell: Cell) -> list[Variant]:
         """What a search tries."""
         return []
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 BF16 = 1
-FORMATS = {"nvfp4": 1, "mxfp4": 2}
-ACTIVATIONS = {"bf16": 0, "int8": 1}
+FORMATS = {"nvfp4": 1, "mxfp4": 2, "mxfp8": 3}
+ACTIVATIONS = {"bf16": 0, "int8": 1, "fp8": 5}
 CPU = 0
 FIRST_GPU = 1
 
@@ -42,6 +42,29 @@ class Expert(_Sized):
     _fields_ = _fields((POINTER(Linear), "gate up down"))
 
 
+class GemmDesc(_Sized):
+    _fields_ = _fields(
+        (c_int32, "device format dtype has_bias"),
+        (c_int64, "n k groups"),
+        (c_char_p, "kernel"),
+        (c_int32, "activations batch_invariant"),
+    )
+
+
+class GemmArgs(_Sized):
+    _fields_ = _fields(
+        (c_void_p, "weights"),
+        (c_int64, "m"),
+        (c_void_p, "input"),
+        (c_int64, "input_stride"),
+        (c_void_p, "output"),
+        (c_int64, "output_stride"),
+        (c_void_p, "group_sizes workspace"),
+        (c_int64, "workspace_bytes"),
+        (c_void_p, "stream"),
+    )
+
+
 class MoeDesc(_Sized):
     _fields_ = _fields(
         (c_int32, "device format dtype has_bias"),
@@ -68,11 +91,17 @@ class MoeArgs(_Sized):
 
 
 _RETURNING_STATUS: dict[str, list[Any]] = {
+    "gemm_plan": [POINTER(GemmDesc), POINTER(c_void_p)],
+    "gemm_pack": [c_void_p, POINTER(Linear), c_int64, c_void_p, POINTER(c_void_p)],
+    "gemm_run": [c_void_p, POINTER(GemmArgs)],
     "moe_plan": [POINTER(MoeDesc), POINTER(c_void_p)],
     "moe_pack": [c_void_p, POINTER(Expert), c_int64, c_void_p, POINTER(c_void_p)],
     "moe_run": [c_void_p, POINTER(MoeArgs)],
+    "plan_packed_bytes": [c_void_p, POINTER(c_int64)],
     "plan_workspace_bytes": [c_void_p, c_int64, POINTER(c_int64)],
     "plan_kernel": [c_void_p, c_void_p, c_int64, POINTER(c_char_p)],
+    "weights_tag": [c_void_p, POINTER(c_int64)],
+    "weights_attach": [c_void_p, c_void_p, c_int64, POINTER(c_void_p)],
 }
 
 

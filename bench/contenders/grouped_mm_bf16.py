@@ -58,6 +58,3 @@ class GroupedMm(Contender):
             return reference.combine(biased(down, weights.down)[order.row_of_slot.flatten()], batch.topk_weights)
 
         return Call(run, finish)
-
-
-CONTENDER = GroupedMm

@@ -1,14 +1,15 @@
-"""Humming's two kinds of MoE GEMM, with its own kernels for the gather and the activation."""
+"""Humming's two kinds of MoE GEMM, with its own kernels for the gather, the activation and the quantizing."""
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import humming
 import torch
 from humming import ops
+from humming.forward import may_process_input
 from humming.kernel.humming import HummingKernel
-from humming.schema import HummingWeightSchema
+from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.testing.data import generate_moe_tensors
 from humming.transform import prepare_layer_config, transform_humming_tensors
 from humming.tune import get_heuristics_config
@@ -25,8 +26,10 @@ STEPS = ("gate_up", "down")
 GEMM_TYPES = ("indexed", "grouped_contiguous")
 DEFAULTS: Settings = {"gemm_type": "indexed", "use_pdl": False}
 
+Rows = tuple[Tensor, Tensor | None]  # A GEMM's input, and each row's scale if it is quantized.
 
-def _layer_config(model: Model, step: str) -> Any:
+
+def _layer_config(model: Model, step: str, input_dtype: str) -> Any:
     n, k = (2 * model.intermediate, model.hidden) if step == "gate_up" else (model.hidden, model.intermediate)
     is_nvfp4 = model.format == "nvfp4"
     schema = HummingWeightSchema(
@@ -39,6 +42,7 @@ def _layer_config(model: Model, step: str) -> Any:
         n,
         k,
         schema,
+        HummingInputSchema(a_dtype=input_dtype),
         num_experts=model.experts,
         pad_n_to_multiple=256,  # as vLLM does; the codes themselves stay unpadded
         pad_k_to_multiple=128,
@@ -65,14 +69,13 @@ def _heuristic(config: Any, rows: int, gemm_type: str) -> Settings:
     return dict(json.loads(json.dumps(get_heuristics_config(config, rows, gemm_type=gemm_type))))
 
 
-def _tuning(cell: Cell, step: str, settings: Settings) -> Settings:
-    chosen = settings.get(step) or _heuristic(_layer_config(cell.model, step), cell.slots, settings["gemm_type"])
+def _tuning(config: Any, cell: Cell, step: str, settings: Settings) -> Settings:
+    chosen = settings.get(step) or _heuristic(config, cell.slots, settings["gemm_type"])
     return chosen | {"use_pdl": settings["use_pdl"]}
 
 
-def _alternatives(cell: Cell, step: str, gemm_type: str) -> list[Settings]:
+def _alternatives(config: Any, cell: Cell, gemm_type: str) -> list[Settings]:
     """The heuristic's choices for fewer and for more rows, and its own choice with one switch moved."""
-    config = _layer_config(cell.model, step)
     own = _heuristic(config, cell.slots, gemm_type)
     tried = [_heuristic(config, rows, gemm_type) for rows in (max(cell.slots // 2, 1), 2 * cell.slots)]
     tried.append(own | {"use_stream_k": not own.get("use_stream_k", True)})
@@ -81,24 +84,25 @@ def _alternatives(cell: Cell, step: str, gemm_type: str) -> list[Settings]:
     return [tuning for index, tuning in enumerate(tried) if tuning not in [own, *tried[:index]]]
 
 
-def _activate(gate_up: Tensor, form: Swiglu, use_pdl: bool) -> Tensor:
+def _input_of(config: Any, values: Tensor, use_pdl: bool, **steps: Any) -> Rows:
+    """One kernel does the steps and quantizes for this GEMM. If there is nothing to do, none runs."""
+    rows, _, scales = may_process_input(config, values, use_pdl=use_pdl, **steps)
+    return rows, scales
+
+
+def _activate(config: Any, gate_up: Tensor, form: Swiglu, use_pdl: bool) -> Rows:
     gate, up = "a", "b"
     if form.limit is not None:
         gate, up = f"fminf(a, {form.limit}f)", f"fminf(fmaxf(b, -{form.limit}f), {form.limit}f)"
     if form.up_offset:
         up = f"({up} + {form.up_offset}f)"
     source = f"__fdividef({gate}, 1.0f + __expf(-{form.alpha}f * {gate})) * {up}"
-    activated: Tensor
-    activated, *_ = ops.process_input(
-        gate_up, activation_type="binary_interleaved", activation_impl=source, use_pdl=use_pdl
-    )
-    return activated
+    return _input_of(config, gate_up, use_pdl, activation_type="binary_interleaved", activation_impl=source)
 
 
-def _gather(hidden_states: Tensor, row_of_slot: Tensor, use_pdl: bool) -> Tensor:
-    gathered: Tensor
-    gathered, *_ = ops.process_input(hidden_states, layout="scatter", scatter_idx=row_of_slot, use_pdl=use_pdl)
-    return gathered
+def _gather(config: Any, hidden_states: Tensor, row_of_slot: Tensor, settings: Settings) -> Rows:
+    steps = {} if settings["gemm_type"] == "indexed" else {"layout": "scatter", "scatter_idx": row_of_slot}
+    return _input_of(config, hidden_states, settings["use_pdl"], **steps)
 
 
 class Humming(Contender):
@@ -106,10 +110,11 @@ class Humming(Contender):
         "Both GEMMs with their biases, the activation, and the gather (fused, or its own kernel before a grouped "
         "GEMM). Not timed, since it has no kernels for them: the sort by expert and the weighted sum."
     )
+    input_dtype: ClassVar[str] = "bfloat16"
 
     def __init__(self, weights: Weights, sources: Sources) -> None:
         self._model = weights.model
-        self._configs = {step: _layer_config(weights.model, step) for step in STEPS}
+        self._configs = self._layer_configs(weights.model)
         self._copies = {step: _packed_copies(self._configs[step], getattr(weights, step)) for step in STEPS}
         self._locks = weights.down.codes.new_zeros(ops.get_stream_k_locks_numel(), dtype=torch.int32)
 
@@ -117,14 +122,19 @@ class Humming(Contender):
     def version(sources: Sources) -> str:
         return str(humming.__version__)
 
-    @staticmethod
-    def variants(cell: Cell) -> list[Variant]:
+    @classmethod
+    def _layer_configs(cls, model: Model) -> dict[str, Any]:
+        return {step: _layer_config(model, step, cls.input_dtype) for step in STEPS}
+
+    @classmethod
+    def variants(cls, cell: Cell) -> list[Variant]:
+        configs = cls._layer_configs(cell.model)
         # With about a row to an expert, a grouped GEMM has nothing to win back its extra launch with.
         gemm_types = GEMM_TYPES if 2 * cell.slots >= cell.model.experts else GEMM_TYPES[:1]
         return [
             Variant(
                 {"gemm_type": gemm_type, "use_pdl": use_pdl},
-                {step: _alternatives(cell, step, gemm_type) for step in STEPS if use_pdl},
+                {step: _alternatives(configs[step], cell, gemm_type) for step in STEPS if use_pdl},
             )
             for gemm_type in gemm_types
             for use_pdl in (False, True)
@@ -133,17 +143,16 @@ class Humming(Contender):
     @classmethod
     def compile(cls, cell: Cell, settings: Settings, sources: Sources) -> None:
         settings, model = DEFAULTS | settings, cell.model
-        for step in STEPS:
-            layer, compute = _layer_config(model, step).to_str(), {"gemm_type": settings["gemm_type"]}
-            HummingKernel.prepare_kernels(layer, compute, _tuning(cell, step, settings))
+        configs, compute = cls._layer_configs(model), {"gemm_type": settings["gemm_type"]}
+        for step, config in configs.items():
+            HummingKernel.prepare_kernels(config.to_str(), compute, _tuning(config, cell, step, settings))
         token = torch.zeros(1, model.hidden, dtype=torch.bfloat16, device="cuda")
-        _activate(token.new_zeros(1, 2 * model.intermediate), model.swiglu, settings["use_pdl"])
-        if settings["gemm_type"] != "indexed":
-            _gather(token, torch.arange(model.top_k, dtype=torch.int32, device="cuda")[None], settings["use_pdl"])
+        _activate(configs["down"], token.new_zeros(1, 2 * model.intermediate), model.swiglu, settings["use_pdl"])
+        _gather(configs["gate_up"], token, torch.arange(model.top_k, dtype=torch.int32, device="cuda")[None], settings)
 
-    def _gemm(self, step: str, batch: Batch, settings: Settings) -> Callable[[Tensor, int], Tensor]:
+    def _gemm(self, step: str, batch: Batch, settings: Settings) -> Callable[[Rows, int], Tensor]:
         cell = Cell(self._model, len(batch.topk_ids))
-        tuning = _tuning(cell, step, settings)
+        tuning = _tuning(self._configs[step], cell, step, settings)
         _, expert_layout, sorted_ids, expert_ids, num_tokens_padded = generate_moe_tensors(
             batch.topk_ids, cell.model.experts, settings["gemm_type"], tuning["block_shape"][0]
         )
@@ -159,7 +168,9 @@ class Humming(Contender):
             "top_k": cell.model.top_k if step == "gate_up" and settings["gemm_type"] == "indexed" else 1,
             "valid_shape_m": cell.slots,
         }
-        return lambda inputs, copy: ops.humming_gemm(inputs=inputs, **self._copies[step][copy], **arguments)
+        return lambda rows, copy: ops.humming_gemm(
+            inputs=rows[0], input_scale=rows[1], **self._copies[step][copy], **arguments
+        )
 
     def prepare(self, batch: Batch, settings: Settings) -> Call:
         settings = DEFAULTS | settings
@@ -168,11 +179,17 @@ class Humming(Contender):
         gate_up, down = (self._gemm(step, batch, settings) for step in STEPS)
 
         def run(copy: int) -> list[Tensor]:
-            inputs = batch.hidden_states if is_indexed else _gather(batch.hidden_states, row_of_slot, use_pdl)
-            return [down(_activate(gate_up(inputs, copy), self._model.swiglu, use_pdl), copy)]
+            inputs = _gather(self._configs["gate_up"], batch.hidden_states, row_of_slot, settings)
+            return [down(_activate(self._configs["down"], gate_up(inputs, copy), self._model.swiglu, use_pdl), copy)]
 
         slots = slice(None) if is_indexed else row_of_slot.flatten()
         return Call(run, finish=lambda written: reference.combine(written[0][slots], batch.topk_weights))
 
 
-CONTENDER = Humming
+class HummingFp8(Humming):
+    covers = (
+        "The same with FP8 activations, a scale to a row. Its quantizing is timed: fused with the activation, and "
+        "with the gather if that is a kernel."
+    )
+    input_dtype = "float8e4m3"
+    slack = reference.FP8_LAYER_SLACK

@@ -134,8 +134,8 @@ class TritonKernels(Contender):
     def model_as_run(model: Model) -> Model:
         return dataclasses.replace(model, format="mxfp4")
 
-    @staticmethod
-    def variants(cell: Cell) -> list[Variant]:
+    @classmethod
+    def variants(cls, cell: Cell) -> list[Variant]:
         model, matmuls = cell.model, _matmul_choices(cell)
         choices: dict[str, list[Any]] = {"gate_up": matmuls, "down": matmuls, "combine": [[1, 256], [1, 1024]]}
         # Padding K to whole tiles, as vLLM does, adds bytes to read but takes the masks out of the main loop.
@@ -185,6 +185,3 @@ class TritonKernels(Contender):
 @functools.cache
 def _without_memory(model: Model, sources: Sources) -> TritonKernels:
     return TritonKernels(empty_weights(model, "meta"), sources)
-
-
-CONTENDER = TritonKernels

@@ -25,9 +25,9 @@ def prepare(name, model):
 
 
 @pytest.mark.parametrize("model", SMALL_MODELS, ids=lambda model: model.name)
-@pytest.mark.parametrize("name", ["blockscale", "grouped_mm_bf16"])
+@pytest.mark.parametrize("name", ["blockscale", "blockscale_invariant", "grouped_mm_bf16"])
 def test_matches_the_reference(name, model):
-    if name == "blockscale" and not SOURCES.library.exists():
+    if name.startswith("blockscale") and not SOURCES.library.exists():
         pytest.skip("the library is not built")
     call, expected = prepare(name, model)
     assert reference.checked_error(call.finish(call.run(3)), expected) > 0
@@ -42,8 +42,9 @@ def test_the_first_grouped_gemm_is_checked_though_the_second_does_not_read_it():
 
 def test_the_structs_are_the_headers():
     lines = ["#include <blockscale/blockscale.h>"]
-    structs = (c_api.Matrix, c_api.Linear, c_api.Expert, c_api.MoeDesc, c_api.MoeArgs)
-    for struct, name in zip(structs, ("matrix", "linear", "expert", "moe_desc", "moe_args"), strict=True):
+    structs = (c_api.Matrix, c_api.Linear, c_api.Expert, c_api.MoeDesc, c_api.MoeArgs, c_api.GemmDesc, c_api.GemmArgs)
+    names = ("matrix", "linear", "expert", "moe_desc", "moe_args", "gemm_desc", "gemm_args")
+    for struct, name in zip(structs, names, strict=True):
         lines.append(f"static_assert(sizeof(blockscale_{name}) >= {ctypes.sizeof(struct)});")  # Fields get appended.
         for field, _ in struct._fields_:
             lines.append(f"static_assert(offsetof(blockscale_{name}, {field}) == {getattr(struct, field).offset});")

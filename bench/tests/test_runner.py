@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from bench import measure, search
+from bench import entries, measure, search
 from bench.cases import MODELS, Cell
-from bench.contenders import NAMES
+from bench.contenders import FP8_PEER, NAMES
 from bench.contenders.base import Sources, Variant
 from bench.results import Results, SavedSettings, device_label
 from bench.runner import Runner
@@ -71,14 +71,62 @@ def test_failed_peers_are_recorded_and_the_rest_is_measured(tmp_path):
     SavedSettings(tmp_path / "settings.json").put("triton_kernels", CELL, {"stale": True})
     saved = SavedSettings(tmp_path / "settings.json")
     assert saved.get("triton_kernels", CELL) == {"stale": True}
-    runner = Runner(FakeWorker(), Sources(Path()), [CELL], NAMES, saved, verbose=False)
+    runner = Runner(FakeWorker(), Sources(Path()), [entries.Entry(CELL)], NAMES, saved, verbose=False)
     runner.describe_contenders()
-    runner.measure(Results(tmp_path / "h100.json", HEADER), tflops=800, commit="abc")
+    runner.measure(Results(tmp_path / "h100.json", HEADER), tflops={"bf16": 800}, commit="abc")
     [row] = json.loads((tmp_path / "h100.json").read_text())["rows"]
     assert (row["suite"], row["case"], row["size"], row["activations"]) == ("moe", "gpt-oss-20b", 1, "bf16")
     assert (row["us"], row["floor_us"], row["kernel"], row["experts_used"]) == (20.0, 18.0, "sm90", 4)
     assert (row["peers_us"], row["peers_settings"]) == ({"triton_kernels": 45.0}, {"triton_kernels": {}})
     assert row["not_measured"] == {"humming": "no module", "grouped_mm_bf16": "wrong output"}
+
+
+class CountingWorker:
+    """The nth timing takes n microseconds, but Humming's indexed GEMM is slow."""
+
+    def __init__(self):
+        self.timed = []
+
+    def call(self, function, *args):
+        if function is measure.time_read:
+            return 18.0
+        name, cell, settings = args[:3]
+        self.timed.append(f"{name} {cell}")
+        return measure.Measurement(99 if settings.get("gemm_type") == "indexed" else len(self.timed), 0.003, name)
+
+
+def test_rows_share_their_peers_and_each_contender_does_a_model_in_one_go(tmp_path):
+    texts = ("gpt-oss-20b@4096", "qwen3-30b/hot@3", "gpt-oss-20b@4096:fp8", "gpt-oss-20b@4096:invariant")
+    wanted = entries.merged(entry for text in texts for entry in entries.parse(text))
+    worker, saved = CountingWorker(), SavedSettings(tmp_path / "settings.json")
+    runner = Runner(worker, Sources(Path()), wanted, ["blockscale", "humming", FP8_PEER], saved, verbose=False)
+    bf16, fp8, other = runner.measure(Results(tmp_path / "h100.json", HEADER), {"bf16": 800, "fp8": 1600}, "abc")
+    names = ("blockscale", "humming", "blockscale_invariant", "blockscale_fp8", FP8_PEER, FP8_PEER)
+    assert worker.timed[:6] == [f"{name} gpt-oss-20b@4096" for name in names]
+    assert (bf16["us"], bf16["peers_us"], bf16["batch_invariant"]["us"]) == (1, {"humming": 2}, 3)
+    assert (fp8["activations"], fp8["us"], fp8["peers_us"]) == ("fp8", 4, {"humming": 2, FP8_PEER: 6})
+    assert fp8["floor_us"] == pytest.approx(bf16["floor_us"] / 2, abs=0.01)
+    assert (other["case"], other["not_measured"]) == ("qwen3-30b/hot", {})
+
+
+def test_a_list_of_cells_may_name_the_table_and_many_token_counts():
+    assert [str(entry.cell) for entry in entries.parse("table/zipf@1,37")[-2:]] == [
+        "dsv3-tp8/zipf@1",
+        "dsv3-tp8/zipf@37",
+    ]
+
+
+@pytest.mark.parametrize("text", ["llama@1", "qwen3-30b", "qwen3-30b@0", "qwen3-30b/cold@1", "qwen3-30b@1:fp8"])
+def test_a_bad_cell_is_named(text):
+    with pytest.raises(ValueError, match=text):
+        entries.parse(text)
+
+
+def test_a_run_without_a_peer_keeps_its_version(tmp_path):
+    path, row = tmp_path / "h100.json", {"suite": "moe", "case": "a", "size": 1, "activations": "bf16"}
+    Results(path, HEADER | {"versions": {"blockscale": "1", "humming": "1"}}).put(row)
+    Results(path, HEADER | {"versions": {"blockscale": "2"}}).put(row)
+    assert json.loads(path.read_text())["versions"] == {"blockscale": "2", "humming": "1"}
 
 
 def test_a_run_replaces_its_own_rows_and_keeps_the_others(tmp_path):
