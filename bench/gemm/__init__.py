@@ -1,0 +1,1 @@
+"""Dense and grouped GEMMs, beside BF16 on the same values."""
