@@ -1,4 +1,4 @@
-"""Writes the MoE tables and the plot of a results file into the performance page."""
+"""Writes the MoE and GEMM tables and the plot of a results file into the performance page."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ def update(results_path: Path, page_path: Path, plot_path: Path) -> None:
     results, page = read_json(results_path), page_path.read_text()
     cases = summary.rows_by_case(results)
     if not cases:
-        raise ValueError(f"{results_path} is missing or has no MoE rows")
+        raise ValueError(f"{results_path} is missing or has no rows of the MoE table")
     text = summary.markdown(results, plot_link=os.path.relpath(plot_path, page_path.parent))
     page = replace_between(page, BEGIN, END, text, page_path)
     plot.draw(cases, results["device"], plot_path)

@@ -1,24 +1,38 @@
-"""Markdown tables and geometric means of the MoE rows of a results file."""
+"""Markdown tables and geometric means of a results file."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
+from bench import tables
 from bench.cases import MODELS, TABLE_MODELS, TABLE_TOKENS
-from bench.contenders import FP4_PEERS, NAMES, OURS
+from bench.contenders import FP4_PEERS, FP8_PEER, NAMES, OURS, OURS_INVARIANT
+from bench.gemm import summary as gemm_summary
 from bench.results import Json
 
 LABELS = dict(zip(NAMES, ("blockscale", "triton_kernels", "Humming", "BF16 _grouped_mm"), strict=True))
-MISSING = "n/a"
+ALL_LABELS = LABELS | {FP8_PEER: "Humming in FP8", OURS_INVARIANT: "The batch-invariant mode"}
 
 Ratio = Callable[[Json], float | None]
 
 
-def rows_by_case(results: Json) -> dict[str, list[Json]]:
-    rows = [row for row in results.get("rows", []) if row["suite"] == "moe" and row["activations"] == "bf16"]
+def _moe_rows(results: Json) -> list[Json]:
     place = {name: index for index, name in enumerate(MODELS)}
+
+    def order(row: Json) -> tuple[int, str, str, int]:
+        return place.get(row["case"].partition("/")[0], len(place)), row["case"], row["activations"], row["size"]
+
+    return sorted((row for row in results.get("rows", []) if row["suite"] == "moe"), key=order)
+
+
+def _in_table(row: Json) -> bool:
+    return row["case"] in TABLE_MODELS and row["size"] in TABLE_TOKENS and row["activations"] == "bf16"
+
+
+def rows_by_case(results: Json) -> dict[str, list[Json]]:
+    """The rows of the MoE table."""
     cases: dict[str, list[Json]] = {}
-    for row in sorted(rows, key=lambda row: (place.get(row["case"], len(place)), row["case"], row["size"])):
+    for row in filter(_in_table, _moe_rows(results)):
         cases.setdefault(row["case"], []).append(row)
     return cases
 
@@ -40,67 +54,92 @@ def speedup(peers: Sequence[str], row: Json) -> float | None:
     return min(times[name] for name in peers) / times[OURS]
 
 
-def _table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    rule = ["---"] + ["---:"] * (len(header) - 1)
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))
-
-
-def _time(us: float | None) -> str:
-    return MISSING if us is None else f"{us:.1f}" if us < 100 else f"{us:.0f}"
-
-
-def _ratio(value: float | None) -> str:
-    return MISSING if value is None else f"{value:.2f}"
-
-
 def _mean(ratio: Ratio, rows: Sequence[Json]) -> str:
     values = [value for value in map(ratio, rows) if value is not None]
     if not values:
-        return MISSING
-    mean = _ratio(statistics.geometric_mean(values))
+        return tables.MISSING
+    mean = tables.ratio(statistics.geometric_mean(values))
     return mean if len(values) == len(rows) else f"{mean} ({len(values)} cells)"
 
 
-def _means(cases: Mapping[str, Sequence[Json]]) -> str:
+def _means(bf16_rows: Sequence[Json]) -> str:
     groups: dict[str, list[Json]] = {}
-    for case, rows in cases.items():
-        for row in rows:
-            in_table = case in TABLE_MODELS and row["size"] in TABLE_TOKENS
-            groups.setdefault("MoE table" if in_table else "other shapes", []).append(row)
+    for row in sorted(bf16_rows, key=_in_table, reverse=True):
+        groups.setdefault("MoE table" if _in_table(row) else "other shapes", []).append(row)
     ratios: dict[str, Ratio] = {"speed over the faster FP4 peer": partial(speedup, FP4_PEERS)}
     ratios |= {f"speed over {LABELS[name]}": partial(speedup, [name]) for name in NAMES if name != OURS}
     ratios |= {f"{LABELS[name]}: time over the floor": partial(over_floor, name) for name in NAMES}
     header = ["geometric mean", *(f"{title}, {len(rows)} cells" for title, rows in groups.items())]
-    return _table(
+    return tables.table(
         header, [[title, *(_mean(ratio, rows) for rows in groups.values())] for title, ratio in ratios.items()]
     )
 
 
 def _case(case: str, rows: Sequence[Json]) -> str:
-    lines = [["floor", *(_time(row["floor_us"]) for row in rows)]]
-    lines += [[label, *(_time(times_us(row).get(name)) for row in rows)] for name, label in LABELS.items()]
-    lines.append(["our time over the floor", *(_ratio(over_floor(OURS, row)) for row in rows)])
-    lines.append(["our speed over the faster FP4 peer", *(_ratio(speedup(FP4_PEERS, row)) for row in rows)])
-    return _table([f"{case}: µs at these tokens", *(str(row["size"]) for row in rows)], lines)
+    lines = [["floor", *(tables.time(row["floor_us"]) for row in rows)]]
+    lines += [[label, *(tables.time(times_us(row).get(name)) for row in rows)] for name, label in LABELS.items()]
+    lines.append(["our time over the floor", *(tables.ratio(over_floor(OURS, row)) for row in rows)])
+    lines.append(["our speed over the faster FP4 peer", *(tables.ratio(speedup(FP4_PEERS, row)) for row in rows)])
+    return tables.table([f"{case}: µs at these tokens", *(str(row["size"]) for row in rows)], lines)
+
+
+def _other_shapes(rows: Sequence[Json]) -> str:
+    def line(row: Json) -> list[str]:
+        times = [row["floor_us"], *map(times_us(row).get, (OURS, *FP4_PEERS))]
+        return [row["case"], str(row["size"]), *map(tables.time, times), tables.ratio(speedup(FP4_PEERS, row))]
+
+    header = ["µs", "tokens", "floor", *(LABELS[name] for name in (OURS, *FP4_PEERS)), "speed over the faster peer"]
+    return tables.table(header, list(map(line, rows)))
+
+
+def _fp8(rows: Sequence[Json]) -> str:
+    def line(row: Json) -> list[str]:
+        times = [row["floor_us"], *map(times_us(row).get, (OURS, *FP4_PEERS, FP8_PEER))]
+        speeds = [speedup(FP4_PEERS, row), speedup([FP8_PEER], row)]
+        errors = " and ".join(map(tables.error, (row["rel_error"], row["peers_rel_error"].get(FP8_PEER))))
+        return [row["case"], str(row["size"]), *map(tables.time, times), *map(tables.ratio, speeds), errors]
+
+    header = ["µs", "tokens", "FP8 floor", "blockscale", *(f"{LABELS[name]} in BF16" for name in FP4_PEERS)]
+    header += [ALL_LABELS[FP8_PEER], "speed over the faster in BF16", "over Humming in FP8", "our error and its"]
+    return tables.table(header, list(map(line, rows)))
+
+
+def _batch_invariance(rows: Sequence[Json]) -> str:
+    def line(row: Json) -> list[str]:
+        case, us = row["case"] + (", FP8" if row["activations"] == "fp8" else ""), row["batch_invariant"]["us"]
+        return [case, str(row["size"]), tables.time(row["us"]), tables.time(us), tables.quotient(us, row["us"])]
+
+    header = ["µs", "tokens", "default", "batch-invariant", "time over the default"]
+    return tables.table(header, [line(row) for row in rows if "batch_invariant" in row])
 
 
 def _notes(results: Json, rows: Sequence[Json]) -> str:
     covers = results.get("method", {}).get("covers", {})
-    notes = [f"- **{label}.** {covers[name]}" for name, label in LABELS.items() if name in covers]
+    notes = [f"- **{label}.** {covers[name]}" for name, label in ALL_LABELS.items() if name in covers]
     gaps = sorted({gap for row in rows for gap in row.get("not_measured", {}).items()})
-    return "\n".join(notes + [f"- {LABELS.get(name, name)} was not measured in places: {why}" for name, why in gaps])
+    return "\n".join(
+        notes + [f"- {ALL_LABELS.get(name, name)} was not measured in places: {why}" for name, why in gaps]
+    )
 
 
 def markdown(results: Json, plot_link: str) -> str:
-    cases = rows_by_case(results)
-    rows = [row for rows in cases.values() for row in rows]
+    moe = _moe_rows(results)
+    bf16, fp8 = ([row for row in moe if row["activations"] == kind] for kind in ("bf16", "fp8"))
+    rows = moe + [row for row in results["rows"] if row["suite"] == "gemm"]
     commits = ", ".join(sorted({row.get("commit") or results["commit"] for row in rows}))
     versions = "".join(f"; {name} {version}" for name, version in results.get("versions", {}).items())
+    sections = {
+        "Other shapes and routings": _other_shapes([row for row in bf16 if not _in_table(row)]),
+        "FP8 activations": _fp8(fp8),
+        "The cost of batch invariance": _batch_invariance(moe),
+        "Dense and grouped GEMM": gemm_summary.markdown(results),
+    }
     parts = [
         f"{results['device']}; commit {commits}{versions}.",
         f"![Time over the floor, for blockscale and each peer]({plot_link})",
-        _means(cases),
-        *(_case(case, rows) for case, rows in cases.items()),
+        _means(bf16),
+        *(_case(case, rows) for case, rows in rows_by_case(results).items()),
         _notes(results, rows),
+        *(f"### {title}\n\n{table}" for title, table in sections.items() if table),
     ]
     return "\n\n".join(filter(None, parts))
