@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from bench.training import linear, norms
+from bench.training import linear, norms, quack, quack_search, report
+from bench.worker import WorkerError
 
 
 @pytest.mark.parametrize("name", norms.CASES)
@@ -20,3 +21,31 @@ def test_the_linear_step_is_checked_and_weighed():
     step = linear.LinearStep(64, 128, "cpu")
     assert 1e-2 < step.error(step.run("blockscale")) <= linear.MAX_ERROR
     assert step.saved_bytes("blockscale") == step.saved_bytes("torch_bf16") * 33 // 64
+
+
+class FakeWorker:
+    """Later changes are faster, but the third faults and the second is wrong."""
+
+    def call(self, function, *args):
+        if function is quack.version:
+            return "1.0"
+        change, blocks_per_sm = args[2:]
+        if change == 3 or (change == 2 and function is quack.measure):
+            raise WorkerError("a fault" if change == 3 else "wrong")
+        us = 100.0 - 10 * change + blocks_per_sm
+        return us if function is quack.trial_us else (us, 0.002, {"change": change})
+
+
+def test_quack_gets_its_fastest_right_settings_or_a_reason():
+    def backward_row(changes):
+        row = {"suite": "rmsnorm", "case": "backward/64", "size": 8, "us": 70.0, "floor_us": 35.0}
+        row |= {"peers_us": {}, "peers_rel_error": {}, "not_measured": {}}
+        quack_search.add_to_row(row, FakeWorker(), 8, 64, changes)
+        return row
+
+    row = backward_row([0, 1, 2, 3])
+    assert row["peers_settings"] == {"quack": {"change": 1, "version": "1.0"}}
+    assert "| backward | 8x64 | 70.0 | 35.0 |  | 91.0 | 2.00 |  | 1.30 |" in report.markdown(
+        {"device": "", "rows": [row]}
+    )
+    assert backward_row([2])["not_measured"] == {"quack": "wrong"}

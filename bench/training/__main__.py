@@ -1,4 +1,4 @@
-"""Times the fused norm beside torch.compile, and the MXFP8 linear layer beside BF16. Checks every timed output."""
+"""Times the fused norm beside torch.compile and quack, and the MXFP8 linear layer beside BF16. Checks every output."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -7,19 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bench.measure import release_memory
 from bench.results import Json, Results, device_label, head_commit
 from bench.timing import MEASURE, time_burst
-from bench.training import linear, norms
+from bench.training import linear, norms, quack_search
+from bench.worker import Worker
 
 SHAPES = ("2048x7168", "4096x7168", "2048x6144", "16384x7168")
 LINEAR_ROWS, LINEAR_FEATURES = 4096, 7168
-SETS = 8  # Of inputs and outputs, so that L2 is cold.
-
-
-def _checked(error: float, limit: float, what: str) -> float:
-    if not error <= limit:
-        raise ArithmeticError(f"{what} is wrong: its relative error is {error:.3g}, and {limit} is allowed")
-    return round(error, 5)
+PEERS = ("torch_compile", quack_search.NAME)
 
 
 def _timed(call: Callable[[int], Sequence[Tensor]], calls: int) -> tuple[float, list[Sequence[Tensor]]]:
@@ -35,22 +31,25 @@ def _compiled(case: norms.Case) -> norms.Step:
     return torch.compile(case.plain, fullgraph=True, dynamic=False)
 
 
-def norm_row(name: str, sets: list[norms.Inputs]) -> Json:
+def norm_row(name: str, sets: list[norms.Inputs], peers: Sequence[str]) -> Json:
     case, (rows, cols) = norms.CASES[name], sets[0].x.shape
 
     def measure(step: norms.Step, who: str) -> tuple[float, float]:
-        us, outputs = _timed(lambda index: step(sets[index]), SETS)
-        return us, _checked(max(map(case.error, sets, outputs)), case.max_error, f"{who}'s {name}")
+        us, outputs = _timed(lambda index: step(sets[index]), norms.SETS)
+        return us, norms.checked(max(map(case.error, sets, outputs)), case.max_error, f"{who}'s {name}")
 
     us, error = measure(case.ours, "blockscale")
-    copy_us, _ = _timed(lambda index: [sets[index].x.clone()], SETS)
+    copy_us, _ = _timed(lambda index: [sets[index].x.clone()], norms.SETS)
     row: Json = {"suite": "rmsnorm", "case": f"{name}/{cols}", "size": rows, "activations": "bf16", "us": us}
-    row |= {"floor_us": round(case.copies * copy_us, 2), "copy_us": copy_us, "rel_error": error, "peers_us": {}}
-    try:
-        peer_us, peer_error = measure(_compiled(case), "torch.compile")
-    except Exception as failure:  # A peer that fails loses only its own time.
-        return row | {"not_measured": {"torch_compile": repr(failure)[:200]}}
-    return row | {"peers_us": {"torch_compile": peer_us}, "peers_rel_error": {"torch_compile": peer_error}}
+    row |= {"floor_us": round(case.copies * copy_us, 2), "copy_us": copy_us, "rel_error": error}
+    row |= {"peers_us": {}, "peers_rel_error": {}, "not_measured": {}}
+    if "torch_compile" in peers:
+        try:
+            measured = measure(_compiled(case), "torch.compile")
+            row["peers_us"]["torch_compile"], row["peers_rel_error"]["torch_compile"] = measured
+        except Exception as failure:  # A peer that fails loses only its own time.
+            row["not_measured"]["torch_compile"] = repr(failure)[:200]
+    return row
 
 
 def linear_row() -> Json:
@@ -61,7 +60,7 @@ def linear_row() -> Json:
     return row | {
         "floor_us": bf16_us,
         "peers_us": {"torch_bf16": bf16_us},
-        "rel_error": _checked(max(map(step.error, outputs)), linear.MAX_ERROR, "blockscale's linear layer"),
+        "rel_error": norms.checked(max(map(step.error, outputs)), linear.MAX_ERROR, "blockscale's linear layer"),
         "saved_bytes": {name: step.saved_bytes(name) for name in step.layers},
         "peak_bytes": {name: step.peak_bytes(name) for name in step.layers},
     }
@@ -72,6 +71,7 @@ def main() -> None:
     add = parser.add_argument
     add("--shapes", nargs="*", default=SHAPES, metavar="ROWSxCOLS", help="of the norm")
     add("--cases", nargs="*", default=[*norms.CASES, "linear"], choices=[*norms.CASES, "linear"])
+    add("--peers", nargs="*", default=PEERS, choices=PEERS, help="of the norm; quack has only the backward pass")
     add("--output", type=Path, metavar="FILE", help="default: bench/results/DEVICE.json")
     add("--commit", metavar="TEXT", help="what the package was built from; default: git's HEAD")
     options = parser.parse_args()
@@ -86,17 +86,25 @@ def main() -> None:
     def record(row: Json) -> None:
         results.put(row | {"commit": options.commit or head_commit()})
         print(row["case"], row["size"], f"{row['us']} us; floor {row['floor_us']};", row["peers_us"], flush=True)
+        for name, why in row.get("not_measured", {}).items():
+            print(f"  {name} was not measured: {why}", flush=True)
+
+    shapes = [(int(rows), int(cols)) for rows, cols in (shape.split("x") for shape in options.shapes)]
+    with_quack = quack_search.NAME in options.peers and "backward" in options.cases
+    quack_changes = quack_search.compile_kernels(cols for _, cols in shapes) if with_quack else {}
 
     torch.manual_seed(0)
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(torch.cuda.Stream()), Worker(quack_search.TIMEOUT_S) as worker:  # type: ignore[no-untyped-call]
         if "linear" in options.cases:
             record(linear_row())
-        for shape in options.shapes:
-            rows, cols = map(int, shape.split("x"))
-            sets = [norms.seeded_inputs(rows, cols, "cuda") for _ in range(SETS)]
-            for name in norms.CASES:
-                if name in options.cases:
-                    record(norm_row(name, sets))
+        for rows, cols in shapes:
+            sets = [norms.seeded_inputs(rows, cols, "cuda") for _ in range(norms.SETS)]
+            for name in (name for name in norms.CASES if name in options.cases):
+                row = norm_row(name, sets, options.peers)
+                if name == "backward" and with_quack:
+                    release_memory()  # Spent graphs hold most of the card, and the worker needs some.
+                    quack_search.add_to_row(row, worker, rows, cols, quack_changes[cols])
+                record(row)
 
 
 if __name__ == "__main__":

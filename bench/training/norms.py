@@ -7,6 +7,7 @@ import torch
 from blockscale.nn import functional
 from torch import Tensor
 
+SETS = 8  # Of inputs and outputs, so that L2 is cold.
 EPSILON = 1e-5
 # Against float32 without quantizing. E4M3 alone costs 2.7e-2 on Gaussians, and BF16 1.7e-3.
 MAX_QUANTIZED_ERROR = 3e-2
@@ -42,6 +43,12 @@ def seeded_inputs(rows: int, cols: int, device: str) -> Inputs:
 
 def relative_error(got: Tensor, want: Tensor) -> float:
     return float(((got.float() - want).norm() / want.norm()).nan_to_num(torch.inf))
+
+
+def checked(error: float, limit: float, what: str) -> float:
+    if not error <= limit:
+        raise ArithmeticError(f"{what} is wrong: its relative error is {error:.3g}, and {limit} is allowed")
+    return round(error, 5)
 
 
 def _blocks(values: Tensor, axis: int) -> Tensor:
