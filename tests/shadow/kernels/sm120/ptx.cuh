@@ -7,10 +7,11 @@
 
 namespace blockscale::sm120 {
 
+// Whole words, since ptxas has passed 16-bit fields to a function in registers that it does not read.
 struct ScaleChoice {
   uint32_t word;
-  uint16_t byte;
-  uint16_t thread;
+  int32_t byte;
+  int32_t thread;
 };
 
 constexpr models::Code code_of(Format format) {
