@@ -11,7 +11,8 @@ namespace blockscale {
 namespace {
 
 // A module is left alone if its path holds one of the first, or its own name is one of the second.
-constexpr std::array<std::string_view, 5> kKeptWords{"embed", "norm", "router", "lm_head", "relative_attention_bias"};
+constexpr std::array<std::string_view, 6> kKeptWords{"embed", "norm", "router", "lm_head", "relative_attention_bias",
+                                                     ".gate."};
 constexpr std::array<std::string_view, 11> kKeptModules{
     "gate",  "shared_expert_gate", "wte",        "wpe",         "shared", "head", "output",
     "score", "classifier",         "token_embd", "ffn_gate_inp"};

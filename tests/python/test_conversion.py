@@ -90,6 +90,15 @@ def test_more_shards_than_files_may_be_open(tmp_path):
     assert len(list((tmp_path / "out").glob("*.safetensors"))) == 80
 
 
+def test_a_routers_own_layers_are_left_alone(tmp_path):
+    save_file(
+        {f"mlp.{name}.weight": torch.ones(8, 32) for name in ("gate.wg", "gate_proj")}, tmp_path / "in.safetensors"
+    )
+    blockscale("quantize", tmp_path / "in.safetensors", tmp_path / "out", "--format", "mxfp4")
+    scaled = [name for name in read_tensors(tmp_path / "out") if name.endswith("weight_scale")]
+    assert scaled == ["mlp.gate_proj.weight_scale"]
+
+
 def test_what_is_left_alone_and_carried_over(plain, tmp_path):
     source = shutil.copytree(plain("deepseek_v3"), tmp_path / "source")
     (tmp_path / "blob").write_text("{}")
