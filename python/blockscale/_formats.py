@@ -36,7 +36,7 @@ def choose(table: Mapping[T, object], key: T, name: str) -> T:
 
 
 def format_of(name: str) -> Format:
-    return FORMATS[choose(FORMATS, name, "format")]
+    return FORMATS[name if name in FORMATS else choose(FORMATS, name, "format")]
 
 
 def describe(tensor: Tensor) -> str:

@@ -10,6 +10,7 @@ from . import _library  # noqa: F401 (It defines the ops.)
 from ._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
 
 OPS = torch.ops.blockscale
+_quantize, _quantize_no_grad = OPS.quantize.default, OPS.quantize.no_grad
 
 RECIPES = {
     "floor": 1,
@@ -48,19 +49,30 @@ def quantize(
 ) -> Quantized:
     """Quantizes along the last dimension, by default as ModelOpt does. NVFP4 computes a missing global scale."""
     number = format_of(format).number
-    recipe = choose(RECIPES, recipe or ("modelopt" if format == "nvfp4" else "rceil"), "recipe")
+    recipe = choose(RECIPES, recipe, "recipe") if recipe else "modelopt" if format == "nvfp4" else "rceil"
     divides = recipe in DIVIDING_RECIPES
-    op = OPS.quantize.default if needs_grad(input) or needs_grad(global_scale) else OPS.quantize.no_grad
-    computed, codes, scales = op(input, global_scale, divides, number, tiled, RECIPES[recipe])
+    tracked = _needs_grad(input, "input") or (global_scale is not None and _needs_grad(global_scale, "global_scale"))
+    op = _quantize if tracked else _quantize_no_grad
     if global_scale is None and format == "nvfp4":
-        global_scale = computed
+        op = OPS.quantize_nvfp4.default if tracked else OPS.quantize_nvfp4.no_grad
+        global_scale, codes, scales = op(input, RECIPES[recipe], tiled, divides)
+    elif global_scale is None and not tiled:
+        codes, scales = op(input, number, RECIPES[recipe])
+    else:
+        codes, scales = op(input, number, RECIPES[recipe], tiled, global_scale, divides)
     return Quantized(format, codes, scales, global_scale, divides, tiled)
 
 
 def dequantize(input: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    number = format_of(input.format).number
-    op = OPS.dequantize.default if needs_grad(input.global_scale) else OPS.dequantize.no_grad
-    output: Tensor = op(input.codes, input.scales, input.global_scale, input.divides, number, input.tiled, dtype)
+    if not hasattr(input, "divides"):
+        raise TypeError(f"input is a {type(input).__name__}, but must be Quantized; see blockscale.quantize")
+    number, scale = format_of(input.format).number, input.global_scale
+    output: Tensor
+    if scale is None:
+        output = OPS.dequantize.no_grad(input.codes, input.scales, number, dtype, input.tiled)
+    else:
+        op = OPS.dequantize.default if _needs_grad(scale, "global_scale") else OPS.dequantize.no_grad
+        output = op(input.codes, input.scales, number, dtype, input.tiled, scale, input.divides)
     return output
 
 
@@ -77,18 +89,24 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Each token's `top_k` expert ids in int32 and their weights in float32, best first."""
     kind = ROUTERS[choose(ROUTERS, router, "router")]
-    op = OPS.route.default if needs_grad(logits) or needs_grad(choice_bias) else OPS.route.no_grad
-    weights, ids = op(logits, choice_bias, kind, top_k, renormalize, groups, groups_kept or groups, scaling)
+    tracked = _needs_grad(logits, "logits") or _needs_grad(choice_bias, "choice_bias")
+    op = OPS.route.default if tracked else OPS.route.no_grad
+    if choice_bias is None and groups == 1 and groups_kept is None and scaling == 1:
+        weights, ids = op(logits, top_k, kind, renormalize)
+    else:
+        weights, ids = op(logits, top_k, kind, renormalize, choice_bias, groups, groups_kept or groups, scaling)
     return ids, weights
 
 
-def needs_grad(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+def _needs_grad(tensor: Tensor | None, name: str) -> bool:
+    if tensor is None:
+        return False
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a Tensor")
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _fake_quantize(
-    input: Tensor, global_scale: Tensor | None, divides: bool, format: int, tiled: bool, recipe: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_quantize(input: Tensor, format: int, recipe: int, tiled: bool = False, *_: Any) -> tuple[Tensor, Tensor]:
     layout = FORMATS[FORMAT_NAMES[format]]
     *rows, cols = input.shape
     blocks = cols // layout.block
@@ -96,33 +114,26 @@ def _fake_quantize(
     for size in rows:
         count *= size
     scales = (512 * ((count + 127) // 128) * ((blocks + 3) // 4),) if tiled else (*rows, blocks)
-    computes = layout is FORMATS["nvfp4"] and global_scale is None
-    return (
-        input.new_empty(() if computes else (0,), dtype=torch.float32),
-        input.new_empty(*rows, cols // layout.per_byte, dtype=torch.uint8),
-        input.new_empty(scales, dtype=torch.uint8),
+    return input.new_empty(*rows, cols // layout.per_byte, dtype=torch.uint8), input.new_empty(
+        scales, dtype=torch.uint8
     )
 
 
-def _fake_dequantize(
-    codes: Tensor,
-    scales: Tensor,
-    global_scale: Tensor | None,
-    divides: bool,
-    format: int,
-    tiled: bool,
-    dtype: torch.dtype,
-) -> Tensor:
+def _fake_quantize_nvfp4(input: Tensor, recipe: int, tiled: bool, divides: bool) -> tuple[Tensor, ...]:
+    return input.new_empty((), dtype=torch.float32), *_fake_quantize(input, FORMATS["nvfp4"].number, recipe, tiled)
+
+
+def _fake_dequantize(codes: Tensor, scales: Tensor, format: int, dtype: torch.dtype, *_: Any) -> Tensor:
     return codes.new_empty(*codes.shape[:-1], codes.shape[-1] * FORMATS[FORMAT_NAMES[format]].per_byte, dtype=dtype)
 
 
-def _fake_route(logits: Tensor, choice_bias: Tensor | None, router: int, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_route(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
     shape = (*logits.shape[:-1], top_k)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
 def _keep_route(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    logits, _, ctx.router, _, ctx.renormalize, _, _, ctx.scaling = inputs
+    logits, _, ctx.router, ctx.renormalize, *_, ctx.scaling = inputs
     ctx.save_for_backward(logits, *output)
 
 
@@ -140,7 +151,7 @@ def _route_backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | 
         result = result * torch.sigmoid(-values)
     elif not over_chosen:
         result = result - total * values.softmax(-1)
-    return (result.to(logits.dtype), *[None] * 7)
+    return (result.to(logits.dtype), *[None] * (len(ctx.needs_input_grad) - 1))
 
 
 def _keep_quantize(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -148,5 +159,6 @@ def _keep_quantize(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 
 
 register("quantize", _fake_quantize, setup_context=_keep_quantize)
+register("quantize_nvfp4", _fake_quantize_nvfp4, setup_context=_keep_quantize)
 register("dequantize", _fake_dequantize)
 register("route", _fake_route, _route_backward, _keep_route)

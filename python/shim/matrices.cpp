@@ -1,6 +1,7 @@
 #include "matrices.h"
 
 #include <array>
+#include <utility>
 
 namespace blockscale::shim {
 namespace {
@@ -68,22 +69,25 @@ Matrix::Matrix(const Tensor& code_tensor, const Tensor& scale_tensor, int64_t fo
   view.scales_stride_bytes = tiled ? 0 : scales.stride;
 }
 
+Matrix::Matrix(Rows new_codes, Rows new_scales, const blockscale_matrix& shape)
+    : codes(std::move(new_codes)), scales(std::move(new_scales)), view(shape) {
+  view.codes = codes.data;
+  view.scales = scales.data;
+}
+
 Matrix Matrix::like(const Tensor& input, int64_t format, bool tiled) {
   const FormatTypes& types = types_of(format);
-  Shape rows = shape_of(input);
-  if (rows.empty() || rows.back() % types.block != 0) {
+  const auto sizes = input.sizes();
+  if (sizes.empty() || sizes.back() % types.block != 0) {
     refuse("input is ", describe(input), ", but ", types.name, " needs a last dimension that is a multiple of ",
            types.block);
   }
-  const int64_t cols = rows.back();
-  rows.pop_back();
-  int64_t count = 1;
-  for (const int64_t size : rows) count *= size;
-  const Shape scales =
-      tiled ? Shape{scale_bytes(shaped(format, true, count, cols))} : with_cols(input, cols / types.block);
+  const int64_t cols = sizes.back();
   const blockscale_device device = device_of(input);
-  return {empty(device, with_cols(input, cols / types.per_byte), ScalarType::Byte),
-          empty(device, scales, ScalarType::Byte), format, tiled};
+  Rows codes(empty(device, with_cols(input, cols / types.per_byte), ScalarType::Byte), "codes");
+  const blockscale_matrix shape = shaped(format, tiled, codes.count, cols);
+  const Shape scales = tiled ? Shape{scale_bytes(shape)} : with_cols(input, cols / types.block);
+  return {std::move(codes), Rows(empty(device, scales, ScalarType::Byte), "scales"), shape};
 }
 
 void Matrix::set_global_scale(const Tensor& scale, bool divides) {

@@ -20,6 +20,9 @@ struct Matrix {
   Rows scales;
   std::optional<Tensor> global_scale;
   blockscale_matrix view{.size = sizeof(blockscale_matrix)};
+
+ private:
+  Matrix(Rows new_codes, Rows new_scales, const blockscale_matrix& shape);
 };
 
 }  // namespace blockscale::shim

@@ -1,4 +1,4 @@
-// The ops that need no plan.
+// The ops that need no plan. PyTorch takes long over each argument and result, so the usual ones come first.
 #include <array>
 #include <tuple>
 
@@ -7,16 +7,13 @@
 namespace blockscale::shim {
 namespace {
 
-// The first result is the global scale if it was computed, and otherwise empty.
-std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& input, const std::optional<Tensor>& global_scale,
-                                            bool divides, int64_t format, bool tiled, int64_t recipe) {
+Matrix quantize_rows(const Tensor& input, int64_t format, int64_t recipe, bool tiled,
+                     const std::optional<Tensor>& global_scale, bool divides, bool computes) {
   const blockscale_device device = device_of(input);
   const blockscale_dtype dtype = float_dtype(input.scalar_type(), "input");
   const Rows rows(input, "input");
   Matrix output = Matrix::like(input, format, tiled);
-  const bool computes = format == BLOCKSCALE_NVFP4 && !global_scale;
-  const Tensor computed = empty(device, computes ? Shape{} : Shape{0}, ScalarType::Float);
-  if (computes || global_scale) output.set_global_scale(global_scale.value_or(computed), divides);
+  if (global_scale) output.set_global_scale(*global_scale, divides);
   const blockscale_quantize_args args{.size = sizeof args,
                                       .device = device,
                                       .dtype = dtype,
@@ -27,11 +24,24 @@ std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& input, const std::opti
                                       .compute_global_scale = computes ? 1 : 0,
                                       .stream = stream_of(device)};
   check(blockscale_quantize(&args));
-  return {computed, output.codes.tensor, output.scales.tensor};
+  return output;
 }
 
-Tensor dequantize(const Tensor& codes, const Tensor& scales, const std::optional<Tensor>& global_scale, bool divides,
-                  int64_t format, bool tiled, ScalarType type) {
+std::tuple<Tensor, Tensor> quantize(const Tensor& input, int64_t format, int64_t recipe, bool tiled,
+                                    const std::optional<Tensor>& global_scale, bool divides) {
+  const Matrix output = quantize_rows(input, format, recipe, tiled, global_scale, divides, false);
+  return {output.codes.tensor, output.scales.tensor};
+}
+
+// The first result is the global scale.
+std::tuple<Tensor, Tensor, Tensor> quantize_nvfp4(const Tensor& input, int64_t recipe, bool tiled, bool divides) {
+  const Tensor scale = empty(device_of(input), {}, ScalarType::Float);
+  const Matrix output = quantize_rows(input, BLOCKSCALE_NVFP4, recipe, tiled, scale, divides, true);
+  return {scale, output.codes.tensor, output.scales.tensor};
+}
+
+Tensor dequantize(const Tensor& codes, const Tensor& scales, int64_t format, ScalarType type, bool tiled,
+                  const std::optional<Tensor>& global_scale, bool divides) {
   const blockscale_device device = device_of(codes);
   const blockscale_dtype dtype = float_dtype(type, "dtype");
   Matrix input(codes, scales, format, tiled);
@@ -48,8 +58,9 @@ Tensor dequantize(const Tensor& codes, const Tensor& scales, const std::optional
 }
 
 // Floats come first here too, or torch.library.opcheck cannot sum the results.
-std::tuple<Tensor, Tensor> route(const Tensor& logits, const std::optional<Tensor>& choice_bias, int64_t router,
-                                 int64_t top_k, bool renormalize, int64_t groups, int64_t groups_kept, double scaling) {
+std::tuple<Tensor, Tensor> route(const Tensor& logits, int64_t top_k, int64_t router, bool renormalize,
+                                 const std::optional<Tensor>& choice_bias, int64_t groups, int64_t groups_kept,
+                                 double scaling) {
   const blockscale_device device = device_of(logits);
   const blockscale_dtype dtype = float_dtype(logits.scalar_type(), "logits");
   const Rows rows(logits, "logits");
@@ -90,16 +101,18 @@ std::tuple<Tensor, Tensor> route(const Tensor& logits, const std::optional<Tenso
 
 constexpr std::array kOps{
     Op{"quantize",
-       "(Tensor input, Tensor? global_scale, bool divides, int format, bool tiled, int recipe) -> (Tensor, Tensor, "
-       "Tensor)",
+       "(Tensor input, int format, int recipe, bool tiled=False, Tensor? global_scale=None, bool divides=False) -> "
+       "(Tensor, Tensor)",
        TORCH_BOX(&quantize)},
+    Op{"quantize_nvfp4", "(Tensor input, int recipe, bool tiled, bool divides) -> (Tensor, Tensor, Tensor)",
+       TORCH_BOX(&quantize_nvfp4)},
     Op{"dequantize",
-       "(Tensor codes, Tensor scales, Tensor? global_scale, bool divides, int format, bool tiled, ScalarType dtype) -> "
-       "Tensor",
+       "(Tensor codes, Tensor scales, int format, ScalarType dtype, bool tiled=False, Tensor? global_scale=None, "
+       "bool divides=False) -> Tensor",
        TORCH_BOX(&dequantize)},
     Op{"route",
-       "(Tensor logits, Tensor? choice_bias, int router, int top_k, bool renormalize, int groups, int groups_kept, "
-       "float scaling) -> (Tensor, Tensor)",
+       "(Tensor logits, int top_k, int router, bool renormalize, Tensor? choice_bias=None, int groups=1, "
+       "int groups_kept=1, float scaling=1.0) -> (Tensor, Tensor)",
        TORCH_BOX(&route)},
 };
 

@@ -56,6 +56,7 @@ def test_every_op_passes_opcheck(device, with_grad):
         "moe",
         "route",
         "quantize",
+        "quantize_nvfp4",
         "dequantize",
     }
     for op, args in calls.arguments.items():

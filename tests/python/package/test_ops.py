@@ -105,3 +105,12 @@ MX = blockscale.quantize(VALUES, "mxfp4")
 def test_a_bad_argument_is_named(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_what_is_no_tensor_is_named():
+    with pytest.raises(TypeError, match="global_scale is a float"):
+        blockscale.quantize(torch.ones(2, 32), "nvfp4", global_scale=1.0)
+    with pytest.raises(TypeError, match="input is a list"):
+        blockscale.quantize([1.0], "mxfp4")
+    with pytest.raises(TypeError, match="input is a Tensor, but must be Quantized"):
+        blockscale.dequantize(torch.ones(2, 32))
