@@ -16,7 +16,7 @@ PYTEST = $(VENV)/bin/python -m pytest
 INSTALL_PREBUILT = install --quiet --disable-pip-version-check --no-build-isolation --no-deps --force-reinstall . \
 	--config-settings cmake.source-dir=python/prebuilt --config-settings cmake.define.BLOCKSCALE_BUILD_DIR=$(abspath $(BUILD))
 
-.PHONY: build run install-python test test-full test-cpu-only test-gpu memcheck lint clean configure-tests build-tests
+.PHONY: build run install-python test test-full test-cpu-only test-gpu memcheck racecheck lint clean configure-tests build-tests
 .NOTPARALLEL:
 
 build: $(VENV)/build.stamp
@@ -49,6 +49,11 @@ test-gpu: build-tests install-python
 
 memcheck: build-tests
 	compute-sanitizer --tool memcheck --error-exitcode 1 $(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'
+
+# It is a hundred times slower, so each kernel gets the few tests that use all of its shared memory.
+racecheck: build-tests
+	compute-sanitizer --tool racecheck --error-exitcode 1 $(BUILD)/bin/blockscale_tests \
+		--gtest_filter='*OneTile*Gpu*bf16*:*RaggedGroups*Gpu*bf16_t*:*Clamped*Gpu*bf16_*-*_as_mx*:*_as_nv*'
 
 lint: configure-tests
 	tools/debian-packages.sh clang-format-22 clang-tidy-22

@@ -161,7 +161,10 @@ enum {
   /* What Blackwell's tensor cores multiply. Other GPUs round to the same values, and gain no speed. */
   BLOCKSCALE_ACTIVATIONS_NVFP4 = 2, /* with NVFP4 weights */
   BLOCKSCALE_ACTIVATIONS_MXFP4 = 3, /* with MXFP4 weights */
-  BLOCKSCALE_ACTIVATIONS_MXFP8 = 4  /* E4M3, with MXFP4 or MXFP8 weights */
+  BLOCKSCALE_ACTIVATIONS_MXFP8 = 4, /* E4M3, with MXFP4 or MXFP8 weights */
+  /* What Hopper's FP8 tensor cores multiply; they keep about 14 bits of a sum. Other GPUs round to the same values,
+   * and gain no speed. A clamped SwiGLU's hidden values may share one scale, set by its limit. */
+  BLOCKSCALE_ACTIVATIONS_FP8 = 5 /* E4M3 with a power of two for each row, with MXFP4 weights */
 };
 
 typedef struct blockscale_plan blockscale_plan;
@@ -239,6 +242,16 @@ typedef struct blockscale_gemm_args {
   void* workspace;
   int64_t workspace_bytes;
   void* stream;
+  /* The epilogue, in FP32: output = alpha * (input * weight^T + bias) + beta * c. Zeros here leave it out. */
+  const float* alpha; /* in host memory, read during the call; NULL means 1 */
+  double beta;
+  const void* c;                 /* [m, n] of the output's type, or the output itself; not read if beta is 0 */
+  int64_t c_stride;              /* in elements */
+  blockscale_dtype output_dtype; /* BF16, F16 or F32; 0 means the description's */
+  blockscale_recipe recipe;      /* for scaled_output; 0 means BLOCKSCALE_MX_RCEIL or BLOCKSCALE_NVFP4_MODELOPT */
+  /* If not NULL, it also gets what blockscale_quantize makes of the output. It is [m, n], in the device's memory. An
+   * NVFP4 one's global scale is read, not computed. */
+  const blockscale_matrix* scaled_output;
 } blockscale_gemm_args;
 
 BLOCKSCALE_API blockscale_status blockscale_gemm_run(const blockscale_plan* plan, const blockscale_gemm_args* args);

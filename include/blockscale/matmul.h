@@ -27,6 +27,11 @@ typedef struct blockscale_product {
   const float* bias; /* [n] or NULL */
   void* output;      /* [m, n] */
   int64_t output_stride;
+  /* If not NULL, it gets what blockscale_quantize makes of the output, and `output` may then be NULL. It is [m, n],
+   * with blocks along n. An NVFP4 one's global scale is read, not computed. */
+  const blockscale_matrix* scaled_output;
+  blockscale_recipe recipe; /* for it; 0 means BLOCKSCALE_MX_RCEIL or BLOCKSCALE_NVFP4_MODELOPT */
+  int32_t reserved;
 } blockscale_product;
 
 /* One product, or a group of independent ones. Each has its own shape; every `b` has the same format. */
@@ -41,7 +46,7 @@ typedef struct blockscale_matmul_args {
   void* stream;
 } blockscale_matmul_args;
 
-/* Looks at the shapes and types alone. */
+/* Looks at the shapes and types alone, and at which of `output` and `scaled_output` are NULL. */
 BLOCKSCALE_API blockscale_status blockscale_matmul_workspace_bytes(const blockscale_matmul_args* args, int64_t* bytes);
 
 BLOCKSCALE_API blockscale_status blockscale_matmul(const blockscale_matmul_args* args);

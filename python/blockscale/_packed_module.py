@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ._dialects import CARRIED, DIALECTS, Stacks
 from ._formats import FORMAT_NAMES, Device, Part, Quantized, choose, format_of
-from ._packing import Packed, Spec, declare, make_plan, pack
+from ._packing import ACTIVATIONS, Packed, Spec, declare, make_plan, pack
 from ._products import forget_unpacked
 
-ACTIVATIONS = {None: 0, "int8": 1, "nvfp4": 2, "mxfp4": 3, "mxfp8": 4}
 Module = TypeVar("Module", bound="PackedModule")
 
 

@@ -17,7 +17,7 @@ from ._formats import FORMAT_NAMES, Part, Quantized, choose, describe, empty_mat
 from ._proofs import prove_once
 
 DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-FIRST_BLOCK_SCALED_ACTIVATIONS = 2
+ACTIVATIONS = {None: 0, "int8": 1, "nvfp4": 2, "mxfp4": 3, "mxfp8": 4, "fp8": 5}
 
 
 class GemmSpec(NamedTuple):
@@ -65,7 +65,7 @@ def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None =
         prove_once(device.index)
     common = (0 if device.type == "cpu" else 1 + device.index, spec.format, dtype, spec.has_bias)
     # A module passes through the CPU or the meta device on its way to a GPU, which alone takes block-scaled input.
-    waits_for_gpu = device.type == "cpu" and spec.activations >= FIRST_BLOCK_SCALED_ACTIVATIONS
+    waits_for_gpu = device.type == "cpu" and spec.activations >= ACTIVATIONS["nvfp4"]
     last = (kernel and kernel.encode(), 0 if waits_for_gpu else spec.activations)
     if isinstance(spec, GemmSpec):
         return c.GemmDesc(*common, spec.n, spec.k, spec.groups, *last)

@@ -67,6 +67,15 @@ void copy_sized(void* ours, size_t our_size, const void* theirs, std::string_vie
   std::memcpy(ours, theirs, std::min(size, our_size));
 }
 
+void check_reserved(int32_t value, std::string_view owner) {
+  if (value != 0) fail(Status::kInvalidArgument, "{}.reserved is {}, but must be 0", owner, value);
+}
+
+ScaledOutput scaled_output_of(const blockscale_matrix* theirs, blockscale_recipe recipe, size_t product) {
+  const auto matrix = oriented<OutputMatrix>(theirs, false, "scaled_output");
+  return {product, matrix, recipe != 0 ? static_cast<Recipe>(recipe) : usual_recipe(matrix.format)};
+}
+
 Device device_of(blockscale_device device) {
   if (device < 0) {
     fail(Status::kInvalidArgument, "device is {}, but must be BLOCKSCALE_CPU or BLOCKSCALE_CUDA(ordinal)", device);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "blockscale/blockscale.h"
 #include "formats/matrix.h"
+#include "ops/scaled_output.h"
 #include "ops/unpack.h"
 
 namespace blockscale::capi {
@@ -60,6 +61,26 @@ T read_element(const T* array, int64_t index, std::string_view array_name, std::
   }
   return read_sized(element, name);
 }
+
+void check_reserved(int32_t value, std::string_view owner);
+
+template <class Matrix>
+Matrix oriented(const blockscale_matrix* theirs, bool columnwise, std::string_view name) {
+  const blockscale_matrix matrix = read_sized(theirs, name);
+  return {.format = static_cast<Format>(matrix.format),
+          .columnwise = columnwise,
+          .rows = matrix.rows,
+          .cols = matrix.cols,
+          .codes = static_cast<uint8_t*>(matrix.codes),
+          .codes_stride_bytes = matrix.codes_stride_bytes,
+          .scales = static_cast<uint8_t*>(matrix.scales),
+          .scales_stride_bytes = matrix.scales_stride_bytes,
+          .scale_layout = static_cast<ScaleLayout>(matrix.scale_layout),
+          .global_scale = matrix.global_scale,
+          .global_scale_divides = matrix.global_scale_divides != 0};
+}
+
+ScaledOutput scaled_output_of(const blockscale_matrix* theirs, blockscale_recipe recipe, size_t product = 0);
 
 Device device_of(blockscale_device device);
 

@@ -43,10 +43,6 @@ const MoePlan& moe_plan(const blockscale_plan* plan) { return plan_as<MoePlan>(p
 
 std::string_view name_or_none(const char* kernel) { return kernel != nullptr ? kernel : ""; }
 
-void check_reserved(int32_t value, std::string_view owner) {
-  if (value != 0) fail(Status::kInvalidArgument, "{}.reserved is {}, but must be 0", owner, value);
-}
-
 // The floats of a mapped checkpoint need not be aligned.
 void read_floats(float* to, const float* from, int64_t count, const Device& device, const std::string& name) {
   check_host_memory(from, device, name);
@@ -152,6 +148,13 @@ blockscale_status blockscale_gemm_pack(const blockscale_plan* plan, const blocks
 blockscale_status blockscale_gemm_run(const blockscale_plan* plan, const blockscale_gemm_args* args) {
   return guard([&] {
     const blockscale_gemm_args call = read_sized(args, "args");
+    const Blend blend{.alpha = call.alpha != nullptr ? *call.alpha : 1,
+                      .beta = static_cast<float>(call.beta),
+                      .c = call.c,
+                      .c_stride = call.c_stride,
+                      .dtype = static_cast<DType>(call.output_dtype)};
+    std::optional<ScaledOutput> scaled;
+    if (call.scaled_output != nullptr) scaled = scaled_output_of(call.scaled_output, call.recipe);
     gemm_plan(plan).run(required(call.weights, "weights").packed, {.m = call.m,
                                                                    .input = call.input,
                                                                    .input_stride = call.input_stride,
@@ -159,7 +162,9 @@ blockscale_status blockscale_gemm_run(const blockscale_plan* plan, const blocksc
                                                                    .output_stride = call.output_stride,
                                                                    .group_sizes = call.group_sizes,
                                                                    .workspace = {call.workspace, call.workspace_bytes},
-                                                                   .stream = call.stream});
+                                                                   .stream = call.stream,
+                                                                   .blend = blend,
+                                                                   .scaled_output = scaled});
   });
 }
 

@@ -34,7 +34,7 @@ std::vector<tma::Mode> modes_of(std::span<const blockscale_tma_mode> list) {
 }
 
 tma::Request request_of(const blockscale_tma_desc& desc) {
-  if (desc.reserved != 0) fail(Status::kInvalidArgument, "desc.reserved is {}, but must be 0", desc.reserved);
+  check_reserved(desc.reserved, "desc");
   return {.sm = desc.arch,
           .operand = tma::Operand{desc.operand},
           .tensor = {.type = tma::Type{desc.type},

@@ -17,28 +17,13 @@ namespace {
 static_assert(static_cast<int>(NormKind::kLayer) == BLOCKSCALE_LAYER_NORM &&
               static_cast<int>(NormKind::kNone) == BLOCKSCALE_NO_NORM);
 
-template <class Matrix>
-Matrix oriented(const blockscale_matrix* theirs, bool columnwise, std::string_view name) {
-  const blockscale_matrix matrix = read_sized(theirs, name);
-  return {.format = static_cast<Format>(matrix.format),
-          .columnwise = columnwise,
-          .rows = matrix.rows,
-          .cols = matrix.cols,
-          .codes = static_cast<uint8_t*>(matrix.codes),
-          .codes_stride_bytes = matrix.codes_stride_bytes,
-          .scales = static_cast<uint8_t*>(matrix.scales),
-          .scales_stride_bytes = matrix.scales_stride_bytes,
-          .scale_layout = static_cast<ScaleLayout>(matrix.scale_layout),
-          .global_scale = matrix.global_scale,
-          .global_scale_divides = matrix.global_scale_divides != 0};
-}
-
 // Calls use(device, args).
 template <class Use>
 void with_matmul_args(const blockscale_matmul_args* args, Use use) {
   const blockscale_matmul_args call = read_sized(args, "args");
   check_range(call.count, 0, kMaxExperts, "count");
   std::vector<MatrixProduct> products;
+  std::vector<ScaledOutput> scaled_outputs;
   for (int64_t index = 0; index < call.count; ++index) {
     const blockscale_product product = read_element(call.products, index, "products", "product");
     products.push_back({.a = oriented<InputMatrix>(product.a, product.a_columnwise != 0, "a"),
@@ -50,9 +35,12 @@ void with_matmul_args(const blockscale_matmul_args* args, Use use) {
                         .bias = product.bias,
                         .output = product.output,
                         .output_stride = product.output_stride});
+    check_reserved(product.reserved, "product");
+    if (product.scaled_output != nullptr)
+      scaled_outputs.push_back(scaled_output_of(product.scaled_output, product.recipe, index));
   }
-  use(device_of(call.device),
-      MatmulArgs{static_cast<DType>(call.dtype), products, call.workspace, call.workspace_bytes, call.stream});
+  use(device_of(call.device), MatmulArgs{static_cast<DType>(call.dtype), products, call.workspace, call.workspace_bytes,
+                                         call.stream, scaled_outputs});
 }
 
 NormBackwardArgs backward_args(const blockscale_norm_backward_args& call) {

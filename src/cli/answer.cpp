@@ -18,12 +18,6 @@ std::vector<int64_t> sample_tokens(const MoeShape& shape, int64_t tokens) {
   return sample;
 }
 
-float round_to(DType dtype, double value) {
-  const auto single = static_cast<float>(value);
-  if (dtype == DType::kF32) return single;
-  return dtype == DType::kBf16 ? bf16_to_float(float_to_bf16(single)) : f16_to_float(float_to_f16(single));
-}
-
 }  // namespace
 
 Answer::Answer(const Layer& layer, const HiddenStates& input, const Routing& routing, Activations activations) {
@@ -44,14 +38,17 @@ Answer::Answer(const Layer& layer, const HiddenStates& input, const Routing& rou
 
   reference::Values best_possible;
   for (double& value : values_) {
-    finite_.push_back(std::isfinite(round_to(input.dtype, value)));
+    const float rounded = round_to(input.dtype, static_cast<float>(value));
+    finite_.push_back(std::isfinite(rounded));
     if (!finite_.back()) value = 0;
-    best_possible.push_back(round_to(input.dtype, value));
+    best_possible.push_back(finite_.back() ? rounded : 0);
   }
   // With 8-bit activations, the last bit of a sum can move an integer of the next product's input by one.
   const bool all_f32 = input.dtype == DType::kF32 && activations == Activations::kAsGiven;
+  // The FP8 tensor cores keep about 13 bits of a sum, which moves many more of those inputs.
+  const double usual = activations == Activations::kFp8 ? 2e-2 : 1e-2;
   // Rounding alone decides only for an answer so small that it underflows its type.
-  tolerance_ = std::max(all_f32 ? 1e-5 : 1e-2, 2 * reference::relative_error(best_possible, values_));
+  tolerance_ = std::max(all_f32 ? 1e-5 : usual, 2 * reference::relative_error(best_possible, values_));
 }
 
 double Answer::error_of(const HiddenStates& output) const {

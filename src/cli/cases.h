@@ -55,8 +55,6 @@ std::string_view name_of(Operation operation);
 std::string_view name_of(NormPass pass);
 bool is_gemm(Operation operation);
 
-constexpr Recipe usual_recipe(Format format) { return format == Format::kNvfp4 ? Recipe::kModelOpt : Recipe::kMxRceil; }
-
 struct ProductSize {
   int64_t m = 0;
   int64_t n = 0;

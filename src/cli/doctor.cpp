@@ -79,7 +79,7 @@ class Doctor {
     const Device device = named_device(options_.prove);
     if (device.is_cpu()) misuse("--prove: {} is not cuda or cuda:I", options_.prove);
     if (options_.as_child) return report_trials(device, options_.kernels);
-    if (options_.kernels.empty()) prove_once(device, options_.time_limit_seconds, true);
+    if (options_.kernels.empty()) record_proofs(device, options_.time_limit_seconds);
     const Proofs proofs =
         options_.kernels.empty() ? proofs_of(device) : prove(device, options_.time_limit_seconds, options_.kernels);
     return finish(Json::Object{{"name", device.name}, {"proofs", describe_proofs(device, proofs)}});

@@ -97,6 +97,20 @@ std::vector<std::string> untested_kernels(const Device& device) {
   return names;
 }
 
+void run_untested(Prover& prover, const Device& device) {
+  const std::vector<std::string> untested = untested_kernels(device);  // Another process may have just tested them.
+  if (untested.empty()) return;
+  fmt::print(stderr, "blockscale: testing {} kernels on {}, once for this driver and build\n", untested.size(),
+             printable(device.name));
+  const auto failures =
+      std::ranges::count_if(prover.run(untested), [](const auto& proof) { return !proof.second.empty(); });
+  if (failures == 0) return;
+  fmt::print(
+      stderr,
+      "blockscale: {} failed, and will not be used; `blockscale doctor` tries again, and gives a report to send us\n",
+      failures);
+}
+
 void tell(std::string_view line) {
   fmt::print("{}\n", printable(line));
   std::fflush(stdout);
@@ -113,28 +127,22 @@ Proofs prove(const Device& device, double time_limit_seconds, std::span<const st
   return Prover(device, time_limit_seconds).run(chosen);
 }
 
-void prove_once(const Device& device, double time_limit_seconds, bool only_for_the_record) {
+void prove_once(const Device& device) {
   if (untested_kernels(device).empty()) return;
   try {
-    Prover prover(device, time_limit_seconds);
-    const std::vector<std::string> untested = untested_kernels(device);  // Another process may have just tested them.
-    if (untested.empty()) return;
-    if (only_for_the_record && !prover.trouble().empty()) {
-      fail(Status::kIo, "the kernels of {} stay untested: {}; {}", device.name, prover.trouble(), kOtherCache);
-    }
-    fmt::print(stderr, "blockscale: testing {} kernels on {}, once for this driver and build\n", untested.size(),
-               printable(device.name));
-    const auto failures =
-        std::ranges::count_if(prover.run(untested), [](const auto& proof) { return !proof.second.empty(); });
-    if (failures == 0) return;
-    fmt::print(
-        stderr,
-        "blockscale: {} failed, and will not be used; `blockscale doctor` tries again, and gives a report to send us\n",
-        failures);
+    Prover prover(device, kUsualTimeLimitSeconds);
+    run_untested(prover, device);
   } catch (const Error& error) {
-    if (only_for_the_record) throw;
     fmt::print(stderr, "blockscale: {}\n", printable(error.what()));
   }
+}
+
+void record_proofs(const Device& device, double time_limit_seconds) {
+  if (untested_kernels(device).empty()) return;
+  Prover prover(device, time_limit_seconds);
+  if (!prover.trouble().empty())
+    fail(Status::kIo, "the kernels of {} stay untested: {}; {}", device.name, prover.trouble(), kOtherCache);
+  run_untested(prover, device);
 }
 
 ExitStatus report_trials(const Device& device, std::span<const std::string> names) {

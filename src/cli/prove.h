@@ -15,9 +15,10 @@ inline constexpr double kUsualTimeLimitSeconds = 30;  // For each kernel.
 Proofs prove(const Device& device, double time_limit_seconds, std::span<const std::string> names = {});
 
 // Tests those that have no result yet. A problem is told on standard error, and leaves the portable kernels to run.
-// For a caller that runs none itself, a problem is an error, and so is a record that cannot be written.
-void prove_once(const Device& device, double time_limit_seconds = kUsualTimeLimitSeconds,
-                bool only_for_the_record = false);
+void prove_once(const Device& device);
+
+// The same for a caller that runs none itself: a problem is an error, and so is a record that cannot be written.
+void record_proofs(const Device& device, double time_limit_seconds);
 
 // The child's side.
 ExitStatus report_trials(const Device& device, std::span<const std::string> names);

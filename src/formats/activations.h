@@ -8,15 +8,16 @@
 
 #include "formats/dtype.h"
 #include "formats/format.h"
+#include "formats/layer.h"
 #include "formats/recipe.h"
 
 namespace blockscale {
 
-// The values are the C API's.
-enum class Activations : int32_t { kAsGiven, kInt8, kNvfp4, kMxfp4, kMxfp8 };
+// The values are the C API's. kFp8 is MXFP8 whose block is the whole row, so that its scale can wait for the epilogue.
+enum class Activations : int32_t { kAsGiven, kInt8, kNvfp4, kMxfp4, kMxfp8, kFp8 };
 
-inline constexpr std::array kActivations{Activations::kAsGiven, Activations::kInt8, Activations::kNvfp4,
-                                         Activations::kMxfp4, Activations::kMxfp8};
+inline constexpr std::array kActivations{Activations::kAsGiven, Activations::kInt8,  Activations::kNvfp4,
+                                         Activations::kMxfp4,   Activations::kMxfp8, Activations::kFp8};
 
 constexpr bool is_block_scaled(Activations activations) { return activations >= Activations::kNvfp4; }
 
@@ -26,8 +27,14 @@ constexpr Format format_of(Activations activations) {
   return activations == Activations::kMxfp4 ? Format::kMxfp4 : Format::kMxfp8E4m3;
 }
 
+constexpr Activations activations_of(Format format) {
+  if (format == Format::kNvfp4) return Activations::kNvfp4;
+  return format == Format::kMxfp4 ? Activations::kMxfp4 : Activations::kMxfp8;
+}
+
 constexpr std::string_view name_of(Activations activations) {
   if (activations == Activations::kAsGiven) return "as-given";
+  if (activations == Activations::kFp8) return "fp8";
   return activations == Activations::kInt8 ? "int8" : name_of(format_of(activations));
 }
 
@@ -38,6 +45,7 @@ constexpr std::string_view name_of(DType dtype, Activations activations) {
 
 // Block-scaled activations have the weights' kind of scale, and no fewer bits.
 constexpr bool suits(Activations activations, Format weights) {
+  if (activations == Activations::kFp8) return weights == Format::kMxfp4;
   if (activations == Activations::kMxfp8) return weights != Format::kNvfp4;
   return !is_block_scaled(activations) || format_of(activations) == weights;
 }
@@ -46,15 +54,19 @@ constexpr bool suits(Activations activations, Format weights) {
 // factor would overflow, and the block counts as zeros.
 inline constexpr float kInt8LeastMagnitude = 0x1p-120F;
 
-constexpr Recipe activation_recipe(Format format) {
-  return format == Format::kNvfp4 ? Recipe::kModelOpt : Recipe::kMxRceil;
-}
-
 // Each row of NVFP4 activations has its own global scale, so that no token depends on another and nothing needs
 // calibration. It is the power of two that brings the row's largest finite magnitude into [1024, 2048).
 constexpr float nvfp4_row_scale(float amax) {
   constexpr int32_t kLeastExponentField = 27;  // Times a block's scale, it stays a normal float.
   return float_from_bits(std::max((magnitude_bits(amax) >> 23) - 10, kLeastExponentField) << 23);
+}
+
+// A clamped SwiGLU bounds a layer's hidden values. With kFp8 that bound then stands for each row's largest magnitude,
+// so that they can be quantized as they are made. 0 if there is none, or it is so large that it would cost precision.
+constexpr float hidden_amax(Activations activations, const Swiglu& swiglu) {
+  const float bound = swiglu.limit * (swiglu.limit + std::max(swiglu.up_offset, -swiglu.up_offset));
+  const bool holds_below_zero = swiglu.alpha * swiglu.limit >= 1;  // There g * sigmoid(alpha * g) > -0.28 / alpha.
+  return activations == Activations::kFp8 && holds_below_zero && bound >= 1 && bound <= 112 ? bound : 0;
 }
 
 }  // namespace blockscale

@@ -40,6 +40,11 @@ constexpr auto with_float_dtype(DType dtype, Visit visit) {
   }
 }
 
+constexpr float round_to(DType dtype, float value) {
+  if (dtype == DType::kF32) return value;
+  return dtype == DType::kBf16 ? bf16_to_float(float_to_bf16(value)) : f16_to_float(float_to_f16(value));
+}
+
 // These three need `data` aligned to its type.
 BLOCKSCALE_HOST_DEVICE inline float load_float(const void* data, DType dtype, int64_t index) {
   if (dtype == DType::kF32) return static_cast<const float*>(data)[index];

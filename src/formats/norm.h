@@ -27,9 +27,4 @@ constexpr float normalized(float x, float mean, float rsigma, float gamma, float
   return (x - mean) * rsigma * gamma + beta;
 }
 
-constexpr float round_to(DType dtype, float value) {
-  if (dtype == DType::kF32) return value;
-  return dtype == DType::kBf16 ? bf16_to_float(float_to_bf16(value)) : f16_to_float(float_to_f16(value));
-}
-
 }  // namespace blockscale

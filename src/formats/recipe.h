@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "formats/format.h"
+
 namespace blockscale {
 
 // The values are the C API's.
@@ -47,6 +49,9 @@ constexpr std::string_view name_of(Recipe recipe) {
   }
   return "unknown";
 }
+
+// Activations are quantized by it.
+constexpr Recipe usual_recipe(Format format) { return format == Format::kNvfp4 ? Recipe::kModelOpt : Recipe::kMxRceil; }
 
 constexpr bool is_nvfp4_recipe(Recipe recipe) { return recipe >= Recipe::kModelOpt; }
 

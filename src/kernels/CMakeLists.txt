@@ -7,7 +7,7 @@ if(BLOCKSCALE_BOUNDED_WAITS)
 endif()
 
 # Blackwell
-target_sources(blockscale_core PRIVATE blackwell/tensor_maps.cpp blackwell/tile_packing.cpp)
+target_sources(blockscale_core PRIVATE blackwell/tile_packing.cpp)
 blockscale_cuda_source(blackwell/restage.cu TARGETS 100f 110f 120f)
 if(built)
   target_sources(blockscale_core PRIVATE blackwell/matmul.cpp)
@@ -18,11 +18,10 @@ foreach(name decoded scaled matmul)
 endforeach()
 
 # Hopper
-target_sources(blockscale_core PRIVATE cuda/band_packing.cpp sm90/planner.cpp)
-blockscale_kernels(sm90/few_tokens.cu TARGETS 90a OPTIONS ${waits})
-blockscale_kernels(sm90/mxfp4.cu TARGETS 90a OPTIONS ${waits})
-blockscale_kernels(sm90/nvfp4.cu TARGETS 90a OPTIONS ${waits})
-blockscale_kernels(sm90/matmul.cu TARGETS 90a OPTIONS ${waits})
+target_sources(blockscale_core PRIVATE cuda/band_packing.cpp cuda/tensor_maps.cpp sm90/fp8_packing.cpp sm90/planner.cpp)
+foreach(name few_tokens mxfp4 nvfp4 mxfp8 fp8 matmul)
+  blockscale_kernels(sm90/${name}.cu TARGETS 90a OPTIONS ${waits})
+endforeach()
 
 # Any GPU
 if(BLOCKSCALE_HAS_CUDA)

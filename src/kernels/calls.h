@@ -8,6 +8,7 @@
 #include "formats/activations.h"
 #include "formats/layer.h"
 #include "formats/recipe.h"
+#include "kernels/blend.h"
 #include "kernels/packing.h"
 
 namespace blockscale {
@@ -49,6 +50,7 @@ struct GemmCall {
   const std::byte* weights = nullptr;
   std::byte* workspace = nullptr;
   void* stream = nullptr;
+  Blend blend;
 };
 
 struct MoeCall {

@@ -52,7 +52,7 @@ struct Kernel {
   // Only the order of the estimates matters.
   double (*estimate_us)(const Problem&, const Device&) = nullptr;
   // Run when a plan is made, with its device current: loads the code and sets its attributes. May be null.
-  LaunchCode (*prepare)() = nullptr;
+  LaunchCode (*prepare)(const Problem&) = nullptr;
 
   // The operations that it serves; `gemm` is both the dense and the grouped one.
   Launcher<GemmCall> gemm = nullptr;

@@ -74,12 +74,24 @@ void GemmPlan::run(const PackedWeights& weights, const GemmArgs& args) const {
   }
   const int64_t element_bytes = dtype_bytes(gemm.dtype);
   const Operand input("input", args.input, element_bytes, gemm.m, gemm.k, args.input_stride, alignment_bytes());
-  const Operand output("output", args.output, element_bytes, gemm.m, gemm.n, args.output_stride);
+  Blend blend = args.blend;
+  if (blend.dtype == DType{}) blend.dtype = gemm.dtype;
+  check_float(blend.dtype, "output_dtype");
+  const Operand c("c", blend.c, dtype_bytes(blend.dtype), blend.beta != 0 ? gemm.m : 0, gemm.n, blend.c_stride);
+  blend.c_stride = c.stride();
+  const Operand output("output", args.output, dtype_bytes(blend.dtype), gemm.m, gemm.n, args.output_stride);
   const Operand sizes("group_sizes", args.group_sizes, sizeof(int32_t), 1, grouped ? gemm.groups : 0);
   const Operand packed("the weights", weights.data, 1, 1, weights.bytes);
-  const Operand workspace = checked_workspace(args.workspace, gemm.m);
+  const Operand workspace = checked_workspace(args.workspace, gemm.m, workspace_bytes(gemm.m));
   output.check_apart_from({input, sizes, packed, workspace});
-  workspace.check_apart_from({input, sizes, packed});
+  workspace.check_apart_from({input, sizes, packed, c});
+  if (blend.c != args.output || c.stride() != output.stride()) output.check_apart_from({c});
+  std::optional<QuantizeArgs> quantizing;
+  if (args.scaled_output) {
+    check_scaled_shape(*args.scaled_output, gemm.m, gemm.n);
+    quantizing = checked_quantizing(*args.scaled_output, {args.output, output.stride(), blend.dtype}, workspace,
+                                    device(), args.stream);
+  }
   if (grouped && is_switched_on("BLOCKSCALE_CHECK_GROUP_SIZES")) check_group_sizes(gemm, device(), args);
 
   launch(kernel, &Kernel::gemm, gemm, device(),
@@ -90,7 +102,9 @@ void GemmPlan::run(const PackedWeights& weights, const GemmArgs& args) const {
                   .group_sizes = args.group_sizes,
                   .weights = weights.data,
                   .workspace = static_cast<std::byte*>(args.workspace.data),
-                  .stream = args.stream});
+                  .stream = args.stream,
+                  .blend = blend});
+  if (quantizing) quantize(device(), *quantizing);
 }
 
 }  // namespace blockscale

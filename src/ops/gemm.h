@@ -1,7 +1,10 @@
 // Dense and grouped GEMM on packed weights. blockscale.h documents the arguments.
 #pragma once
 
+#include <optional>
+
 #include "ops/plan.h"
+#include "ops/scaled_output.h"
 
 namespace blockscale {
 
@@ -28,6 +31,8 @@ struct GemmArgs {
   const int32_t* group_sizes = nullptr;
   Workspace workspace;
   void* stream = nullptr;
+  Blend blend;  // A type of 0 means the plan's.
+  std::optional<ScaledOutput> scaled_output;
 };
 
 class GemmPlan : public Plan {

@@ -9,10 +9,10 @@
 
 namespace blockscale {
 
-inline void prepare(const Kernel& kernel, const Device& device) {
+inline void prepare(const Kernel& kernel, const Problem& problem, const Device& device) {
   if (kernel.prepare == nullptr) return;
   const cuda::DeviceScope scope(device.ordinal);
-  if (const LaunchCode code = kernel.prepare()) {
+  if (const LaunchCode code = kernel.prepare(problem)) {
     cuda::check(code, fmt::format("loading {} on {}", kernel.name, device.name));
   }
 }
@@ -32,7 +32,7 @@ template <class Call>
 void select_and_launch(Launcher<Call> Kernel::* launcher, const Problem& problem, const Device& device,
                        const Call& call, std::string_view forced_kernel = {}) {
   const Kernel& kernel = fastest(supported_kernels(problem, device, forced_kernel), problem, device);
-  prepare(kernel, device);
+  prepare(kernel, problem, device);
   launch(kernel, launcher, problem, device, call);
 }
 

@@ -1,7 +1,10 @@
 #include "ops/matmul.h"
 
+#include <algorithm>
+#include <utility>
 #include <vector>
 
+#include "arch/buffer.h"
 #include "base/checked.h"
 #include "base/limits.h"
 #include "ops/launch.h"
@@ -25,6 +28,18 @@ void check_each(const MatmulArgs& args, Check check) {
   }
 }
 
+const ScaledOutput* scaled_output_of(const MatmulArgs& args, size_t index) {
+  const auto found = std::ranges::lower_bound(args.scaled_outputs, index, {}, &ScaledOutput::product);
+  return found != args.scaled_outputs.end() && found->product == index ? &*found : nullptr;
+}
+
+// An output that is only quantized passes through the workspace.
+int64_t passing_bytes(const MatmulArgs& args, size_t index) {
+  const MatrixProduct& product = args.products[index];
+  if (product.output != nullptr || scaled_output_of(args, index) == nullptr) return 0;
+  return round_up(product.m() * product.n() * dtype_bytes(args.dtype), kBufferAlignment);
+}
+
 void check_shapes(const MatmulArgs& args) {
   check_float(args.dtype, "dtype");
   check_range(std::ssize(args.products), 0, kMaxExperts, "count");
@@ -41,11 +56,13 @@ void check_shapes(const MatmulArgs& args) {
       fail(Status::kInvalidArgument, "b is {}, but the first product's is {}", name_of(product.b.format),
            name_of(args.products[0].b.format));
     }
+    if (const ScaledOutput* scaled = scaled_output_of(args, index))
+      check_scaled_shape(*scaled, product.m(), product.n());
   });
 }
 
 // Also makes the strides explicit.
-void check_pointers(MatrixProduct& product, DType dtype, const Operand& workspace) {
+void check_pointers(MatrixProduct& product, DType dtype, const Operand& workspace, bool output_passes) {
   const OrientedOperand a = check_oriented(product.a, {"a", "a.codes", "a.scales", "a.global_scale"});
   const OrientedOperand b = check_oriented(product.b, {"b", "b.codes", "b.scales", "b.global_scale"});
   const Operand output("output", product.output, dtype_bytes(dtype), product.m(), product.n(), product.output_stride);
@@ -57,7 +74,8 @@ void check_pointers(MatrixProduct& product, DType dtype, const Operand& workspac
   for (const Operand& written : {output, workspace}) {
     written.check_apart_from({a.codes, a.scales, a.global_scale, b.codes, b.scales, b.global_scale, bias});
   }
-  workspace.check_apart_from({output, c});
+  workspace.check_apart_from({c});
+  if (!output_passes) workspace.check_apart_from({output});
   if (product.c != product.output || product.c_stride != product.output_stride) output.check_apart_from({c});
 }
 
@@ -69,8 +87,10 @@ const Kernel& choose(const Device& device, const MatmulArgs& args, std::string_v
 
 int64_t workspace_bytes(const Kernel& kernel, const Device& device, const MatmulArgs& args) {
   int64_t bytes = 0;
-  for (const MatrixProduct& product : args.products) {
-    if (!is_empty(product)) bytes += kernel.workspace_bytes(matmul_problem(product, args.dtype), device);
+  for (size_t index = 0; index < args.products.size(); ++index) {
+    const MatrixProduct& product = args.products[index];
+    if (!is_empty(product))
+      bytes += passing_bytes(args, index) + kernel.workspace_bytes(matmul_problem(product, args.dtype), device);
   }
   return bytes;
 }
@@ -99,14 +119,26 @@ void matmul(const Device& device, const MatmulArgs& args, std::string_view force
   const Operand workspace = check_workspace(args.workspace, args.workspace_bytes, workspace_bytes(kernel, device, args),
                                             "blockscale_matmul_workspace_bytes");
   std::vector<MatrixProduct> products;
+  std::vector<QuantizeArgs> quantizings;
+  auto* unused = static_cast<std::byte*>(args.workspace);
   check_each(args, [&](size_t index) {
-    if (!is_empty(args.products[index]))
-      check_pointers(products.emplace_back(args.products[index]), args.dtype, workspace);
+    if (is_empty(args.products[index])) return;
+    MatrixProduct& product = products.emplace_back(args.products[index]);
+    const int64_t passing = passing_bytes(args, index);
+    if (passing != 0) {
+      product.output = std::exchange(unused, unused + passing);
+      product.output_stride = 0;
+    }
+    check_pointers(product, args.dtype, workspace, passing != 0);
+    if (const ScaledOutput* scaled = scaled_output_of(args, index))
+      quantizings.push_back(checked_quantizing(*scaled, {product.output, product.output_stride, args.dtype}, workspace,
+                                               device, args.stream));
   });
   if (products.empty()) return;
-  prepare(kernel, device);
-  launch(kernel, &Kernel::matmul, matmul_problem(products[0], args.dtype), device,
-         MatmulCall{products, static_cast<std::byte*>(args.workspace), args.stream});
+  const Problem problem = matmul_problem(products[0], args.dtype);
+  prepare(kernel, problem, device);
+  launch(kernel, &Kernel::matmul, problem, device, MatmulCall{products, unused, args.stream});
+  for (const QuantizeArgs& quantizing : quantizings) quantize(device, quantizing);
 }
 
 }  // namespace blockscale

@@ -8,6 +8,7 @@
 #include "arch/device.h"
 #include "kernels/calls.h"
 #include "kernels/matmul_call.h"
+#include "ops/scaled_output.h"
 
 namespace blockscale {
 
@@ -18,6 +19,7 @@ struct MatmulArgs {
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
   void* stream = nullptr;
+  std::span<const ScaledOutput> scaled_outputs;  // In the order of their products, whose outputs may be null.
 };
 
 // What selection sees of one product. A group runs on the kernel chosen for its first.

@@ -101,14 +101,16 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
   const Operand ids("topk_ids", args.topk_ids, dtype_bytes(args.ids_dtype), layer.m, layer.top_k);
   const Operand factors("topk_weights", args.topk_weights, sizeof(float), layer.m, layer.top_k);
   const Operand packed("the weights", weights.data, 1, 1, weights.bytes);
-  const int64_t chunk = tokens_at_once(layer.m, args.workspace.bytes);
-  const Operand workspace = checked_workspace(args.workspace, chunk);
+  const bool capped = args.workspace.bytes < workspace_bytes(layer.m);
+  const int64_t chunk = capped ? tokens_at_once(weights, layer.m, args.workspace.bytes) : layer.m;
+  const Operand workspace =
+      checked_workspace(args.workspace, chunk, capped ? least_workspace_bytes(weights, chunk) : 0);
   output.check_apart_from({input, ids, factors, packed, workspace});
   workspace.check_apart_from({input, ids, factors, packed});
 
   for (int64_t first = 0; first < layer.m; first += chunk) {
     const int64_t tokens = std::min(chunk, layer.m - first);
-    launch(kernel_for(weights, tokens), &Kernel::moe, problem_at(tokens), device(),
+    launch(kernel_within(weights, tokens, args.workspace.bytes), &Kernel::moe, problem_at(tokens), device(),
            MoeCall{.input = static_cast<const std::byte*>(args.input) + first * input.stride() * element_bytes,
                    .input_stride = input.stride(),
                    .output = static_cast<std::byte*>(args.output) + first * output.stride() * element_bytes,
@@ -126,11 +128,11 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
 }
 
 // Each chunk reads the weights again, so they are as few as fit, and even.
-int64_t MoePlan::tokens_at_once(int64_t tokens, int64_t available_bytes) const {
-  if (workspace_bytes(tokens) <= available_bytes) return tokens;
+int64_t MoePlan::tokens_at_once(const PackedWeights& weights, int64_t tokens, int64_t available_bytes) const {
+  if (least_workspace_bytes(weights, tokens) <= available_bytes) return tokens;
   int64_t most = 1;
   for (int64_t step = std::bit_floor(static_cast<uint32_t>(tokens)); step > 0; step /= 2) {
-    if (most + step < tokens && workspace_bytes(most + step) <= available_bytes) most += step;
+    if (most + step < tokens && least_workspace_bytes(weights, most + step) <= available_bytes) most += step;
   }
   return ceil_div(tokens, ceil_div(tokens, most));
 }

@@ -41,7 +41,7 @@ class MoePlan : public Plan {
 
  private:
   // At least 1, even if that does not fit.
-  int64_t tokens_at_once(int64_t tokens, int64_t available_bytes) const;
+  int64_t tokens_at_once(const PackedWeights& weights, int64_t tokens, int64_t available_bytes) const;
 
   Swiglu swiglu_;
 };

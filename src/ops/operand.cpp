@@ -64,13 +64,13 @@ void check_format(Format format, std::string_view what) {
 void check_activations(Activations activations, Format weights) {
   if (std::ranges::find(kActivations, activations) == kActivations.end()) {
     fail(Status::kInvalidArgument,
-         "activations is {}, but must be 0 (as given), 1 (int8), 2 (nvfp4), 3 (mxfp4) or 4 (mxfp8)",
+         "activations is {}, but must be 0 (as given), 1 (int8), 2 (nvfp4), 3 (mxfp4), 4 (mxfp8) or 5 (fp8)",
          static_cast<int>(activations));
   }
   if (!suits(activations, weights)) {
     fail(Status::kInvalidArgument,
-         "activations is {}, which does not go with {} weights: nvfp4 goes with nvfp4, mxfp4 with mxfp4, and mxfp8 "
-         "with mxfp4 or mxfp8",
+         "activations is {}, which does not go with {} weights: nvfp4 goes with nvfp4, mxfp4 and fp8 with mxfp4, and "
+         "mxfp8 with mxfp4 or mxfp8",
          name_of(activations), name_of(weights));
   }
 }

@@ -77,13 +77,14 @@ Plan::Plan(const Device& device, const Problem& problem, std::string_view forced
       if (forced_kernel.empty()) continue;
       fail(Status::kUnsupported, "kernel '{}' is not batch-invariant, and the plan must be", forced_kernel);
     }
-    if (!device_.is_nominal()) prepare(*kernel, device_);
+    if (!device_.is_nominal()) prepare(*kernel, problem_, device_);
     alignment_bytes_ = std::max(alignment_bytes_, kernel->needs.alignment_bytes);
     const std::string_view order = !invariant ? "" : kernel->sum_order.empty() ? kernel->name : kernel->sum_order;
     auto family = std::ranges::find_if(
         families_, [&](const Family& one) { return one.packing == kernel->packing && one.sum_order == order; });
     if (family == families_.end()) family = families_.insert(family, {kernel->packing, order, {}});
     family->kernels.push_back(kernel);
+    if (kernel->workspace_bytes != nullptr) workspace_users_.push_back(kernel);
   }
   sort_families();
 }
@@ -125,23 +126,35 @@ int64_t Plan::packed_bytes() const {
 
 int64_t Plan::workspace_bytes(int64_t m) const {
   const Problem problem = problem_at(m);
-  if (m == 0 || problem_.n == 0) return 0;
-  int64_t bytes = 0;
-  for (const Family& family : families_) {
-    for (const Kernel* kernel : family.kernels) {
-      if (kernel->workspace_bytes != nullptr) bytes = std::max(bytes, kernel->workspace_bytes(problem, device_));
-    }
-  }
+  if (m == 0 || problem_.n == 0 || workspace_users_.empty()) return 0;
+  const auto bytes_of = [&](const Kernel* kernel) { return kernel->workspace_bytes(problem, device_); };
+  return bytes_of(workspace_users_[hungriest_.get(
+      m, [&] { return std::ranges::max_element(workspace_users_, {}, bytes_of) - workspace_users_.begin(); })]);
+}
+
+int64_t Plan::workspace_of(const Kernel& kernel, int64_t m) const {
+  return kernel.workspace_bytes != nullptr ? kernel.workspace_bytes(problem_at(m), device_) : 0;
+}
+
+int64_t Plan::least_workspace_bytes(const PackedWeights& weights, int64_t m) const {
+  int64_t bytes = workspace_bytes(m);
+  for (const Kernel* kernel : family_of(weights).kernels) bytes = std::min(bytes, workspace_of(*kernel, m));
   return bytes;
 }
 
-Operand Plan::checked_workspace(const Workspace& workspace, int64_t m) const {
-  const int64_t needed = workspace_bytes(m);
-  if (workspace.bytes < needed) {
+const Kernel& Plan::kernel_within(const PackedWeights& weights, int64_t m, int64_t bytes) const {
+  if (const Kernel& quickest = kernel_for(weights, m); workspace_of(quickest, m) <= bytes) return quickest;
+  std::vector<const Kernel*> fitting = family_of(weights).kernels;
+  std::erase_if(fitting, [&](const Kernel* kernel) { return workspace_of(*kernel, m) > bytes; });
+  return fastest(fitting, problem_at(m), device_);
+}
+
+Operand Plan::checked_workspace(const Workspace& workspace, int64_t m, int64_t least_bytes) const {
+  if (workspace.bytes < least_bytes) {
     fail(Status::kInvalidArgument, "workspace has {} bytes, but a call of {} rows needs {}", workspace.bytes, m,
-         needed);
+         least_bytes);
   }
-  return {"workspace", workspace.data, 1, 1, needed, 0, kBufferAlignment};
+  return {"workspace", workspace.data, 1, 1, std::min(workspace.bytes, workspace_bytes(m)), 0, kBufferAlignment};
 }
 
 const Plan::Family& Plan::family_of(const PackedWeights& weights) const {
@@ -159,7 +172,11 @@ const Plan::Family& Plan::family_of(const PackedWeights& weights) const {
 }
 
 const Kernel& Plan::kernel_for(const PackedWeights& weights, int64_t m) const {
-  return fastest(family_of(weights).kernels, problem_at(m), device_);
+  const Family& family = family_of(weights);
+  const Problem problem = problem_at(m);
+  return *family.kernels[family.quickest.get(problem.m, [&] {
+    return std::ranges::find(family.kernels, &fastest(family.kernels, problem, device_)) - family.kernels.begin();
+  })];
 }
 
 const Packing& Plan::exact_packing(std::span<const Group> groups) const {

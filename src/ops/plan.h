@@ -10,6 +10,7 @@
 #include "arch/buffer.h"
 #include "kernels/kernel.h"
 #include "ops/group.h"
+#include "ops/last_choice.h"
 #include "ops/operand.h"
 
 namespace blockscale {
@@ -58,8 +59,11 @@ class Plan {
   }
   // What rows of activations are aligned to, whichever kernel runs.
   int64_t alignment_bytes() const { return alignment_bytes_; }
+  // What the most frugal kernel for these weights needs, and the fastest of those that `bytes` are enough for.
+  int64_t least_workspace_bytes(const PackedWeights& weights, int64_t m) const;
+  const Kernel& kernel_within(const PackedWeights& weights, int64_t m, int64_t bytes) const;
   // The part of `workspace` that a call of m rows may write.
-  Operand checked_workspace(const Workspace& workspace, int64_t m) const;
+  Operand checked_workspace(const Workspace& workspace, int64_t m, int64_t least_bytes) const;
 
  private:
   // The kernels that read one packing, and in a batch-invariant plan add in one order. Weights take the first for
@@ -68,9 +72,11 @@ class Plan {
     const Packing* packing;
     std::string_view sum_order;
     std::vector<const Kernel*> kernels;
+    LastChoice quickest;
   };
 
   void sort_families();
+  int64_t workspace_of(const Kernel& kernel, int64_t m) const;
   const Family& family_of(const PackedWeights& weights) const;
   const Packing& exact_packing(std::span<const Group> groups) const;
   int64_t packed_bytes(const Packing& packing) const;
@@ -79,6 +85,8 @@ class Plan {
   Device device_;
   Problem problem_;
   std::vector<Family> families_;  // The fastest first.
+  std::vector<const Kernel*> workspace_users_;
+  LastChoice hungriest_;
   int64_t alignment_bytes_ = 1;
 };
 

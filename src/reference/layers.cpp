@@ -92,9 +92,11 @@ Values through_int8(std::span<const double> input, size_t block_size) {
   return output;
 }
 
-// Each row as the elements and scales that stand for it.
-Values through_format(std::span<const double> input, size_t cols, Format format) {
+// Each row as the elements and scales that stand for it. A `fixed_amax` takes the place of any finite one.
+Values through_format(std::span<const double> input, size_t cols, Activations activations, float fixed_amax = 0) {
   const IeeeScope ieee;
+  const Format format = format_of(activations);
+  const size_t block_cols = activations == Activations::kFp8 ? cols : block_size(format);
   const auto amax_of = [](std::span<const double> values, auto bits_of) {
     int32_t bits = 0;
     for (const double value : values) bits = std::max(bits, bits_of(static_cast<float>(value)));
@@ -102,12 +104,14 @@ Values through_format(std::span<const double> input, size_t cols, Format format)
   };
   Values output(input.begin(), input.end());
   float global = 1;
-  for (size_t first = 0; first < output.size(); first += block_size(format)) {
+  for (size_t first = 0; first < output.size(); first += block_cols) {
     if (format == Format::kNvfp4 && first % cols == 0) {
       global = nvfp4_row_scale(amax_of(input.subspan(first, cols), finite_magnitude_bits));
     }
-    const std::span block(&output[first], block_size(format));
-    const BlockScale scale = block_scale(format, activation_recipe(format), amax_of(block, magnitude_bits), global);
+    const std::span block(&output[first], block_cols);
+    const float amax = amax_of(block, magnitude_bits);
+    const BlockScale scale =
+        block_scale(format, usual_recipe(format), fixed_amax != 0 && is_finite(amax) ? fixed_amax : amax, global);
     for (double& value : block) {
       const uint32_t code = encode(scale.apply(static_cast<float>(value)), element_of(format));
       value = double{decode(code, element_of(format))} * decode_scale(scale.byte, format) * global;
@@ -140,12 +144,10 @@ void add_expert(const Expert& expert, const Swiglu& swiglu, std::span<const Use>
   const Values up = linear(expert.up, gathered, activations);
   for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = activate(swiglu, hidden[i], up[i]);
   if (is_block_scaled(activations)) {
-    for (double& value : hidden) {
-      const auto single = static_cast<float>(value);
-      value = dtype == DType::kF16 ? f16_to_float(float_to_f16(single)) : round_to_bf16(single);
-    }
+    for (double& value : hidden) value = round_to(dtype, static_cast<float>(value));
+    hidden = through_format(hidden, expert.down.weight.cols, activations, hidden_amax(activations, swiglu));
   }
-  const Values down = linear(expert.down, hidden, activations);
+  const Values down = linear(expert.down, hidden, is_block_scaled(activations) ? Activations::kAsGiven : activations);
   for (int64_t i = 0; i < std::ssize(uses); ++i) {
     for (int64_t col = 0; col < width; ++col) {
       output[uses[i].token * width + col] += uses[i].weight * down[i * width + col];
@@ -170,7 +172,7 @@ Values linear(const Linear& linear, std::span<const double> input, Activations a
   if (m == 0) return output;
   Values quantized;
   if (activations != Activations::kAsGiven) {
-    quantized = is_block_scaled(activations) ? through_format(input, k, format_of(activations))
+    quantized = is_block_scaled(activations) ? through_format(input, k, activations)
                                              : through_int8(input, block_size(linear.weight.format));
     input = quantized;
   }

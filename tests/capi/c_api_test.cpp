@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "blockscale/blockscale.h"
+#include "blockscale/matmul.h"
 #include "support/compare.h"
 #include "support/kernel_cases.h"
 #include "support/trials.h"
@@ -207,6 +208,75 @@ TEST_P(CApi, QuantizesAndDequantizes) {
   EXPECT_TRUE(fails(blockscale_dequantize(&dequantize), "mxfp4 has no global scale"));
 }
 
+// Every sum is 32 x 1.5 x 5 = 240: 6 x 32 by the floor rule, which saturates, and 4 x 64 by the default one.
+TEST_P(CApi, MultipliesIntoAScaledOutput) {
+  std::deque<Buffer> arrays;
+  const auto filled = [&](uint8_t byte) {
+    const std::vector<uint8_t> bytes(1024, byte);
+    copy_bytes(device(), arrays.emplace_back(device(), 1024).data(), bytes.data(), 1024);
+    return arrays.back().data();
+  };
+  const auto matrix = [&](uint8_t codes, uint8_t scale) {
+    return sized<blockscale_matrix>(
+        {.format = BLOCKSCALE_MXFP4, .rows = 32, .cols = 32, .codes = filled(codes), .scales = filled(scale)});
+  };
+  const std::array matrices{matrix(0x33, 127), matrix(0x22, 127), matrix(0, 0)};
+  const auto& [a, b, scaled] = matrices;
+  const float alpha = 5;
+  auto product = sized<blockscale_product>({.a = &a, .b = &b, .alpha = &alpha, .scaled_output = &scaled});
+  auto args = sized<blockscale_matmul_args>({0, c_device(), BLOCKSCALE_BF16, &product, 1});
+  ASSERT_TRUE(succeeds(blockscale_matmul_workspace_bytes(&args, &args.workspace_bytes)));
+  const GuardedScratch workspace(device(), args.workspace_bytes);
+  args.workspace = workspace.data();
+  const Tensor output(device(), DType::kF32, 32, 32);
+  const auto dequantize = sized<blockscale_dequantize_args>({0, c_device(), BLOCKSCALE_F32, &scaled, output.data()});
+  for (const auto& [recipe, want] : {std::pair<int32_t, double>{0, 256}, {BLOCKSCALE_MX_FLOOR, 192}}) {
+    product.recipe = recipe;
+    ASSERT_TRUE(succeeds(blockscale_matmul(&args)));
+    ASSERT_TRUE(succeeds(blockscale_dequantize(&dequantize)));
+    EXPECT_EQ(output.read("the output"), Values(1024, want));
+  }
+  workspace.expect_guards_intact("the workspace");
+}
+
+TEST_P(CApi, RunsAGemmWithItsWholeEpilogue) {
+  SeededGemm gemm(device(), {Format::kMxfp4, DType::kBf16, 64, 32, 0, true}, Numbers::kSparse);
+  const Values input = gemm.input(3);
+  const GemmTrial trial(gemm, input);
+  const auto desc = sized<blockscale_gemm_desc>({0, c_device(), BLOCKSCALE_MXFP4, BLOCKSCALE_BF16, 1, 64, 32});
+  ASSERT_TRUE(succeeds(blockscale_gemm_plan(&desc, &session.plan)));
+  ASSERT_TRUE(
+      succeeds(blockscale_gemm_pack(session.plan, session.describe(gemm.linears[0]), 1, nullptr, &session.weights)));
+  Tensor c(device(), DType::kF32, 3, 64, Poison::kNan, {.gap = 1});
+  c.write(Values(192, 1));
+  const Tensor output(device(), DType::kF32, 3, 64);
+  const GuardedScratch codes(device(), 192);
+  const GuardedScratch scales(device(), 6);
+  const auto scaled = sized<blockscale_matrix>(
+      {.format = BLOCKSCALE_MXFP8_E4M3, .rows = 3, .cols = 64, .codes = codes.data(), .scales = scales.data()});
+  const float alpha = 0.5F;
+  auto args = sized<blockscale_gemm_args>({.weights = session.weights,
+                                           .m = 3,
+                                           .input = trial.input.data(),
+                                           .output = output.data(),
+                                           .workspace = trial.workspace.data(),
+                                           .workspace_bytes = trial.workspace.bytes(),
+                                           .alpha = &alpha,
+                                           .beta = -2,
+                                           .c_stride = 65,
+                                           .output_dtype = BLOCKSCALE_F32,
+                                           .scaled_output = &scaled});
+  EXPECT_TRUE(fails(blockscale_gemm_run(session.plan, &args), "c is null"));
+  args.c = c.data();
+  ASSERT_TRUE(succeeds(blockscale_gemm_run(session.plan, &args)));
+  Values want = gemm.expected(input);
+  for (double& value : want) value = value / 2 - 2;  // Halves up to 4.5, which E4M3 holds.
+  EXPECT_EQ(output.read("the output"), want);
+  const auto dequantize = sized<blockscale_dequantize_args>({0, c_device(), BLOCKSCALE_F32, &scaled, c.data(), 65});
+  ASSERT_TRUE(succeeds(blockscale_dequantize(&dequantize)));
+  EXPECT_EQ(c.read("the scaled output's values"), want);
+}
+
 TEST_P(CApi, RoutesWithItsDefaultsAndWithout) {
   Tensor logits(device(), DType::kF16, 1, 4);
   Tensor bias(device(), DType::kF32, 1, 4);
@@ -279,11 +349,13 @@ TEST(CBoundary, TakesStructsOfOlderAndNewerHeaders) {
 
 TEST(CBoundary, RefusesUnknownAndUnsuitedActivations) {
   blockscale_gemm_desc desc = kDesc;
-  desc.activations = 5;
-  EXPECT_TRUE(fails(try_plan(&desc), "activations is 5"));
+  desc.activations = 6;
+  EXPECT_TRUE(fails(try_plan(&desc), "activations is 6"));
   desc.format = BLOCKSCALE_NVFP4;
   desc.activations = BLOCKSCALE_ACTIVATIONS_MXFP8;
   EXPECT_TRUE(fails(try_plan(&desc), "mxfp8, which does not go with nvfp4 weights"));
+  desc.activations = BLOCKSCALE_ACTIVATIONS_FP8;
+  EXPECT_TRUE(fails(try_plan(&desc), "is fp8, which does not go with nvfp4 weights"));
 }
 
 TEST(CBoundary, StepsThroughArraysByTheCallersSize) {

@@ -108,19 +108,18 @@ bool run_warp(const Program& program, Warp& warp) {
   return moved;
 }
 
-void run_together(const Launch& launch, uint32_t first_block, uint32_t blocks, std::byte* parameters) {
+void run_cluster(const Launch& launch, uint32_t first_block, std::byte* parameters) {
+  const uint32_t blocks = launch.cluster_blocks;
   const Program& program = *launch.program;
   const uint32_t block_warps = ceil_div(launch.threads, 32);
   static std::vector<std::array<uint64_t, 32>> slots;  // Kept, since clearing it would take longer than running.
   slots.resize(std::max(slots.size(), size_t{blocks} * block_warps * program.slots));
 
-  std::vector<Cluster> clusters(blocks / launch.cluster_blocks,
-                                {std::vector<Block>(launch.cluster_blocks), {}, parameters});
+  Cluster cluster{std::vector<Block>(blocks), {}, parameters};
   std::vector<Warp*> warps;
   for (uint32_t index = 0; index < blocks; ++index) {
-    Cluster& cluster = clusters[index / launch.cluster_blocks];
-    Block& block = cluster.blocks[index % launch.cluster_blocks];
-    block = {&cluster, index % launch.cluster_blocks, launch.threads};
+    Block& block = cluster.blocks[index];
+    block = {&cluster, index, launch.threads};
     block.shared.assign(program.dynamic_shared_start + launch.dynamic_shared_bytes, kPoison);
     block.warps.resize(block_warps);
     for (uint32_t number = 0; number < block_warps; ++number) {
@@ -220,8 +219,7 @@ void run(const Launch& launch) {
   const IeeeScope ieee;
   std::byte* const parameters = global_memory().allocate(launch.parameters.size());
   std::ranges::copy(launch.parameters, parameters);
-  const uint32_t at_once = launch.cooperative ? launch.blocks : launch.cluster_blocks;
-  for (uint32_t first = 0; first < launch.blocks; first += at_once) run_together(launch, first, at_once, parameters);
+  for (uint32_t first = 0; first < launch.blocks; first += launch.cluster_blocks) run_cluster(launch, first, parameters);
   global_memory().release(parameters);
 }
 

@@ -126,7 +126,6 @@ struct Launch {
   uint32_t threads;
   uint32_t cluster_blocks;
   size_t dynamic_shared_bytes;
-  bool cooperative;
   std::vector<std::byte> parameters;
 };
 

@@ -196,6 +196,11 @@ Action counting_barrier(const Instruction& instruction) {
 Action memory_action(const Instruction& instruction) {
   const std::string& name = instruction.name();
   if (name == "prefetch" || instruction.has("prefetch") || name == "createpolicy") return [](Lanes&) { return true; };
+  if (name == "discard") {
+    return for_each_lane(instruction, [](Lanes& lanes, int, auto operand) {
+      std::memset(lanes.locate(Space::kGlobal, operand(0), 128, 128), 0xFF, 128);
+    });
+  }
   if (name == "st" && instruction.has("async")) {
     return for_each_lane(instruction, [](Lanes& lanes, int, auto operand) {
       const U value = operand(1);

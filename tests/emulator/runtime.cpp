@@ -90,10 +90,9 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ho
     if (const cudaError_t code = report(function, [&] { function.program = load_program(folder, function.name); }))
       return code;
   }
-  Launch launch{&*function.program, config->gridDim.x, config->blockDim.x, 1, config->dynamicSmemBytes, false};
+  Launch launch{&*function.program, config->gridDim.x, config->blockDim.x, 1, config->dynamicSmemBytes};
   for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
     if (attribute.id == cudaLaunchAttributeClusterDimension) launch.cluster_blocks = attribute.val.clusterDim.x;
-    if (attribute.id == cudaLaunchAttributeCooperative) launch.cooperative = attribute.val.cooperative != 0;
   }
   if (!fits(launch, function)) return cudaErrorInvalidConfiguration;
   for (const auto& [offset, bytes] : launch.program->parameters) {

@@ -1,4 +1,4 @@
-// ldmatrix, mma.sync and wgmma on 16-bit types, from the PTX manual's fragment maps and descriptor fields.
+// ldmatrix, mma.sync and wgmma on 16-bit and 8-bit types, from the PTX manual's fragment maps and descriptor fields.
 #include <cstring>
 
 #include "emulator/machine.h"
@@ -7,8 +7,9 @@
 namespace blockscale::emulator {
 namespace {
 
-using Line = std::array<float, 16>;  // A row of A or a column of B, along k.
-using Rows = std::array<Line, 16>;
+// Rows of A or columns of B. Each is 32 bytes along k, of elements of kBytes.
+template <size_t kBytes>
+using Rows = std::array<std::array<float, 32 / kBytes>, 16>;
 
 const std::vector<float>& values_of(const SmallFloat& type) {
   static std::map<const SmallFloat*, std::vector<float>> tables;
@@ -17,30 +18,34 @@ const std::vector<float>& values_of(const SmallFloat& type) {
   return table;
 }
 
-// Lane 4g + t holds k = 2t and 2t + 1 of line g. Registers then step through the lines by 8, and k by 8.
-Rows gather(const Lanes& lanes, const std::vector<int>& slots, const std::vector<float>& values) {
-  Rows lines{};
+// Lane 4g + t holds bytes 4t to 4t + 3 of line g. Registers then step through the lines by 8, and the bytes by 16.
+template <size_t kBytes = 2>
+Rows<kBytes> gather(const Lanes& lanes, const std::vector<int>& slots, const std::vector<float>& values) {
+  Rows<kBytes> lines{};
   const size_t line_groups = slots.size() / 2;
   for (size_t index = 0; index < slots.size(); ++index) {
     for (size_t lane = 0; lane < 32; ++lane) {
-      float* pair = &lines[lane / 4 + index % line_groups * 8][lane % 4 * 2 + index / line_groups * 8];
-      pair[0] = values[lanes[slots[index]][lane] & 0xFFFF];
-      pair[1] = values[lanes[slots[index]][lane] >> 16 & 0xFFFF];
+      auto& line = lines[lane / 4 + index % line_groups * 8];
+      for (size_t byte = 0; byte < 4; byte += kBytes) {
+        line[(lane % 4 * 4 + index / line_groups * 16 + byte) / kBytes] =
+            values[lanes[slots[index]][lane] >> 8 * byte & 0xFFFF];
+      }
     }
   }
   return lines;
 }
 
 // Eight columns of the product, in four registers from `first` on.
-void accumulate(Warp& warp, const std::vector<int>& to, const std::vector<int>& from, size_t first, const Rows& a,
-                const Rows& b) {
+template <class Lines>
+void accumulate(Warp& warp, const std::vector<int>& to, const std::vector<int>& from, size_t first, const Lines& a,
+                const Lines& b) {
   for (size_t index = 0; index < 4; ++index) {
     for (size_t lane = 0; lane < 32; ++lane) {
-      const Line& row = a[lane / 4 + index / 2 * 8];
-      const Line& col = b[lane % 4 * 2 + index % 2];
+      const auto& row = a[lane / 4 + index / 2 * 8];
+      const auto& col = b[lane % 4 * 2 + index % 2];
       float sum = 0;
 #pragma omp simd reduction(+ : sum)
-      for (size_t k = 0; k < 16; ++k) sum += row[k] * col[k];
+      for (size_t k = 0; k < row.size(); ++k) sum += row[k] * col[k];
       sum += std::bit_cast<float>(static_cast<uint32_t>(warp.slots[from[first + index]][lane]));
       warp.slots[to[first + index]][lane] = std::bit_cast<uint32_t>(sum);
     }
@@ -48,22 +53,23 @@ void accumulate(Warp& warp, const std::vector<int>& to, const std::vector<int>& 
 }
 
 // Lines of a K-major tile in shared memory.
-Rows read_tile(const Block& block, uint64_t descriptor, size_t first_line, size_t count,
-               const std::vector<float>& values) {
+template <size_t kBytes>
+Rows<kBytes> read_tile(const Block& block, uint64_t descriptor, size_t first_line, size_t count,
+                       const std::vector<float>& values) {
   constexpr uint64_t kField = 0x3FFF;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   if ((descriptor & ~(kField | kField << 16 | kField << 32)) != kSwizzle128) {
     throw Fault("the descriptor has a reserved bit set, or is not of the 128-byte swizzle");
   }
-  Rows lines{};
+  Rows<kBytes> lines{};
   for (size_t line = first_line; line < first_line + count; ++line) {
-    for (size_t k = 0; k < 16; ++k) {
+    for (size_t k = 0; k < 32 / kBytes; ++k) {
       const size_t address =
-          (descriptor & kField) * 16 + line / 8 * (descriptor >> 32 & kField) * 16 + line % 8 * 128 + 2 * k;
+          (descriptor & kField) * 16 + line / 8 * (descriptor >> 32 & kField) * 16 + line % 8 * 128 + kBytes * k;
       const size_t swizzled = address ^ (address >> 7 & 7) << 4;
-      if (swizzled + 2 > block.shared.size()) throw Fault("the tile is outside shared memory");
+      if (swizzled + kBytes > block.shared.size()) throw Fault("the tile is outside shared memory");
       uint16_t code = 0;
-      std::memcpy(&code, &block.shared[swizzled], sizeof(code));
+      std::memcpy(&code, &block.shared[swizzled], kBytes);
       lines[line - first_line][k] = values[code];
     }
   }
@@ -95,6 +101,25 @@ Action warp_mma(const Instruction& instruction) {
 }
 
 // Each warp makes its own 16 rows, and reads shared memory only when it waits for them.
+template <size_t kBytes>
+Action warpgroup_product(const Instruction& instruction) {
+  return [operands = instruction.operands, &values = values_of(*SmallFloat::named_in(instruction))](Lanes& lanes) {
+    if (lanes.mask != kAllLanes) return false;
+    const bool from_registers = operands[1].slots.size() == 4;
+    const auto held = from_registers ? gather<kBytes>(lanes, operands[1].slots, values) : Rows<kBytes>{};
+    lanes.warp.wgmmas.add([&operands, &values, &warp = lanes.warp, from_registers, held,
+                           a_descriptor = lanes[operands[1].slot()][0], b_descriptor = lanes[operands[2].slot()][0]] {
+      const auto a =
+          from_registers ? held : read_tile<kBytes>(*warp.block, a_descriptor, size_t{warp.index} % 4 * 16, 16, values);
+      const std::vector<int>& sums = operands[0].slots;
+      for (size_t first = 0; first < sums.size(); first += 4) {
+        accumulate(warp, sums, sums, first, a, read_tile<kBytes>(*warp.block, b_descriptor, 2 * first, 8, values));
+      }
+    });
+    return true;
+  };
+}
+
 Action warpgroup_mma(const Instruction& instruction) {
   if (!instruction.has("mma_async")) {
     return [commits = instruction.has("commit_group"), operands = instruction.operands](Lanes& lanes) {
@@ -104,22 +129,10 @@ Action warpgroup_mma(const Instruction& instruction) {
       return true;
     };
   }
-  if (!instruction.text.ends_with(", 1, 1, 1, 0") && !instruction.text.ends_with(", 1, 1, 1, 0, 0")) return {};
-  return [operands = instruction.operands, &values = values_of(*SmallFloat::named_in(instruction))](Lanes& lanes) {
-    if (lanes.mask != kAllLanes) return false;
-    const bool from_registers = operands[1].slots.size() == 4;
-    const Rows held = from_registers ? gather(lanes, operands[1].slots, values) : Rows{};
-    lanes.warp.wgmmas.add([&operands, &values, &warp = lanes.warp, from_registers, held,
-                           a_descriptor = lanes[operands[1].slot()][0], b_descriptor = lanes[operands[2].slot()][0]] {
-      const Rows a =
-          from_registers ? held : read_tile(*warp.block, a_descriptor, size_t{warp.index} % 4 * 16, 16, values);
-      const std::vector<int>& sums = operands[0].slots;
-      for (size_t first = 0; first < sums.size(); first += 4) {
-        accumulate(warp, sums, sums, first, a, read_tile(*warp.block, b_descriptor, 2 * first, 8, values));
-      }
-    });
-    return true;
-  };
+  if (instruction.has("e4m3"))
+    return instruction.text.ends_with(", 1, 1, 1") ? warpgroup_product<1>(instruction) : Action{};
+  const bool plain = instruction.text.ends_with(", 1, 1, 1, 0") || instruction.text.ends_with(", 1, 1, 1, 0, 0");
+  return plain ? warpgroup_product<2>(instruction) : Action{};
 }
 
 }  // namespace

@@ -138,6 +138,16 @@ TEST(Registry, PrefersHoppersOwnKernelsForFp4) {
   }
 }
 
+TEST(Registry, KeepsLongSumsOffTheFp8TensorCores) {
+  const Device hopper = gpu(90);
+  if (select({.op = Op::kRoute}, hopper).selected == nullptr) GTEST_SKIP() << "this build has no sm_90a code";
+  for (const int64_t width : {16384, 16416}) {
+    const Problem layer{Op::kMoe, Format::kMxfp4, DType::kBf16, 4096, width, 4096, 8, 2, 0, false, Activations::kFp8};
+    EXPECT_EQ(select(layer, hopper).selected->name,
+              width == 16384 ? "sm90_mxfp4_fp8_bf16_t160" : "sm90_mxfp4_bf16_t160");
+  }
+}
+
 TEST(Registry, KeepsABatchInvariantPlanToOneOrderOfSums) {
   const auto orders = [](const Device& device, bool invariant) {
     const MoePlan plan(device, {.format = Format::kMxfp4, .shape = {32, 4, 2880, 2880}, .batch_invariant = invariant});
@@ -176,6 +186,23 @@ void expect_growing_workspace(Problem problem, const Device& device) {
           << ", n = " << problem.n << ": " << bytes << " bytes after " << last_bytes[kernel->name] << ", " << us
           << " us";
       last_bytes[kernel->name] = bytes;
+    }
+  }
+}
+
+TEST(Registry, KeepsAGpusWorkspaceWithinTheSlotsValues) {
+  for (const Device& device : built_devices()) {
+    if (device.is_cpu()) continue;
+    for (const MoeShape& shape : {MoeShape{128, 4, 2880, 2880}, {256, 8, 7168, 256}, {8, 2, 4096, 14336}}) {
+      for (const Activations activations : {Activations::kAsGiven, Activations::kFp8}) {
+        if (activations == Activations::kFp8 && shape.intermediate > shape.hidden) continue;
+        const MoePlan plan(device, {.format = Format::kMxfp4, .shape = shape, .activations = activations});
+        for (const int64_t tokens : {1, 4, 16, 1000, 65536}) {
+          const int64_t staged = activations == Activations::kFp8 ? tokens * shape.hidden : 0;
+          const int64_t values = tokens * shape.top_k * (shape.hidden + shape.intermediate) + staged;
+          EXPECT_LE(plan.workspace_bytes(tokens), 2 * values + (32 << 20)) << tokens << " x " << shape.hidden;
+        }
+      }
     }
   }
 }

@@ -28,6 +28,7 @@ class Gemm : public KernelTest {
   std::optional<SeededGemm> make(const Shape& shape, Numbers numbers = Numbers::kExact) const {
     const GemmDesc desc{format(), dtype(), shape.n, shape.k, shape.groups, shape.has_bias, activations()};
     if (refuses(problem_of(desc))) return std::nullopt;
+    if (on_fp8_cores() && numbers == Numbers::kExact) numbers = Numbers::kSparse;  // Whose sums they hold exactly.
     return std::optional<SeededGemm>(std::in_place, device(), desc, numbers, GetParam().kernel);
   }
 
@@ -35,7 +36,7 @@ class Gemm : public KernelTest {
     // These two give a block a scale that is no power of two, so nothing is exact with them.
     const bool exact = gemm.numbers != Numbers::kTrained && activations() != Activations::kInt8 &&
                        activations() != Activations::kNvfp4;
-    const auto compare = exact ? same_when_rounded : close_product;
+    const auto compare = exact ? same_when_rounded : on_fp8_cores() ? close_fp8_product : close_product;
     return compare(got, want, gemm.desc.n, dtype())
            << "\n  m = " << std::ssize(got) / gemm.desc.n << ", n = " << gemm.desc.n << ", k = " << gemm.desc.k
            << ", groups = " << gemm.desc.groups;
@@ -176,6 +177,15 @@ TEST_P(Gemm, IsExactOnRaggedGroups) {
   }
 }
 
+// A dense GEMM's tiles are as narrow as fills the GPU, so only groups reach every width of MMA.
+TEST_P(Gemm, IsExactOnTilesOfEveryHeight) {
+  Sizes sizes;
+  for (int64_t size = 8; size <= 256; size += 8) sizes.push_back(size - size / 8 % 3);
+  auto gemm = make({20, 320, std::ssize(sizes)});
+  if (!gemm) return;
+  EXPECT_TRUE(is_right(*gemm, total(sizes), sizes));
+}
+
 // Many laps of a ring in each task, and several tasks for each block of a small GPU.
 TEST_P(Gemm, IsRightOnALargeGroupedProblem) {
   const Sizes sizes{128, 1, 255, 0, 300, 84, 129, 127};
@@ -204,6 +214,35 @@ TEST_P(Gemm, TakesOneGroupAndTheMostGroups) {
     for (int64_t& size : sizes) size = std::max(gemm->random.between(-3, 2), 0);
     sizes.back() = 20;
     EXPECT_TRUE(is_right(*gemm, total(sizes) + 2, sizes));
+  }
+}
+
+// ---- The epilogue ----
+
+TEST_P(Gemm, BlendsIntoAnyTypeOfOutput) {
+  auto gemm = make({75, 64, 2});
+  if (!gemm) return;
+  const Sizes sizes{9, 30};
+  const Values input = gemm->input(41);
+  const Values c_values = seeded_input(gemm->random, Numbers::kExact, DType::kBf16, int64_t{41} * 75);
+  const GemmTrial trial(*gemm, input, sizes);
+  for (const DType type : {DType::kF32, DType::kBf16, DType::kF16}) {
+    for (const auto& [alpha, beta, in_place] : {std::tuple{1.0F, 0.0F, false}, {-0.5F, 2, false}, {1, 1, true}}) {
+      Tensor output(device(), type, 41, 75, Poison::kNan, {3, 1});
+      Tensor separate(device(), type, 41, 75);
+      Tensor& c = in_place ? output : separate;
+      if (beta != 0) c.write(c_values);
+      GemmArgs args = trial.args();
+      args.output = output.data();
+      args.output_stride = output.stride();
+      args.blend = {alpha, beta, c.data(), c.stride(), type};
+      gemm->plan.run(gemm->weights, args);
+      Values want = gemm->expected(input, sizes);
+      for (int64_t at = 0; at < total(sizes) * 75; ++at) want[at] = alpha * want[at] + beta * c_values[at];
+      const bool exact = activations() != Activations::kInt8 && activations() != Activations::kNvfp4;
+      ASSERT_TRUE((exact ? same_when_rounded : close_product)(output.read("the output"), want, 75, type))
+          << name_of(type) << ", alpha = " << alpha << ", beta = " << beta;
+    }
   }
 }
 
@@ -333,6 +372,22 @@ TEST_P(PlannedGemm, DecodesEveryCodeUnderEveryScale) {
           << "a column is a code; the scale byte is " << byte << (anchored ? ", beside a scale of 1" : "")
           << "; the kernel is " << gemm->plan.kernel_for(gemm->weights, 3).name;
     }
+  }
+}
+
+TEST_P(PlannedGemm, TakesFp8ActivationsWhetherOrNotTheScalesFold) {
+  if (!GetParam().gpu || format() != Format::kMxfp4) GTEST_SKIP() << "they are for MXFP4 weights on a GPU";
+  SeededGemm gemm(device(), {format(), dtype(), 70, 160, 0, true, Activations::kFp8}, Numbers::kSparse);
+  const ScaledMatrix& weight = gemm.linears[0].weight;
+  for (const int depth : {11, 12}) {
+    for (int64_t col = 0; col < weight.cols; ++col) set_code(weight, 69, col, col == 0 || col == 32 ? 2 : 0);
+    set_scale(weight, 69, 0, 127);
+    set_scale(weight, 69, 1, 127 - depth);
+    gemm.weights = gemm.plan.pack(gemm.linears);
+    const std::string_view kernel = gemm.plan.kernel_for(gemm.weights, 40).name;
+    EXPECT_EQ(kernel.starts_with("sm90_mxfp4_fp8_"), depth == 11 && device().features.contains(Feature::kWgmma))
+        << kernel;
+    EXPECT_TRUE(is_right(gemm, 40)) << kernel;
   }
 }
 

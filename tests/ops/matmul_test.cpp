@@ -6,6 +6,7 @@
 #include <cmath>
 #include <deque>
 
+#include "ops/quantize.h"
 #include "reference/training.h"
 #include "support/compare.h"
 #include "support/kernel_cases.h"
@@ -123,8 +124,9 @@ class Matmul : public KernelTest {
     return {GetParam().a_format.value_or(format()), false, layout};
   }
 
-  void run(std::span<const MatrixProduct> products, const std::function<void(const MatmulArgs&)>& call = {}) const {
-    MatmulArgs args{dtype(), products};
+  void run(std::span<const MatrixProduct> products, const std::function<void(const MatmulArgs&)>& call = {},
+           std::span<const ScaledOutput> scaled_outputs = {}) const {
+    MatmulArgs args{.dtype = dtype(), .products = products, .scaled_outputs = scaled_outputs};
     const GuardedScratch workspace(device(), matmul_workspace_bytes(device(), args, GetParam().kernel));
     args.workspace = workspace.data();
     args.workspace_bytes = workspace.bytes();
@@ -188,6 +190,58 @@ TEST_P(Matmul, IsExactOnWholeTilesOfScales) {
 TEST_P(Matmul, IsCloseOnOrdinaryNumbers) {
   check({70, 288, 1056, left(), own(), Numbers::kTrained, -0.37F, 1.25F, true});
   check({70, 256, 96, left(), own(), Numbers::kTrained, 0.37F, 0, true});
+}
+
+// The first product keeps its output and the last does not. The one between has no scaled output.
+TEST_P(Matmul, QuantizesItsOutputAsTheQuantizerWould) {
+  for (const Format to : kFormats) {
+    const ScaleLayout layout = is_fp4(to) ? ScaleLayout::kTiled128x4 : ScaleLayout::kLinear;
+    const ProductTrial kept(device(), dtype(), {37, 96, 64, left(), own(), Numbers::kTrained, 0.5F, 2, true}, random_);
+    const ProductTrial plain(device(), dtype(), {5, 9, 32, left(), own()}, random_);
+    HostMatrix want(to, false, layout, 37, 96);
+    want.global_scale = 0.3F;
+    const std::array<DeviceMatrix, 2> got{{{device(), want, {3, 1}}, {device(), want}}};
+    std::array products{kept.product(), plain.product(), kept.product()};
+    products[2].output = nullptr;
+    run(products, {},
+        std::array{ScaledOutput{0, got[0].view<OutputMatrix>(), usual_recipe(to)},
+                   ScaledOutput{2, got[1].view<OutputMatrix>(), usual_recipe(to)}});
+    kept.expect_the_reference();
+    plain.expect_the_reference();
+
+    const Values output = kept.output.read("the output");
+    const std::vector<float> values(output.begin(), output.end());
+    quantize(cpu_device(), {.format = to,
+                            .recipe = usual_recipe(to),
+                            .dtype = DType::kF32,
+                            .rows = 37,
+                            .cols = 96,
+                            .input = values.data(),
+                            .codes = want.codes.data(),
+                            .scales = want.scales.data(),
+                            .scale_layout = layout,
+                            .global_scale = to == Format::kNvfp4 ? &want.global_scale : nullptr});
+    for (const DeviceMatrix& matrix : got) {
+      const HostMatrix bytes = matrix.download("the scaled output");
+      EXPECT_EQ(bytes.codes, want.codes) << name_of(to);
+      EXPECT_EQ(bytes.scales, want.scales) << name_of(to);
+    }
+  }
+}
+
+TEST_P(Matmul, RefusesAScaledOutputBeforeItWrites) {
+  const ProductTrial trial(device(), dtype(), {4, 64, 32, left(), own()}, random_);
+  const DeviceMatrix matrix(device(), {Format::kMxfp4, false, ScaleLayout::kLinear, 4, 64});
+  const auto run_with = [&](auto change) {
+    ScaledOutput scaled{0, matrix.view<OutputMatrix>()};
+    change(scaled);
+    run(std::array{trial.product()}, {}, {&scaled, 1});
+  };
+  EXPECT_REFUSED(run_with([](ScaledOutput& one) { one.matrix.rows = 3; }), "scaled_output is [3, 64]", "[4, 64]");
+  EXPECT_REFUSED(run_with([](ScaledOutput& one) { one.recipe = Recipe::kModelOpt; }), "modelopt", "mxfp4");
+  EXPECT_REFUSED(run_with([](ScaledOutput& one) { one.matrix.scales = nullptr; }), "scaled_output.scales is null");
+  EXPECT_REFUSED(run_with([](ScaledOutput& one) { one.matrix.scales = one.matrix.codes; }), "overlaps");
+  EXPECT_TRUE(std::isnan(trial.output.read("the output")[0]));
 }
 
 TEST_P(Matmul, AddsCAndBiasAtAnyAlignment) {

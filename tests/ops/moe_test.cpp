@@ -23,12 +23,26 @@ class Moe : public KernelTest {
   std::optional<SeededMoe> make(const MoeShape& shape, Numbers numbers, const Swiglu& swiglu, bool has_bias) const {
     const MoeDesc desc{format(), dtype(), shape, swiglu, has_bias, activations()};
     if (refuses(problem_of(desc))) return std::nullopt;
-    return std::optional<SeededMoe>(std::in_place, device(), desc, numbers, GetParam().kernel);
+    std::optional<SeededMoe> moe(std::in_place, device(), desc, numbers, GetParam().kernel);
+    if (on_fp8_cores() && numbers == Numbers::kTrained) thin_first_product(*moe);  // They truncate long sums.
+    return moe;
+  }
+  // Makes the first product's sums exact. Otherwise their last bits can move a quantized hidden value by a whole step.
+  static void thin_first_product(SeededMoe& moe) {
+    for (Expert& expert : moe.experts) {
+      for (Linear* linear : {&expert.gate, &expert.up}) {
+        const ScaledMatrix& weight = linear->weight;
+        *linear = moe.store.seeded(moe.random, Numbers::kSparse, format(), weight.rows, weight.cols, moe.desc.has_bias);
+      }
+    }
+    moe.weights = moe.plan.pack(moe.experts);
   }
   auto make_exact(const MoeShape& shape, bool has_bias = true) const {
-    // With quantized activations nothing is exact, and small integers would sit on the ties of the rounding.
-    return make(shape, activations() == Activations::kAsGiven ? Numbers::kSparse : Numbers::kTrained, kBilinear,
-                has_bias);
+    // With scales by block nothing is exact, and small integers would sit on the ties of the rounding.
+    const bool exact = activations() == Activations::kAsGiven || activations() == Activations::kFp8;
+    auto moe = make(shape, exact ? Numbers::kSparse : Numbers::kTrained, kBilinear, has_bias);
+    if (moe && !exact && is_block_scaled(activations())) thin_first_product(*moe);
+    return moe;
   }
   auto make_trained(const MoeShape& shape) const { return make(shape, Numbers::kTrained, kClamped, true); }
 
@@ -36,7 +50,9 @@ class Moe : public KernelTest {
     const MoeShape& shape = moe.desc.shape;
     const auto compare = moe.numbers == Numbers::kTrained ? close_layer : same_when_rounded;
     // The last bit of a sum can move one of the down product's 8-bit inputs by a step, which is BF16's own size.
-    return compare(got, want, shape.hidden, activations() == Activations::kInt8 ? DType::kBf16 : dtype())
+    // So is what the FP8 tensor cores truncate.
+    const bool coarse = activations() == Activations::kInt8 || (on_fp8_cores() && moe.numbers == Numbers::kTrained);
+    return compare(got, want, shape.hidden, coarse ? DType::kBf16 : dtype())
            << "\n  tokens = " << std::ssize(got) / shape.hidden << ", experts = " << shape.experts
            << ", top-k = " << shape.top_k << ", hidden = " << shape.hidden << ", intermediate = " << shape.intermediate
            << ", shared = " << shape.shared_intermediate;
@@ -371,6 +387,22 @@ TEST_P(PlannedMoe, RunsInChunksWithinASmallWorkspace) {
     moe->plan.run(moe->weights, args);
     small.expect_guards_intact("the small workspace");
     EXPECT_TRUE(same_values(trial.result(), whole.result(), 96)) << fitting;
+  }
+}
+
+// The few-token kernel would need 128 KiB for one token here.
+TEST_P(PlannedMoe, PassesOverKernelsThatNeedMoreWorkspace) {
+  if (!GetParam().gpu) GTEST_SKIP() << "a CPU's kernels all need about the same";
+  auto moe = make_exact({2, 2, 1024, 1024});
+  for (const int64_t tokens : {1, 5}) {
+    const Batch batch = moe->batch(tokens);
+    const MoeTrial trial(*moe, batch);
+    const GuardedScratch small(device(), 32 << 10);
+    MoeArgs args = trial.args();
+    args.workspace = {small.data(), small.bytes()};
+    moe->plan.run(moe->weights, args);
+    small.expect_guards_intact("the small workspace");
+    EXPECT_TRUE(matches(*moe, trial.result(), moe->expected(batch)));
   }
 }
 

@@ -129,8 +129,7 @@ TEST_P(PlanChecks, RefuseUnsoundLayerCalls) {
   EXPECT_REFUSED(run_with(&MoeArgs::output, trial.input.data()), "output overlaps input");
   EXPECT_REFUSED(run_with(&MoeArgs::output, workspace), "output overlaps workspace");
   EXPECT_REFUSED(run_with(&MoeArgs::topk_ids, workspace), "workspace overlaps topk_ids");
-  const int64_t least = trial.moe.plan.workspace_bytes(1);
-  EXPECT_REFUSED(run_with(&MoeArgs::workspace, Workspace{workspace, least - 1}), "workspace", std::to_string(least));
+  EXPECT_REFUSED(run_with(&MoeArgs::workspace, Workspace{workspace, 255}), "workspace has 255", "1 rows needs");
   EXPECT_REFUSED(run_with(&MoeArgs::workspace, Workspace{nullptr, needed}), "workspace is null");
   EXPECT_REFUSED(run_with(&MoeArgs::workspace, Workspace{workspace + 128, needed}), "workspace", "256 bytes");
 }

@@ -55,6 +55,13 @@ testing::AssertionResult compare(Span got, Span want, int64_t cols, IsRight is_r
                                      << examples;
 }
 
+testing::AssertionResult product_within(Span got, Span want, int64_t cols, DType dtype, double summing_error) {
+  const double rounding = std::ldexp(1.0, dtype == DType::kBf16 ? -8 : dtype == DType::kF16 ? -11 : -24);
+  const double summing = summing_error * root_mean_square(want);
+  return compare(got, want, cols,
+                 [&](int64_t at) { return std::abs(got[at] - want[at]) <= rounding * std::abs(want[at]) + summing; });
+}
+
 }  // namespace
 
 testing::AssertionResult same_values(Span got, Span want, int64_t cols) {
@@ -65,12 +72,14 @@ testing::AssertionResult same_when_rounded(Span got, Span want, int64_t cols, DT
   return compare(got, want, cols, [&](int64_t at) { return is_same(got[at], rounded(want[at], dtype)); });
 }
 
+// Tensor cores truncate as they add, so their error grows with K where a CPU's grows with its root.
 testing::AssertionResult close_product(Span got, Span want, int64_t cols, DType dtype) {
-  const double rounding = std::ldexp(1.0, dtype == DType::kBf16 ? -8 : dtype == DType::kF16 ? -11 : -24);
-  // Tensor cores truncate as they add, so their error grows with K where a CPU's grows with its root.
-  const double summing = (dtype == DType::kF32 ? 1e-5 : 1e-4) * root_mean_square(want);
-  return compare(got, want, cols,
-                 [&](int64_t at) { return std::abs(got[at] - want[at]) <= rounding * std::abs(want[at]) + summing; });
+  return product_within(got, want, cols, dtype, dtype == DType::kF32 ? 1e-5 : 1e-4);
+}
+
+// Some 128 additions, each of which may lose 2^-14.
+testing::AssertionResult close_fp8_product(Span got, Span want, int64_t cols, DType dtype) {
+  return product_within(got, want, cols, dtype, 0x1p-7);
 }
 
 testing::AssertionResult close_layer(Span got, Span want, int64_t cols, DType dtype) {

@@ -24,4 +24,8 @@ testing::AssertionResult close_product(std::span<const double> got, std::span<co
 testing::AssertionResult close_layer(std::span<const double> got, std::span<const double> want, int64_t cols,
                                      DType dtype);
 
+// A product on the FP8 tensor cores, which keep about 14 bits of a sum.
+testing::AssertionResult close_fp8_product(std::span<const double> got, std::span<const double> want, int64_t cols,
+                                           DType dtype);
+
 }  // namespace blockscale::test

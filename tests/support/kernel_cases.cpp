@@ -45,9 +45,10 @@ std::vector<KernelCase> forced_cases(Op op) {
         needs.dtypes.for_each([&](DType dtype) {
           needs.activations.for_each([&](Activations activations) {
             std::tie(one.format, one.dtype, one.activations) = std::tie(format, dtype, activations);
-            // The portable kernels all round their input by one and the same pass.
+            // Kernels of 16-bit values all round their input by one and the same pass.
             const bool rounds = is_block_scaled(activations) && needs.activations.contains(Activations::kAsGiven);
-            if (suits(activations, format) && (!rounds || kernel.name.ends_with("_t64"))) cases.push_back(one);
+            const bool stands_for_all = kernel.name.ends_with("_t64") || kernel.name == "sm90_mxfp4_bf16_t80";
+            if (suits(activations, format) && (!rounds || stands_for_all)) cases.push_back(one);
           });
         });
       });

@@ -56,6 +56,7 @@ class KernelTest : public testing::TestWithParam<KernelCase> {
   static Format format() { return GetParam().format; }
   static DType dtype() { return GetParam().dtype; }
   static Activations activations() { return GetParam().activations; }
+  static bool on_fp8_cores() { return GetParam().kernel.starts_with("sm90_mxfp4_fp8_"); }
   static int64_t block() { return block_size(format()); }
 
   // Whether the forced kernel turns this problem down. The test then counts as skipped, with the kernel's reason.

@@ -72,11 +72,7 @@ void set_multiplier(Linear& linear, float multiplier) {
 
 }  // namespace
 
-double rounded(double value, DType dtype) {
-  const auto single = static_cast<float>(value);
-  if (dtype == DType::kF32) return single;
-  return dtype == DType::kBf16 ? bf16_to_float(float_to_bf16(single)) : f16_to_float(float_to_f16(single));
-}
+double rounded(double value, DType dtype) { return round_to(dtype, static_cast<float>(value)); }
 
 Values seeded_input(Random& random, Numbers numbers, DType dtype, int64_t count) {
   const int largest = numbers == Numbers::kExact ? 3 : 1;

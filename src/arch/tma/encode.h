@@ -1,18 +1,11 @@
 // From a plan and an address to the tensor map that a kernel takes.
 #pragma once
 
-#include <array>
-#include <cstdint>
-
 #include "arch/device.h"
 #include "arch/tma/plan.h"
+#include "arch/tma/tensor_map.h"
 
 namespace blockscale::tma {
-
-// A CUtensorMap.
-struct alignas(128) TensorMap {
-  std::array<uint64_t, 16> words{};
-};
 
 TensorMap encode(const Plan& plan, const Device& device, const void* address);
 

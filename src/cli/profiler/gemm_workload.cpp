@@ -46,7 +46,7 @@ class GemmWorkload final : public Workload {
     if (!point.a_format) input_ = seeded_values(dtype_, a_values_);
     if (point.beta != 0) addend_ = seeded_values(dtype_, output_values_);
     for (Product& product : products_) {
-      if (!product.is_empty()) product.wanted = reference_of(product);
+      if (!product.is_empty()) product.wanted = reference_of(product, point_.problem.activations);
     }
   }
 
@@ -103,8 +103,8 @@ class GemmWorkload final : public Workload {
                     stream);
       }
     };
-    return arena.measure(
-        {call, [&] { return error_of(arena.result(output)); }, tolerance_of(operands), point_.beta == 0});
+    const auto error = [&] { return error_of(arena.result(output), Activations::kAsGiven); };
+    return arena.measure({call, error, tolerance_of(operands), point_.beta == 0});
   }
 
  private:
@@ -223,11 +223,11 @@ class GemmWorkload final : public Workload {
     });
   }
 
-  Values reference_of(const Product& product) const {
+  Values reference_of(const Product& product, Activations activations) const {
     const auto read_a = [&](int64_t first, int64_t count) { return read_rows(product.scaled_a(), first, count); };
     const Values a = point_.a_format ? band_sums(product, product.size.k, read_a)
                                      : band_sums(product, product.size.k, input_.values.data(), product.a_offset);
-    Values wanted = reference::linear(product.b.linears.front(), a, point_.problem.activations);
+    Values wanted = reference::linear(product.b.linears.front(), a, activations);
     for (double& value : wanted) value *= point_.alpha;
     if (point_.beta == 0) return wanted;
     const Values c = band_sums(product, product.size.n, addend_.values.data(), product.output_offset);
@@ -236,12 +236,15 @@ class GemmWorkload final : public Workload {
   }
 
   // The worst product's, so that a large one cannot hide a small one.
-  double error_of(const void* output) const {
+  double error_of(const void* output) const { return error_of(output, point_.problem.activations); }
+  double error_of(const void* output, Activations activations) const {
     double worst = 0;
     for (const Product& product : products_) {
       if (product.is_empty()) continue;
       const Values got = band_sums(product, product.size.n, output, product.output_offset);
-      worst = std::max(worst, reference::relative_error(got, product.wanted));
+      const bool known = activations == point_.problem.activations;
+      worst =
+          std::max(worst, reference::relative_error(got, known ? product.wanted : reference_of(product, activations)));
     }
     return worst;
   }

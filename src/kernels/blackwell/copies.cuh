@@ -3,10 +3,12 @@
 // The others name shared::cta, since on sm_120 a copy to shared::cluster becomes a call into the driver.
 #pragma once
 
-#include "kernels/blackwell/tensor_maps.h"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/tensor_maps.h"
 
 namespace blockscale::blackwell {
+
+using tma::TensorMap;
 
 #define BLOCKSCALE_COUNTED ".mbarrier::complete_tx::bytes"
 
@@ -48,9 +50,5 @@ __device__ __forceinline__ void copy_box(uint32_t to, const TensorMap& map, int 
 }
 
 #undef BLOCKSCALE_COUNTED
-
-__device__ __forceinline__ void copy_4_bytes(uint32_t to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
 
 }  // namespace blockscale::blackwell

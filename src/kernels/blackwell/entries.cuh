@@ -46,18 +46,18 @@ struct PackedEntry {
                         .row_copy = RowCopy::kCpAsync};
     if constexpr (Pair::kScaled) {
       const TileLayout layout{Pair::kA, product.rows, product.k, product.has_bias};
-      const MappedRows lines{.data = product.weights + layout.codes_offset(0),
-                             .rows = layout.tiles() * kTaskRows,
-                             .row_bytes = layout.line_bytes(),
-                             .stride_bytes = layout.line_bytes(),
-                             .spread = is_spread(Pair::kA, Pair::kB),
-                             .batches = problem.all_groups(),
-                             .batch_stride_bytes = product.group_bytes};
+      const cuda::MappedRows lines{.data = product.weights + layout.codes_offset(0),
+                                   .rows = layout.tiles() * kTaskRows,
+                                   .row_bytes = layout.line_bytes(),
+                                   .stride_bytes = layout.line_bytes(),
+                                   .spread = is_spread(Pair::kA, Pair::kB),
+                                   .batches = problem.all_groups(),
+                                   .batch_stride_bytes = product.group_bytes};
       params.weights = box_map(lines, kTaskRows, Pair::kLineBytes, device);
     }
     if constexpr (kByTma) {
       const int64_t row_bytes = Pair::kScaled ? product.input_stride_bytes : 2 * product.k;
-      const MappedRows rows{product.input, product.input_count, row_bytes, product.input_stride_bytes};
+      const cuda::MappedRows rows{product.input, product.input_count, row_bytes, product.input_stride_bytes};
       const bool gathers = product.input_rows != nullptr;
       params.row_copy = gathers ? RowCopy::kGather4 : RowCopy::kBoxes;
       params.input =
@@ -112,8 +112,7 @@ class Entries {
     std::string_view activations;
     if constexpr (Pair::kScaled) {
       needs.dtypes = {DType::kBf16, DType::kF16};
-      needs.activations = {is_fp4(Pair::kB) ? Pair::kB == Format::kNvfp4 ? Activations::kNvfp4 : Activations::kMxfp4
-                                            : Activations::kMxfp8};
+      needs.activations = {activations_of(Pair::kB)};
       activations = name_of(Pair::kB);
     } else {
       needs.dtypes = {Pair::kType};
@@ -136,7 +135,7 @@ class Entries {
                                   .proof = true},
                         .workspace_bytes = [](const Problem& problem,
                                               const Device&) { return matmul_workspace_bytes(problem, Pair::kA); },
-                        .prepare = Persistent<Build>::prepare,
+                        .prepare = [](const Problem&) { return Persistent<Build>::prepare(); },
                         .matmul =
                             [](const Problem& problem, const Device& device, const MatmulCall& call) {
                               return run_matmul({Build::Job::kBlocks, Persistent<Build>::launch}, problem, device,

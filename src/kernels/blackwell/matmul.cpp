@@ -15,7 +15,7 @@ bool has_whole_stages(const InputMatrix& matrix) { return matrix.length() == sta
 class Staging {
  public:
   struct Source {
-    MappedRows codes;
+    cuda::MappedRows codes;
     const std::byte* scales;
   };
 
@@ -39,8 +39,8 @@ class Staging {
     }
     const int64_t row_bytes = row_bytes_of(matrix.format, k);
     return {codes_stay
-                ? MappedRows{matrix.codes, lines, code_bytes(matrix.format, k), matrix.codes_stride_bytes, spread}
-                : MappedRows{codes, lines, row_bytes, row_bytes, spread},
+                ? cuda::MappedRows{matrix.codes, lines, code_bytes(matrix.format, k), matrix.codes_stride_bytes, spread}
+                : cuda::MappedRows{codes, lines, row_bytes, row_bytes, spread},
             reinterpret_cast<const std::byte*>(scales_stay ? matrix.scales : scales)};
   }
 

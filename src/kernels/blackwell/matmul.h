@@ -1,15 +1,15 @@
 // The host's side of a Blackwell matmul: whatever TMA cannot read in place is first restaged in the workspace.
 #pragma once
 
-#include "kernels/blackwell/tensor_maps.h"
 #include "kernels/cuda/matmul_batch.h"
+#include "kernels/cuda/tensor_maps.h"
 #include "kernels/kernel.h"
 
 namespace blockscale::blackwell {
 
 // A product's tiles are its scales, and its k_tiles are stages.
 struct MatmulParams {
-  std::array<std::array<TensorMap, 2>, cuda::MatmulBatch::kMostProducts> maps;
+  std::array<std::array<tma::TensorMap, 2>, cuda::MatmulBatch::kMostProducts> maps;
   cuda::MatmulBatch batch;
 };
 

@@ -9,11 +9,12 @@
 
 #include "formats/activations.h"
 #include "kernels/cuda/band_layout.h"
+#include "kernels/cuda/work.h"
 
 namespace blockscale::blackwell {
 
 inline constexpr int kTaskRows = 128;
-inline constexpr int kScaledK = 128;
+inline constexpr int kScaledK = cuda::InputScales::kCodedK;
 inline constexpr int kScaleTileBytes = 512;  // Four blocks of 128 lines.
 inline constexpr int kStepBytes = 32;        // Of each line, for one MMA of any kind.
 

@@ -2,12 +2,14 @@
 #include "kernels/cuda/combine.h"
 #include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 
 namespace blockscale::cuda {
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int kVectorValues = 8;
+constexpr int kLineVectors = 8;  // Of a cache line.
 constexpr int kInFlight = 8;
 static_assert(round_up(kMaxTopK + kMaxSharedExperts, kInFlight) <= kThreads);
 
@@ -64,6 +66,12 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Comb
   reinterpret_cast<uint4*>(params.output + token * params.output_stride_bytes)[vector] = {
       pack_pair<kType>(sums[0], sums[1]), pack_pair<kType>(sums[2], sums[3]), pack_pair<kType>(sums[4], sums[5]),
       pack_pair<kType>(sums[6], sums[7])};
+  if (!params.discards) return;
+  __syncwarp();
+  const auto in_line = static_cast<int32_t>(threadIdx.x % kLineVectors);
+  for (int32_t choice = in_line; choice < params.top_k + params.shared_experts; choice += kLineVectors) {
+    if (terms[choice].slot >= 0) discard_line(column - in_line + terms[choice].slot * vectors_per_row);
+  }
 }
 
 }  // namespace
@@ -73,7 +81,10 @@ LaunchCode prepare_combine() {
   return reserve_shared_memory(combine<DType::kF16>, 0);
 }
 
-LaunchCode launch_combine(const CombineParams& params, DType dtype, const Device& device, void* stream) {
+LaunchCode launch_combine(CombineParams params, DType dtype, const Device& device, void* stream) {
+  // Slot outputs that are still in L2 need never reach DRAM. Past a few times its size, too few of them are.
+  const int64_t bytes = int64_t{2} * params.tokens * (params.top_k + params.shared_experts) * params.hidden;
+  params.discards = params.hidden % (kLineVectors * kVectorValues) == 0 && bytes < 3 * device.l2_bytes;
   const Grid grid{int64_t{params.tokens} * blocks_per_token(params.hidden), kThreads};
   return launch_chained(dtype == DType::kBf16 ? combine<DType::kBf16> : combine<DType::kF16>, grid, device, stream,
                         params);

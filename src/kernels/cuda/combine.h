@@ -7,7 +7,7 @@ namespace blockscale::cuda {
 
 // The kernel before must let this one start only once `pair_slots` is written: that is read before waiting.
 struct CombineParams {
-  const std::byte* slot_outputs;  // [slots, hidden]
+  const std::byte* slot_outputs;  // [slots, hidden]; undefined afterwards.
   const int32_t* pair_slots;
   const float* pair_weights;
   std::byte* output;
@@ -16,9 +16,10 @@ struct CombineParams {
   int32_t top_k;
   int32_t shared_experts;
   int32_t hidden;
+  bool discards;  // Set by the launch.
 };
 
 LaunchCode prepare_combine();
-LaunchCode launch_combine(const CombineParams& params, DType dtype, const Device& device, void* stream);
+LaunchCode launch_combine(CombineParams params, DType dtype, const Device& device, void* stream);
 
 }  // namespace blockscale::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "formats/scaling.h"
 #include "kernels/cuda/combine.h"
 #include "kernels/cuda/quantize_rows.h"
 #include "kernels/cuda/sort.h"
@@ -16,17 +17,21 @@ constexpr int64_t kValueBytes = 2;
 constexpr int32_t narrow(int64_t count) { return static_cast<int32_t>(count); }
 
 RowCoding coding_of(const Multiplier& multiplier, const Problem& problem) {
-  return {format_of(problem.activations), problem.dtype, multiplier.takes_codes};
+  return {problem.activations, problem.dtype, multiplier.takes_codes};
 }
 
 // Offsets into the workspace.
 class Layout {
  public:
   Layout(const Problem& problem, const Multiplier& multiplier) {
-    if (is_block_scaled(problem.activations)) {  // First in the workspace. Each product's input has it in turn.
+    if (is_block_scaled(problem.activations)) {  // First in the workspace. The products' inputs have it in turn, but
+                                                 // FP8 codes may be needed at once.
       const int64_t hidden_rows = problem.op == Op::kMoe ? problem.m * problem.slots_per_token() : 0;
       const RowCoding coding = coding_of(multiplier, problem);
-      take(std::max(coding.bytes(problem.m, problem.k), coding.bytes(hidden_rows, problem.n)));
+      const int64_t input_bytes = coding.bytes(problem.m, problem.k);
+      const int64_t hidden_bytes = coding.bytes(hidden_rows, problem.n);
+      hidden_codes_ = coding.is_fp8_codes() ? round_up(input_bytes, 256) : 0;
+      take(std::max(input_bytes, hidden_codes_ + hidden_bytes));
     }
     if (problem.op == Op::kGemm) return;
     const int64_t slots = problem.op == Op::kMoe ? problem.m * problem.slots_per_token() : problem.m;
@@ -37,6 +42,10 @@ class Layout {
     if (problem.op != Op::kMoe) return;
     slot_tokens_ = take(slots * int64_t{sizeof(int32_t)});
     pair_slots_ = take(problem.m * problem.top_k * int64_t{sizeof(int32_t)});
+    if (is_block_scaled(problem.activations)) {  // The second product reads a copy, and so may overwrite the original.
+      activated_ = slot_outputs_ = take(slots * std::max(problem.n, problem.k) * kValueBytes);
+      return;
+    }
     activated_ = take(slots * problem.n * kValueBytes);
     slot_outputs_ = take(slots * problem.k * kValueBytes);
   }
@@ -48,6 +57,7 @@ class Layout {
   }
   int32_t* slot_tokens(std::byte* base) const { return reinterpret_cast<int32_t*>(base + slot_tokens_); }
   int32_t* pair_slots(std::byte* base) const { return reinterpret_cast<int32_t*>(base + pair_slots_); }
+  std::byte* hidden_codes(std::byte* base) const { return base + hidden_codes_; }
   std::byte* activated(std::byte* base) const { return base + activated_; }
   std::byte* slot_outputs(std::byte* base) const { return base + slot_outputs_; }
 
@@ -55,6 +65,7 @@ class Layout {
   int64_t take(int64_t bytes) { return std::exchange(bytes_, bytes_ + round_up(bytes, 256)); }
 
   int64_t bytes_ = 0;
+  int64_t hidden_codes_ = 0;
   int64_t counters_ = 0;
   int64_t tiles_ = 0;
   int64_t progress_ = 0;
@@ -64,13 +75,30 @@ class Layout {
   int64_t slot_outputs_ = 0;
 };
 
+// One launch, whose first product quantizes the second's input.
+LaunchCode multiply_under_bound(const Multiplier& multiplier, Work work, const Problem& problem, const Device& device,
+                                std::byte* workspace, void* stream) {
+  if (const LaunchCode code = quantize_input(work, coding_of(multiplier, problem), workspace, device, stream))
+    return code;
+  auto& [first, second] = work.products;
+  second.input = first.output = Layout(problem, multiplier).hidden_codes(workspace);
+  second.input_stride_bytes = first.output_stride_bytes = second.k;
+  work.scales.hidden = decode_e8m0(
+      mx_scale_byte(hidden_amax(problem.activations, work.swiglu), e4m3(), usual_recipe(Format::kMxfp8E4m3)));
+  return multiplier.launch(work, problem, device, stream);
+}
+
 LaunchCode multiply(const Multiplier& multiplier, const Work& work, const Problem& problem, const Device& device,
                     std::byte* workspace, void* stream) {
   if (!is_block_scaled(problem.activations)) return multiplier.launch(work, problem, device, stream);
+  RowCoding coding = coding_of(multiplier, problem);
+  const float bound = hidden_amax(problem.activations, work.swiglu);
+  if (bound != 0 && coding.is_fp8_codes())
+    return multiply_under_bound(multiplier, work, problem, device, workspace, stream);
   for (int index = 0; index < work.product_count; ++index) {
+    coding.fixed_amax = index == 0 ? 0 : bound;
     Work one{.schedule = work.schedule, .products = {work.products[index]}, .swiglu = work.swiglu};
-    if (const LaunchCode code = quantize_input(one, coding_of(multiplier, problem), workspace, device, stream))
-      return code;
+    if (const LaunchCode code = quantize_input(one, coding, workspace, device, stream)) return code;
     if (const LaunchCode code = multiplier.launch(one, problem, device, stream)) return code;
   }
   return 0;
@@ -102,17 +130,20 @@ Product product_of(const Packing& packing, const GroupShape& shape, const std::b
           .rows = narrow(shape.rows),
           .k = narrow(shape.k),
           .has_bias = shape.has_bias,
-          .gated = shape.gated};
+          .gated = shape.gated,
+          .blend = {.dtype = shape.activations}};
 }
 
 int64_t workspace_bytes(const Multiplier& multiplier, const Problem& problem) {
   return Layout(problem, multiplier).bytes();
 }
 
-LaunchCode prepare(const Multiplier& multiplier) {
+LaunchCode prepare(const Multiplier& multiplier, const Problem& problem) {
   if (const LaunchCode code = prepare_sort()) return code;
   if (const LaunchCode code = prepare_combine()) return code;
-  if (const LaunchCode code = prepare_quantize_input()) return code;
+  if (is_block_scaled(problem.activations)) {
+    if (const LaunchCode code = prepare_quantize_input(problem.activations)) return code;
+  }
   return multiplier.prepare();
 }
 
@@ -120,7 +151,11 @@ LaunchCode run_gemm(const Multiplier& multiplier, const Problem& problem, const 
   Work work;
   work.products[0] = product_of(*multiplier.packing, problem.gemm_shape(), call.weights, call.input, call.input_stride,
                                 call.output, call.output_stride);
+  const int64_t output_halves = dtype_bytes(call.blend.dtype) / kValueBytes;
   work.products[0].input_count = narrow(problem.m);
+  work.products[0].output_stride_bytes *= output_halves;
+  work.products[0].plain = call.blend.is_plain(problem.dtype);
+  work.products[0].blend = call.blend;
   if (problem.op == Op::kGemm) {
     work.schedule.dense_slots = narrow(problem.m);
     work.schedule.dense_tile_slots = even_tile_slots(narrow(problem.m), multiplier.max_tile_slots);
@@ -132,8 +167,8 @@ LaunchCode run_gemm(const Multiplier& multiplier, const Problem& problem, const 
                               .max_tile_slots = multiplier.max_tile_slots,
                               .list = work.schedule.list,
                               .output = static_cast<uint16_t*>(call.output),
-                              .output_stride = call.output_stride,
-                              .output_cols = narrow(problem.n)};
+                              .output_stride = call.output_stride * output_halves,
+                              .output_cols = narrow(problem.n * output_halves)};
     if (const LaunchCode code = launch_list_groups(groups, device, call.stream)) return code;
   }
   return multiply(multiplier, work, problem, device, call.workspace, call.stream);

@@ -17,7 +17,7 @@ struct Multiplier {
 
 // What any multiplier of 16-bit values can take, if it launches one product at a time.
 inline constexpr EnumSet<Activations> kAsGivenOrRounded{Activations::kAsGiven, Activations::kNvfp4, Activations::kMxfp4,
-                                                        Activations::kMxfp8};
+                                                        Activations::kMxfp8, Activations::kFp8};
 
 struct TaskModel {
   int rows;
@@ -35,7 +35,7 @@ Product product_of(const Packing& packing, const GroupShape& shape, const std::b
                    int64_t input_stride, void* output, int64_t output_stride);
 
 int64_t workspace_bytes(const Multiplier& multiplier, const Problem& problem);
-LaunchCode prepare(const Multiplier& multiplier);
+LaunchCode prepare(const Multiplier& multiplier, const Problem& problem);
 LaunchCode run_gemm(const Multiplier& multiplier, const Problem& problem, const Device& device, const GemmCall& call);
 LaunchCode run_moe(const Multiplier& multiplier, const Problem& problem, const Device& device, const MoeCall& call);
 
@@ -51,7 +51,7 @@ constexpr Kernel describe(std::string_view name, Needs needs, double (*estimate_
       .sum_order = sum_order,
       .workspace_bytes = [](const Problem& problem, const Device&) { return workspace_bytes(kMultiplier, problem); },
       .estimate_us = estimate_us,
-      .prepare = [] { return prepare(kMultiplier); },
+      .prepare = [](const Problem& problem) { return prepare(kMultiplier, problem); },
       .gemm = [](const Problem& problem, const Device& device,
                  const GemmCall& call) { return run_gemm(kMultiplier, problem, device, call); },
       .moe = [](const Problem& problem, const Device& device,

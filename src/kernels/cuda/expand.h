@@ -26,7 +26,7 @@ LaunchCode expand_and_multiply(const TileMultiplier& multiplier, const Problem& 
 // The registry entry of a multiplier. None has an estimate, so the table's order decides.
 template <const TileMultiplier& kMultiplier>
 constexpr Kernel describe(std::string_view name, EnumSet<Feature> features, int64_t smem_bytes,
-                          LaunchCode (*prepare)()) {
+                          LaunchCode (*prepare)(const Problem&)) {
   return {.name = name,
           .needs = {kAnyFormatAndFloat.formats, kAnyFloat.dtypes, features, smem_bytes},
           .workspace_bytes = [](const Problem& problem, const Device&) { return expanded_bytes(kMultiplier, problem); },

@@ -26,25 +26,22 @@ struct Grid {
   int64_t blocks;
   int threads;
   int64_t smem_bytes = 0;
-  bool cooperative = false;  // All the blocks run at once, and so may wait for each other.
-  int cluster_blocks = 0;    // 0 for no clusters.
+  int cluster_blocks = 0;  // 0 for no clusters.
 };
 
 template <class Params>
 LaunchCode launch_chained(void (*kernel)(Params), const Grid& grid, const Device& device, void* stream,
                           const std::type_identity_t<Params>& params) {
   cudaLaunchAttribute attributes[]{{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
-                                   {.id = cudaLaunchAttributeCooperative},
                                    {.id = cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed = device.features.contains(Feature::kDependentLaunch);
-  attributes[1].val.cooperative = grid.cooperative;
-  attributes[2].val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.smem_bytes),
                                   .stream = static_cast<cudaStream_t>(stream),
                                   .attrs = attributes,
-                                  .numAttrs = grid.cluster_blocks != 0 ? 3U : 2U};
+                                  .numAttrs = grid.cluster_blocks != 0 ? 2U : 1U};
   return cudaLaunchKernelEx(&config, kernel, params);
 }
 

@@ -92,7 +92,7 @@ __device__ float row_mean(const Params& params, float* span_sums, Term term) {
 }
 
 template <class Y, Mode kMode>
-__global__ void __launch_bounds__(kMostRowCols / 8 / kRowChunks) norm_row(const __grid_constant__ Params params) {
+__global__ void __maxnreg__(65536 / (kMostRowCols / 8 / kRowChunks)) norm_row(const __grid_constant__ Params params) {
   __shared__ float span_sums[2][kMostRowCols / kSpan];
   const NormCall& call = params.call;
   const int64_t row = blockIdx.x;

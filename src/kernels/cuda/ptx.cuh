@@ -84,6 +84,11 @@ __device__ __forceinline__ void prefetch_line(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
+// The 128 bytes there are dead: L2 need not write them to DRAM.
+__device__ __forceinline__ void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 // If `copies`, writes 16 bytes: the source's, or with `zeros` zeros, and then the source is not read.
 __device__ __forceinline__ void copy_16_bytes(uint32_t to, const void* from, bool copies, bool zeros) {
   asm volatile(
@@ -91,6 +96,10 @@ __device__ __forceinline__ void copy_16_bytes(uint32_t to, const void* from, boo
       "}" ::"r"(to),
       "l"(from), "r"(static_cast<int>(copies)), "r"(static_cast<int>(zeros))
       : "memory");
+}
+
+__device__ __forceinline__ void copy_4_bytes(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -128,6 +137,17 @@ __device__ __forceinline__ uint4 load_matrices(uint32_t from) {
   return words;
 }
 
+// Four bytes or two, or else 0. It may run ahead of stores, so nothing may have written there since the kernel began.
+__device__ __forceinline__ uint32_t load_once_if(bool loads, bool four, const void* from) {
+  uint32_t bits = 0;
+  asm volatile(
+      "{ .reg .pred p, q; setp.ne.u32 p, %1, 0; setp.ne.u32 q, %2, 0; @p ld.global.nc.u32 %0, [%3]; "
+      "@q ld.global.nc.u16 %0, [%3]; }"
+      : "+r"(bits)
+      : "r"(static_cast<int>(loads && four)), "r"(static_cast<int>(loads && !four)), "l"(from));
+  return bits;
+}
+
 // Stores the first kBytes of {low, high}.
 template <int kBytes>
 __device__ __forceinline__ void store_if(bool stores, void* to, uint32_t low, uint32_t high = 0) {
@@ -137,6 +157,8 @@ __device__ __forceinline__ void store_if(bool stores, void* to, uint32_t low, ui
     asm volatile(BLOCKSCALE_IF "st.global.v2.b32 [%1], {%2,%3}; }" ::"r"(flag), "l"(to), "r"(low), "r"(high));
   } else if constexpr (kBytes == 4) {
     asm volatile(BLOCKSCALE_IF "st.global.b32 [%1], %2; }" ::"r"(flag), "l"(to), "r"(low));
+  } else if constexpr (kBytes == 1) {
+    asm volatile(BLOCKSCALE_IF "st.global.b8 [%1], %2; }" ::"r"(flag), "l"(to), "r"(low));
   } else {
     asm volatile(BLOCKSCALE_IF "st.global.b16 [%1], %2; }" ::"r"(flag), "l"(to), "h"(static_cast<uint16_t>(low)));
   }

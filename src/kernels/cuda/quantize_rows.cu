@@ -1,4 +1,4 @@
-// A block takes a row, and a thread 16 values at a time. NVFP4 reads the row twice, first for its global scale.
+// A block takes a row, and a thread 16 values at a time. A scale for the whole row takes a pass of its own.
 #include "kernels/cuda/codes.cuh"
 #include "kernels/cuda/quantize_rows.h"
 #include "kernels/cuda/runs.cuh"
@@ -16,6 +16,7 @@ struct Params {
   Product product;
   std::byte* to;
   InputScales scales;
+  ScheduleCounters* counters;
 
   __device__ Run load(int64_t row, int col) const {
     if (col >= product.k) return {};
@@ -23,18 +24,19 @@ struct Params {
   }
 };
 
-__device__ float row_scale(const Params& params, int64_t row) {
+template <class BitsOf>
+__device__ float row_amax(const Params& params, int64_t row, BitsOf bits_of) {
   __shared__ int32_t warp_amax[kMostThreads / 32];
   int32_t amax = 0;
   for (unsigned col = threadIdx.x * kRun; col < static_cast<unsigned>(params.product.k); col += blockDim.x * kRun) {
 #pragma unroll
-    for (const float value : params.load(row, static_cast<int>(col))) amax = max(amax, finite_magnitude_bits(value));
+    for (const float value : params.load(row, static_cast<int>(col))) amax = max(amax, bits_of(value));
   }
   amax = __reduce_max_sync(kWholeWarp, amax);
   if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = amax;
   __syncthreads();
   amax = __reduce_max_sync(kWholeWarp, warp_amax[threadIdx.x % 32 % (blockDim.x / 32)]);
-  return nvfp4_row_scale(float_from_bits(amax));
+  return float_from_bits(amax);
 }
 
 // Exact, unless a value was rounded up past its type's range. That one becomes the type's largest.
@@ -50,20 +52,28 @@ __device__ Run values_of(const Codes& codes, float scale, DType dtype) {
   return values;
 }
 
-template <Format kFormat>
+template <Activations kActivations>
 __global__ void __launch_bounds__(kMostThreads) quantize_rows(const __grid_constant__ Params params) {
+  constexpr Format kFormat = format_of(kActivations);
+  constexpr bool kWholeRow = kActivations == Activations::kFp8;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const RowCoding coding{kFormat, params.coding.dtype, params.coding.as_codes};
+  const RowCoding coding{kActivations, params.coding.dtype, params.coding.as_codes};
   const int k = params.product.k;
-  const int64_t row = blockIdx.x;
-  const float global = kFormat == Format::kNvfp4 ? row_scale(params, row) : 1;
-  if (coding.as_codes && threadIdx.x == 0) params.scales.rows[row] = global;
+  const int64_t row = gridDim.x - 1 - blockIdx.x;  // The last rows to be written are still in L2.
+  if (params.counters != nullptr && row == 0 && threadIdx.x == 0) params.counters->tickets = 0;
+  float amax = kWholeRow ? row_amax(params, row, [](float value) { return magnitude_bits(value); }) : 0;
+  if (params.coding.fixed_amax != 0 && is_finite(amax)) amax = params.coding.fixed_amax;
+  const float global =
+      kFormat == Format::kNvfp4
+          ? nvfp4_row_scale(row_amax(params, row, [](float value) { return finite_magnitude_bits(value); }))
+          : 1;
   std::byte* const to = params.to + row * coding.row_bytes(k);
   for (int first = 0; first < coding.cols(k); first += static_cast<int>(blockDim.x) * kRun) {
     const int col = first + static_cast<int>(threadIdx.x) * kRun;
     const Run values = params.load(row, col);
-    const BlockScale scale = block_scale(kFormat, activation_recipe(kFormat), block_amax<kFormat>(values), global);
+    const BlockScale scale =
+        block_scale(kFormat, usual_recipe(kFormat), kWholeRow ? amax : block_amax<kFormat>(values), global);
     if (col >= coding.cols(k)) continue;
     const auto codes = encode_run<kFormat>(values, scale);
     if (!coding.as_codes) {
@@ -72,25 +82,23 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(const __grid_const
       continue;
     }
     store_run<true>(reinterpret_cast<uint8_t*>(to) + code_bytes(kFormat, col), codes);
+    if (col == 0) params.scales.rows[row] = kWholeRow ? decode_scale(scale.byte, kFormat) : global;
     constexpr int kCodedK = InputScales::kCodedK;
     const int64_t place = (int64_t{col / kCodedK} * params.product.input_count + row) * kCodedK + col % kCodedK;
-    if (col % block_size(kFormat) == 0) params.scales.blocks[place / block_size(kFormat)] = scale.byte;
+    if (!kWholeRow && col % block_size(kFormat) == 0) params.scales.blocks[place / block_size(kFormat)] = scale.byte;
   }
 }
 
-auto kernel_for(Format format) {
-  if (format == Format::kNvfp4) return quantize_rows<Format::kNvfp4>;
-  return format == Format::kMxfp4 ? quantize_rows<Format::kMxfp4> : quantize_rows<Format::kMxfp8E4m3>;
+auto kernel_for(Activations activations) {
+  using enum Activations;
+  if (activations == kNvfp4) return quantize_rows<kNvfp4>;
+  if (activations == kMxfp4) return quantize_rows<kMxfp4>;
+  return activations == kMxfp8 ? quantize_rows<kMxfp8> : quantize_rows<kFp8>;
 }
 
 }  // namespace
 
-LaunchCode prepare_quantize_input() {
-  for (const Format format : {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3}) {
-    if (const LaunchCode code = reserve_shared_memory(kernel_for(format), 0)) return code;
-  }
-  return cudaSuccess;
-}
+LaunchCode prepare_quantize_input(Activations activations) { return reserve_shared_memory(kernel_for(activations), 0); }
 
 LaunchCode quantize_input(Work& work, const RowCoding& coding, std::byte* staging, const Device& device, void* stream) {
   Product& product = work.products[0];
@@ -99,11 +107,11 @@ LaunchCode quantize_input(Work& work, const RowCoding& coding, std::byte* stagin
     auto* const blocks = reinterpret_cast<uint8_t*>(staging + rows * coding.row_bytes(product.k));
     work.scales = {blocks, reinterpret_cast<float*>(blocks + rows * coding.blocks(product.k))};
   }
-  const Params params{coding, product, staging, work.scales};
+  const Params params{coding, product, staging, work.scales, work.schedule.list.counters};
   product.input = staging;
   product.input_stride_bytes = coding.row_bytes(product.k);
   const auto threads = static_cast<int>(std::min<int64_t>(round_up(coding.cols(product.k) / kRun, 32), kMostThreads));
-  return launch_chained(kernel_for(coding.format), {rows, threads}, device, stream, params);
+  return launch_chained(kernel_for(coding.activations), {rows, threads}, device, stream, params);
 }
 
 }  // namespace blockscale::cuda

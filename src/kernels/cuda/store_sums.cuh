@@ -2,9 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/band_layout.h"
-#include "kernels/cuda/epilogue.cuh"
-#include "kernels/cuda/ptx.cuh"
-#include "kernels/cuda/work.h"
+#include "kernels/cuda/store_blended.cuh"
 
 namespace blockscale::cuda {
 
@@ -33,25 +31,24 @@ __device__ __forceinline__ void store_sums(const Product& product, const Swiglu&
     for (int index = 0; index < kSlots / 4; ++index) {
       const int j = index / 2;
       const int i = index % 2;
-      write(8 * j + i + own_slot < place.slots, output + (8 * j + i) * stride,
+      write(8 * j + i + own_slot < place.slots, 8 * j + i,
             float4{sum(0, j, i) * multipliers[0] + bias.x, sum(0, j, 2 + i) * multipliers[1] + bias.y,
                    sum(1, j, i) * multipliers[0] + bias.z, sum(1, j, 2 + i) * multipliers[1] + bias.w});
     }
   };
   if (product.gated) {
-    for_each_slot([&](bool live, std::byte* to, float4 y) {
-      store_if<4>(live, to, pack(apply_swiglu(swiglu, y.x, y.y), apply_swiglu(swiglu, y.z, y.w)));
+    for_each_slot([&](bool live, int slot, float4 y) {
+      store_if<4>(live, output + slot * stride, pack(apply_swiglu(swiglu, y.x, y.y), apply_swiglu(swiglu, y.z, y.w)));
     });
-    return;
+  } else if (product.plain && row + 4 <= product.rows && (reinterpret_cast<uintptr_t>(output) | stride) % 8 == 0) {
+    for_each_slot([&](bool live, int slot, float4 y) {
+      store_if<8>(live, output + slot * stride, pack(y.x, y.y), pack(y.z, y.w));
+    });
+  } else {
+    for_each_slot([&](bool live, int slot, float4 y) {
+      store_blended(product, live, place.first_slot + own_slot + slot, row, {y.x, y.y, y.z, y.w});
+    });
   }
-  const bool whole = row + 4 <= product.rows && (reinterpret_cast<uintptr_t>(output) | stride) % 8 == 0;
-  const int singles = whole ? 0 : product.rows - row;
-  for_each_slot([&](bool live, std::byte* to, float4 y) {
-    const uint32_t pairs[2] = {pack(y.x, y.y), pack(y.z, y.w)};
-    store_if<8>(live && whole, to, pairs[0], pairs[1]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) store_if<2>(live && i < singles, to + 2 * i, pairs[i / 2] >> i % 2 * 16);
-  });
 }
 
 }  // namespace blockscale::cuda

@@ -10,6 +10,7 @@
 
 #include "base/math.h"
 #include "formats/layer.h"
+#include "kernels/blend.h"
 
 namespace blockscale::cuda {
 
@@ -62,7 +63,7 @@ struct Schedule {
 };
 
 // output[slot] = input[row of slot] * weights[group of slot]^T + bias, through SwiGLU if gated. The output is
-// of a 16-bit type, and so is the input unless it has scales.
+// of a 16-bit type if it is plain, and so is the input unless it has scales.
 struct Product {
   const std::byte* weights = nullptr;
   int64_t group_bytes = 0;
@@ -76,14 +77,17 @@ struct Product {
   bool has_bias = false;
   bool gated = false;
   int32_t input_count = 0;  // Of its rows.
+  bool plain = true;        // See Blend::is_plain.
+  Blend blend;
 };
 
-// Beside an input of codes. Rows of codes and of scales are padded with zeros to a multiple of kCodedK values.
+// Beside an input of codes. Rows with blocks are padded with zeros to a multiple of kCodedK values.
 struct InputScales {
   static constexpr int kCodedK = 128;
 
   uint8_t* blocks = nullptr;  // [kCodedK values][row][block], so that a stage of adjacent rows is contiguous.
-  float* rows = nullptr;      // NVFP4's global scales.
+  float* rows = nullptr;      // NVFP4's global scales, or FP8's only ones.
+  float hidden = 0;  // If not 0, the first product writes FP8 codes under this scale, and the second reads those.
 };
 
 struct Work {

@@ -8,6 +8,7 @@
 #include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/store_blended.cuh"
 #include "kernels/sm80/exact_packing.h"
 
 namespace blockscale::sm80 {
@@ -92,11 +93,12 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
     if (slot >= tile.slots || row >= product.rows) continue;
     const float even = finish(sums[i / 2][i % 2], 0);
     const float odd = finish(sums[i / 2][2 + i % 2], 1);
-    const uint32_t pair =
-        cuda::pack_pair<kType>(product.gated ? cuda::apply_swiglu(params.swiglu, even, odd) : even, odd);
-    auto* output = reinterpret_cast<uint16_t*>(product.output + (tile.first_slot + slot) * product.output_stride_bytes);
-    output[product.gated ? row / 2 : row] = static_cast<uint16_t>(pair);
-    if (!product.gated && row + 1 < product.rows) output[row + 1] = static_cast<uint16_t>(pair >> 16);
+    if (product.gated) {
+      cuda::store_if<2>(true, product.output + (tile.first_slot + slot) * product.output_stride_bytes + row,
+                        cuda::pack_pair<kType>(cuda::apply_swiglu(params.swiglu, even, odd), 0));
+    } else {
+      cuda::store_blended(product, true, tile.first_slot + slot, row, {even, odd});
+    }
   }
 }
 

@@ -114,9 +114,9 @@ constexpr cuda::TileMultiplier kMultiplier{kTileLines, launch};
 }  // namespace
 
 std::span<const Kernel> matmul_kernels() {
-  static constexpr std::array kKernels{cuda::describe<kMultiplier>("sm80_matmul", {Feature::kMmaSync}, kSmemBytes, [] {
-    return cuda::reserve_shared_memory(multiply_tiles, kSmemBytes);
-  })};
+  static constexpr std::array kKernels{cuda::describe<kMultiplier>(
+      "sm80_matmul", {Feature::kMmaSync}, kSmemBytes,
+      [](const Problem&) { return cuda::reserve_shared_memory(multiply_tiles, kSmemBytes); })};
   return kKernels;
 }
 

@@ -39,6 +39,7 @@ struct Params {
   cuda::Schedule schedule;
   cuda::Product product;
   Swiglu swiglu;
+  int32_t grid_tiles;
 };
 
 template <Format kFormat, DType kType, int kTilingIndex>
@@ -68,6 +69,9 @@ class Task {
     find_sources();
 #pragma unroll
     for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * kStageBytes, stage * kParts < chunks);
+    const int row = first_band_ * kBandRows + 32 * static_cast<int>(threadIdx.x);
+    if (product_.has_bias && threadIdx.x < 2 * kBands && row < product_.rows)
+      prefetch_line(group_ + kHeaderBytes + row * sizeof(float));
     uint32_t read = 0;
     uint32_t write = (kStages - 1) * kStageBytes;
 #pragma unroll 1
@@ -76,7 +80,7 @@ class Task {
       __syncthreads();
       fetch(write, left > (kStages - 1) * kParts);
       // Whole widths are written out, so that each one's loads run ahead of its MMAs.
-      constexpr int kStep = std::max(16, kSlots / 4);
+      constexpr int kStep = std::max(cuda::kSlotStep, kSlots / 4);
       if (part() < left) {
         cuda::with_constant<ceil_div(kSlots / kStep, 2), kSlots / kStep>(
             ceil_div(tile_.slots, kStep), [&](auto steps) { multiply<decltype(steps)::value * kStep>(read); });
@@ -171,7 +175,7 @@ class Task {
 #pragma unroll
         for (int pair = 0; pair < 2 * kHalves; ++pair) {
           cuda::mma_16x8x16<kType>(sums_[pair][j], weights[pair], {inputs.x, inputs.y});
-          cuda::mma_16x8x16<kType>(sums_[pair][j + 1], weights[pair], {inputs.z, inputs.w});
+          if (j + 1 < kWidth / 8) cuda::mma_16x8x16<kType>(sums_[pair][j + 1], weights[pair], {inputs.z, inputs.w});
         }
       }
     }
@@ -230,29 +234,30 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm) band_product(con
   extern __shared__ __align__(128) std::byte ring[];
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
-  const int32_t tiles = params.schedule.tile_count();
-  const int32_t row_tasks = ceil_div(params.product.rows, T::kBands * kBandRows);
-  int32_t row_task = static_cast<int32_t>(blockIdx.x % row_tasks);
-  for (auto tile = static_cast<int32_t>(blockIdx.x / row_tasks); tile < tiles;) {
-    T(params, params.schedule.tile(tile, tiles), row_task * T::kBands, ring).run();
-    row_task += static_cast<int32_t>(gridDim.x);
-    tile += row_task / row_tasks;
-    row_task %= row_tasks;
+  const uint32_t row_tasks = ceil_div(params.product.rows, T::kBands * kBandRows);
+  // The grid is whole tiles, so a block keeps its rows, and has only its tile to remember.
+  for (auto tile = static_cast<int32_t>(blockIdx.x / row_tasks); tile < params.schedule.tile_count();
+       tile += params.grid_tiles) {
+    T(params, params.schedule.tile(tile, params.schedule.tile_count()),
+      static_cast<int>(blockIdx.x % row_tasks) * T::kBands, ring)
+        .run();
   }
 }
 
-int64_t resident_blocks(const Tiling& tiling, Format format, const Device& device) {
-  constexpr int kReservedBytes = 1024;
-  return device.cores * std::min<int64_t>(tiling.blocks_per_sm,
-                                          device.arch->smem_per_sm / (tiling.smem_bytes(format) + kReservedBytes));
+// A block for each task that there may be, so that the hardware balances them. A persistent grid takes a third longer
+// whenever the kernel before keeps one of its blocks from starting.
+int32_t grid_tiles(const Tiling& tiling, const cuda::Schedule& schedule, int64_t row_tasks, const Problem& problem,
+                   const Device& device) {
+  constexpr int64_t kMostWaves = 32;
+  const int64_t slots = problem.m * (problem.op == Op::kMoe ? problem.slots_per_token() : 1);
+  const int64_t tiles =
+      schedule.is_dense() ? schedule.tile_count() : cuda::most_tiles(slots, problem.all_groups(), tiling.slots);
+  return static_cast<int32_t>(std::min(tiles, ceil_div(kMostWaves * device.cores * tiling.blocks_per_sm, row_tasks)));
 }
 
-// Hopper has kernels of its own for FP4.
+// Hopper has kernels of its own.
 double estimate(const Tiling& tiling, const Problem& problem, const Device& device) {
-  if (is_fp4(problem.format) && problem.activations == Activations::kAsGiven &&
-      device.features.contains(Feature::kWgmma)) {
-    return std::numeric_limits<double>::max();
-  }
+  if (device.features.contains(Feature::kWgmma)) return std::numeric_limits<double>::max();
   return cuda::relative_cost({.rows = tiling.bands * kBandRows, .slots = tiling.slots, .least_slots = tiling.slots / 2},
                              problem, device);
 }
@@ -262,10 +267,13 @@ struct Entry {
   static constexpr Tiling kTiling = kTilings[kTilingIndex];
   static constexpr auto kKernel = band_product<Task<kFormat, kType, kTilingIndex>>;
 
-  static LaunchCode launch(const cuda::Work& work, const Problem& /*problem*/, const Device& device, void* stream) {
-    const cuda::Grid grid{resident_blocks(kTiling, kFormat, device), kTiling.threads(), kTiling.smem_bytes(kFormat)};
+  static LaunchCode launch(const cuda::Work& work, const Problem& problem, const Device& device, void* stream) {
     for (int index = 0; index < work.product_count; ++index) {
-      const Params params{work.schedule, work.products[index], work.swiglu};
+      const cuda::Product& product = work.products[index];
+      const int64_t row_tasks = ceil_div(product.rows, kTiling.bands * kBandRows);
+      const Params params{work.schedule, product, work.swiglu,
+                          grid_tiles(kTiling, work.schedule, row_tasks, problem, device)};
+      const cuda::Grid grid{params.grid_tiles * row_tasks, kTiling.threads(), kTiling.smem_bytes(kFormat)};
       if (const LaunchCode code = cuda::launch_chained(kKernel, grid, device, stream, params)) return code;
     }
     return cudaSuccess;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "arch/table.h"
 #include "kernels/cuda/dispatch.cuh"
@@ -29,9 +30,15 @@ struct Config {
   static constexpr int kMaxSlots = kTilingOf.max_slots;
   static constexpr int kKWays = kTilingOf.k_ways;
   static constexpr int kBands = kTilingOf.bands();
-  static constexpr int kChunkBytes = chunk_bytes(kFormat);
+  static constexpr int kSlotStep = kTilingOf.slot_step();
+  static constexpr bool kFp8 = kTilingOf.fp8;
+  static constexpr int kChunkBytes = (kFp8 ? 2 : 1) * chunk_bytes(kFormat);
   static constexpr int kTokenThreads = 32 * kTilingOf.token_warps;
   static constexpr int kThreads = 128 * kWarpgroups + round_up(64 + kTokenThreads, 128);
+  // The sums of two warpgroups need the registers that the producers can spare.
+  static constexpr bool kMovesRegisters = kWarpgroups == 2;
+
+  using Launch = std::conditional_t<kTokenThreads == 0, BoxParams, Params>;
 
   // sums[p][4j + i] is the even row of the thread's pair p and sums[p][4j + 2 + i] the odd row, both for slot
   // 8j + 2t + i, where t is the thread's place in its quad.
@@ -39,8 +46,10 @@ struct Config {
 
   struct TaskSlot {
     Task task;
-    Header header;  // The header and the biases arrive with the task's first stage.
+    // These two arrive with the task's first stage. FP8 has a multiplier for each row, and the others a Header.
+    float multipliers[kFp8 ? kBands * kBandRows : sizeof(Header) / sizeof(float)];
     float biases[kBands * kBandRows];
+    alignas(16) float slot_scales[kFp8 ? kMaxSlots : 1];
     float4 partial_sums[kKWays > 1 ? (kKWays - 1) * kMaxSlots / 8 * 128 : 1];
   };
 
@@ -49,6 +58,7 @@ struct Config {
     uint64_t stage_full[kStages];
     uint64_t stage_empty[kStages];
     uint64_t task_posted[kTasks];
+    uint64_t task_scaled[kTasks];
     uint64_t task_done[kTasks];
     uint64_t task_retired[kTasks];
     TaskSlot slots[kTasks];
@@ -58,7 +68,7 @@ struct Config {
   static constexpr int kSmemBytes = sizeof(Shared) + kStages * kStageBytes;
 
   // A stage is [chunk][slot] of tokens, then [band][chunk] of weights. The fewer the slots, the more chunks it holds.
-  static constexpr int slot_bytes(int slots) { return round_up(slots, cuda::kSlotStep) * kTokenChunkBytes; }
+  static constexpr int slot_bytes(int slots) { return round_up(slots, kSlotStep) * kTokenChunkBytes; }
   static constexpr int stage_chunks(int slots) {
     constexpr int kMostPerWarp = 4;  // A stage's loop is unrolled.
     return std::min(kStageBytes / (slot_bytes(slots) + kBands * kChunkBytes) / kKWays, int{kMostPerWarp}) * kKWays;
@@ -86,7 +96,8 @@ class StageCursor {
   uint32_t count_ = 0;
 };
 
-// One warp's place in the ring of tasks. A task is posted, then done (stored), then retired (its slot is free).
+// One warp's place in the ring of tasks. A task is posted, then scaled (with FP8, its slots' scales are there), then
+// done (stored), then retired (its slot is free).
 template <class C>
 class TaskCursor {
  public:
@@ -106,6 +117,8 @@ class TaskCursor {
     barrier_wait(shared_address(shared_.task_posted + index()), parity());
     return slot().task.slots != 0;
   }
+  __device__ void mark_lane_scaled() const { barrier_arrive(shared_address(shared_.task_scaled + index())); }
+  __device__ void wait_until_scaled() const { barrier_wait(shared_address(shared_.task_scaled + index()), parity()); }
   __device__ void mark_warp_done() const {
     __syncwarp();
     barrier_arrive(shared_address(shared_.task_done + index()), threadIdx.x % 32 == 0);
@@ -129,6 +142,7 @@ __device__ __forceinline__ void init_barriers(typename C::Shared& shared) {
     barrier_init(shared_address(shared.stage_full + threadIdx.x), 1 + C::kTokenThreads);
     barrier_init(shared_address(shared.stage_empty + threadIdx.x), kMultiplyingWarps);
     barrier_init(shared_address(shared.task_posted + threadIdx.x), 1);
+    barrier_init(shared_address(shared.task_scaled + threadIdx.x), 32);
     barrier_init(shared_address(shared.task_done + threadIdx.x), kMultiplyingWarps);
     barrier_init(shared_address(shared.task_retired + threadIdx.x), 1);
     fence_async_proxy();

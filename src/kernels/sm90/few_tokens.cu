@@ -1,362 +1,322 @@
-// A whole MoE layer for a few tokens in one launch: routing, both products and the weighted sum.
+// An MoE layer for a few tokens, where latency is all that stands between the layer and DRAM's rate.
 //
-// Here latency is all that stands between the layer and DRAM's rate. So tasks are small (a warp takes 16 rows by a few
-// chunks), weights go straight to registers, and several blocks share an SM, so that some load while others multiply.
-// A block requests its down weights before it waits for their input: DRAM does not idle between the products.
-//
-// Values pass between blocks as their own flags. The workspace is first filled with a word that no result can be, and
-// a reader polls until that word is gone. The launch is cooperative, so every block that is waited for is running.
-#include <cooperative_groups.h>
-
+// A cluster takes 64 of an expert's intermediate values: the two gate/up bands that make them, and the one chunk of
+// every down band that uses them. So no block waits for one outside its cluster, and each warp streams its chunks of
+// both products without a pause. A second kernel adds up the clusters' terms (few_sum.cuh).
 #include <algorithm>
 #include <bit>
 
 #include "kernels/cuda/band_decode.cuh"
-#include "kernels/cuda/dispatch.cuh"
-#include "kernels/cuda/driver.h"
-#include "kernels/cuda/epilogue.cuh"
-#include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/mma.cuh"
+#include "kernels/sm90/few_sum.cuh"
 #include "kernels/sm90/planner.h"
 #include "kernels/sm90/ptx.cuh"
-#include "kernels/sm90/visits.cuh"
 
 namespace blockscale::sm90::few {
 namespace {
 
-constexpr int kWarps = 8;  // That multiply. One more comes first: it plans, and runs the grid's barrier.
-constexpr int kThreads = 32 * (1 + kWarps);
+constexpr int kWarps = 8;
+constexpr int kThreads = 32 * kWarps;
 constexpr int kBlocksPerSm = 3;
-constexpr int kBatchChunks = 6;  // In a warp's registers at once: up to about 75 KB in flight per SM.
-constexpr int kSlabRows = 16;
-constexpr int kColumnBytes = kBatchChunks * kTokenChunkBytes + 16;  // The 16 keeps ldmatrix free of bank conflicts.
+constexpr int kMostClusterBlocks = 8;
+constexpr int kColumnBytes = kTokenChunkBytes + 16;  // The 16 keeps ldmatrix free of bank conflicts.
+constexpr int64_t kMostTermBytes = 24 << 20;         // Of one launch. They should stay in L2.
 
-// Two NaNs with the sign set. Conversions give only the canonical NaN, whose sign is clear.
-constexpr uint32_t kUnwritten = 0xFFFFFFFF;
-
-// Each warp's columns of input follow it. Alternate tasks take alternate halves, so one barrier a task serves.
-struct alignas(16) Shared {
-  float sums[2][kWarps][kMaxColumns][kSlabRows];
-  float4 row_terms[kWarps][5];  // The header, then the slab's biases.
-  uint32_t next_task[2];
-  Routing routing;
+// Then [block][column][row] of both bands' sums, which the cluster's blocks send; then each warp's stage.
+struct alignas(128) Shared {
+  float sums[kWarps][kMaxColumns][kBandRows];
+  std::byte activations[kMaxColumns][kColumnBytes];
+  float2 biases[kChunkK];  // Of a gate and its up.
+  Header gate_up;
+  Header down;
+  uint64_t sums_arrived;
+  uint64_t stage_full[kWarps];
 };
 
-__device__ __forceinline__ void count_try([[maybe_unused]] int& tries) {
-#ifdef BLOCKSCALE_BOUNDED_WAITS
-  if (++tries > 1 << 24) __trap();
-#endif
+constexpr int inbox_bytes(int blocks, int columns) { return blocks * columns * 2 * kBandRows * int{sizeof(float)}; }
+constexpr int stage_bytes(Format format, int columns) { return chunk_bytes(format) + columns * kColumnBytes; }
+constexpr int smem_bytes(Format format, int blocks, int columns) {
+  return int{sizeof(Shared)} + inbox_bytes(blocks, columns) + kWarps * stage_bytes(format, columns);
 }
 
-// A warp's part of a task. A task is as many slabs of a visit's rows as the block has sets of k_ways warps.
-struct Part {
-  const Visit* visit;
-  const std::byte* group;
-  const std::byte* band;
-  uint32_t slab;
-  int first_chunk;
-  int end_chunk;  // 0 past the last row.
-};
+__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
 
-__device__ __forceinline__ Part part_of(const Phase& phase, const Routing& routing, uint32_t task, int warp) {
-  uint32_t index = __umulhi(2 * task, phase.tasks_inverse);
-  if (index * phase.tasks > task) --index;
-  const Visit& visit = routing.visits[index];
-  const uint32_t slab = ((task - index * phase.tasks) * kWarps + warp) >> phase.k_ways_log2;
-  const int first_chunk = (warp & ((1 << phase.k_ways_log2) - 1)) * phase.warp_chunks;
-  const std::byte* const group =
-      phase.product.weights + static_cast<uint32_t>(uniform(visit.expert)) * phase.product.group_bytes;
-  return {.visit = &visit,
-          .group = group,
-          .band = group + phase.bands_offset + uint64_t{slab / 4} * static_cast<uint32_t>(phase.band_bytes),
-          .slab = slab,
-          .first_chunk = first_chunk,
-          .end_chunk = slab * kSlabRows < static_cast<uint32_t>(phase.product.rows)
-                           ? min(first_chunk + phase.warp_chunks, phase.chunks)
-                           : 0};
-}
-
-// Asks L2 for a part's first batch. A band's four slabs each ask for a quarter of their chunks' bytes.
-template <Format kFormat>
-__device__ __forceinline__ void prefetch(const Part& part) {
-  const int bytes = min(part.end_chunk - part.first_chunk, kBatchChunks) * (chunk_bytes(kFormat) / 4);
-  if (bytes > 0 && elect_one()) {
-    prefetch_bulk(part.band + part.first_chunk * chunk_bytes(kFormat) + part.slab % 4 * bytes, bytes,
-                  cache_policy(true));
+// A warp's chunks, in the order of use. Even warps take the first gate/up band, and odd ones the second.
+struct Share {
+  __device__ Share(const Params& params, int of_unit, int warp)
+      : warps(kWarps << params.cluster_blocks_log2), first(warp), unit(of_unit) {
+    static_assert(kWarps == 1 << 3);
+    const int warps_log2 = 3 + params.cluster_blocks_log2;
+    const bool has_band = gate_up_band() < params.gate_up.bands;
+    gate_up_chunks = has_band ? (params.gate_up.chunks - warp / 2 + warps / 2 - 1) >> (warps_log2 - 1) : 0;
+    chunks = gate_up_chunks + ((params.down.bands - warp + warps - 1) >> warps_log2);
   }
+
+  __device__ int gate_up_band() const { return 2 * unit + first % 2; }
+  __device__ int k_chunk(int index) const { return first / 2 + index * (warps / 2); }
+  __device__ int down_band(int index) const { return first + (index - gate_up_chunks) * warps; }
+
+  int warps;  // In the cluster.
+  int first;
+  int unit;
+  int gate_up_chunks;
+  int chunks;
+};
+
+// sums[p][i] and sums[p][2 + i] are the rows of the thread's pair p, for column 2t + i.
+using Sums = float[4][4];
+
+// Four adjacent rows, from 32 * half + lane / 4 * 4 on.
+__device__ __forceinline__ float4 rows_of(const Sums& sums, int half, int i) {
+  return {sums[2 * half][i], sums[2 * half][2 + i], sums[2 * half + 1][i], sums[2 * half + 1][2 + i]};
 }
 
-// One warp's state from task to task.
+// An MMA's B operands for a chunk. Columns past the last repeat it.
+struct Columns {
+  __device__ void load(uint32_t from, int columns) {
+    from += min(lane() % 8, columns - 1) * kColumnBytes + lane() / 8 * 16;
+    words[0] = load_matrices(from);
+    words[1] = load_matrices(from + 64);
+  }
+  __device__ uint2 step(int index) const {
+    const uint4& two = words[index / 2];
+    return index % 2 == 0 ? uint2{two.x, two.y} : uint2{two.z, two.w};
+  }
+
+  uint4 words[2];
+};
+
+// A warp has one chunk in registers and the next in flight. More in flight measures slower.
 template <Format kFormat, DType kType>
-class Worker {
+class Stream {
  public:
-  __device__ Worker(const Params& params, Shared& shared, int warp) : params_(params), shared_(shared), warp_(warp) {}
+  // `token` is that of the column that this lane copies.
+  __device__ Stream(const Params& params, const Share& share, const Visit& visit, int token, uint32_t stage,
+                    uint32_t full)
+      : params_(params),
+        share_(share),
+        columns_(visit.columns),
+        stage_(stage),
+        full_(full),
+        gate_up_(first_band(params.gate_up, visit.expert) + int64_t{share.gate_up_band()} * params.gate_up.band_bytes),
+        down_(first_band(params.down, visit.expert) + share.unit * kChunkBytes),
+        token_(params.input + token * params.input_stride_bytes) {
+    request<true>(0);
+  }
 
-  // Returns the block's next task.
   template <bool kGated>
-  __device__ __forceinline__ uint32_t run(uint32_t task) {
-    const Phase& phase = kGated ? params_.gate_up : params_.down;
-    const cuda::Product& product = phase.product;
-    const Part part = part_of(phase, shared_.routing, task, warp_);
-    const Visit& visit = *part.visit;
-    const uint32_t slab = part.slab;
-    const int columns = uniform(visit.columns);
-    const bool finishes = part.first_chunk == 0 && part.end_chunk != 0;
-    const int pair = static_cast<int>(slab % 4 * 8 + lane() / 4);
-
-    float sums[4] = {};
-    uint32_t ticket = 0;
-#pragma unroll 1
-    for (int chunk = part.first_chunk; chunk < part.end_chunk; chunk += kBatchChunks) {
-      // The ticket is taken late, so that a long task does not hold back the one after it.
-      const auto meanwhile = [&] {
-        if (!finishes || chunk + kBatchChunks < part.end_chunk) return;
-        take_ticket_if(threadIdx.x == 32, params_.tickets, ticket);
-        const uint32_t offset = lane() == 0 ? 0 : kHeaderBytes + 4 * kSlabRows * slab + 16 * (lane() - 1);
-        copy_16_bytes(shared_address(shared_.row_terms[warp_]) + 16 * lane(), part.group + offset,
-                      lane() < (product.has_bias ? 5 : 1), false);
-      };
-      cuda::with_constant<1, kBatchChunks>(part.end_chunk - chunk, [&](auto chunks) {
-        multiply<kGated, chunks()>(product, visit, columns, part.band + chunk * chunk_bytes(kFormat), pair,
-                                   chunk * kChunkK, sums, meanwhile);
-      });
+  __device__ __forceinline__ void multiply(int index, Columns& columns, Sums& sums) const {
+    if (kGated) wait_for_copies();
+    barrier_wait(full_, index % 2);
+    __syncwarp();
+    PackedChunk<kFormat, kType, 2> packed[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) packed[half].load(stage_, 16 * half + lane() / 4 * 2);
+    if (kGated) columns.load(stage_ + kChunkBytes, columns_);
+    __syncwarp();
+    request<kGated>(index + 1);
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        Fragment weights;
+        packed[pair / 2].decode(pair % 2, step, weights);
+        cuda::mma_16x8x16<kType>(sums[pair], weights, columns.step(step));
+      }
     }
-
-    float* const partial = &shared_.sums[half_][warp_][lane() % 4 * 2][lane() / 4 * 2];
-    *reinterpret_cast<float2*>(partial) = {sums[0], sums[2]};
-    *reinterpret_cast<float2*>(partial + kSlabRows) = {sums[1], sums[3]};
-    if (threadIdx.x == 32) shared_.next_task[half_] = gridDim.x + ticket;
-    wait_for_copies();
-    named_barrier_sync(1, 32 * kWarps);
-    const uint32_t next_task = uniform(static_cast<int>(shared_.next_task[half_]));
-    if (finishes) finish<kGated>(phase, visit, columns, slab);
-    half_ ^= 1;
-    return next_task;
   }
 
  private:
-  static __device__ uint32_t lane() { return threadIdx.x % 32; }
+  static constexpr int kChunkBytes = chunk_bytes(kFormat);
 
-  template <bool kGated, int kChunks, class Meanwhile>
-  __device__ __forceinline__ void multiply(const cuda::Product& product, const Visit& visit, int columns,
-                                           const std::byte* from, int pair, int first_k, float (&sums)[4],
-                                           Meanwhile meanwhile) {
-    using Packed = PackedChunk<kFormat, kType, 1>;
-    Packed packed[kChunks];
-    const std::byte* const codes = from + codes_offset(pair, static_cast<int>(lane() % 4));
-    const std::byte* const scales = from + scales_offset(kFormat, pair);
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      load_streaming<kChunkSteps>(packed[i].codes[0], codes + i * chunk_bytes(kFormat), policy_);
-      load_streaming<Packed::kScaleWords>(packed[i].scales, scales + i * chunk_bytes(kFormat), policy_);
-    }
-    __syncwarp();  // The last batch's input has been read; and ptxas keeps the loads ahead of the waits.
-    std::byte* const inputs = reinterpret_cast<std::byte*>(&shared_ + 1) + warp_ * params_.columns * kColumnBytes;
-    if constexpr (kGated) {
-      request_tokens<kChunks>(product, visit, columns, first_k, shared_address(inputs));
-      meanwhile();
-      wait_for_copies();
-    } else {
-      meanwhile();
-      receive_activations<kChunks>(product, visit, columns, first_k, inputs);
-    }
-    __syncwarp();
-
-    const uint32_t operands = shared_address(inputs) + min(lane() % 8, columns - 1) * kColumnBytes + lane() / 8 * 16;
-#pragma unroll
-    for (int step = 0; step < kChunks * kChunkSteps; step += 2) {
-      const uint4 b = load_matrices(operands + step * 32);
-      Fragment a;
-      packed[step / kChunkSteps].decode(0, step % kChunkSteps, a);
-      cuda::mma_16x8x16<kType>(sums, a, {b.x, b.y});
-      packed[step / kChunkSteps].decode(0, step % kChunkSteps + 1, a);
-      cuda::mma_16x8x16<kType>(sums, a, {b.z, b.w});
-    }
+  __device__ static const std::byte* first_band(const Matrices& matrices, int expert) {
+    return matrices.weights + expert * matrices.group_bytes + matrices.bands_offset;
   }
 
-  // Puts kChunks of the visit's tokens in shared memory. K's tail becomes zeros.
-  template <int kChunks>
-  static __device__ __forceinline__ void request_tokens(const cuda::Product& product, const Visit& visit, int columns,
-                                                        int first_k, uint32_t to) {
-    const int k = first_k + 8 * static_cast<int>(lane());
-#pragma unroll 1
-    for (int column = 0; column < columns; ++column, to += kColumnBytes) {
-      const std::byte* const from = product.input + visit.tokens[column] * product.input_stride_bytes + 2 * k;
-#pragma unroll
-      for (int vector = 0; vector < kChunks * 8; vector += 32) {
-        copy_16_bytes(to + 16 * (vector + lane()), from + 16 * vector, vector + lane() < kChunks * 8,
-                      k + 8 * vector >= product.k);
-      }
+  // Eight lanes copy a column. K's tail becomes zeros.
+  template <bool kMayBeGated>
+  __device__ __forceinline__ void request(int index) const {
+    if (index >= share_.chunks) return;
+    const bool gated = kMayBeGated && index < share_.gate_up_chunks;
+    const std::byte* const from = gated ? gate_up_ + share_.k_chunk(index) * kChunkBytes
+                                        : down_ + int64_t{share_.down_band(index)} * params_.down.band_bytes;
+    if (elect_one()) {
+      barrier_arrive_expecting(full_, kChunkBytes);
+      copy_bulk(stage_, from, kChunkBytes, full_, cache_policy(true));
     }
-  }
-
-  // Likewise for the activations, which other blocks may still be computing.
-  template <int kChunks>
-  static __device__ __forceinline__ void receive_activations(const cuda::Product& product, const Visit& visit,
-                                                             int columns, int first_k, std::byte* to) {
-    constexpr int kRounds = ceil_div(kChunks * 8, 32);
-    const int k = first_k + 8 * static_cast<int>(lane());
-#pragma unroll 1
-    for (int column = 0; column < columns; ++column, to += kColumnBytes) {
-      const auto* const from =
-          reinterpret_cast<const uint4*>(product.input + 2 * (visit.slots[column] * product.k + k));
-      const auto in_batch = [](int round) { return 32 * round + lane() < kChunks * 8; };
-      uint4 vectors[kRounds];
-      uint32_t largest = 0;
-      int tries = 0;
-      do {
-#pragma unroll
-        for (int round = 0; round < kRounds; ++round) {
-          vectors[round] = in_batch(round) && k + 256 * round < product.k ? load_relaxed(from + 32 * round) : uint4{};
-        }
-        largest = 0;
-#pragma unroll
-        for (const uint4& words : vectors) largest = max(largest, max(max(words.x, words.y), max(words.z, words.w)));
-        count_try(tries);
-      } while (__any_sync(~0U, largest == kUnwritten));
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        if (in_batch(round)) reinterpret_cast<uint4*>(to)[32 * round + lane()] = vectors[round];
-      }
-    }
-  }
-
-  // Adds the slab's parts in a fixed order. Each lane finishes four rows of one column.
-  template <bool kGated>
-  __device__ __forceinline__ void finish(const Phase& phase, const Visit& visit, int columns, uint32_t slab) const {
-    const cuda::Product& product = phase.product;
-    float4 total{};
-#pragma unroll 2
-    for (int part = 0; part < 1 << phase.k_ways_log2; ++part) {
-      const float4 partial = reinterpret_cast<const float4*>(shared_.sums[half_][warp_ + part])[lane()];
-      total = {total.x + partial.x, total.y + partial.y, total.z + partial.z, total.w + partial.w};
-    }
-    const float4 header = shared_.row_terms[warp_][0];
-    const float4 biases = product.has_bias ? shared_.row_terms[warp_][1 + lane() % 4] : float4{};
-    total = {total.x * header.x + biases.x, total.y * header.y + biases.y, total.z * header.x + biases.z,
-             total.w * header.y + biases.w};
-    const bool live = static_cast<int>(lane() / 4) < columns;
-    const uint32_t quad = visit.slots[live ? lane() / 4 : 0] * (product.rows / 4) + 4 * slab + lane() % 4;
-    auto* const output = reinterpret_cast<uint32_t*>(product.output);
-    if constexpr (kGated) {
-      store_relaxed_if(live, output + quad,
-                       cuda::pack_pair<kType>(cuda::apply_swiglu(params_.swiglu, total.x, total.y),
-                                              cuda::apply_swiglu(params_.swiglu, total.z, total.w)));
-    } else {
-      store_relaxed_if(live, output + 2 * quad, cuda::pack_pair<kType>(total.x, total.y));
-      store_relaxed_if(live, output + 2 * quad + 1, cuda::pack_pair<kType>(total.z, total.w));
-    }
+    if (!gated) return;
+    const int k = share_.k_chunk(index) * kChunkK + lane() % 8 * 8;
+    copy_16_bytes(stage_ + kChunkBytes + lane() / 8 * kColumnBytes + lane() % 8 * 16, token_ + 2 * k,
+                  lane() / 8 < columns_, k >= params_.hidden);
   }
 
   const Params& params_;
-  Shared& shared_;
-  int warp_;
-  uint64_t policy_ = cache_policy(true);
-  int half_ = 0;
+  const Share& share_;
+  int columns_;
+  uint32_t stage_;
+  uint32_t full_;
+  const std::byte* gate_up_;
+  const std::byte* down_;
+  const std::byte* token_;
 };
 
-// Two columns of a token's output: the sum in the order of its ids.
+// What the two epilogues need. A warp copies the biases, and two threads of another the headers.
+__device__ __forceinline__ void request_terms(const Params& params, Shared& shared, int expert, int unit, int warp) {
+  const std::byte* const gate_up = params.gate_up.weights + expert * params.gate_up.group_bytes;
+  if (warp == kWarps - 1) {
+    const int row = 2 * unit * kBandRows + 4 * lane();
+    copy_16_bytes(shared_address(shared.biases + 2 * lane()), gate_up + kHeaderBytes + row * sizeof(float), true,
+                  !params.has_bias || row >= 2 * params.intermediate);
+  } else if (warp == kWarps - 2) {
+    copy_16_bytes(shared_address(&shared.gate_up), gate_up, lane() == 0, false);
+    copy_16_bytes(shared_address(&shared.down), params.down.weights + expert * params.down.group_bytes, lane() == 0,
+                  false);
+  }
+}
+
+// Adds the cluster's sums in a fixed order. Every block makes all the activations, a thread for each.
 template <DType kType>
-__device__ __forceinline__ void sum_slots(const Params& params, const Routing& routing, int token, int word) {
-  constexpr int kInFlight = 8;
-  const cuda::Product& down = params.down.product;
-  const int end_slot = (token + 1) * params.slots_per_token;
-  float2 sum{};
-  for (int first = token * params.slots_per_token; first < end_slot; first += kInFlight) {
-    const auto* const from = reinterpret_cast<const uint32_t*>(down.output) + first * (down.rows / 2) + word;
-    const uint32_t live = routing.live_slots >> first & ((1U << min(end_slot - first, kInFlight)) - 1);
-    uint32_t words[kInFlight];
-    uint32_t largest = 0;
-    int tries = 0;
-    do {
+__device__ __forceinline__ void activate(const Params& params, Shared& shared, const Sums& sums, int columns,
+                                         int unit) {
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        words[i] = (live >> i & 1) != 0 ? load_relaxed(from + i * (down.rows / 2)) : 0;
-      largest = 0;
-#pragma unroll
-      for (const uint32_t pair : words) largest = max(largest, pair);
-      count_try(tries);
-    } while (largest == kUnwritten);
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const float weight = (live >> i & 1) != 0 ? routing.slot_weights[first + i] : 0;
-      const float2 values = cuda::unpack_pair<kType>(words[i]);
-      sum = {sum.x + weight * values.x, sum.y + weight * values.y};
+  for (int index = 0; index < 4; ++index) {
+    const int column = lane() % 4 * 2 + index % 2;
+    if (column < columns) {
+      *reinterpret_cast<float4*>(&shared.sums[threadIdx.x / 32][column][index / 2 * 32 + lane() / 4 * 4]) =
+          rows_of(sums, index / 2, index % 2);
     }
   }
-  reinterpret_cast<uint32_t*>(params.output + token * params.output_stride_bytes)[word] =
-      cuda::pack_pair<kType>(sum.x, sum.y);
+  wait_for_copies();
+  __syncthreads();
+  const auto column = static_cast<int>(threadIdx.x / kChunkK);
+  const auto value = static_cast<int>(threadIdx.x % kChunkK);
+  if (column < columns) {
+    float2 pair{};
+#pragma unroll
+    for (int warp = 0; warp < kWarps; warp += 2) {
+      const float2 part = reinterpret_cast<const float2*>(shared.sums[warp + value / 32][column])[lane()];
+      pair = {pair.x + part.x, pair.y + part.y};
+    }
+    if (const int blocks = 1 << params.cluster_blocks_log2; blocks > 1) {
+      const float2* const inbox = reinterpret_cast<const float2*>(&shared + 1) + threadIdx.x;
+      const uint32_t own = shared_address(inbox + (blockIdx.x & (blocks - 1)) * columns * kChunkK);
+      const uint32_t arrived = shared_address(&shared.sums_arrived);
+      for (int block = 0; block < blocks; ++block) {
+        send_float(in_block(own, block), pair.x, in_block(arrived, block));
+        send_float(in_block(own, block) + 4, pair.y, in_block(arrived, block));
+      }
+      barrier_wait(arrived, 0);
+      pair = {};
+      for (int block = 0; block < blocks; ++block) {
+        const float2 part = inbox[block * columns * kChunkK];
+        pair = {pair.x + part.x, pair.y + part.y};
+      }
+    }
+    const float activated =
+        cuda::apply_swiglu(params.swiglu, pair.x * shared.gate_up.multipliers[0] + shared.biases[value].x,
+                           pair.y * shared.gate_up.multipliers[1] + shared.biases[value].y);
+    reinterpret_cast<uint16_t*>(shared.activations[column])[value] =
+        unit * kChunkK + value < params.intermediate ? static_cast<uint16_t>(cuda::pack_pair<kType>(activated, 0)) : 0;
+  }
+  __syncthreads();
 }
 
 template <Format kFormat, DType kType>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) few_tokens(const __grid_constant__ Params params) {
-  extern __shared__ __align__(16) std::byte dynamic_shared[];
+  extern __shared__ __align__(128) std::byte dynamic_shared[];
   auto& shared = *reinterpret_cast<Shared*>(dynamic_shared);
-  const int warp = uniform(static_cast<int>(threadIdx.x / 32)) - 1;
-  const auto blocks = static_cast<int>(gridDim.x);
-  const auto block = static_cast<int>(blockIdx.x);
-  const auto lane = static_cast<int>(threadIdx.x % 32);
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32));
+  const int blocks = 1 << params.cluster_blocks_log2;
+  const auto cluster = static_cast<int>(blockIdx.x >> params.cluster_blocks_log2);
+  const int slot = params.by_units.quotient(cluster);
+  const int unit = cluster - slot * params.down.chunks;
+  const Share share(params, unit, static_cast<int>(blockIdx.x & (blocks - 1)) * kWarps + warp);
+  const int token = params.by_slots_per_token.quotient(lane());
+  if (threadIdx.x == 0) barrier_init(shared_address(&shared.sums_arrived), 1);
+  if (lane() == 0) barrier_init(shared_address(&shared.stage_full[warp]), 1);
+  publish_barriers();
+  __syncthreads();
+  cluster_arrive();
+
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
-  if (warp < 0) {
-    plan_visits(params, shared.routing);
-  } else {
-    auto* const workspace = reinterpret_cast<uint4*>(params.gate_up.product.output);
-#pragma unroll 1
-    for (int i = (warp * blocks + block) * 32 + lane; i < params.workspace_vectors; i += blocks * 32 * kWarps) {
-      workspace[i] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
-    }
-    if (block == 0 && threadIdx.x == 32) *params.tickets = 0;
-  }
-  const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
-  auto arrival = grid.barrier_arrive();
-  const uint32_t visits = uniform(shared.routing.visit_count);
-  const uint32_t gate_up_tasks = visits * params.gate_up.tasks;
-  const uint32_t tasks = gate_up_tasks + visits * params.down.tasks;
-  uint32_t task = blockIdx.x;
-  if (warp >= 0 && task < tasks) {  // DRAM works while the barrier completes.
-    prefetch<kFormat>(task < gate_up_tasks ? part_of(params.gate_up, shared.routing, task, warp)
-                                           : part_of(params.down, shared.routing, task - gate_up_tasks, warp));
-  }
-  grid.barrier_wait(std::move(arrival));  // NOLINT(performance-move-const-arg): it takes an rvalue.
-  if (warp < 0) return;
-
+  const Choice choice = choice_of(params, token, lane() - token * params.slots_per_token);
+  const Visit visit(params, choice, slot);
+  if (visit.columns == 0) return;  // So does the whole cluster.
+  const uint32_t stage =
+      shared_address(&shared + 1) + inbox_bytes(blocks, params.columns) + warp * stage_bytes(kFormat, params.columns);
+  const Stream<kFormat, kType> stream(params, share, visit, __shfl_sync(~0U, token, visit.slot(lane() / 8)), stage,
+                                      shared_address(&shared.stage_full[warp]));
+  request_terms(params, shared, visit.expert, unit, warp);
+  if (threadIdx.x == 0)
+    barrier_arrive_expecting(shared_address(&shared.sums_arrived), inbox_bytes(blocks, visit.columns));
   __syncwarp();
-  Worker<kFormat, kType> worker(params, shared, warp);
-  while (task < gate_up_tasks) task = worker.template run<true>(task);
-  while (task < tasks) task = worker.template run<false>(task - gate_up_tasks);
+  cluster_wait();
 
-  const int row_words = params.down.product.rows / 2;
-  for (int i = (warp * blocks + block) * 32 + lane; i < params.tokens * row_words; i += blocks * 32 * kWarps) {
-    sum_slots<kType>(params, shared.routing, i / row_words, i % row_words);
+  Columns columns{};
+  int index = 0;
+  {
+    Sums sums{};
+#pragma unroll 1
+    for (; index < share.gate_up_chunks; ++index) stream.template multiply<true>(index, columns, sums);
+    activate<kType>(params, shared, sums, visit.columns, unit);
+  }
+  columns.load(shared_address(shared.activations), visit.columns);
+  int first_terms[2];
+  float weights[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int own_slot = visit.slot(lane() % 4 * 2 + i);
+    first_terms[i] = (own_slot * params.down.chunks + unit) * params.down.bands * kBandRows + lane() / 4 * 4;
+    weights[i] = __shfl_sync(~0U, choice.weight, own_slot);
+  }
+#pragma unroll 1
+  for (; index < share.chunks; ++index) {
+    Sums sums{};
+    stream.template multiply<false>(index, columns, sums);
+    const auto [even, odd] = shared.down.multipliers;
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      const int i = part % 2;
+      const float4 y = rows_of(sums, part / 2, i);
+      if (lane() % 4 * 2 + i >= visit.columns) continue;
+      *reinterpret_cast<float4*>(params.terms + first_terms[i] + share.down_band(index) * kBandRows + part / 2 * 32) = {
+          y.x * even * weights[i], y.y * odd * weights[i], y.z * even * weights[i], y.w * odd * weights[i]};
+    }
   }
 }
 
-Phase phase_of(const GroupShape& shape, const std::byte* weights, const void* input, int64_t input_stride,
-               void* output) {
-  Phase phase{.product = cuda::product_of(kPacking, shape, weights, input, input_stride, output,
-                                          shape.gated ? shape.rows / 2 : shape.rows),
-              .bands_offset = static_cast<int32_t>(bands_offset(shape.rows, shape.has_bias)),
-              .band_bytes = static_cast<int32_t>(band_bytes(shape.format, shape.k)),
-              .chunks = static_cast<int32_t>(ceil_div(shape.k, kChunkK))};
-  while (1 << phase.k_ways_log2 < kWarps && phase.chunks > kBatchChunks << phase.k_ways_log2) ++phase.k_ways_log2;
-  phase.warp_chunks = ceil_div(phase.chunks, 1 << phase.k_ways_log2);
-  phase.tasks = ceil_div(phase.product.rows / kSlabRows, kWarps >> phase.k_ways_log2);
-  phase.tasks_inverse = ceil_div(1U << 31, phase.tasks);
-  return phase;
+Matrices matrices_of(const GroupShape& shape, const std::byte* weights) {
+  return {.weights = weights,
+          .group_bytes = kPacking.group_bytes(shape),
+          .bands_offset = static_cast<int32_t>(bands_offset(shape.rows, shape.has_bias)),
+          .band_bytes = static_cast<int32_t>(band_bytes(shape.format, shape.k)),
+          .bands = static_cast<int32_t>(ceil_div(shape.rows, kBandRows)),
+          .chunks = static_cast<int32_t>(ceil_div(shape.k, kChunkK))};
 }
 
-constexpr int64_t smem_bytes(int columns) { return int64_t{sizeof(Shared)} + int64_t{kWarps} * columns * kColumnBytes; }
+int64_t token_clusters(const Problem& problem) { return problem.slots_per_token() * ceil_div(problem.n, kChunkK); }
+
+int64_t token_term_bytes(const Problem& problem) {
+  return token_clusters(problem) * round_up(problem.k, kBandRows) * int64_t{sizeof(float)};
+}
 
 // More tokens than this go in several launches.
 Problem one_launch(Problem problem) {
-  problem.m = std::min(problem.m, kMaxSlots / problem.slots_per_token());
+  problem.m = std::min({problem.m, kMaxSlots / problem.slots_per_token(), kMostTermBytes / token_term_bytes(problem)});
   return problem;
 }
 
-// Each slot's activations, then each slot's output.
-int64_t exchanged_bytes(const Problem& problem) {
-  return problem.m * problem.slots_per_token() * (problem.n + problem.k) * 2;
+// As many as still let every block start at once. A cluster must fit within one group of SMs, which wastes some room.
+int cluster_blocks(const Problem& problem, const Device& device) {
+  const int64_t room = int64_t{device.cores} * kBlocksPerSm * 15 / 16 / (problem.m * token_clusters(problem));
+  return static_cast<int>(std::bit_floor(static_cast<uint32_t>(std::clamp<int64_t>(room, 1, kMostClusterBlocks))));
+}
+
+// Enough that a thread's loads are all in flight at once, from 4 to 32.
+int sum_parts_log2(const Problem& problem) {
+  return std::clamp<int>(
+      static_cast<int>(std::bit_width(static_cast<uint64_t>(token_clusters(problem) - 1) / kSumsInFlight)), 2, 5);
 }
 
 template <Format kFormat, DType kType>
@@ -364,33 +324,45 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
   for (Problem rest = problem; rest.m > 0; rest.m -= one_launch(rest).m) {
     const Problem part = one_launch(rest);
     const int64_t first = problem.m - rest.m;
-    const void* const input = static_cast<const uint16_t*>(call.input) + first * call.input_stride;
-    std::byte* const slot_outputs = call.workspace + part.m * part.slots_per_token() * part.n * 2;
+    const int blocks = cluster_blocks(part, device);
     const Params params{
-        .gate_up = phase_of(part.gate_up_shape(), call.gate_up, input, call.input_stride, call.workspace),
-        .down = phase_of(part.down_shape(), call.down, call.workspace, part.n, slot_outputs),
-        .swiglu = call.swiglu,
-        .ids = static_cast<const std::byte*>(call.topk_ids) + first * part.top_k * dtype_bytes(call.ids_dtype),
-        .ids_dtype = call.ids_dtype,
-        .weights = call.topk_weights + first * part.top_k,
+        .gate_up = matrices_of(part.gate_up_shape(), call.gate_up),
+        .down = matrices_of(part.down_shape(), call.down),
+        .input = static_cast<const std::byte*>(call.input) + first * call.input_stride * 2,
+        .input_stride_bytes = call.input_stride * 2,
         .output = static_cast<std::byte*>(call.output) + first * call.output_stride * 2,
         .output_stride_bytes = call.output_stride * 2,
-        .tickets = reinterpret_cast<uint32_t*>(call.workspace + exchanged_bytes(part)),
-        .workspace_vectors = static_cast<int32_t>(exchanged_bytes(part) / 16),
+        .terms = reinterpret_cast<float*>(call.workspace),
+        .ids = static_cast<const std::byte*>(call.topk_ids) + first * part.top_k * dtype_bytes(call.ids_dtype),
+        .weights = call.topk_weights + first * part.top_k,
+        .ids_dtype = call.ids_dtype,
+        .swiglu = call.swiglu,
+        .hidden = static_cast<int32_t>(part.k),
+        .intermediate = static_cast<int32_t>(part.n),
         .tokens = static_cast<int32_t>(part.m),
         .top_k = static_cast<int32_t>(part.top_k),
         .slots_per_token = static_cast<int32_t>(part.slots_per_token()),
         .experts = static_cast<int32_t>(part.groups),
-        .columns = std::min(static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(part.m))), kMaxColumns)};
-    const cuda::Grid grid{int64_t{device.cores} * kBlocksPerSm, kThreads, smem_bytes(params.columns), true};
+        .columns = std::min(static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(part.m))), kMaxColumns),
+        .cluster_blocks_log2 = std::countr_zero(static_cast<unsigned>(blocks)),
+        .by_units = {1.0F / static_cast<float>(ceil_div(part.n, kChunkK))},
+        .by_slots_per_token = {1.0F / static_cast<float>(part.slots_per_token())},
+        .sum_parts_log2 = sum_parts_log2(part),
+        .has_bias = part.has_bias};
+    const cuda::Grid grid{part.m * token_clusters(part) * blocks, kThreads, smem_bytes(kFormat, blocks, params.columns),
+                          blocks};
     if (const LaunchCode code = cuda::launch_chained(few_tokens<kFormat, kType>, grid, device, call.stream, params))
+      return code;
+    const cuda::Grid sum_grid{part.m * ceil_div(part.k, sum_columns(params.sum_parts_log2)), kSumThreads};
+    if (const LaunchCode code = cuda::launch_chained(sum_terms<kType>, sum_grid, device, call.stream, params))
       return code;
   }
   return cudaSuccess;
 }
 
 const char* refuse(const Problem& problem, const Device&) {
-  return problem.slots_per_token() > kMaxSlots ? "takes at most 32 experts per token, shared ones included" : nullptr;
+  if (problem.slots_per_token() > kMaxSlots) return "takes at most 32 experts per token, shared ones included";
+  return token_term_bytes(problem) > kMostTermBytes ? "takes at most 1.2 billion weights per token" : nullptr;
 }
 
 double estimate(const Problem& problem, const Device& device) {
@@ -400,19 +372,24 @@ double estimate(const Problem& problem, const Device& device) {
 
 template <Format kFormat, DType kType>
 Kernel describe(std::string_view name) {
+  constexpr int kMostSmemBytes = smem_bytes(kFormat, kMostClusterBlocks, kMaxColumns);
   return {.name = name,
           .needs = {.formats = {kFormat},
                     .dtypes = {kType},
-                    .features = {Feature::kMmaSync, Feature::kDependentLaunch},
-                    .smem_bytes = smem_bytes(kMaxColumns),
+                    .features = {Feature::kMmaSync, Feature::kBulkCopy, Feature::kClusters, Feature::kDependentLaunch},
+                    .smem_bytes = kMostSmemBytes,
                     .alignment_bytes = 16},
           .packing = &kPacking,
           .bits_depend_on_batch = true,
           .refuse = refuse,
           .workspace_bytes = [](const Problem& problem,
-                                const Device&) { return exchanged_bytes(one_launch(problem)) + 16; },
+                                const Device&) { return one_launch(problem).m * token_term_bytes(problem); },
           .estimate_us = estimate,
-          .prepare = [] { return cuda::reserve_shared_memory(few_tokens<kFormat, kType>, smem_bytes(kMaxColumns)); },
+          .prepare =
+              [](const Problem&) {
+                if (const LaunchCode code = cuda::reserve_shared_memory(sum_terms<kType>, 0)) return code;
+                return cuda::reserve_shared_memory(few_tokens<kFormat, kType>, kMostSmemBytes);
+              },
           .moe = launch<kFormat, kType>};
 }
 

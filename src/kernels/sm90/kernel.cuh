@@ -1,13 +1,14 @@
 // Dense GEMM, grouped GEMM and both products of an MoE layer on Hopper, as one persistent kernel.
 //
-// Hopper has no FP4 MMA, and wgmma takes only its A operand from registers. So the weights are A, decoded in
-// registers, and the tokens are B, whose width is chosen per task from 8 up.
+// Hopper has no block-scaled MMA, and wgmma takes only its A operand from registers. So the weights are A, decoded in
+// registers to 16 bits or to E4M3, and the tokens are B, whose width is chosen per task from 8 up.
 // Roles: the first warpgroups decode, multiply and store; the warps after them fill the ring (producers.cuh).
 // Invariant: a stage is released only after the last wgmma that reads it has retired.
 #pragma once
 
 #include "kernels/cuda/driver.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/tensor_maps.h"
 #include "kernels/sm90/multiply.cuh"
 #include "kernels/sm90/planner.h"
 #include "kernels/sm90/producers.cuh"
@@ -71,22 +72,22 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
       continue;
     }
     typename C::Sums sums;  // The main loop clears the width that it uses.
-    if constexpr (C::kPairs == 1) {
+    if constexpr (!C::kMovesRegisters) {
       // Without setmaxnreg, ptxas counts unset sums as live throughout and runs out of registers.
 #pragma unroll
       for (float& sum : sums[0]) sum = 0;
     }
-    cuda::with_constant<1, C::kMaxSlots / cuda::kSlotStep>(ceil_div(slots, cuda::kSlotStep), [&](auto steps) {
-      MainLoop<C, steps() * cuda::kSlotStep>(share, stage, sums).run(phase.chunks);
+    cuda::with_constant<1, C::kMaxSlots / C::kSlotStep>(ceil_div(slots, C::kSlotStep), [&](auto steps) {
+      MainLoop<C, steps() * C::kSlotStep>(share, stage, sums).run(phase.chunks);
     });
     if constexpr (C::kKWays > 1) add_k_parts(tasks, share.k_part, sums[0]);
-    if (share.k_part == 0)
-      store<C>(phase, params.swiglu, tasks.slot(), share.band * kBandRows + 2 * share.first_pair, sums);
+    if constexpr (C::kFp8) tasks.wait_until_scaled();
+    if (share.k_part == 0) store<C>(params, phase, tasks.slot(), share.band * kBandRows + 2 * share.first_pair, sums);
   }
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, 1) fp4_products(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(C::kThreads, 1) band_products(const __grid_constant__ typename C::Launch params) {
   extern __shared__ __align__(kSwizzleBytes) std::byte dynamic_shared[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(dynamic_shared);
   init_barriers<C>(shared);
@@ -94,27 +95,31 @@ __global__ void __launch_bounds__(C::kThreads, 1) fp4_products(const __grid_cons
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   const int producer = warp - 4 * C::kWarpgroups;
   // Packed weights do not depend on the kernel before, so a dense GEMM streams them while that one finishes.
-  if (producer != 0 || !params.schedule.is_dense()) {
+  if (producer != 0 || C::kTokenThreads == 0 || !params.schedule.is_dense()) {
     cuda::wait_for_previous_kernel();
     cuda::let_next_kernel_start();
   }
 
-  // Four token warps are a warpgroup, and the sums of that tiling need the registers that the producers can spare.
-  constexpr bool kMovesRegisters = C::kTokenThreads == 128;
   if (producer < 0) {
-    if constexpr (kMovesRegisters) grow_registers<224>();
+    if constexpr (C::kMovesRegisters) grow_registers<224>();
     multiply_and_store<C>(params, shared, warp);
-  } else if (warp >= (C::kThreads - C::kTokenThreads) / 32) {
-    if constexpr (kMovesRegisters) shrink_registers<40>();
-    gather_tokens<C>(params, shared);
+  } else if (C::kTokenThreads != 0 && warp >= (C::kThreads - C::kTokenThreads) / 32) {
+    if constexpr (C::kMovesRegisters) shrink_registers<40>();
+    if constexpr (C::kTokenThreads != 0) gather_tokens<C>(params, shared);
   } else {
-    if constexpr (kMovesRegisters) shrink_registers<24>();
+    if constexpr (C::kMovesRegisters) shrink_registers<C::kTokenThreads != 0 ? 24 : 40>();
     if (producer == 0) {
       stream_weights<C>(params, shared);
     } else if (producer == 1) {
-      if (elect_one()) retire_tasks<C>(params, shared);
+      retire_tasks<C>(params, shared);
     }
   }
+}
+
+// The FP8 tensor cores keep about 14 bits, so a sum of more terms could stop growing.
+inline const char* refuse_long_fp8_sums(const Problem& problem, const Device& /*device*/) {
+  const int64_t longest = std::max(problem.k, problem.op == Op::kMoe ? problem.n : 0);
+  return longest > 1 << 14 ? "adds at most 16384 terms in FP8" : nullptr;
 }
 
 template <Format kFormat, DType kType, Tiling kTiling>
@@ -122,21 +127,31 @@ struct Entry {
   using C = Config<kFormat, kType, kTiling>;
 
   static LaunchCode launch(const cuda::Work& work, const Problem& problem, const Device& device, void* stream) {
-    const cuda::Grid grid{device.cores, C::kThreads, C::kSmemBytes};
-    return cuda::launch_chained(fp4_products<C>, grid, device, stream, plan_launch(kTiling, work, problem, device));
+    typename C::Launch params{plan_launch(kTiling, work, problem, device)};
+    if constexpr (C::kTokenThreads == 0) {
+      const cuda::Product& product = work.products[0];
+      const int64_t row_bytes = int64_t{2} * params.phases[0].input_halves;
+      params.input = cuda::box_map({product.input, product.input_count, row_bytes, product.input_stride_bytes},
+                                   C::kSlotStep, kTokenChunkBytes, device);
+    }
+    return cuda::launch_chained(band_products<C>, {device.cores, C::kThreads, C::kSmemBytes}, device, stream, params);
   }
-  static LaunchCode prepare() { return cuda::reserve_shared_memory(fp4_products<C>, C::kSmemBytes); }
+  static LaunchCode prepare() { return cuda::reserve_shared_memory(band_products<C>, C::kSmemBytes); }
   static double estimate(const Problem& problem, const Device& device) { return estimate_us(kTiling, problem, device); }
 
-  static constexpr cuda::Multiplier kMultiplier{&kPacking, kTiling.max_slots, launch, prepare};
+  static constexpr cuda::Multiplier kMultiplier{C::kFp8 ? &fp8::kPacking : &kPacking, kTiling.max_slots, launch,
+                                                prepare, C::kFp8};
 
   static Kernel describe(std::string_view name) {
-    return cuda::describe<kMultiplier>(name,
-                                       {.formats = {kFormat},
-                                        .dtypes = {kType},
-                                        .features = {Feature::kWgmma, Feature::kBulkCopy, Feature::kDependentLaunch},
-                                        .smem_bytes = C::kSmemBytes},
-                                       estimate, kTiling.k_ways == 1 ? "wgmma along K" : "");
+    const Needs needs{.formats = {kFormat},
+                      .dtypes = {kType},
+                      .features = {Feature::kWgmma, Feature::kBulkCopy, Feature::kDependentLaunch},
+                      .smem_bytes = C::kSmemBytes,
+                      .activations = C::kFp8 ? EnumSet{Activations::kFp8} : cuda::kAsGivenOrRounded};
+    Kernel kernel = cuda::describe<kMultiplier>(name, needs, estimate, kTiling.k_ways == 1 ? "wgmma along K" : "");
+    if (C::kTokenThreads == 0) kernel.moe = nullptr;
+    if (C::kFp8) kernel.refuse = refuse_long_fp8_sums;
+    return kernel;
   }
 };
 

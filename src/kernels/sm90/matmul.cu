@@ -151,9 +151,9 @@ constexpr cuda::TileMultiplier kMultiplier{kSide, launch};
 }  // namespace
 
 std::span<const Kernel> matmul_kernels() {
-  static constexpr std::array kKernels{
-      cuda::describe<kMultiplier>("sm90_matmul", {Feature::kWgmma, Feature::kMulticast}, kSmemBytes,
-                                  [] { return cuda::reserve_shared_memory(multiply_tiles, kSmemBytes); })};
+  static constexpr std::array kKernels{cuda::describe<kMultiplier>(
+      "sm90_matmul", {Feature::kWgmma, Feature::kMulticast}, kSmemBytes,
+      [](const Problem&) { return cuda::reserve_shared_memory(multiply_tiles, kSmemBytes); })};
   return kKernels;
 }
 

@@ -1,9 +1,10 @@
-// The main loop: decode FP4 in registers, and multiply. Half a chunk is decoded while the other half is on the tensor
+// The main loop: decode in registers, and multiply. Half a chunk is decoded while the other half is on the tensor
 // cores. Below about 64 slots the loop is bound by instruction issue, so each width has its own, unrolled over a stage.
 #pragma once
 
 #include "kernels/cuda/band_decode.cuh"
 #include "kernels/sm90/block.cuh"
+#include "kernels/sm90/fp8_layout.h"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace blockscale::sm90 {
@@ -44,16 +45,17 @@ class MainLoop {
 
   __device__ __forceinline__ void run_whole_stages(int& chunks) {
     open_stage();
-    load(0);
+    load(0, 0);
     decode(0);
 #pragma unroll 1
     do {
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
         issue(turn, 0);
+        load(turn, 1);
         if (turn > 0) wgmma_wait<1>();
         decode(1);
-        if (turn + 1 < kTurns) load(turn + 1);
+        if (turn + 1 < kTurns) load(turn + 1, 0);
         issue(turn, 1);
         if (turn + 1 < kTurns) {
           wgmma_wait<1>();
@@ -67,7 +69,7 @@ class MainLoop {
       // flight across the back edge, or a kernel with many widths has them all serialised (C7512).
       if (chunks >= kStageChunks) {
         open_stage();
-        load(0);
+        load(0, 0);
         wgmma_wait<1>();
         decode(0);
       }
@@ -80,9 +82,10 @@ class MainLoop {
     open_stage();
 #pragma unroll 1
     for (int turn = 0; turn * C::kKWays + share_.k_part < chunks; ++turn) {
-      load(turn);
+      load(turn, 0);
       decode(0);
       issue(turn, 0);
+      load(turn, 1);
       decode(1);
       issue(turn, 1);
       wgmma_wait<0>();
@@ -97,11 +100,23 @@ class MainLoop {
     weights_ =
         stage_.data() + kStageChunks * C::slot_bytes(N) + (share_.band * kStageChunks + share_.k_part) * C::kChunkBytes;
     stage_.wait_until_full();
-    fence_async_proxy();  // The tokens came by cp.async.
+    if constexpr (C::kTokenThreads != 0) fence_async_proxy();  // The tokens came by cp.async.
   }
 
-  __device__ __forceinline__ void load(int turn) {
-    packed_.load(weights_ + turn * C::kKWays * C::kChunkBytes, share_.first_pair);
+  // With FP8, each half is a chunk of the layout.
+  __device__ __forceinline__ void load(int turn, int half) {
+    if (C::kFp8 || half == 0)
+      packed_.load(weights_ + turn * C::kKWays * C::kChunkBytes + half * fp8::kChunkBytes, share_.first_pair);
+  }
+
+  __device__ __forceinline__ void decode_fp8(int pair, int block, Fragment& fragment) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const uint32_t scale = __byte_perm(packed_.scales[pair], 0, 0x4440 + scale_byte_index(row, block));
+      const auto words = fp8::decode_word(packed_.codes[pair][2 * block + row], scale);
+      fragment[row] = words[0];
+      fragment[2 + row] = words[1];
+    }
   }
 
   __device__ __forceinline__ void decode(int half) {
@@ -109,7 +124,11 @@ class MainLoop {
     for (int step = half * kHalfSteps; step < (half + 1) * kHalfSteps; ++step) {
 #pragma unroll
       for (int pair = 0; pair < C::kPairs; ++pair) {
-        packed_.decode(pair, step, fragments_[step][pair]);
+        if constexpr (C::kFp8) {
+          decode_fp8(pair, step % kHalfSteps, fragments_[step][pair]);
+        } else {
+          packed_.decode(pair, step, fragments_[step][pair]);
+        }
 #pragma unroll
         for (uint32_t& word : fragments_[step][pair]) pin(word);  // Ahead of the wgmma fence.
       }
@@ -123,7 +142,7 @@ class MainLoop {
       const uint64_t tokens = swizzled_descriptor(tokens_16_ + turn * C::kKWays * C::slot_bytes(N) / 16 + 2 * step);
 #pragma unroll
       for (int pair = 0; pair < C::kPairs; ++pair)
-        Wgmma<N>::template run<C::kType>(sums_[pair], fragments_[step][pair], tokens);
+        Wgmma<N>::template run<C::kType, C::kFp8>(sums_[pair], fragments_[step][pair], tokens);
     }
     wgmma_commit();
   }

@@ -3,6 +3,7 @@
 // A task is one token tile times the bands that a block multiplies at once.
 #pragma once
 
+#include "arch/tma/tensor_map.h"
 #include "kernels/cuda/band_layout.h"
 #include "kernels/cuda/work.h"
 
@@ -20,13 +21,21 @@ struct Tiling {
   int pairs;       // Of rows, per thread; also the bands per warpgroup.
   int k_ways;      // 1, or all the warpgroups: they then share a band, and take turns at its chunks.
   int max_slots;
-  int token_warps;
+  int token_warps;   // With none, tokens come by TMA, and so cannot be gathered.
+  bool fp8 = false;  // Its tokens are E4M3. What the kernel calls a chunk then has twice the k: two of the layout's.
 
   constexpr int bands() const { return warpgroups * pairs / k_ways; }
+  // Between the widths of its MMAs; also the height of a TMA copy.
+  constexpr int slot_step() const { return token_warps == 0 ? 32 : cuda::kSlotStep; }
+  constexpr Tiling on_fp8() const { return {warpgroups, pairs, k_ways, max_slots, token_warps, true}; }
 };
 
 struct Phase {
   cuda::Product product;
+  int32_t biases_offset;
+  int32_t bands_offset;
+  int32_t band_bytes;
+  int32_t input_halves;  // The length of a row, in 16 bits.
   int32_t chunks;
   int32_t bands;
   int32_t tasks;  // Per token tile.
@@ -37,6 +46,11 @@ struct Params {
   cuda::Schedule schedule;
   std::array<Phase, 2> phases;  // A GEMM's second has no tasks.
   Swiglu swiglu;
+  cuda::InputScales scales;  // If the tokens are E4M3.
+};
+
+struct BoxParams : Params {
+  tma::TensorMap input;
 };
 
 struct TaskPlace {

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/sm90/fp8_layout.h"
+
 namespace blockscale::sm90 {
 namespace {
 
@@ -35,14 +37,18 @@ int32_t tasks_per_tile(const Tiling& tiling, int64_t rows) {
   return static_cast<int32_t>(ceil_div(rows, kBandRows * tiling.bands()));
 }
 
-// A block's pass over four chunks is bound by the tensor cores, or by instruction issue. Where K is split those are
-// four chunks of tokens too, and the warps that gather them set the pace.
+int32_t input_halves(const Tiling& tiling, int64_t k) { return static_cast<int32_t>(tiling.fp8 ? k / 2 : k); }
+
+// A block's pass over its warpgroups' chunks is bound by the tensor cores, or by instruction issue. Where K is split
+// each has its own chunk of tokens too, and the warps that gather them set the pace.
 double task_cycles(const Tiling& tiling, double slots, int64_t k) {
-  const double width = std::max<double>(slots, cuda::kSlotStep);
-  const double issue = tiling.k_ways > 1 ? 54 + 33 * width : 420 + (tiling.pairs == 2 ? 5.5 : 5.2) * width;
-  const double tensor = 131 + 8 * width;
-  const double passes = static_cast<double>(ceil_div(k, kChunkK)) / tiling.k_ways;
-  return passes * std::max(issue, tensor) + 1600 + 45 * width;
+  const double width = std::max<double>(slots, tiling.slot_step());
+  const double fours = tiling.warpgroups * tiling.pairs / 4.0;
+  const double decode = tiling.fp8 ? 640 : 420;
+  const double issue = tiling.k_ways > 1 ? 54 + 33 * width : fours * (decode + (tiling.pairs == 2 ? 5.5 : 5.2) * width);
+  const double tensor = fours * (131 + 8 * width);
+  const double passes = static_cast<double>(ceil_div(input_halves(tiling, k), kChunkK)) / tiling.k_ways;
+  return passes * std::max(issue, tensor) + 1600 + fours * 45 * width;
 }
 
 double packed_bytes(const Problem& problem, double weights) {
@@ -60,7 +66,8 @@ double dram_bytes(const Load& load, const Problem& problem) {
 double overlapped_us(double sm_cycles, double bytes, const Device& device) {
   const double sm_us = sm_cycles / (0.9 * device.clock_mhz);
   const double dram_us = bytes / (0.95 * device.dram_bytes_per_us);
-  return std::pow(std::pow(sm_us, 8) + std::pow(dram_us, 8), 1.0 / 8);
+  const auto eighth_power = [](double x) { return x * x * x * x * (x * x * x * x); };
+  return std::sqrt(std::sqrt(std::sqrt(eighth_power(sm_us) + eighth_power(dram_us))));
 }
 
 struct DenseTiles {
@@ -71,8 +78,9 @@ struct DenseTiles {
 // A dense GEMM's tasks are all alike, so the best width is the one that wastes least of the last wave.
 DenseTiles best_dense_tiles(const Tiling& tiling, const Problem& problem, const Device& device) {
   DenseTiles best{0, std::numeric_limits<double>::infinity()};
-  const auto widest = static_cast<int32_t>(std::min<int64_t>(round_up(problem.m, cuda::kSlotStep), tiling.max_slots));
-  for (int32_t slots = widest; slots > 0; slots -= cuda::kSlotStep) {
+  const auto widest =
+      static_cast<int32_t>(std::min<int64_t>(round_up(problem.m, tiling.slot_step()), tiling.max_slots));
+  for (int32_t slots = widest; slots > 0; slots -= tiling.slot_step()) {
     const int64_t waves = ceil_div(ceil_div(problem.m, slots) * tasks_per_tile(tiling, problem.n), device.cores);
     const double cycles = static_cast<double>(waves) * task_cycles(tiling, slots, problem.k);
     if (cycles < best.cycles) best = {slots, cycles};
@@ -83,16 +91,23 @@ DenseTiles best_dense_tiles(const Tiling& tiling, const Problem& problem, const 
 }  // namespace
 
 Params plan_launch(const Tiling& tiling, const cuda::Work& work, const Problem& problem, const Device& device) {
-  Params params{.schedule = work.schedule, .swiglu = work.swiglu};
+  Params params{.schedule = work.schedule, .swiglu = work.swiglu, .scales = work.scales};
   for (int i = 0; i < work.product_count; ++i) {
     const cuda::Product& product = work.products[i];
     const int64_t offsets =
         reinterpret_cast<intptr_t>(product.output) | product.output_stride_bytes | int64_t{2} * product.rows;
-    params.phases[i] = {.product = product,
-                        .chunks = ceil_div(product.k, kChunkK),
-                        .bands = ceil_div(product.rows, kBandRows),
-                        .tasks = tasks_per_tile(tiling, product.rows),
-                        .vector_stores = offsets % (int64_t{4} * tiling.pairs) == 0};
+    const int64_t first_band = tiling.fp8 ? fp8::first_band_offset(product.rows, product.has_bias)
+                                          : bands_offset(product.rows, product.has_bias);
+    params.phases[i] = {
+        .product = product,
+        .biases_offset = static_cast<int32_t>(tiling.fp8 ? fp8::biases_offset(product.rows) : kHeaderBytes),
+        .bands_offset = static_cast<int32_t>(first_band),
+        .band_bytes = static_cast<int32_t>(band_bytes(problem.format, product.k)),
+        .input_halves = input_halves(tiling, product.k),
+        .chunks = ceil_div(input_halves(tiling, product.k), kChunkK),
+        .bands = ceil_div(product.rows, kBandRows),
+        .tasks = tasks_per_tile(tiling, product.rows),
+        .vector_stores = product.plain && offsets % (int64_t{4} * tiling.pairs) == 0};
   }
   if (params.schedule.is_dense()) params.schedule.dense_tile_slots = best_dense_tiles(tiling, problem, device).slots;
   return params;
@@ -107,7 +122,7 @@ double estimate_us(const Tiling& tiling, const Problem& problem, const Device& d
   }
   const auto cycles_of = [&](const GroupShape& shape) {
     const double waves = load.token_tiles * tasks_per_tile(tiling, shape.rows) / device.cores;
-    const double mean_padding = (cuda::kSlotStep - 1) / 2.0;
+    const double mean_padding = (tiling.slot_step() - 1) / 2.0;
     return std::max(waves + 0.3, 1.0) * task_cycles(tiling, load.tile_slots + mean_padding, shape.k);
   };
   const bool layer = problem.op == Op::kMoe;
@@ -121,11 +136,13 @@ double estimate_us(const Tiling& tiling, const Problem& problem, const Device& d
 }
 
 double few_tokens_estimate_us(const Problem& problem, const Device& device) {
-  constexpr double kCyclesPerChunk = 195;
-  constexpr double kLatencyUs = 7.2;
-  const Load load = expected_load(problem, cuda::kSlotStep);
+  constexpr double kCyclesPerChunk = 130;
+  constexpr double kLatencyUs = 5.3;
+  constexpr double kScatter = 1.16;  // DRAM is this much slower on single chunks.
+  const Load load = expected_load(problem, kFewColumns);
   const double chunks = load.token_tiles * 3 * static_cast<double>(problem.n * problem.k) / (kBandRows * kChunkK);
-  return kLatencyUs + overlapped_us(chunks * kCyclesPerChunk / device.cores, dram_bytes(load, problem), device);
+  return kLatencyUs +
+         overlapped_us(chunks * kCyclesPerChunk / device.cores, kScatter * dram_bytes(load, problem), device);
 }
 
 }  // namespace blockscale::sm90

@@ -7,6 +7,8 @@
 
 namespace blockscale::sm90 {
 
+// A weight is decoded once for the most slots. It needs the registers of the token warps, so it serves only GEMMs.
+inline constexpr Tiling kWidest{.warpgroups = 2, .pairs = 1, .k_ways = 1, .max_slots = 256, .token_warps = 0};
 // 160 slots are what the registers hold.
 inline constexpr Tiling kWide{.warpgroups = 2, .pairs = 2, .k_ways = 1, .max_slots = 160, .token_warps = 4};
 // Narrow MMAs are short, and four warpgroups hide their latency better than two.
@@ -17,6 +19,8 @@ inline constexpr Tiling kNarrow{.warpgroups = 4, .pairs = 1, .k_ways = 4, .max_s
 Params plan_launch(const Tiling& tiling, const cuda::Work& work, const Problem& problem, const Device& device);
 
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device);
+
+inline constexpr int kFewColumns = 4;  // Slots that share a pass of the few-token kernel over an expert's weights.
 
 // One launch of the few-token kernel, for all of the problem's tokens.
 double few_tokens_estimate_us(const Problem& problem, const Device& device);

@@ -1,4 +1,4 @@
-// The warps that feed the others: one takes tasks and streams weights, some warps gather tokens, and a thread
+// The warps that feed the others: one takes tasks and streams weights, some warps gather tokens, and one
 // tells other blocks what is finished. Only the token warps ever wait for another block, so weights run ahead.
 #pragma once
 
@@ -6,35 +6,53 @@
 
 namespace blockscale::sm90 {
 
+// Rows past the tile's slots are other groups' or zeros, and K's tail is zeros.
 template <class C>
-__device__ __forceinline__ void stream_task(const Phase& phase, const Task& task, const cuda::TokenTile& tile,
-                                            typename C::TaskSlot& slot, StageCursor<C>& stage) {
+__device__ __forceinline__ void copy_token_boxes(const BoxParams& params, const Task& task, int first_chunk, int chunks,
+                                                 const StageCursor<C>& stage) {
+  uint32_t to = stage.data();
+#pragma unroll 1
+  for (int chunk = first_chunk; chunk < first_chunk + chunks; ++chunk) {
+#pragma unroll 1
+    for (int slot = 0; slot < task.slots; slot += C::kSlotStep, to += C::kSlotStep * kTokenChunkBytes)
+      copy_box(to, &params.input, chunk * kTokenChunkBytes, task.first_slot + slot, stage.full());
+  }
+}
+
+template <class C>
+__device__ __forceinline__ void stream_task(const typename C::Launch& params, const Task& task,
+                                            const cuda::TokenTile& tile, typename C::TaskSlot& slot,
+                                            StageCursor<C>& stage) {
+  const Phase& phase = params.phases[task.phase];
   const cuda::Product& product = phase.product;
   const uint64_t policy = cache_policy(tile.group_tiles == 1);
-  const int band_stride = phase.chunks * C::kChunkBytes;
   const int bands = min(C::kBands, phase.bands - task.first_band);
   const int stage_chunks = C::stage_chunks(task.slots);
   const int weights_offset = stage_chunks * C::slot_bytes(task.slots);
   const std::byte* const group = product.weights + tile.group * product.group_bytes;
-  const std::byte* from = group + bands_offset(product.rows, product.has_bias) + int64_t{task.first_band} * band_stride;
-  constexpr int kBandBiasBytes = kBandRows * sizeof(float);
-  const int bias_bytes = product.has_bias ? bands * kBandBiasBytes : 0;
+  const std::byte* from = group + phase.bands_offset + int64_t{task.first_band} * phase.band_bytes;
+  constexpr int kBandTermBytes = kBandRows * sizeof(float);
+  const int bias_bytes = product.has_bias ? bands * kBandTermBytes : 0;
+  const int multiplier_bytes = C::kFp8 ? bands * kBandTermBytes : int{sizeof(Header)};
+  const int chunk_bytes = bands * C::kChunkBytes + (C::kTokenThreads == 0 ? C::slot_bytes(task.slots) : 0);
 
   for (int chunk = 0; chunk < phase.chunks;
        chunk += stage_chunks, stage.next(), from += stage_chunks * C::kChunkBytes) {
-    const int bytes = min(stage_chunks, phase.chunks - chunk) * C::kChunkBytes;
+    const int chunks = min(stage_chunks, phase.chunks - chunk);
     stage.wait_until_empty();
     if (!elect_one()) continue;
-    barrier_arrive_expecting(stage.full(), bands * bytes + (chunk == 0 ? bias_bytes + int{sizeof(Header)} : 0));
+    barrier_arrive_expecting(stage.full(), chunks * chunk_bytes + (chunk == 0 ? bias_bytes + multiplier_bytes : 0));
 #pragma unroll 1
     for (int band = 0; band < bands; ++band) {
-      copy_bulk(stage.data() + weights_offset + band * stage_chunks * C::kChunkBytes, from + band * band_stride, bytes,
-                stage.full(), policy);
+      copy_bulk(stage.data() + weights_offset + band * stage_chunks * C::kChunkBytes, from + band * phase.band_bytes,
+                chunks * C::kChunkBytes, stage.full(), policy);
     }
+    if constexpr (C::kTokenThreads == 0) copy_token_boxes<C>(params, task, chunk, chunks, stage);
     if (chunk != 0) continue;
-    copy_bulk(shared_address(&slot.header), group, sizeof(Header), stage.full(), cache_policy(false));
+    copy_bulk(shared_address(slot.multipliers), group + (C::kFp8 ? task.first_band * kBandTermBytes : 0),
+              multiplier_bytes, stage.full(), cache_policy(false));
     if (bias_bytes != 0) {
-      copy_bulk(shared_address(slot.biases), group + kHeaderBytes + task.first_band * kBandBiasBytes, bias_bytes,
+      copy_bulk(shared_address(slot.biases), group + phase.biases_offset + task.first_band * kBandTermBytes, bias_bytes,
                 stage.full(), policy);
     }
   }
@@ -44,7 +62,7 @@ __device__ __forceinline__ void stream_task(const Phase& phase, const Task& task
 // GEMM has no such waits, and no workspace for a counter: it deals its tasks round-robin.
 // The whole warp runs this, so that its state fits in uniform registers.
 template <class C>
-__device__ __forceinline__ void stream_weights(const Params& params, typename C::Shared& shared) {
+__device__ __forceinline__ void stream_weights(const typename C::Launch& params, typename C::Shared& shared) {
   const cuda::Schedule& schedule = params.schedule;
   const auto next_task = [&](uint32_t if_dense) {
     take_ticket_if(!schedule.is_dense() && threadIdx.x % 32 == 0, &schedule.list.counters->tickets, if_dense);
@@ -66,7 +84,7 @@ __device__ __forceinline__ void stream_weights(const Params& params, typename C:
                     .first_slot = tile.first_slot,
                     .token_tile = place.token_tile};
     tasks.post(task);
-    stream_task<C>(params.phases[place.phase], task, tile, tasks.slot(), stage);
+    stream_task<C>(params, task, tile, tasks.slot(), stage);
   }
   tasks.post({});
 }
@@ -102,7 +120,7 @@ __device__ __forceinline__ void gather_task(const Phase& phase, const Task& task
     for (int pass = 0; pass < kPasses; ++pass) rows_16[pass] = 16 * pass * kPassSlots;
   }
 
-  for (int k_left = product.k; k_left > 0; stage.next()) {
+  for (int k_left = phase.input_halves; k_left > 0; stage.next()) {
     uint32_t to = stage.data() + row * kTokenChunkBytes + (piece ^ row % 8) * 16;
     const int k_left_after = max(k_left - stage_chunks * kChunkK, 0);
     stage.wait_until_empty();
@@ -157,12 +175,32 @@ __device__ __forceinline__ void gather_tokens(const Params& params, typename C::
   wait_for_copies();
 }
 
-// A release waits until the block's stores have reached L2. This thread does that in place of the multiplying warps.
+template <class C>
+__device__ __forceinline__ void load_slot_scales(const Params& params, const TaskCursor<C>& tasks) {
+  const Task& task = tasks.slot().task;
+  const int32_t* const rows = params.phases[0].product.input_rows;
+#pragma unroll 1
+  for (auto slot = static_cast<int>(threadIdx.x % 32); slot < task.slots; slot += 32) {
+    if (task.phase == 1) {
+      tasks.slot().slot_scales[slot] = params.scales.hidden;
+      continue;
+    }
+    const int32_t row = rows != nullptr ? rows[task.first_slot + slot] : task.first_slot + slot;
+    copy_4_bytes(shared_address(tasks.slot().slot_scales + slot), params.scales.rows + row);
+  }
+  wait_for_copies();
+  tasks.mark_lane_scaled();
+}
+
+// A release waits until the block's stores have reached L2. This warp does that in place of the multiplying ones.
 template <class C>
 __device__ __forceinline__ void retire_tasks(const Params& params, typename C::Shared& shared) {
-  for (TaskCursor<C> tasks(shared); tasks.wait_until_posted(); tasks.next()) {
+  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.next()) {
     const Task task = tasks.slot().task;
+    if constexpr (C::kFp8) load_slot_scales<C>(params, tasks);
     tasks.wait_until_done();
+    __syncwarp();
+    if (!elect_one()) continue;
     tasks.retire();
     if (task.phase == 0 && params.phases[1].tasks != 0)
       counter_release(params.schedule.list.progress + task.token_tile);

@@ -64,52 +64,13 @@ __device__ __forceinline__ void multicast_bulk(uint32_t to, const void* from, in
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy)
-               : "memory");
-}
-
-// Weights that are read once, from global memory.
-template <int kWords>
-__device__ __forceinline__ void load_streaming(uint32_t* to, const void* from, uint64_t policy) {
-#define BLOCKSCALE_LOAD "ld.global.L1::no_allocate.L2::cache_hint"
-  if constexpr (kWords == 4) {
-    asm volatile(BLOCKSCALE_LOAD ".v4.u32 {%0,%1,%2,%3}, [%4], %5;"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "l"(from), "l"(policy)
-                 : "memory");
-  } else if constexpr (kWords == 2) {
-    asm volatile(BLOCKSCALE_LOAD ".v2.u32 {%0,%1}, [%2], %3;"
-                 : "=r"(to[0]), "=r"(to[1])
-                 : "l"(from), "l"(policy)
-                 : "memory");
-  } else {
-    asm volatile(BLOCKSCALE_LOAD ".u32 %0, [%1], %2;" : "=r"(to[0]) : "l"(from), "l"(policy) : "memory");
-  }
-#undef BLOCKSCALE_LOAD
-}
-
-// Words that another block writes while this one reads.
-__device__ __forceinline__ void store_relaxed_if(bool stores, uint32_t* to, uint32_t word) {
+// One box of a map from cuda::box_map.
+__device__ __forceinline__ void copy_box(uint32_t to, const void* map, int col, int row, uint32_t barrier) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.relaxed.gpu.global.u32 [%1], %2; }" ::"r"(static_cast<int>(stores)),
-      "l"(to), "r"(word)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [%0], [%1, {%2,%3,%4}], "
+      "[%5];" ::"r"(to),
+      "l"(map), "r"(col), "r"(row), "r"(0), "r"(barrier)
       : "memory");
-}
-
-__device__ __forceinline__ uint32_t load_relaxed(const uint32_t* from) {
-  uint32_t word = 0;
-  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
-  return word;
-}
-
-__device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
-  uint4 words;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "l"(from)
-               : "memory");
-  return words;
 }
 
 // A K-major tile in the 128-byte swizzle, from its address in units of 16 bytes. Eight rows are 1024 bytes.

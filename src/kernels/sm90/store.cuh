@@ -1,66 +1,78 @@
 // The epilogue. A thread's rows are adjacent, so with two pairs a warp stores whole sectors straight from registers.
 #pragma once
 
-#include "kernels/cuda/epilogue.cuh"
+#include "kernels/cuda/codes.cuh"
+#include "kernels/cuda/store_blended.cuh"
 #include "kernels/sm90/block.cuh"
 
 namespace blockscale::sm90 {
 
-// Calls write(live, output row, values) with the thread's scaled and biased rows, for each of its slots.
+// Calls write(live, output row, values, slot) with the thread's scaled and biased rows, for each of its slots.
 template <class C, class Write>
 __device__ __forceinline__ void for_each_slot(const cuda::Product& product, const typename C::TaskSlot& slot,
-                                              int task_row, int column, const typename C::Sums& sums, Write write) {
+                                              int task_row, int row_byte, const typename C::Sums& sums, Write write) {
   constexpr int kRows = 2 * C::kPairs;
   const int slots = uniform(slot.task.slots);
+  const int first_slot = slot.task.first_slot;
   const int first = static_cast<int>(threadIdx.x % 4 * 2);
   const int slots_left = slot.task.first_band * kBandRows + task_row < product.rows ? slots - first : 0;
-  const auto multipliers = slot.header.multipliers;
+  float multipliers[kRows];
   float biases[kRows];
 #pragma unroll
-  for (int row = 0; row < kRows; ++row) biases[row] = product.has_bias ? slot.biases[task_row + row] : 0;
+  for (int row = 0; row < kRows; ++row) {
+    multipliers[row] = slot.multipliers[C::kFp8 ? task_row + row : row % 2];
+    biases[row] = product.has_bias ? slot.biases[task_row + row] : 0;
+  }
   const int64_t stride_bytes = product.output_stride_bytes;
-  std::byte* output = product.output + (slot.task.first_slot + first) * stride_bytes + 2 * column;
+  std::byte* output = product.output + (first_slot + first) * stride_bytes + row_byte;
 
 #pragma unroll
   for (int j = 0; j < C::kMaxSlots / 8; ++j, output += 8 * stride_bytes) {
     if ((j == 1 || j % 2 == 0) && 8 * j >= slots) break;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
+      const float scale = C::kFp8 ? slot.slot_scales[8 * j + first + i] : 1;
       float values[kRows];
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        values[row] = sums[row / 2][4 * j + row % 2 * 2 + i] * multipliers[row % 2] + biases[row];
+        values[row] = sums[row / 2][4 * j + row % 2 * 2 + i] * (scale * multipliers[row]) + biases[row];
       }
-      write(8 * j + i < slots_left, output + i * stride_bytes, values);
+      write(8 * j + i < slots_left, output + i * stride_bytes, values, first_slot + first + 8 * j + i);
     }
   }
 }
 
 // `task_row` is the thread's first row, counted from the task's.
 template <class C>
-__device__ __forceinline__ void store(const Phase& phase, const Swiglu& swiglu, const typename C::TaskSlot& slot,
+__device__ __forceinline__ void store(const Params& params, const Phase& phase, const typename C::TaskSlot& slot,
                                       int task_row, const typename C::Sums& sums) {
   constexpr int kRows = 2 * C::kPairs;
   using Values = float[kRows];
   const cuda::Product& product = phase.product;
   const int row = slot.task.first_band * kBandRows + task_row;
-  if (product.gated) {
-    for_each_slot<C>(product, slot, task_row, row / 2, sums, [&](bool live, std::byte* to, const Values& values) {
-      const float low = cuda::apply_swiglu(swiglu, values[0], values[1]);
-      const float high = C::kPairs == 2 ? cuda::apply_swiglu(swiglu, values[kRows - 2], values[kRows - 1]) : 0;
-      store_if<kRows>(live, to, cuda::pack_pair<C::kType>(low, high));
+  const auto activate = [&](const Values& values) {
+    const float high = C::kPairs == 2 ? cuda::apply_swiglu(params.swiglu, values[kRows - 2], values[kRows - 1]) : 0;
+    return cuda::pack_pair<C::kType>(cuda::apply_swiglu(params.swiglu, values[0], values[1]), high);
+  };
+  const bool gated = C::kTokenThreads != 0 && product.gated;
+  if (C::kFp8 && gated && params.scales.hidden != 0) {
+    const float factor = __uint_as_float((254U << 23) - __float_as_uint(params.scales.hidden));
+    for_each_slot<C>(product, slot, task_row, row / 2, sums, [&](bool live, std::byte* to, const Values& values, int) {
+      const float2 rounded = cuda::unpack_pair<C::kType>(activate(values));
+      store_if<C::kPairs>(live, to, cuda::encode_pair<Format::kMxfp8E4m3>(rounded.x * factor, rounded.y * factor));
+    });
+  } else if (gated) {
+    for_each_slot<C>(product, slot, task_row, row, sums, [&](bool live, std::byte* to, const Values& values, int) {
+      store_if<kRows>(live, to, activate(values));
     });
   } else if (phase.vector_stores) {
-    for_each_slot<C>(product, slot, task_row, row, sums, [&](bool live, std::byte* to, const Values& values) {
+    for_each_slot<C>(product, slot, task_row, 2 * row, sums, [&](bool live, std::byte* to, const Values& values, int) {
       store_if<2 * kRows>(live, to, cuda::pack_pair<C::kType>(values[0], values[1]),
                           cuda::pack_pair<C::kType>(values[kRows - 2], values[kRows - 1]));
     });
   } else {
-    const int rows_left = product.rows - row;
-    for_each_slot<C>(product, slot, task_row, row, sums, [&](bool live, std::byte* to, const Values& values) {
-#pragma unroll
-      for (int i = 0; i < kRows; ++i)
-        store_if<2>(live && i < rows_left, to + 2 * i, cuda::pack_pair<C::kType>(values[i], 0));
+    for_each_slot<C>(product, slot, task_row, 0, sums, [&](bool live, std::byte*, const Values& values, int own_slot) {
+      cuda::store_blended(product, live, own_slot, row, values);
     });
   }
 }

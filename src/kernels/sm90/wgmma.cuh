@@ -12,19 +12,21 @@ template <int N>
 struct Wgmma;
 
 // clang-format off
-#define BS_WGMMA_OF(TYPE, N, A0, A1, A2, A3, B)                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" BS_TEXT_##N "}, " \
-               "{%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, %" #B ", 1, 1, 1, 0;"                          \
+#define BS_WGMMA_OF(K, TYPE, TAIL, N, A0, A1, A2, A3, B)                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N K ".f32." TYPE "." TYPE " {" BS_TEXT_##N "}, " \
+               "{%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, %" #B ", 1, 1, 1" TAIL                         \
                : BS_OPERANDS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define BS_WGMMA(N, ...)                                                                            \
   template <>                                                                                       \
   struct Wgmma<N> {                                                                                 \
-    template <DType kType, int kCount>                                                              \
+    template <DType kType, bool kFp8, int kCount>                                                   \
     static __device__ __forceinline__ void run(float (&d)[kCount], const Fragment& a, uint64_t b) { \
-      if constexpr (kType == DType::kBf16) {                                                        \
-        BS_WGMMA_OF("bf16", N, __VA_ARGS__);                                                        \
+      if constexpr (kFp8) {                                                                         \
+        BS_WGMMA_OF("k32", "e4m3", ";", N, __VA_ARGS__);                                            \
+      } else if constexpr (kType == DType::kBf16) {                                                 \
+        BS_WGMMA_OF("k16", "bf16", ", 0;", N, __VA_ARGS__);                                         \
       } else {                                                                                      \
-        BS_WGMMA_OF("f16", N, __VA_ARGS__);                                                         \
+        BS_WGMMA_OF("k16", "f16", ", 0;", N, __VA_ARGS__);                                          \
       }                                                                                             \
     }                                                                                               \
   };
@@ -98,6 +100,9 @@ BS_WGMMA(136, 68, 69, 70, 71, 72)
 BS_WGMMA(144, 72, 73, 74, 75, 76)
 BS_WGMMA(152, 76, 77, 78, 79, 80)
 BS_WGMMA(160, 80, 81, 82, 83, 84)
+BS_WGMMA(192, 96, 97, 98, 99, 100)
+BS_WGMMA(224, 112, 113, 114, 115, 116)
+BS_WGMMA(256, 128, 129, 130, 131, 132)
 
 // 64 x 256 x 16 in BF16, with A in shared memory too.
 __device__ __forceinline__ void wgmma_from_shared(float (&d)[128], uint64_t a, uint64_t b) {

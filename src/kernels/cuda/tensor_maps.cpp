@@ -1,8 +1,8 @@
-#include "kernels/blackwell/tensor_maps.h"
+#include "kernels/cuda/tensor_maps.h"
 
 #include "arch/tma/encode.h"
 
-namespace blockscale::blackwell {
+namespace blockscale::cuda {
 namespace {
 
 tma::Request request_for(const MappedRows& rows, int lines, int line_bytes, const Device& device) {
@@ -20,15 +20,15 @@ tma::Request request_for(const MappedRows& rows, int lines, int line_bytes, cons
 
 }  // namespace
 
-TensorMap box_map(const MappedRows& rows, int lines, int line_bytes, const Device& device) {
-  return {tma::encode(tma::make_plan(request_for(rows, lines, line_bytes, device)), device, rows.data).words};
+tma::TensorMap box_map(const MappedRows& rows, int lines, int line_bytes, const Device& device) {
+  return tma::encode(tma::make_plan(request_for(rows, lines, line_bytes, device)), device, rows.data);
 }
 
-TensorMap gather_map(const MappedRows& rows, int line_bytes, const Device& device) {
+tma::TensorMap gather_map(const MappedRows& rows, int line_bytes, const Device& device) {
   tma::Request request = request_for(rows, 8, line_bytes, device);
   request.transfer = tma::Transfer::kGather4;
   request.tensor.batches = 0;
-  return {tma::encode(tma::make_plan(request), device, rows.data).words};
+  return tma::encode(tma::make_plan(request), device, rows.data);
 }
 
-}  // namespace blockscale::blackwell
+}  // namespace blockscale::cuda
