@@ -1,8 +1,9 @@
 """Layers on frozen, packed weights."""
 
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -24,6 +25,40 @@ def _shape_of(weight: Matrix, name: str) -> tuple[int, int]:
     return weight.shape[0], weight.shape[1]
 
 
+def _size(value: int, name: str) -> int:
+    """The library checks the range, but ctypes would wrap a number that 64 bits do not hold."""
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}, but must be an integer") from None
+    if abs(size) >= 2**63:
+        raise ValueError(f"{name} is {size}, which is out of range")
+    return size
+
+
+def _check_list(items: object, name: str, kind: str) -> None:
+    if isinstance(items, Tensor | Expert) or not hasattr(items, "__len__"):
+        raise TypeError(f"{name} is one {type(items).__name__}, but must be a list of {kind}")
+
+
+def _as_expert(expert: object, name: str) -> Expert:
+    if not isinstance(expert, tuple | list) or not 3 <= len(expert) <= 6:
+        raise TypeError(f"{name} is a {type(expert).__name__}, but must be Expert(gate, up, down), with any biases")
+    named = Expert(*expert)
+    for part, weight in zip(Expert._fields, named[:3], strict=False):
+        _shape_of(weight, f"{name}.{part}")
+    return named
+
+
+def as_experts(experts: Sequence[Expert], shared: Expert | None) -> tuple[list[Expert], Expert | None]:
+    """Plain tuples serve too."""
+    _check_list(experts, "experts", "Expert")
+    if not experts:
+        raise ValueError("experts is empty")
+    routed = [_as_expert(expert, f"experts[{at}]") for at, expert in enumerate(experts)]
+    return routed, None if shared is None else _as_expert(shared, "shared")
+
+
 def _with_device(weight: Matrix, options: dict[str, Any]) -> dict[str, Any]:
     return {"device": weight.codes.device if isinstance(weight, Quantized) else None} | options
 
@@ -43,6 +78,7 @@ class QuantLinear(PackedModule):
         activations: str | None = None,
         dialect: str | None = None,
     ) -> None:
+        in_features, out_features = _size(in_features, "in_features"), _size(out_features, "out_features")
         spec = GemmSpec(*common_fields(format, dtype, bias, activations), out_features, in_features, 0)
         super().__init__(spec, [""], device, dialect)
         self.in_features, self.out_features = in_features, out_features
@@ -99,7 +135,8 @@ class GroupedLinear(PackedModule):
         activations: str | None = None,
         dialect: str | None = None,
     ) -> None:
-        if groups < 1:
+        in_features, out_features = _size(in_features, "in_features"), _size(out_features, "out_features")
+        if (groups := _size(groups, "groups")) < 1:
             raise ValueError(f"groups is {groups}, but must be at least 1")
         spec = GemmSpec(*common_fields(format, dtype, bias, activations), out_features, in_features, groups)
         make_plan(spec, torch.device("cpu"))  # Before anything of that length is made.
@@ -110,6 +147,7 @@ class GroupedLinear(PackedModule):
     def from_weights(
         cls, weights: Sequence[Matrix], biases: Sequence[Tensor] | Tensor | None = None, **options: Any
     ) -> "GroupedLinear":
+        _check_list(weights, "weights", "matrices, one for each group")
         if not weights:
             raise ValueError("weights is empty")
         rows, cols = _shape_of(weights[0], "weights[0]")
@@ -119,6 +157,7 @@ class GroupedLinear(PackedModule):
         return module
 
     def set_weights(self, weights: Sequence[Matrix], biases: Sequence[Tensor] | Tensor | None = None) -> None:
+        _check_list(weights, "weights", "matrices, one for each group")
         if biases is not None and len(biases) != len(weights):
             raise ValueError(f"biases has {len(biases)} entries, but weights has {len(weights)}")
         self._set_parts([Part(weight, None if biases is None else biases[at]) for at, weight in enumerate(weights)])
@@ -149,6 +188,14 @@ class Swiglu(NamedTuple):
     up_offset: float = 0.0
 
 
+def _as_swiglu(swiglu: Any) -> Swiglu:
+    """A plain tuple serves too."""
+    values = swiglu if isinstance(swiglu, tuple | list) else [getattr(swiglu, name, None) for name in Swiglu._fields]
+    if len(values) != 3 or not all(isinstance(value, SupportsFloat) for value in values):
+        raise TypeError(f"swiglu is {swiglu!r}, but must be Swiglu(alpha, limit, up_offset), of numbers")
+    return Swiglu(*values)
+
+
 class MoE(PackedModule):
     """The weighted sum of each token's experts, plus the shared one. An id outside the layer adds nothing."""
 
@@ -168,6 +215,12 @@ class MoE(PackedModule):
         dialect: str | None = None,
         part_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
+        experts, hidden = _size(experts, "experts"), _size(hidden, "hidden")
+        intermediate = _size(intermediate, "intermediate")
+        shared_intermediate = _size(shared_intermediate, "shared_intermediate")
+        if len(part_names) != 3 or len(set(part_names)) != 3:
+            raise ValueError(f"part_names is {part_names!r}, but must be three different names")
+        swiglu = _as_swiglu(swiglu)
         if swiglu.alpha == 0 or not swiglu.limit > 0:
             raise ValueError(f"swiglu is {swiglu}, but alpha may not be 0, and the limit must be above it")
         gate = float(swiglu.alpha), 0.0 if swiglu.limit == math.inf else float(swiglu.limit), float(swiglu.up_offset)
@@ -181,10 +234,9 @@ class MoE(PackedModule):
 
     @classmethod
     def from_weights(cls, experts: Sequence[Expert], shared: Expert | None = None, **options: Any) -> "MoE":
-        if not experts:
-            raise ValueError("experts is empty")
+        experts, shared = as_experts(experts, shared)
         gate = experts[0].gate
-        intermediate, hidden = _shape_of(gate, "experts[0].gate")
+        intermediate, hidden = gate.shape
         every = [*experts, *([shared] if shared else [])]
         module = cls(
             len(experts),
@@ -192,7 +244,7 @@ class MoE(PackedModule):
             intermediate,
             any(bias is not None for expert in every for bias in expert[3:]),
             format=gate.format,
-            shared_intermediate=_shape_of(shared.gate, "shared.gate")[0] if shared else 0,
+            shared_intermediate=shared.gate.shape[0] if shared else 0,
             **_with_device(gate, options),
         )
         module.set_weights(experts, shared)
@@ -200,6 +252,7 @@ class MoE(PackedModule):
 
     def set_weights(self, experts: Sequence[Expert], shared: Expert | None = None) -> None:
         """Any that it has are replaced in place, so a captured graph uses the new ones."""
+        experts, shared = as_experts(experts, shared)
         if len(experts) != self.experts:
             raise ValueError(f"experts has {len(experts)} entries, but the module has {self.experts}")
         if (shared is not None) != (self.shared_intermediate > 0):

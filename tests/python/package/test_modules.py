@@ -195,11 +195,28 @@ INPUT, IDS, FACTORS = seeded_batch(2)
         (lambda: QuantLinear.from_weights(dataclasses.replace(WEIGHT, scales=WEIGHT.scales[1:])), r"weight\.scales"),
         (lambda: MoE(10**9, 64, 64, format="nvfp4"), "experts is 1000000000"),
         (lambda: MoE(2, 64, 64, format="nvfp4", swiglu=blockscale.Swiglu(limit=0)), "swiglu is"),
+        (lambda: MoE(2, 64, 64, format="nvfp4", swiglu="silu"), "swiglu is 'silu'"),
+        (lambda: MoE(2, 64, 64, format="nvfp4", part_names=("a", "a", "b")), "part_names is"),
+        (lambda: MoE(2, 64, 64.0, format="nvfp4"), "intermediate is 64.0"),
+        (lambda: MoE.from_weights([(WEIGHT, WEIGHT)]), r"experts\[0\] is a tuple"),
+        (lambda: MoE.from_weights(seeded_experts()[0]), "experts is one Expert"),
+        (lambda: QuantLinear(64.0, 8, format="nvfp4"), "in_features is 64.0"),
+        (lambda: QuantLinear(64, 8 + 2**64, format="nvfp4"), "out_features is 1844"),
+        (lambda: GroupedLinear("2", 64, 8, format="nvfp4"), "groups is '2'"),
+        (lambda: GroupedLinear.from_weights(blockscale.quantize(torch.ones(2, 8, 64), "mxfp4")), "weights is one Quan"),
     ],
 )
 def test_a_bad_argument_is_named(call, words):
     with pytest.raises((ValueError, TypeError), match=words):
         call()
+
+
+def test_plain_tuples_serve_as_experts_and_swiglu():
+    parts = [tuple(expert[:3]) for expert in seeded_experts()]
+    plain = MoE.from_weights(parts, parts[0], swiglu=tuple(GPT_OSS))
+    experts = [blockscale.Expert(*each) for each in parts]
+    named = MoE.from_weights(experts, experts[0], swiglu=GPT_OSS)
+    assert torch.equal(plain(INPUT, IDS, FACTORS), named(INPUT, IDS, FACTORS))
 
 
 @pytest.mark.gpu
