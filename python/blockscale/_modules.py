@@ -59,7 +59,7 @@ def as_experts(experts: Sequence[Expert], shared: Expert | None) -> tuple[list[E
     return routed, None if shared is None else _as_expert(shared, "shared")
 
 
-def _with_device(weight: Matrix, options: dict[str, Any]) -> dict[str, Any]:
+def with_device(weight: Matrix, options: dict[str, Any]) -> dict[str, Any]:
     return {"device": weight.codes.device if isinstance(weight, Quantized) else None} | options
 
 
@@ -86,7 +86,7 @@ class QuantLinear(PackedModule):
     @classmethod
     def from_weights(cls, weight: Matrix, bias: Tensor | None = None, **options: Any) -> "QuantLinear":
         rows, cols = _shape_of(weight, "weight")
-        module = cls(cols, rows, bias is not None, format=weight.format, **_with_device(weight, options))
+        module = cls(cols, rows, bias is not None, format=weight.format, **with_device(weight, options))
         module.set_weights(weight, bias)
         return module
 
@@ -151,7 +151,7 @@ class GroupedLinear(PackedModule):
         if not weights:
             raise ValueError("weights is empty")
         rows, cols = _shape_of(weights[0], "weights[0]")
-        options = _with_device(weights[0], options)
+        options = with_device(weights[0], options)
         module = cls(len(weights), cols, rows, biases is not None, format=weights[0].format, **options)
         module.set_weights(weights, biases)
         return module
@@ -245,7 +245,7 @@ class MoE(PackedModule):
             any(bias is not None for expert in every for bias in expert[3:]),
             format=gate.format,
             shared_intermediate=shared.gate.shape[0] if shared else 0,
-            **_with_device(gate, options),
+            **with_device(gate, options),
         )
         module.set_weights(experts, shared)
         return module

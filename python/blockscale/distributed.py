@@ -13,9 +13,12 @@ from torch import Tensor
 
 from ._collectives import Exchange, Gather, Group, Replicated, Sum
 from ._formats import Expert, Matrix, choose, describe, format_of
-from ._modules import MoE, QuantLinear
+from ._modules import MoE, QuantLinear, as_experts, with_device
+from ._packing import DTYPES
 
 __all__ = ["ColumnParallelLinear", "ExpertParallelMoE", "RowParallelLinear", "TensorParallelMoE", "shares"]
+
+_MAX_TOP_K = 64  # The library's limit.
 
 
 def shares(length: int, ranks: int, block: int = 1) -> list[slice]:
@@ -53,23 +56,46 @@ class _Parallel(torch.nn.Module):
         return shares(length, self.ranks, format_of(weight.format).block)
 
 
-class _ParallelMoE(_Parallel):
-    def __init__(self, experts: Sequence[Expert], group: Group) -> None:
+class _MaybeEmpty(_Parallel):
+    """A rank that holds nothing must cast and refuse what the others do, or it would misread them or wait for them."""
+
+    _like: Tensor
+
+    def __init__(self, weight: Matrix, group: Group, options: dict[str, Any]) -> None:
         super().__init__(group)
-        if not experts:
-            raise ValueError("experts is empty")
+        dtype = choose(DTYPES, options.get("dtype", torch.bfloat16), "dtype")
+        # It has the layer's type and device, and follows `to`.
+        like = torch.empty(0, dtype=dtype, device=with_device(weight, options)["device"])
+        self.register_buffer("_like", like, persistent=False)
+
+    def _check_devices(self, **tensors: Tensor) -> None:
+        for name, tensor in tensors.items():
+            if tensor.device != self._like.device:
+                raise ValueError(f"{name} is on {tensor.device}, but must be on {self._like.device}")
+
+    def _cast(self, input: Tensor) -> Tensor:
+        if input.dtype != self._like.dtype and not torch.is_autocast_enabled(input.device.type):
+            raise ValueError(f"input is {describe(input)}, but the weights are packed for {self._like.dtype}")
+        return input.to(self._like.dtype)
+
+
+class _ParallelMoE(_MaybeEmpty):
+    def __init__(self, experts: Sequence[Expert], group: Group, options: dict[str, Any]) -> None:
+        super().__init__(experts[0].gate, group, options)
         self.hidden = experts[0].gate.shape[1]
         self.routed: MoE | None = None
         self.shared: MoE | None = None
 
     def _check(self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
-        """A rank with no experts must refuse what the others do, or it would wait for them."""
         if input.shape[-1:] != (self.hidden,):
             raise ValueError(f"input is {describe(input)}, but must be [..., {self.hidden}]")
         if topk_ids.shape[:-1] != input.shape[:-1] or topk_ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"topk_ids is {describe(topk_ids)}, but must be integers for input, {describe(input)}")
         if topk_weights.shape != topk_ids.shape:
             raise ValueError(f"topk_weights is {describe(topk_weights)}, but topk_ids is {describe(topk_ids)}")
+        if not topk_ids.dim() or not 1 <= topk_ids.shape[-1] <= _MAX_TOP_K:
+            raise ValueError(f"topk_ids is {describe(topk_ids)}, but top_k must be from 1 to {_MAX_TOP_K}")
+        self._check_devices(input=input, topk_ids=topk_ids, topk_weights=topk_weights)
 
     def _routed(self, input: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return _zeros(self.hidden, input, weights) if self.routed is None else self.routed(input, ids, weights)
@@ -82,7 +108,9 @@ class _ParallelMoE(_Parallel):
         return output + shared
 
     def _sum_over_ranks(self, input: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        input, weights = _apply(Replicated, input, self.group), _apply(Replicated, weights, self.group)
+        if weights.dtype not in DTYPES:
+            raise ValueError(f"topk_weights is {describe(weights)}, but must be bfloat16, float16 or float32")
+        input, weights = self._cast(_apply(Replicated, input, self.group)), _apply(Replicated, weights, self.group)
         return _apply(Sum, self._plus_shared(self._routed(input, ids, weights), input), self.group)
 
 
@@ -102,7 +130,8 @@ class ExpertParallelMoE(_ParallelMoE):
         group: Group = None,
         **options: Any,
     ) -> None:
-        super().__init__(experts, group)
+        experts, shared = as_experts(experts, shared)
+        super().__init__(experts, group, options)
         self.tokens = choose(dict.fromkeys(["replicated", "sharded"]), tokens, "tokens")
         self._every_share = shares(len(experts), self.ranks)
         self.share = self._every_share[self.rank]
@@ -115,6 +144,7 @@ class ExpertParallelMoE(_ParallelMoE):
         self._check(input, topk_ids, topk_weights)
         if self.tokens == "replicated":
             return self._sum_over_ranks(input, topk_ids - self.share.start, topk_weights)
+        input = self._cast(input) if input.numel() else input.to(self._like.dtype)
         rows = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (input, topk_ids, topk_weights))
         return self._plus_shared(self._visit_experts(*rows).view(input.shape), input)
 
@@ -143,7 +173,8 @@ class TensorParallelMoE(_ParallelMoE):
     def __init__(
         self, experts: Sequence[Expert], shared: Expert | None = None, *, group: Group = None, **options: Any
     ) -> None:
-        super().__init__(experts, group)
+        experts, shared = as_experts(experts, shared)
+        super().__init__(experts, group, options)
         self.routed = self._own_slices(experts, options)
         self.shared = None if shared is None else self._own_slices([shared], options)
 
@@ -179,11 +210,11 @@ class ColumnParallelLinear(_Parallel):
         return _apply(Gather, output, self._widths, self.group) if self.gather else output
 
 
-class RowParallelLinear(_Parallel):
+class RowParallelLinear(_MaybeEmpty):
     """Each rank holds some input blocks, and passes `input[..., layer.share]`. The outputs are summed."""
 
     def __init__(self, weight: Matrix, bias: Tensor | None = None, *, group: Group = None, **options: Any) -> None:
-        super().__init__(group)
+        super().__init__(weight, group, options)
         self.out_features, in_features = weight.shape
         self.share = self._shares(in_features, weight)[self.rank]
         own = weight.part(cols=self.share), bias if self.rank == 0 else None
@@ -192,4 +223,6 @@ class RowParallelLinear(_Parallel):
     def forward(self, input: Tensor) -> Tensor:
         if input.shape[-1:] != (_length(self.share),):
             raise ValueError(f"input is {describe(input)}, but this rank's share is {_length(self.share)} columns")
+        self._check_devices(input=input)
+        input = self._cast(input)
         return _apply(Sum, _zeros(self.out_features, input) if self.local is None else self.local(input), self.group)

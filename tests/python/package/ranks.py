@@ -64,11 +64,40 @@ def check_linears(device, dtype):
     assert_same_results(distributed.ColumnParallelLinear(*second, **options), singles[1], input[..., :WIDTH].detach())
 
 
+def check_a_rank_that_holds_nothing(device):
+    """With one expert of one block, only the first rank has any weights."""
+    weight = seeded_weight(32, 32, "mxfp4")
+    experts, options = [blockscale.Expert(weight, weight, weight)], {"device": device}
+    input, weights = torch.randn(4, 32).to(device), torch.rand(4, 1).to(device)
+    routing = ids, _ = torch.zeros_like(weights, dtype=torch.int32), weights
+    single, row = blockscale.MoE.from_weights(experts, **options), distributed.RowParallelLinear(weight, **options)
+    summing = [kind(experts, **options) for kind in (distributed.ExpertParallelMoE, distributed.TensorParallelMoE)]
+    cases = [(layer, single, input, routing) for layer in summing]
+    cases.append((distributed.ExpertParallelMoE(experts, tokens="sharded", **options), single, input, routing))
+    cases.append((row, blockscale.QuantLinear.from_weights(weight, **options), input[:, row.share], ()))
+    for layer in summing:
+        with pytest.raises(ValueError, match="topk_weights is int32"):
+            layer(input.bfloat16(), ids, ids)
+        with pytest.raises(ValueError, match="top_k must be"):
+            layer(input.bfloat16(), ids[:, :0], weights[:, :0])
+    for layer, whole, own, rest in cases:
+        with pytest.raises(ValueError, match="input is float32"):
+            layer(own, *rest)
+        with pytest.raises(ValueError, match="input is on meta"):
+            layer(own.to("meta", torch.bfloat16), *rest)
+        for dtype in (torch.bfloat16, torch.float16):
+            with torch.autocast(device, torch.bfloat16):
+                got, want = layer.to(dtype)(own, *rest), whole.to(dtype)(input, *rest)
+            assert got.dtype == dtype
+            assert_close(got, want.double())
+
+
 def check_layers(device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
     for count in (3, 7):
         check_moe(count, device, dtype)
     check_linears(device, dtype)
+    check_a_rank_that_holds_nothing(device)
 
 
 def check_model(folder):
