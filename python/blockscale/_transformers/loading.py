@@ -23,6 +23,7 @@ from .._modules import MoE, QuantLinear
 from .._packing import DTYPES
 from .claims import Claim, Claims, Fp8Claim, LinearClaim
 from .saving import MODELOPT_CONFIG_NAME, refuse_to_save, save_with_modelopt_config
+from .structure import MLP_NAMES, is_elementwise_mlp
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 PARALLEL_EXPERTS: dict[str, Callable[..., torch.nn.Module]] = {
@@ -121,15 +122,16 @@ def _check_loading(model: Any, shapes: Mapping[str, torch.Size], missing: set[st
             )
 
 
-def _build(claims: Mapping[str, Claim], path: str, parallel: str | None, group: Any, **options: Any) -> torch.nn.Module:
-    claim = claims[path]
+def _build(claim: Claim, role: str | None, parallel: str | None, group: Any, **options: Any) -> torch.nn.Module:
     if isinstance(claim, Fp8Claim):
         return claim.build(options["device"])
     options["dialect"] = claim.dialect
     packed: QuantLinear | MoE
     if isinstance(claim, LinearClaim):
         if parallel == "tensor":
-            return _build_sliced(claims, path, claim, group=group, **options)
+            if role == "down_proj":
+                return distributed.RowParallelLinear(claim.weight, claim.bias, group=group, **options)
+            return distributed.ColumnParallelLinear(claim.weight, claim.bias, gather=not role, group=group, **options)
         packed = QuantLinear.from_weights(claim.weight, claim.bias, **options)
     else:
         options.update(swiglu=claim.swiglu, part_names=claim.part_names)
@@ -140,20 +142,19 @@ def _build(claims: Mapping[str, Claim], path: str, parallel: str | None, group: 
     return packed
 
 
-def _build_sliced(claims: Mapping[str, Claim], path: str, claim: LinearClaim, **options: Any) -> torch.nn.Module:
-    """A gated MLP's three layers need one sum between them. Any other layer gathers its output."""
-    parent, _, own = path.rpartition(".")
-    names = ("gate_proj", "up_proj", "down_proj")
-    mlp = [claims.get(f"{parent}.{name}") for name in names]
-    in_mlp = own in names and all(
-        isinstance(part, LinearClaim) and part.weight.format == claim.weight.format for part in mlp
-    )
-    if in_mlp and own == "down_proj":
-        return distributed.RowParallelLinear(claim.weight, claim.bias, **options)
-    return distributed.ColumnParallelLinear(claim.weight, claim.bias, gather=not in_mlp, **options)
+def _roles_in_mlps(model: Any, claims: Mapping[str, Claim]) -> dict[str, str]:
+    """The own names of the layers, in threes, that need only one sum between them. Any other gathers its output."""
+    roles: dict[str, str] = {}
+    for parent in [path.removesuffix(".down_proj") for path in claims if path.endswith(".down_proj")]:
+        names = {f"{parent}.{name}": name for name in MLP_NAMES}
+        formats = [part.weight.format for part in map(claims.get, names) if isinstance(part, LinearClaim)]
+        if formats == formats[:1] * 3 and formats and is_elementwise_mlp(model.get_submodule(parent)):
+            roles |= names
+    return roles
 
 
 def _replace_placeholders(model: Any, claims: Mapping[str, Claim], device: Device | None, **options: Any) -> None:
+    roles = _roles_in_mlps(model, claims) if options["parallel"] == "tensor" else {}
     for path in claims:  # All first, so that the allocator is not left with their blocks.
         placeholder = model.get_submodule(path)
         placeholder.room = placeholder.room.new_empty(0)
@@ -163,7 +164,7 @@ def _replace_placeholders(model: Any, claims: Mapping[str, Claim], device: Devic
     with tqdm(total=sum(claim.bytes for claim in claims.values()), desc="Packing", unit="B", unit_scale=True) as bar:
         for path, claim in claims.items():
             placeholder = model.get_submodule(path)
-            module = _build(claims, path, device=placeholder.room.device, **options).eval()
+            module = _build(claim, roles.get(path), device=placeholder.room.device, **options).eval()
             if hook := getattr(placeholder, "_hf_hook", None):
                 from accelerate.hooks import add_hook_to_module
 

@@ -104,10 +104,13 @@ def check_model(folder):
     from plain_models import assert_same_logits
 
     single = blockscale.from_pretrained(folder, dtype=torch.float32)
-    for parallel in ("experts", "tensor"):
+    has_experts = any(isinstance(module, blockscale.MoE) for module in single.modules())
+    for parallel in ("experts", "tensor") if has_experts else ("tensor",):
         model = blockscale.from_pretrained(folder, dtype=torch.float32, parallel=parallel)
         assert held_bytes(model) < 0.8 * held_bytes(single)
         assert_same_logits(model, single)
+        if parallel == "tensor" and model.config.model_type == "deepseek_v3":
+            assert isinstance(model.model.layers[0].mlp.down_proj, distributed.RowParallelLinear)
         with pytest.raises(NotImplementedError, match="only its share"):
             model.save_pretrained(folder)
 

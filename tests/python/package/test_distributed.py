@@ -9,9 +9,11 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+import transformers
 from blockscale.distributed import shares
 from command import read_tensors, write_model
 from layers import decode
+from models import COMMON
 
 
 def launch(count, scratch, *arguments):
@@ -36,7 +38,19 @@ def launch(count, scratch, *arguments):
 
 
 def test_two_ranks_give_the_single_process_result_for_layers_and_models(quantized, tmp_path):
-    statuses, log = launch(2, tmp_path, "layers", quantized("deepseek_v3"), quantized("gpt_oss", "modelopt", "mxfp4"))
+    """Gemma 3n's MLP takes a mean over its gate's outputs, and BitNet's a norm over the product."""
+    folders = [quantized("deepseek_v3"), quantized("gpt_oss", "modelopt", "mxfp4")]
+    gemma = {"activation_sparsity_pattern": [0.95, 0.0], "num_kv_shared_layers": 0, "head_dim": 32}
+    gemma |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 32}
+    gemma |= {"layer_types": ["sliding_attention", "full_attention"]}
+    torch.manual_seed(0)
+    for family, shape in [("gemma3n_text", gemma), ("bitnet", {})]:
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(family, **COMMON | shape)
+        )
+        folders.append(tmp_path / family)
+        blockscale.quantize_model(model, "mxfp8", ignore="*altup*" if shape else ()).save_pretrained(folders[-1])
+    statuses, log = launch(2, tmp_path, "layers", *folders)
     assert statuses == [0, 0], log
 
 
