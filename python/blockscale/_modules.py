@@ -101,6 +101,14 @@ class QuantLinear(PackedModule):
         """Any that it has are replaced in place, so a captured graph uses the new ones."""
         self._set_parts([Part(weight, bias)])
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(
+                "a QuantLinear has no 'weight', since it is packed; call get_weights, or if a model's code reads it, "
+                "leave this layer out with quantize_model's ignore="
+            )
+        return super().__getattr__(name)
+
     def get_weights(self) -> tuple[Quantized, Tensor | None]:
         """Copies, on the CPU."""
         return self._parts()[0]

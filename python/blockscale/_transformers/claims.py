@@ -16,6 +16,7 @@ from .._modules import Swiglu
 from .._ops import dequantize
 from .experts import PART_NAMES, Experts, describe_experts, is_experts
 from .fp8 import FP8_DTYPES, Fp8Experts, Fp8Linear
+from .structure import is_read_directly
 
 ONE_EXPERT = re.compile(rf"(.*)\.(\d+)\.({'|'.join(name for names in PART_NAMES for name in names)})\.weight")
 
@@ -73,7 +74,7 @@ class Claims:
             module = self._modules.get(path)
             if module is not None and is_experts(module):
                 stacks.setdefault(path, {})[own] = name
-            elif type(module) is torch.nn.Linear and f"{path}.weight" not in model.all_tied_weights_keys:
+            elif type(module) is torch.nn.Linear and self._can_replace(path, name):
                 self.by_module[path] = self._linear(
                     name, (module.out_features, module.in_features), module.bias is not None
                 )
@@ -87,6 +88,11 @@ class Claims:
         for name in checkpoint.names:
             tensors.pop(name, None)
         tensors.update(self._decoded)
+
+    def _can_replace(self, path: str, name: str) -> bool:
+        if f"{path}.weight" in self._model.all_tied_weights_keys:
+            return False
+        return self._is_fp8(name) or not is_read_directly(self._model, path, in_training=False)
 
     def _place_of(self, key: str) -> tuple[str, str]:
         """The module's path in the model, and the tensor's own name."""

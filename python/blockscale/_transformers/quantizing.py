@@ -16,6 +16,7 @@ from .._ops import quantize
 from .._packed_module import PackedModule
 from .experts import PART_NAMES, describe_experts, is_experts
 from .saving import SCHEMES, declare
+from .structure import is_read_directly
 
 # As in the command: a module is left alone if its path holds one of the first, or its own name is one of the second.
 KEPT_WORDS = ("embed", "norm", "router", "lm_head", "vision", "visual", "audio", "mtp")
@@ -61,7 +62,7 @@ def _choose_modules(model: Any, block: int, with_linears: bool, ignore: Sequence
     for name, module in model.named_modules():
         if isinstance(module, PackedModule):
             raise ValueError(f"model is already quantized: {name} is {module.format}")
-        if any(word in name for word in KEPT_WORDS) or name.rpartition(".")[2] in KEPT_NAMES:
+        if any(word in name for word in KEPT_WORDS) or name.rpartition(".")[2] in KEPT_NAMES or ".gate." in name:
             continue
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in ignore):
             continue
@@ -69,7 +70,7 @@ def _choose_modules(model: Any, block: int, with_linears: bool, ignore: Sequence
             shape = describe_experts(module, name)
             names += [name] * (shape.hidden % block == shape.intermediate % block == 0)
         elif with_linears and type(module) is torch.nn.Linear and f"{name}.weight" not in shared:
-            names += [name] * (module.in_features % block == 0)
+            names += [name] * (module.in_features % block == 0 and not is_read_directly(model, name, in_training=True))
     return names
 
 

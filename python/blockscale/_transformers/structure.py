@@ -1,6 +1,11 @@
 """What a module's code does with its linear layers."""
 
+import ast
+import functools
+import inspect
 import operator
+import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -50,3 +55,34 @@ def is_elementwise_mlp(module: torch.nn.Module) -> bool:
                 return False
             sliced.add(node)
     return bool(sliced)
+
+
+def _weights_in(node: ast.AST, skipped: tuple[str, ...]) -> Iterator[str]:
+    """Each `name` of a `self.name.weight`, outside initialisers and the branches whose test starts as `skipped`."""
+    children = list(ast.iter_child_nodes(node))
+    match node:
+        case ast.FunctionDef(name=name) if "init" in name or name.endswith("reset_parameters"):
+            return
+        case ast.If(test=test, orelse=otherwise) if ast.unparse(test).startswith(skipped):
+            children = list(otherwise)
+        case ast.Attribute(value=ast.Attribute(value=ast.Name(id="self"), attr=name), attr="weight"):
+            yield name
+    for child in children:
+        yield from _weights_in(child, skipped)
+
+
+@functools.cache
+def _weights_read_by(owner: type, in_training: bool) -> frozenset[str]:
+    # BLOOM reads its weights only to imitate the rounding of the cluster that trained it.
+    skipped = ("self.pretraining_tp > 1",) + ("self.training",) * (not in_training)
+    try:
+        return frozenset(_weights_in(ast.parse(textwrap.dedent(inspect.getsource(owner))), skipped))
+    except (OSError, TypeError, SyntaxError):  # There is no source to read.
+        return frozenset()
+
+
+def is_read_directly(model: torch.nn.Module, path: str, in_training: bool) -> bool:
+    """Whether the layer's parent uses its `weight`, as Mamba's mixer does. A packed layer has none."""
+    parent, _, own = path.rpartition(".")
+    owners = [owner for owner in type(model.get_submodule(parent)).__mro__ if not owner.__module__.startswith("torch.")]
+    return any(own in _weights_read_by(owner, in_training) for owner in owners)

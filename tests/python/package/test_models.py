@@ -9,7 +9,7 @@ import torch
 import transformers
 from command import blockscale as command
 from command import read_config, read_tensors, same_bytes, write_model
-from models import tiny_model
+from models import COMMON, tiny_model
 from plain_models import TOKENS, assert_same_logits, dequantized, load_plain
 
 PACKED = (blockscale.QuantLinear, blockscale.MoE)
@@ -231,3 +231,37 @@ def test_quantize_model_changes_nothing_unless_it_can_finish():
     assert "model.layers.1.mlp.down_proj" in model.config.quantization_config["ignore"]
     with pytest.raises(ValueError, match="already quantized"):
         blockscale.quantize_model(model, "nvfp4")
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "kept"),
+    [
+        ("hunyuan_v1_moe", {"num_experts": 4, "head_dim": 32}, {"wg"}),
+        ("mamba", {"time_step_rank": 32}, {"x_proj", "dt_proj", "out_proj"}),
+        ("jamba", {"num_experts": 4, "mamba_dt_rank": 32, "attn_layer_period": 2, "attn_layer_offset": 1}, {"dt_proj"}),
+        ("bloom", {}, set()),
+    ],
+)
+def test_a_layer_whose_weight_the_model_reads_stays_plain(tmp_path, family, shape, kept):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **COMMON | shape)
+    plain = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    # Values that MXFP8 holds, so that quantizing loses nothing.
+    for weight in plain.requires_grad_(False).parameters():
+        if weight.dim() > 1 and weight.shape[-1] % 32 == 0:
+            weight.copy_(blockscale.dequantize(blockscale.quantize(weight, "mxfp4"), weight.dtype))
+    model = blockscale.quantize_model(copy.deepcopy(plain), "mxfp8")
+    linears = {name.rpartition(".")[2] for name, module in model.named_modules() if type(module) is torch.nn.Linear}
+    assert linears - {"lm_head", "router"} == kept
+    assert_same_logits(model, plain)
+    if family == "mamba":  # The command takes every projection.
+        plain.save_pretrained(tmp_path / "plain")
+        command("quantize", tmp_path / "plain", tmp_path / "packed", "--format", "mxfp8")
+        assert_same_logits(blockscale.from_pretrained(tmp_path / "packed"), plain)
+
+
+def test_reading_a_packed_weight_names_the_remedy():
+    layer = blockscale.QuantLinear(32, 8, format="mxfp4")
+    assert not hasattr(layer, "weight")
+    with pytest.raises(AttributeError, match="ignore="):
+        _ = layer.weight
