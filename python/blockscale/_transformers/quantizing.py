@@ -1,6 +1,7 @@
 """Quantizes a model that is already in memory."""
 
 import fnmatch
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -55,6 +56,11 @@ def _fused_name(name: str) -> str:
     return f"{parent}.{next((names[0] for names in FUSED_NAMES if own in names), own)}"
 
 
+def _matches(name: str, pattern: str) -> bool:
+    """The module's name, or a parent's."""
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+
+
 def _choose_modules(model: Any, block: int, with_linears: bool, ignore: Sequence[str]) -> list[str]:
     tied = getattr(model, "all_tied_weights_keys", {})
     shared = {*tied, *tied.values()}
@@ -64,7 +70,7 @@ def _choose_modules(model: Any, block: int, with_linears: bool, ignore: Sequence
             raise ValueError(f"model is already quantized: {name} is {module.format}")
         if any(word in name for word in KEPT_WORDS) or name.rpartition(".")[2] in KEPT_NAMES or ".gate." in name:
             continue
-        if any(fnmatch.fnmatchcase(name, pattern) for pattern in ignore):
+        if any(_matches(name, pattern) for pattern in ignore):
             continue
         if is_experts(module):
             shape = describe_experts(module, name)
@@ -132,7 +138,11 @@ def quantize_model(
     if dialect == "gpt-oss" and not is_gpt_oss:
         raise ValueError(f"dialect is 'gpt-oss', but the model is {model.config.model_type}")
     block = FORMATS[format].block
-    names = _choose_modules(model, block, dialect != "gpt-oss", [ignore] if isinstance(ignore, str) else ignore)
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    for pattern in ignore:
+        if not any(_matches(name, pattern) for name, _ in model.named_modules()):
+            warnings.warn(f"ignore has {pattern!r}, which matches no name in model.named_modules()", stacklevel=4)
+    names = _choose_modules(model, block, dialect != "gpt-oss", ignore)
     if not names:
         raise ValueError(f"model has no nn.Linear or experts to quantize whose inputs are a multiple of {block}")
     largest = _check_weights(model, names)

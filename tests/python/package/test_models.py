@@ -265,3 +265,13 @@ def test_reading_a_packed_weight_names_the_remedy():
     assert not hasattr(layer, "weight")
     with pytest.raises(AttributeError, match="ignore="):
         _ = layer.weight
+
+
+def test_ignore_takes_parents_and_warns_of_a_pattern_that_matches_nothing():
+    with pytest.warns(UserWarning, match="ignore has 'down_proj'") as caught:
+        model = blockscale.quantize_model(
+            tiny_model("llama"), "nvfp4", ignore=["model.layers.1", "*.self_attn", "down_proj"]
+        )
+    assert [warning.filename for warning in caught] == [__file__]
+    packed = {name for name, module in model.named_modules() if isinstance(module, PACKED)}
+    assert packed == {f"model.layers.0.mlp.{part}_proj" for part in ("gate", "up", "down")}
