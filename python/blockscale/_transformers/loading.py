@@ -22,7 +22,7 @@ from .._formats import Device, choose
 from .._modules import MoE, QuantLinear
 from .._packing import DTYPES
 from .claims import Claim, Claims, Fp8Claim, LinearClaim
-from .saving import MODELOPT_CONFIG_NAME, refuse_to_save, save_with_modelopt_config
+from .saving import MODELOPT_CONFIG_NAME, Extras, refuse_to_save, save_with
 from .structure import MLP_NAMES, is_elementwise_mlp
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -235,6 +235,8 @@ def from_pretrained(
         model.config.quantization_config = quantization_config
     if parallel:
         model.save_pretrained = refuse_to_save
-    elif (folder / MODELOPT_CONFIG_NAME).exists():
-        save_with_modelopt_config(model, (folder / MODELOPT_CONFIG_NAME).read_text(encoding="utf-8-sig"))
+        return model
+    sidecar = folder / MODELOPT_CONFIG_NAME
+    extras = Extras(sidecar.read_text(encoding="utf-8-sig") if sidecar.exists() else None)
+    save_with(model, extras)
     return model

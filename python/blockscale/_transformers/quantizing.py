@@ -16,7 +16,7 @@ from .._modules import MoE, QuantLinear
 from .._ops import quantize
 from .._packed_module import PackedModule
 from .experts import PART_NAMES, describe_experts, is_experts
-from .saving import SCHEMES, declare
+from .saving import SCHEMES, Extras, declare, save_with
 from .structure import is_read_directly
 
 # As in the command: a module is left alone if its path holds one of the first, or its own name is one of the second.
@@ -159,4 +159,4 @@ def quantize_model(
             weight = _quantize(module.weight, format, dialect, largest[_fused_name(name)])
             packed = QuantLinear.from_weights(weight, module.bias, dtype=module.weight.dtype, **options)
         model.set_submodule(name, packed.train(module.training))
-    declare(model, format, dialect, _ignored(model))
+    save_with(model, Extras(declare(model, format, dialect, _ignored(model))))

@@ -275,3 +275,11 @@ def test_ignore_takes_parents_and_warns_of_a_pattern_that_matches_nothing():
     assert [warning.filename for warning in caught] == [__file__]
     packed = {name for name, module in model.named_modules() if isinstance(module, PACKED)}
     assert packed == {f"model.layers.0.mlp.{part}_proj" for part in ("gate", "up", "down")}
+
+
+def test_a_save_in_another_dialect_leaves_no_stale_config(quantized, tmp_path):
+    folder = quantized("llama", "compressed-tensors", "mxfp8")
+    for model in (blockscale.from_pretrained(folder), blockscale.quantize_model(tiny_model("llama"), "mxfp8")):
+        blockscale.from_pretrained(quantized("llama")).save_pretrained(tmp_path)
+        model.save_pretrained(tmp_path)
+        assert_same_files(tmp_path, folder)
