@@ -123,6 +123,13 @@ def _ignored(model: Any) -> list[str]:
     return sorted(names)
 
 
+def _warning_for_experts(format: str, reads_one_by_one: bool) -> str | None:
+    """What transformers 5.17 makes of experts in the compressed-tensors dialect."""
+    faults = {"nvfp4": "silently drops their global scales, and so gives wrong results", "mxfp8": "refuses them"}
+    fault = faults.get(format) if reads_one_by_one else "finds them missing, and fills them with noise"
+    return fault and f"load these {format} experts with blockscale.from_pretrained: transformers' own loader {fault}"
+
+
 @torch.no_grad()
 def quantize_model(
     model: Any, format: str, dialect: str | None, ignore: Sequence[str], activations: str | None
@@ -148,7 +155,8 @@ def quantize_model(
     largest = _check_weights(model, names)
 
     patterns = [pattern for conversion in get_model_conversion_mapping(model) for pattern in conversion.source_patterns]
-    part_names = next((names for names in PART_NAMES if any(f"*.{names[0]}." in p for p in patterns)), PART_NAMES[0])
+    read_names = [names for names in PART_NAMES if any(f"*.{names[0]}." in pattern for pattern in patterns)]
+    part_names = (read_names or PART_NAMES)[0]
     options = {"dialect": dialect, "activations": activations}
     for name in tqdm(names, desc="Quantizing"):
         module = model.get_submodule(name)
@@ -159,4 +167,7 @@ def quantize_model(
             weight = _quantize(module.weight, format, dialect, largest[_fused_name(name)])
             packed = QuantLinear.from_weights(weight, module.bias, dtype=module.weight.dtype, **options)
         model.set_submodule(name, packed.train(module.training))
-    save_with(model, Extras(declare(model, format, dialect, _ignored(model))))
+    extras = Extras(declare(model, format, dialect, _ignored(model)))
+    if dialect == "compressed-tensors" and any(isinstance(module, MoE) for module in model.modules()):
+        extras.warning = _warning_for_experts(format, bool(read_names))
+    save_with(model, extras)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ SCHEMES = {
 @dataclasses.dataclass
 class Extras:
     modelopt_config: str | None = None  # The text of the second config.
+    warning: str | None = None
 
 
 def declare(model: Any, format: str, dialect: str, ignored: list[str]) -> str | None:
@@ -59,6 +61,8 @@ def _save(
     *args: Any,
     **options: Any,
 ) -> None:
+    if extras.warning is not None:
+        warnings.warn(extras.warning, stacklevel=2)
     sidecar = Path(save_directory, MODELOPT_CONFIG_NAME)
     if is_main_process and extras.modelopt_config is not None:  # First, so that push_to_hub takes it along.
         sidecar.parent.mkdir(parents=True, exist_ok=True)

@@ -79,6 +79,7 @@ def test_a_producers_checkpoint_loads_and_is_saved_as_it_was(exported, tmp_path,
     assert_same_logits(blockscale.from_pretrained(folder, dtype="float32"), plain)
 
 
+@pytest.mark.filterwarnings("ignore:load these")
 @pytest.mark.parametrize("case", OURS, ids="-".join)
 def test_quantize_model_saves_what_the_command_writes(plain, quantized, tmp_path, case, device):
     family, dialect, format = case
@@ -89,6 +90,17 @@ def test_quantize_model_saves_what_the_command_writes(plain, quantized, tmp_path
     assert_same_files(tmp_path / "saved", quantized(*case))
 
 
+@pytest.mark.parametrize(
+    ("family", "format", "words"),
+    [("qwen3_moe", "nvfp4", "drops their global"), ("mixtral", "mxfp8", "refuses"), ("granitemoe", "mxfp4", "missing")],
+)
+def test_saving_warns_of_experts_that_transformers_misreads(tmp_path, family, format, words):
+    model = blockscale.quantize_model(tiny_model(family), format)
+    with pytest.warns(UserWarning, match=words):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.filterwarnings("error:load these")
 @pytest.mark.parametrize(("family", "format"), [("gpt_oss", "mxfp4"), ("llama", "nvfp4"), ("qwen3_moe", "mxfp4")])
 def test_the_producers_loaders_read_what_is_saved(tmp_path, family, format):
     model = blockscale.quantize_model(tiny_model(family), format)
