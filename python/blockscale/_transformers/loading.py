@@ -21,8 +21,8 @@ from .._checkpoint import Checkpoint
 from .._formats import Device, choose
 from .._modules import MoE, QuantLinear
 from .._packing import DTYPES
-from .claims import Claim, Claims, Fp8Claim, LinearClaim
-from .saving import MODELOPT_CONFIG_NAME, Extras, refuse_to_save, save_with
+from .claims import Claim, Claims, Fp8Claim, LinearClaim, MoeClaim
+from .saving import MODELOPT_CONFIG_NAME, Extras, declare_as_modelopt, refuse_to_save, save_with
 from .structure import MLP_NAMES, is_elementwise_mlp
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -173,6 +173,13 @@ def _replace_placeholders(model: Any, claims: Mapping[str, Claim], device: Devic
             bar.update(claim.bytes)
 
 
+def _is_respelled(quantization_config: Any, claims: Mapping[str, Claim]) -> bool:
+    """Whether the modules' state dicts have other names than the config promises."""
+    method = (quantization_config or {}).get("quant_method")
+    has_stacks = any(isinstance(claim, MoeClaim) and claim.dialect == "gpt-oss" for claim in claims.values())
+    return method in ("torchao", "fp8", "mxfp4") and not has_stacks
+
+
 def from_pretrained(
     name: str | os.PathLike[str],
     device: Device | None,
@@ -238,5 +245,7 @@ def from_pretrained(
         return model
     sidecar = folder / MODELOPT_CONFIG_NAME
     extras = Extras(sidecar.read_text(encoding="utf-8-sig") if sidecar.exists() else None)
+    if _is_respelled(quantization_config, claims):
+        extras.modelopt_config = declare_as_modelopt(model)
     save_with(model, extras)
     return model

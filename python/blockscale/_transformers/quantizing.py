@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.logging import tqdm
 
 from .._formats import FORMATS, Expert, Quantized, choose
@@ -113,16 +112,6 @@ def _quantize_experts(module: Any, name: str, format: str, **options: Any) -> Mo
     return MoE.from_weights(experts, swiglu=shape.swiglu, device=stack.device, dtype=stack.dtype, **options)
 
 
-def _ignored(model: Any) -> list[str]:
-    """The modules with plain matrices, as they will be named on disk."""
-    plain = {name: torch.empty(0) for name, weight in model.named_parameters() if weight.dim() == 2}
-    keys = revert_weight_conversion(model, {name: empty for name, empty in plain.items() if name.endswith(".weight")})
-    names = {key.removesuffix(".weight") for key in keys} | {"lm_head"}
-    for name, module in model.named_modules():
-        names.update([name, f"re:{name}\\..*"] * is_experts(module))
-    return sorted(names)
-
-
 def _warning_for_experts(format: str, reads_one_by_one: bool) -> str | None:
     """What transformers 5.17 makes of experts in the compressed-tensors dialect."""
     faults = {"nvfp4": "silently drops their global scales, and so gives wrong results", "mxfp8": "refuses them"}
@@ -167,7 +156,7 @@ def quantize_model(
             weight = _quantize(module.weight, format, dialect, largest[_fused_name(name)])
             packed = QuantLinear.from_weights(weight, module.bias, dtype=module.weight.dtype, **options)
         model.set_submodule(name, packed.train(module.training))
-    extras = Extras(declare(model, format, dialect, _ignored(model)))
+    extras = Extras(declare(model, format, dialect))
     if dialect == "compressed-tensors" and any(isinstance(module, MoE) for module in model.modules()):
         extras.warning = _warning_for_experts(format, bool(read_names))
     save_with(model, extras)
