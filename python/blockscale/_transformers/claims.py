@@ -67,6 +67,7 @@ class Claims:
         self._renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
         self._decoded: dict[str, Tensor] = {}
         self.by_module: dict[str, Claim] = {}
+        self.dropped: list[str] = []  # Scales for activations that the saved weight will have no place for.
 
         stacks: dict[str, dict[str, str]] = {}
         for name in checkpoint.names:
@@ -85,8 +86,7 @@ class Claims:
         for path, names in stacks.items():
             self.by_module[path] = self._stacked_experts(path, names)
         # Without its scales, transformers must not see what is left. If the model needs it, it will be found missing.
-        for name in checkpoint.names:
-            tensors.pop(name, None)
+        self.unclaimed = {name: tensors.pop(name) for name in checkpoint.names if name in tensors}
         tensors.update(self._decoded)
 
     def _can_replace(self, path: str, name: str) -> bool:
@@ -160,7 +160,8 @@ class Claims:
 
     def _decode(self, name: str) -> None:
         """For a weight that is not multiplied by, such as an embedding, or not by an nn.Linear."""
-        self._take_carried(name.removesuffix("weight"))
+        prefix = name.removesuffix("weight")
+        self.dropped += [prefix + key for key in self._take_carried(prefix)]
         is_stack = self._checkpoint[name].is_stack
         values = [dequantize(matrix.to("cpu"), self._model.dtype) for matrix in self._take_matrices(name, None)[0]]
         self._decoded[name] = torch.stack(values) if is_stack else values[0]
@@ -226,5 +227,6 @@ class Claims:
         if layer.gate_rows.step == 2 and (codes.endswith("_blocks") or down[0].format == "nvfp4"):
             dialect = "gpt-oss" if codes.endswith("_blocks") else "modelopt-gpt-oss"
         else:
+            self.dropped += [f"{path}.{key}" for key in carried]
             carried = {}
         return MoeClaim(experts, layer.swiglu, PART_NAMES[0], dialect, carried, _bytes_of(*gate_up, *down))

@@ -22,6 +22,7 @@ from .._formats import Device, choose
 from .._modules import MoE, QuantLinear
 from .._packing import DTYPES
 from .claims import Claim, Claims, Fp8Claim, LinearClaim, MoeClaim
+from .leftovers import sort_leftovers
 from .saving import MODELOPT_CONFIG_NAME, Extras, declare_as_modelopt, refuse_to_save, save_with
 from .structure import MLP_NAMES, is_elementwise_mlp
 
@@ -218,10 +219,15 @@ def from_pretrained(
     tensors = _lazy_tensors(folder)
     claims: dict[str, Claim] = {}
     shapes: dict[str, torch.Size] = {}
+    unclaimed: dict[str, Any] = {}
+    dropped: list[str] = []
 
     def prepare(model: Any) -> None:
         with torch.device("cpu"):  # transformers has made the meta device the default.
-            claims.update(Claims(model, checkpoint, tensors).by_module)
+            found = Claims(model, checkpoint, tensors)
+        claims.update(found.by_module)
+        unclaimed.update(found.unclaimed)
+        dropped.extend(found.dropped)
         for path, claim in claims.items():
             model.set_submodule(path, _Placeholder(claim.bytes if device_map else 0))
             parent = model.get_submodule(path.rpartition(".")[0])
@@ -245,7 +251,11 @@ def from_pretrained(
         return model
     sidecar = folder / MODELOPT_CONFIG_NAME
     extras = Extras(sidecar.read_text(encoding="utf-8-sig") if sidecar.exists() else None)
-    if _is_respelled(quantization_config, claims):
+    if is_respelled := _is_respelled(quantization_config, claims):
         extras.modelopt_config = declare_as_modelopt(model)
+    extras.tensors, lost = sort_leftovers(model, tensors | unclaimed, shapes, checkpoint.names if is_respelled else ())
+    if lost := lost + dropped:
+        names = min(lost) + f" and {len(lost) - 1} more tensors" * (len(lost) > 1)
+        extras.warning = f"{names} of {name} will not be saved, since this model does not use them; an engine may"
     save_with(model, extras)
     return model

@@ -33,6 +33,7 @@ SCHEMES = {
 class Extras:
     modelopt_config: str | None = None  # The text of the second config.
     warning: str | None = None
+    tensors: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # Loaded, but part of no module.
 
 
 def _names_on_disk(model: Any, paths: Iterable[str]) -> set[str]:
@@ -114,6 +115,8 @@ def _save(
 ) -> None:
     if extras.warning is not None:
         warnings.warn(extras.warning, stacklevel=2)
+    if extras.tensors:
+        state_dict = extras.tensors | (model.state_dict() if state_dict is None else state_dict)
     sidecar = Path(save_directory, MODELOPT_CONFIG_NAME)
     if is_main_process and extras.modelopt_config is not None:  # First, so that push_to_hub takes it along.
         sidecar.parent.mkdir(parents=True, exist_ok=True)

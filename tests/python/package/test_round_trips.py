@@ -6,7 +6,7 @@ import blockscale
 import pytest
 import torch
 from command import blockscale as command
-from command import read_config, read_tensors, write_model
+from command import read_config, read_tensors, same_bytes, write_model
 from plain_models import TOKENS, assert_same_logits, dequantized
 
 
@@ -68,3 +68,25 @@ def test_quarks_model_is_saved_as_it_was(quantized, tmp_path):
     source = quantized("mixtral", "modelopt", "mxfp4")
     folder = write_model(tmp_path / "model", read_tensors(source), read_config(source) | quark_config())
     assert round_trip(folder, tmp_path)["quantization_config"] == quark_config()["quantization_config"]
+
+
+@pytest.mark.filterwarnings("error:.*will not be saved")
+@pytest.mark.parametrize("dialect", ["compressed-tensors", "modelopt"])
+def test_tensors_that_the_model_does_not_use_are_saved_or_named(quantized, tmp_path, monkeypatch, dialect):
+    """Scales for the KV cache, and a quantized draft layer."""
+    source = quantized("mixtral", dialect)
+    tensors = read_tensors(source)
+    draft = {name.replace("layers.1.", "layers.2."): tensors[name].clone() for name in tensors if "layers.1." in name}
+    tensors |= {f"model.layers.{layer}.self_attn.{own}_scale": torch.tensor(0.03) for layer in (0, 1) for own in "kv"}
+    folder = write_model(tmp_path / "model", tensors | draft, read_config(source))
+
+    def assert_saves(want):
+        blockscale.from_pretrained(folder).save_pretrained(tmp_path / "saved")
+        got = read_tensors(tmp_path / "saved")
+        assert got.keys() == want.keys()
+        assert all(same_bytes(got[name], want[name]) for name in want)
+
+    assert_saves(tensors | draft)
+    monkeypatch.setattr("blockscale._transformers.leftovers.MAX_KEPT_BYTES", 1000)
+    with pytest.warns(UserWarning, match=rf"model\.layers\.2\..* and {len(draft) - 1} more tensors"):
+        assert_saves(tensors)
