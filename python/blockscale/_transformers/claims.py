@@ -15,7 +15,7 @@ from .._formats import FORMATS, Expert, Matrix, describe
 from .._modules import Swiglu
 from .._ops import dequantize
 from .experts import PART_NAMES, Experts, describe_experts, is_experts
-from .fp8 import FP8_DTYPES, Fp8Experts, Fp8Linear
+from .fp8 import FP8_DTYPES, SCALE_NAMES, Fp8Experts, Fp8Linear
 from .structure import is_read_directly
 
 ONE_EXPERT = re.compile(rf"(.*)\.(\d+)\.({'|'.join(name for names in PART_NAMES for name in names)})\.weight")
@@ -130,21 +130,26 @@ class Claims:
             self._tensors.pop(key, None)
         return weight.matrices, weight.tensors[0]
 
+    def _scale_name(self, prefix: str) -> str:
+        return next((own for own in SCALE_NAMES if prefix + own in self._tensors), SCALE_NAMES[0])
+
     def _is_fp8(self, name: str) -> bool:
-        weight, scale = self._tensors.get(name), self._tensors.get(f"{name}_scale")
+        prefix = name.removesuffix("weight")
+        weight, scale = self._tensors.get(name), self._tensors.get(prefix + self._scale_name(prefix))
         return bool(
             weight and scale and weight.get_dtype().startswith("F8") and scale.get_dtype() in ("F32", "BF16", "F16")
         )
 
     def _fp8_linear(self, name: str, shape: Sequence[int], has_bias: bool) -> Fp8Claim:
         prefix = name.removesuffix("weight")
-        tensors = {"weight": self._take(name), "weight_scale": self._take(f"{name}_scale")} | self._take_carried(prefix)
+        tensors = {own: self._take(prefix + own) for own in ("weight", self._scale_name(prefix))}
+        tensors |= self._take_carried(prefix)
         _check_shape(name, tensors["weight"].shape, shape)
         if (bias := self._take_bias(f"{prefix}bias", shape[:1], has_bias)) is not None:
             tensors["bias"] = bias
         if tensors["weight"].dtype not in FP8_DTYPES:
             raise NotImplementedError(f"{name} is {describe(tensors['weight'])}, which is not supported")
-        for other in ("pre_quant_scale", "weight_zero_point", "weight_g_idx"):
+        for other in ("pre_quant_scale", "weight_zero_point", "weight_g_idx", *SCALE_NAMES):
             if prefix + other in self._tensors:
                 raise NotImplementedError(f"{prefix}{other} is not supported, and {name} would be wrong without it")
         return Fp8Claim(lambda device: Fp8Linear(prefix[:-1], tensors, device), tensors["weight"].numel())

@@ -11,6 +11,7 @@ from .._modules import Swiglu
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 TILE = 128
+SCALE_NAMES = ("weight_scale", "weight_scale_inv")  # Both multiply.
 
 
 def _tile_side(length: int, scales: int) -> int | None:
@@ -24,13 +25,16 @@ class Fp8Linear(torch.nn.Module):
 
     def __init__(self, name: str, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         super().__init__()
-        weight, scale = tensors["weight"], tensors["weight_scale"]
+        self._scale_name = next(key for key in SCALE_NAMES if key in tensors)
+        weight, scale = tensors["weight"], tensors[self._scale_name]
         self.out_features, self.in_features = weight.shape
         rows = len(scale) if scale.dim() else 1
         self._grid = rows, scale.numel() // max(rows, 1)
         height, width = map(_tile_side, weight.shape, self._grid)
         if height is None or width is None or not (scale.float().isfinite() & (scale.float() >= 0)).all():
-            raise ValueError(f"{name}.weight_scale is {describe(scale)}, but must tile {describe(weight)} with numbers")
+            raise ValueError(
+                f"{name}.{self._scale_name} is {describe(scale)}, but must tile {describe(weight)} with numbers"
+            )
         self._tile = height, width
         self._kinds = {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
         for key, tensor in tensors.items():
@@ -41,7 +45,7 @@ class Fp8Linear(torch.nn.Module):
         return self.get_buffer(f"{key}_bytes").view(dtype).view(shape)
 
     def forward(self, input: Tensor) -> Tensor:
-        scale = self._tensor("weight_scale").float().reshape(self._grid)
+        scale = self._tensor(self._scale_name).float().reshape(self._grid)
         for axis, length in enumerate((self.out_features, self.in_features)):
             if 1 < self._grid[axis] < length:
                 scale = scale.repeat_interleave(self._tile[axis], axis).narrow(axis, 0, length)

@@ -166,7 +166,8 @@ def test_fp8_and_bf16_layers_mix_in(plain, quantized, tmp_path, target):
         tensors[name] = values[name] = source[name]
         if "layers.1.self_attn" not in name:
             tile = tiles.get(name.split(".")[-2], (0, 0))
-            tensors[name], tensors[f"{name}_scale"], values[name] = as_fp8(source[name], tile)
+            scale = "scale_inv" if "v_proj" in name or "down_proj" in name else "scale"
+            tensors[name], tensors[f"{name}_{scale}"], values[name] = as_fp8(source[name], tile)
     config = read_config(folder) | {
         "quantization_config": {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
     }
