@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -154,6 +155,23 @@ def _roles_in_mlps(model: Any, claims: Mapping[str, Claim]) -> dict[str, str]:
     return roles
 
 
+def _warn_of_offloading(model: Any, claims: Mapping[str, Claim]) -> None:
+    """accelerate moves parameters in and out, but each device has its own layout for packed weights."""
+    places = getattr(model, "hf_device_map", {})
+    resident = []
+    for path in claims:
+        owner = max((key for key in places if not key or f"{path}.".startswith(f"{key}.")), key=len, default=None)
+        place, device = places.get(owner), model.get_submodule(path).room.device
+        if place == "disk" or (str(place) == "cpu" and device.type != "cpu"):
+            resident.append((path, device))
+    if resident:
+        warnings.warn(
+            f"device_map offloads {len(resident)} quantized layers, such as {resident[0][0]}, but they cannot be "
+            f"offloaded, and stay in the memory of {resident[0][1]}",
+            stacklevel=4,
+        )
+
+
 def _replace_placeholders(model: Any, claims: Mapping[str, Claim], device: Device | None, **options: Any) -> None:
     roles = _roles_in_mlps(model, claims) if options["parallel"] == "tensor" else {}
     for path in claims:  # All first, so that the allocator is not left with their blocks.
@@ -241,6 +259,7 @@ def from_pretrained(
     )
     model.hf_quantizer.remove_quantization_config(model)
     _check_loading(model, shapes, report["missing_keys"], folder)
+    _warn_of_offloading(model, claims)
     _replace_placeholders(model, claims, device, parallel=parallel, group=group, dtype=dtype, activations=activations)
 
     model.config.name_or_path = model.name_or_path = str(name)

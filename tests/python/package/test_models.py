@@ -146,6 +146,14 @@ def test_a_device_map_is_followed(quantized, tmp_path):
     assert_same_logits(model, dequantized(quantized("mixtral"), tmp_path))
 
 
+def test_a_packed_layer_that_is_to_be_offloaded_stays_with_a_warning(quantized, tmp_path):
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "offloaded"}
+    with pytest.warns(UserWarning, match=r"offloads 7 quantized layers, such as model\.layers\.1\."):
+        model = blockscale.from_pretrained(quantized("llama"), dtype=torch.float32, **options)
+    assert_same_logits(model, dequantized(quantized("llama"), tmp_path))
+
+
 def as_fp8(weight, tile):
     """The tensors of an FP8 layer with one scale for each tile, and the values that they stand for."""
     height, width = (side or length for side, length in zip(tile, weight.shape, strict=True))
