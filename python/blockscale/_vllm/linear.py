@@ -11,7 +11,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_
 from vllm.model_executor.parameter import ModelWeightParameter, PerTensorScaleParameter
 
 from .._modules import QuantLinear
-from .staging import ACTIVATION_SCALES, Scheme, take
+from .staging import ACTIVATION_SCALES, Arrivals, Scheme, take
 
 
 def _discard(param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
@@ -36,6 +36,7 @@ class BlockscaleLinearMethod(LinearMethodBase):
         **attributes: Any,
     ) -> None:
         self._sizes, self._dtype = output_partition_sizes, params_dtype
+        self._arrivals = Arrivals(self._sizes)
         layer.input_size_per_partition = input_size_per_partition
         names, load = self.scheme.names(), attributes["weight_loader"]
         for name, data in zip(names, self.scheme.zeros(sum(self._sizes), input_size_per_partition), strict=False):
@@ -45,7 +46,7 @@ class BlockscaleLinearMethod(LinearMethodBase):
             layer.register_parameter(name, parameter)
         for name in names[2:]:
             data = torch.zeros(len(self._sizes), dtype=torch.float32)
-            layer.register_parameter(name, PerTensorScaleParameter(data=data, weight_loader=load))
+            layer.register_parameter(name, PerTensorScaleParameter(data=data, weight_loader=self._loader(name, load)))
         for name in ACTIVATION_SCALES:
             layer.register_parameter(name, PerTensorScaleParameter(data=torch.empty(0), weight_loader=_discard))
 
@@ -53,13 +54,16 @@ class BlockscaleLinearMethod(LinearMethodBase):
         @functools.wraps(load)
         def load_bytes(param: Tensor, loaded_weight: Tensor, *args: Any, **options: Any) -> None:
             load(param, self.scheme.as_staged(name, loaded_weight), *args, **options)
+            self._arrivals.note(name, args[0] if args else options.get("loaded_shard_id", options.get("shard_id")))
 
         return load_bytes
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Runs again when weights are reloaded, and then replaces them in place."""
         device = getattr(layer, self.scheme.names()[0]).device
-        codes, scales, *rest = (take(layer, name) for name in self.scheme.names())
+        staged = {name: take(layer, name) for name in self.scheme.names()}
+        self._arrivals.check(layer.prefix, staged, began_as_zeros=not self.pieces)
+        codes, scales, *rest = staged.values()
         global_scales = rest[0].tolist() if rest else [None] * len(self._sizes)
         runs = itertools.groupby(zip(global_scales, self._sizes, strict=True), lambda pair: pair[0])
         weights, start = [], 0

@@ -1,5 +1,6 @@
 """The parameters that vLLM fills from a checkpoint. They are emptied once their weights are packed."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,3 +53,27 @@ def take(layer: Any, name: str) -> Tensor:
     values: Tensor = parameter.data.cpu()
     parameter.data = parameter.data.new_empty(0)
     return values
+
+
+class Arrivals:
+    """Which of a fused layer's parts have been loaded. vLLM checks that only for unquantized models."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._sizes = sizes
+        self._shards: dict[str, set[Any]] = {}
+
+    def note(self, name: str, shard: Any) -> None:
+        """`shard` is a part's letter or number, a tuple of numbers, or None for all parts."""
+        self._shards.setdefault(name, set()).update(shard if isinstance(shard, tuple | list) else [shard])
+
+    def check(self, owner: str, staged: Mapping[str, Tensor], began_as_zeros: bool) -> None:
+        """Some of vLLM's model loaders write to the parameters directly, so values other than zeros count too."""
+        shards, self._shards = self._shards, {}
+        for name, values in staged.items():
+            seen = shards.get(name, set())
+            if None in seen or len(seen) >= len(self._sizes):
+                continue
+            parts = values.split(list(self._sizes) if values.dim() > 1 else 1)
+            if not began_as_zeros or not all(part.view(torch.uint8).any() for part in parts if part.numel()):
+                share = f" for {len(self._sizes) - len(seen)} of its {len(self._sizes)} parts" * bool(seen)
+                raise ValueError(f"{owner}: the checkpoint has no {name}{share}")
