@@ -67,3 +67,16 @@ def time_burst(call: Callable[[int], Sequence[Tensor]], calls: int, pace: Pace) 
         time.sleep(pace.rest * min(seconds))
         seconds.append(_replay_seconds(graph))
     return statistics.median(seconds[1:]) * 1e6 / calls, outputs
+
+
+def host_us(call: Callable[[], object], device: str) -> float:
+    """The median time for which a call keeps the host."""
+    calls = 100  # Few enough that the GPU's queue never fills.
+    rounds = []
+    for _ in range(21):
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        rounds.append((time.perf_counter() - start) / calls * 1e6)
+    return round(statistics.median(rounds), 2)

@@ -1,5 +1,6 @@
 """Our library, through its C API."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -11,6 +12,16 @@ from bench.contenders.base import Call, Contender, Settings, Sources
 from bench.contenders.packed import HostLinears, Packed
 from bench.data import Batch, Weights
 from bench.timing import COPIES
+
+
+def _arguments(batch: Batch, output: Tensor) -> c_api.MoeArgs:
+    return c_api.MoeArgs(
+        tokens=len(output),
+        input=batch.hidden_states.data_ptr(),
+        output=output.data_ptr(),
+        topk_ids=batch.topk_ids.data_ptr(),
+        topk_weights=batch.topk_weights.data_ptr(),
+    )
 
 
 class Blockscale(Contender):
@@ -54,17 +65,13 @@ class Blockscale(Contender):
 
         def run(copy: int) -> list[Tensor]:
             output = torch.empty_like(inputs)
-            arguments = c_api.MoeArgs(
-                tokens=len(inputs),
-                input=inputs.data_ptr(),
-                output=output.data_ptr(),
-                topk_ids=batch.topk_ids.data_ptr(),
-                topk_weights=batch.topk_weights.data_ptr(),
-            )
-            launch(arguments, copy)
+            launch(_arguments(batch, output), copy)
             return [output]
 
         return Call(run, finish=lambda written: written[0], kernel=self._packed.kernel(len(inputs)))
+
+    def bare_call(self, batch: Batch, output: Tensor) -> Callable[[], object]:
+        return self._packed.bare_call(_arguments(batch, output), len(output))
 
 
 class BlockscaleInvariant(Blockscale):

@@ -1,5 +1,6 @@
 """A plan of our library with copies of its packed weights, for a GEMM or a layer."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from ctypes import Array, c_char_p, c_int64, c_void_p, pointer
@@ -78,13 +79,22 @@ class Packed:
 
         def launch(arguments: Any, copy: int) -> None:
             workspace = self._bytes(workspace_bytes + 255) if kept is None else kept
-            arguments.weights = self._copies[copy]
-            arguments.workspace = workspace.data_ptr() + -workspace.data_ptr() % 256
-            arguments.workspace_bytes = workspace_bytes
-            arguments.stream = torch.cuda.current_stream().cuda_stream if on_gpu else None
+            self._complete(arguments, copy, workspace)
             self._run(self._plan, arguments)
 
         return launch
+
+    def bare_call(self, arguments: Any, rows: int) -> Callable[[], object]:
+        """The library's call alone, on a workspace that lasts as long as the weights."""
+        self._storage.append(self._bytes(self._integer("plan_workspace_bytes", self._plan, rows) + 255))
+        self._complete(arguments, 0, self._storage[-1])
+        return functools.partial(self._run, self._plan, pointer(arguments))
+
+    def _complete(self, arguments: Any, copy: int, workspace: Tensor) -> None:
+        arguments.weights = self._copies[copy]
+        arguments.workspace = workspace.data_ptr() + -workspace.data_ptr() % 256
+        arguments.workspace_bytes = len(workspace) - 255
+        arguments.stream = torch.cuda.current_stream().cuda_stream if workspace.is_cuda else None
 
     def _function(self, name: str) -> Any:
         return getattr(self._library, f"blockscale_{name}")

@@ -2,26 +2,12 @@
 
 import argparse
 import json
-import statistics
-import time
 from collections.abc import Callable
 
 import blockscale
 import torch
 
-CALLS = 100  # Few enough that the GPU's queue never fills.
-ROUNDS = 21
-
-
-def microseconds(call: Callable[[], object], device: str) -> float:
-    rounds = []
-    for _ in range(ROUNDS):
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        rounds.append((time.perf_counter() - start) / CALLS * 1e6)
-    return round(statistics.median(rounds), 2)
+from bench.timing import host_us
 
 
 @torch.no_grad()
@@ -44,7 +30,7 @@ def measure(device: str) -> dict[str, float]:
         "quantize": lambda: blockscale.quantize(row, "mxfp8"),
         "dequantize": lambda: blockscale.dequantize(quantized),
     }
-    return {name: microseconds(call, device) for name, call in calls.items()}
+    return {name: host_us(call, device) for name, call in calls.items()}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A trained model's perplexity on a text, as it is and in each format. Activations are float32."""
+"""A trained model's perplexity on a text: as it is, in each format, and with FP8 activations."""
 
 import argparse
 import copy
@@ -19,6 +19,21 @@ def perplexity(model: Any, windows: torch.Tensor) -> float:
     return math.exp(sum(model(window[None], labels=window[None]).loss.item() for window in windows) / len(windows))
 
 
+def round_to_fp8(_: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+    """What `activations="fp8"` does to a product's input on a GPU."""
+    rows = arguments[0].bfloat16().float()
+    scales = (rows.abs().amax(-1, keepdim=True) / 448).clamp(min=2**-127).log2().ceil().exp2()
+    return (rows / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+def widest_row(layer: blockscale.QuantLinear) -> int:
+    """The most binades between the scales of a row's nonzero blocks. The FP8 kernels fold up to 11."""
+    weight = layer.get_weights()[0]
+    scales = weight.scales.view(torch.uint8).int()
+    nonzero = blockscale.dequantize(weight).unflatten(1, (-1, 32)).any(2)
+    return int((scales.where(nonzero, 0).amax(1) - scales.where(nonzero, 255).amin(1)).max())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -34,6 +49,11 @@ def main() -> None:
         size = (blockscale.quantize_model(model, format) if format else model).get_memory_footprint()
         figures = {"tokens": windows.numel(), "perplexity": round(perplexity(model.float(), windows), 2)}
         print(json.dumps({"weights": format or "bf16", "bytes": size} | figures), flush=True)
+    layers = [module for module in model.modules() if isinstance(module, blockscale.QuantLinear)]
+    for layer in layers:
+        layer.register_forward_pre_hook(round_to_fp8)
+    figures = {"perplexity": round(perplexity(model, windows), 2), "widest_row": max(map(widest_row, layers))}
+    print(json.dumps({"weights": "mxfp4", "activations": "fp8"} | figures))
 
 
 if __name__ == "__main__":
