@@ -67,12 +67,9 @@ def dequantize(input: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     if not hasattr(input, "divides"):
         raise TypeError(f"input is a {type(input).__name__}, but must be Quantized; see blockscale.quantize")
     number, scale = format_of(input.format).number, input.global_scale
-    output: Tensor
-    if scale is None:
-        output = OPS.dequantize.no_grad(input.codes, input.scales, number, dtype, input.tiled)
-    else:
-        op = OPS.dequantize.default if _needs_grad(scale, "global_scale") else OPS.dequantize.no_grad
-        output = op(input.codes, input.scales, number, dtype, input.tiled, scale, input.divides)
+    op = OPS.dequantize.default if _needs_grad(scale, "global_scale") else OPS.dequantize.no_grad
+    scaling = () if scale is None else (scale, input.divides)
+    output: Tensor = op(input.codes, input.scales, number, dtype, input.tiled, *scaling)
     return output
 
 
