@@ -113,6 +113,7 @@ class Stream {
 #pragma unroll
     for (int half = 0; half < 2; ++half) packed[half].load(stage_, 16 * half + lane() / 4 * 2);
     if (kGated) columns.load(stage_ + kChunkBytes, columns_);
+    fence_async_proxy();  // Or the refill could overtake these loads.
     __syncwarp();
     request<kGated>(index + 1);
 #pragma unroll

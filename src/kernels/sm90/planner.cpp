@@ -137,11 +137,16 @@ double estimate_us(const Tiling& tiling, const Problem& problem, const Device& d
 
 double few_tokens_estimate_us(const Problem& problem, const Device& device) {
   constexpr double kCyclesPerChunk = 130;
+  constexpr int kBlocksPerSm = 3;
   constexpr double kLatencyUs = 5.3;
   constexpr double kScatter = 1.16;  // DRAM is this much slower on single chunks.
   const Load load = expected_load(problem, kFewColumns);
   const double chunks = load.token_tiles * 3 * static_cast<double>(problem.n * problem.k) / (kBandRows * kChunkK);
-  return kLatencyUs +
+  // A second wave of blocks is too thin to keep DRAM busy, for about half of the time that a block takes.
+  const bool one_wave =
+      problem.m * problem.slots_per_token() * ceil_div(problem.n, kChunkK) <= int64_t{kBlocksPerSm} * device.cores;
+  const double thin_us = one_wave ? 0 : 0.2 * static_cast<double>(ceil_div(problem.k, kChunkK));
+  return kLatencyUs + thin_us +
          overlapped_us(chunks * kCyclesPerChunk / device.cores, kScatter * dram_bytes(load, problem), device);
 }
 
