@@ -47,8 +47,10 @@ test-gpu: build-tests install-python
 	$(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'
 	$(PYTEST) -m "gpu and not full"
 
+# The library checks every CUDA call itself, and expects one to fail on a thread that has no context yet.
 memcheck: build-tests
-	compute-sanitizer --tool memcheck --error-exitcode 1 $(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'
+	compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+		$(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'
 
 # It is a hundred times slower, so each kernel gets the few tests that use all of its shared memory.
 racecheck: build-tests

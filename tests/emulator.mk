@@ -5,11 +5,13 @@ test-full: test-emulated
 EMULATED = $(BUILD)/bin/blockscale_emulated_tests --gtest_brief=1
 EMULATED_SHADOW = $(BUILD)/bin/blockscale_emulated_shadow_tests --gtest_brief=1
 # The largest shapes, and what the interpreter lacks: most kinds of tensor map.
-NOT_EMULATED = *Tma*:*AtLimits*:*Most*:*Thousands*:*ManyWaves*:*LargeGrouped*:*LargeOutput*:*MemoryHeld*:*TwoStreams*:*ThirtyTwoBits*:*Route*
+NOT_EMULATED = *Tma*:*AtLimits*:*Most*:*Thousands*:*ManyWaves*:*EveryHeight*:*LargeGrouped*:*LargeOutput*:*MemoryHeld*:*TwoStreams*:*ThirtyTwoBits*:*Route*
 
 # Every kernel of a Blackwell back end on ragged work, and each schedule and way of copying rows on everything.
 blackwell_tests = *Ragged*Gpu_$1_*:*Clamped*Gpu_$1_*:*Gpu_$1_matmul_*:*Gpu_$1_nvfp4_nvfp4_*128_gather4*_bf16_as*:$\
 	*Gpu_$1_mxfp4_mxfp8_*_cpasync*_f16_as*:*Gpu_$1_mxfp4_bf16_*_gather4*:*Planned*Gpu_nvfp4_bf16
+hopper_tests = *Moe.*Gpu_sm90_*bf16_few_*:*Ragged*Gpu_sm90_*bf16_t*:*Clamped*Gpu_sm90_*bf16_t*:$\
+	*AtEveryDepth*Gpu_sm90_mxfp4_*bf16_t*
 large_problem = *LargeGrouped*Gpu_$1_nvfp4_nvfp4_*128_*_bf16_as*
 shadow_samples = *OneTile*Gpu_$1_*:*Matmul.KeepsANan*Gpu_$1_*
 
@@ -17,8 +19,7 @@ test-emulated: configure-tests
 	$(COMPILE) --target blockscale_command blockscale_emulated_tests blockscale_emulated_command \
 		blockscale_emulated_shadow_tests $(addprefix emulated_ptx_,80 90a 100f 120f)
 	BLOCKSCALE_EMULATED_SM=86 $(EMULATED) --gtest_filter='Kernels/*Gpu*:Devices/Norm*Gpu*:*AnyBatch*Gpu_nvfp4_f16-$(NOT_EMULATED):*_f16_t*:*_sm9*:*_sm1*'
-	BLOCKSCALE_EMULATED_SM=90 $(EMULATED) --gtest_filter='*Norm*Gpu*:*Matmul*Gpu*:*AnyBatch*Gpu_*fp4_f16:$\
-		*Moe.*Gpu_sm90_*bf16_few_*:*Ragged*Gpu_sm90_*bf16_t*:*Clamped*Gpu_sm90_*bf16_t*:*AtEveryDepth*Gpu_sm90_mxfp4_*bf16_t*-$(NOT_EMULATED):*_sm1*'
+	BLOCKSCALE_EMULATED_SM=90 $(EMULATED) --gtest_filter='*Norm*Gpu*:*Matmul*Gpu*:*AnyBatch*Gpu_*fp4_f16:$(hopper_tests)-$(NOT_EMULATED):*_sm1*'
 	BLOCKSCALE_EMULATED_SM=100 $(EMULATED) --gtest_filter='$(call blackwell_tests,sm100)-$(NOT_EMULATED)'
 	BLOCKSCALE_EMULATED_SM=120 $(EMULATED) --gtest_filter='$(call blackwell_tests,sm120)-$(NOT_EMULATED)'
 	BLOCKSCALE_EMULATED_SM=100 BLOCKSCALE_EMULATED_SMS=20 $(EMULATED) --gtest_filter='$(call large_problem,sm100)'
