@@ -219,7 +219,8 @@ void run(const Launch& launch) {
   const IeeeScope ieee;
   std::byte* const parameters = global_memory().allocate(launch.parameters.size());
   std::ranges::copy(launch.parameters, parameters);
-  for (uint32_t first = 0; first < launch.blocks; first += launch.cluster_blocks) run_cluster(launch, first, parameters);
+  for (uint32_t first = 0; first < launch.blocks; first += launch.cluster_blocks)
+    run_cluster(launch, first, parameters);
   global_memory().release(parameters);
 }
 
