@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
 from vllm.distributed import destroy_model_parallel, init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.model_loader import get_model
@@ -99,6 +100,8 @@ def check_model(store, rank, ranks, folder, other, expert_parallel):
 
 if __name__ == "__main__":
     store, rank, ranks, *folders = sys.argv[1:]
+    # On a CPU with AMX, vLLM's own plain layers would call an op that its wheel lacks.
+    layer_utils.check_cpu_sgl_kernel = lambda *_: False
     # Or vLLM starts a process to look at each.
     for own in (
         gpt_oss.GptOssForCausalLM,
