@@ -4,7 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
@@ -64,15 +64,15 @@ class _Placeholder(torch.nn.Module):
         self.register_buffer("room", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
 
 
-def _folder_of(name: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> Path:
+def _root_of(name: str | os.PathLike[str], subfolder: str, hub_options: Mapping[str, Any]) -> Path:
     if Path(name).is_dir():
         return Path(name)
     if Path(name).exists():
         raise NotImplementedError(f"{name} is a file, but a whole model loads only from a Hugging Face folder")
     if not isinstance(name, str) or name.startswith(("/", ".")) or name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name}")
-    patterns = ["*.safetensors", "*.json"]
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*", **hub_options))
+    *wanted, deeper = (str(PurePosixPath(subfolder, pattern)) for pattern in ("*.safetensors", "*.json", "*/*"))
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=deeper, **hub_options))
 
 
 def _lazy_tensors(folder: Path) -> dict[str, Any]:
@@ -221,7 +221,10 @@ def from_pretrained(
     ):
         device, device_map = device_map, None
 
-    folder = _folder_of(name, {key: options.pop(key) for key in HUB_OPTIONS if key in options})
+    subfolder = options.pop("subfolder", None) or ""
+    folder = _root_of(name, subfolder, {key: options.pop(key) for key in HUB_OPTIONS if key in options}) / subfolder
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{name} has no subfolder {subfolder}")
     checkpoint = Checkpoint(folder)
     if not checkpoint.names:
         raise ValueError(f"{name} is not quantized; load it with transformers, and call blockscale.quantize_model")

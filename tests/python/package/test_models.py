@@ -2,8 +2,10 @@
 
 import copy
 import json
+import shutil
 
 import blockscale
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -304,3 +306,22 @@ def test_a_save_in_another_dialect_leaves_no_stale_config(quantized, tmp_path):
         blockscale.from_pretrained(quantized("llama")).save_pretrained(tmp_path)
         model.save_pretrained(tmp_path)
         assert_same_files(tmp_path, folder)
+
+
+def test_only_the_subfolder_is_fetched_and_loaded(quantized, tmp_path, monkeypatch):
+    source = quantized(*OURS[-1])
+    shutil.copytree(source, tmp_path / "fp8")
+    fetched = []
+
+    def download(name, **patterns):
+        files = ["model.safetensors", "fp8/model.safetensors", "fp8/config.json", "fp8/original/model.safetensors"]
+        fetched.extend(huggingface_hub.utils.filter_repo_objects(files, **patterns))
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    want = blockscale.from_pretrained(source)(TOKENS).logits
+    for name in (tmp_path, "owner/model"):
+        assert torch.equal(blockscale.from_pretrained(name, subfolder="fp8")(TOKENS).logits, want)
+    assert fetched == ["fp8/model.safetensors", "fp8/config.json"]
+    with pytest.raises(FileNotFoundError, match="has no subfolder fp4"):
+        blockscale.from_pretrained(tmp_path, subfolder="fp4")
