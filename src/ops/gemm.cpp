@@ -46,7 +46,8 @@ Problem problem_of(const GemmDesc& desc) {
 }
 
 GemmPlan::GemmPlan(const Device& device, const GemmDesc& desc, std::string_view forced_kernel)
-    : Plan(device, problem_of(desc), forced_kernel, desc.batch_invariant) {}
+    : Plan(device, problem_of(desc), forced_kernel, desc.batch_invariant),
+      checks_group_sizes_(desc.groups > 0 && is_switched_on("BLOCKSCALE_CHECK_GROUP_SIZES")) {}
 
 PackedWeights GemmPlan::pack(std::span<const Linear> linears, void* storage) const {
   const Problem& gemm = problem();
@@ -92,7 +93,7 @@ void GemmPlan::run(const PackedWeights& weights, const GemmArgs& args) const {
     quantizing = checked_quantizing(*args.scaled_output, {args.output, output.stride(), blend.dtype}, workspace,
                                     device(), args.stream);
   }
-  if (grouped && is_switched_on("BLOCKSCALE_CHECK_GROUP_SIZES")) check_group_sizes(gemm, device(), args);
+  if (checks_group_sizes_) check_group_sizes(gemm, device(), args);
 
   launch(kernel, &Kernel::gemm, gemm, device(),
          GemmCall{.input = args.input,

@@ -41,6 +41,9 @@ class GemmPlan : public Plan {
 
   PackedWeights pack(std::span<const Linear> linears, void* storage = nullptr) const;
   void run(const PackedWeights& weights, const GemmArgs& args) const;
+
+ private:
+  bool checks_group_sizes_;
 };
 
 }  // namespace blockscale

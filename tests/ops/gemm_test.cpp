@@ -404,12 +404,12 @@ TEST_P(PlannedGemm, PacksScatteredAndTiledSources) {
 }
 
 TEST_P(PlannedGemm, ReportsBadGroupSizesOnRequest) {
-  auto gemm = make({8, 64, 3});
   setenv("BLOCKSCALE_CHECK_GROUP_SIZES", "1", 1);
+  auto gemm = make({8, 64, 3});
+  unsetenv("BLOCKSCALE_CHECK_GROUP_SIZES");
   EXPECT_TRUE(is_right(*gemm, 9, {4, 0, 5}));
   EXPECT_REFUSED(gemm->run(gemm->input(9), {4, -1, 5}), "group_sizes[1] is -1");
   EXPECT_REFUSED(gemm->run(gemm->input(9), {4, 1, 5}), "add up to 10", "m is 9");
-  unsetenv("BLOCKSCALE_CHECK_GROUP_SIZES");
 }
 
 TEST_P(PlannedGemm, SucceedsOnNothing) {
