@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import contenders, reference
+from bench import contenders, host_time, reference
 from bench.cases import Cell
 from bench.contenders import c_api
 from bench.contenders.base import Sources
@@ -31,6 +31,12 @@ def test_matches_the_reference(name, model):
         pytest.skip("the library is not built")
     call, expected = prepare(name, model)
     assert reference.checked_error(call.finish(call.run(3)), expected) > 0
+
+
+def test_host_time_is_measured_beside_a_call_with_no_tokens():
+    if not SOURCES.library.exists():
+        pytest.skip("the library is not built")
+    assert list(host_time.measure(SMALL_MODELS[0], [2], SOURCES.library, "cpu")) == [0, 2]
 
 
 def test_the_first_grouped_gemm_is_checked_though_the_second_does_not_read_it():
