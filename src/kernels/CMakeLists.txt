@@ -25,7 +25,7 @@ endforeach()
 
 # Any GPU
 if(BLOCKSCALE_HAS_CUDA)
-  target_sources(blockscale_core PRIVATE cuda/driver.cpp sm80/exact_packing.cpp)
+  target_sources(blockscale_core PRIVATE cuda/driver.cpp cuda/launch.cpp sm80/exact_packing.cpp)
 endif()
 blockscale_cuda_source(cuda/sort.cu TARGETS ${portable})
 blockscale_cuda_source(cuda/combine.cu TARGETS ${portable})

@@ -102,6 +102,10 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ho
   return enqueue(config->stream, [launch, &function] { return report(function, [&] { run(launch); }); });
 }
 
+cudaError_t cudaGetFuncBySymbol(cudaFunction_t* kernel, const void* host_function) {
+  return *kernel = static_cast<cudaFunction_t>(const_cast<void*>(host_function)), cudaSuccess;
+}
+
 cudaError_t cudaFuncSetAttribute(const void* host_function, cudaFuncAttribute attribute, int value) {
   Function& function = state().functions.at(host_function);
   if (attribute == cudaFuncAttributeNonPortableClusterSizeAllowed) function.large_clusters = value != 0;

@@ -198,6 +198,15 @@ TEST(GpuPlan, FallsBackOnlyWhenItMustAndNeverWhenForced) {
   EXPECT_REFUSED(forced.run(exact, {}), "another plan", exact.packing->name);
 }
 
+TEST(GpuPlan, LaunchesAsAThreadsFirstUseOfTheGpu) {
+  SKIP_WITHOUT_GPU();
+  SeededMoe moe(cuda_device(0), kMoe, Numbers::kTrained);
+  const Batch batch = moe.batch(40);
+  const MoeTrial trial(moe, batch);
+  std::jthread([&] { EXPECT_NO_THROW(trial.enqueue()); }).join();
+  EXPECT_TRUE(same_values(trial.output.read("the output"), moe.run(batch), kMoe.shape.hidden));
+}
+
 TEST(GpuPlan, RunsOnAGpuThatIsNotCurrent) {
   SKIP_WITHOUT_GPU();
   if (cuda::device_count() < 2) GTEST_SKIP() << "it takes two GPUs";

@@ -1,29 +1,8 @@
 #include "arch/tma/driver.h"
 
-#include <cuda.h>
-#include <cuda_runtime_api.h>
-
-#include "arch/cuda.h"
-#include "base/error.h"
+#include "arch/driver_function.h"
 
 namespace blockscale::cuda {
-namespace {
-
-// By name, since the library must load where there is no libcuda.
-template <class Function>
-Function* driver_function(const char* name) {
-  void* function = nullptr;
-  const std::string doing = fmt::format("looking up {}", name);
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), doing);
-#else
-  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr), doing);
-#endif
-  if (function == nullptr) fail(Status::kUnsupported, "the NVIDIA driver has no {}; update it", name);
-  return reinterpret_cast<Function*>(function);
-}
-
-}  // namespace
 
 void encode_tiled(const TiledMap& fields, void* map) {
   static auto* const encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");

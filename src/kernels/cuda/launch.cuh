@@ -5,7 +5,7 @@
 
 #include <type_traits>
 
-#include "kernels/kernel.h"
+#include "kernels/cuda/launch.h"
 
 namespace blockscale::cuda {
 
@@ -22,27 +22,10 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
-struct Grid {
-  int64_t blocks;
-  int threads;
-  int64_t smem_bytes = 0;
-  int cluster_blocks = 0;  // 0 for no clusters.
-};
-
 template <class Params>
 LaunchCode launch_chained(void (*kernel)(Params), const Grid& grid, const Device& device, void* stream,
                           const std::type_identity_t<Params>& params) {
-  cudaLaunchAttribute attributes[]{{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
-                                   {.id = cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = device.features.contains(Feature::kDependentLaunch);
-  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
-                                  .blockDim = dim3(grid.threads),
-                                  .dynamicSmemBytes = static_cast<size_t>(grid.smem_bytes),
-                                  .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = attributes,
-                                  .numAttrs = grid.cluster_blocks != 0 ? 2U : 1U};
-  return cudaLaunchKernelEx(&config, kernel, params);
+  return launch_untyped(reinterpret_cast<const void*>(kernel), grid, device, stream, &params);
 }
 
 // Also loads the kernel, which CUDA would otherwise do at its first launch.

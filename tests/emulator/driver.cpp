@@ -1,8 +1,9 @@
-// The driver's encoder of tensor maps, for bytes and padded FP4 in up to three dimensions.
+// The driver's launch, and its encoder of tensor maps, for bytes and padded FP4 in up to three dimensions.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstring>
+#include <map>
 #include <string_view>
 
 #include "models/tensor_map.h"
@@ -39,6 +40,19 @@ CUresult encode_tiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t ran
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+// A kernel's handle is its host function.
+CUresult launch_kernel(const CUlaunchConfig* config, CUfunction kernel, void** arguments, void** /*extra*/) {
+  const cudaLaunchConfig_t same{.gridDim = dim3(config->gridDimX),
+                                .blockDim = dim3(config->blockDimX),
+                                .dynamicSmemBytes = config->sharedMemBytes,
+                                .stream = config->hStream,
+                                .attrs = reinterpret_cast<cudaLaunchAttribute*>(config->attrs),
+                                .numAttrs = config->numAttrs};
+  return static_cast<CUresult>(cudaLaunchKernelExC(&same, kernel, arguments));
+}
+
+CUresult context_id(CUcontext /*context*/, unsigned long long* id) { return *id = 1, CUDA_SUCCESS; }
+
 CUresult error_name(CUresult /*code*/, const char** name) { return *name = "a refusal of the emulator", CUDA_SUCCESS; }
 
 }  // namespace
@@ -47,7 +61,10 @@ CUresult error_name(CUresult /*code*/, const char** name) { return *name = "a re
 extern "C" cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned /*version*/,
                                                         unsigned long long /*flags*/,
                                                         cudaDriverEntryPointQueryResult* /*status*/) {
-  const bool encodes = std::string_view(name) == "cuTensorMapEncodeTiled";
-  *function = encodes ? reinterpret_cast<void*>(encode_tiled) : reinterpret_cast<void*>(error_name);
+  const std::map<std::string_view, void*> functions{{"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode_tiled)},
+                                                    {"cuLaunchKernelEx", reinterpret_cast<void*>(launch_kernel)},
+                                                    {"cuCtxGetId", reinterpret_cast<void*>(context_id)},
+                                                    {"cuGetErrorName", reinterpret_cast<void*>(error_name)}};
+  *function = functions.at(name);
   return cudaSuccess;
 }
