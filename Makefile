@@ -55,7 +55,7 @@ memcheck: build-tests
 # It is a hundred times slower, so each kernel gets the few tests that use all of its shared memory.
 racecheck: build-tests
 	compute-sanitizer --tool racecheck --error-exitcode 1 $(BUILD)/bin/blockscale_tests \
-		--gtest_filter='*OneTile*Gpu*bf16*:*RaggedGroups*Gpu*bf16_t*:*Clamped*Gpu*bf16_*-*_as_mx*:*_as_nv*'
+		--gtest_filter='*OneTile*Gpu*bf16*:*RaggedGroups*Gpu*bf16_t*:*Clamped*Gpu*bf16_*:*Skinny*Gpu*nvfp4_bf16*-*_as_mx*:*_as_nv*'
 
 lint: configure-tests
 	tools/debian-packages.sh clang-format-22 clang-tidy-22

@@ -19,7 +19,7 @@ endforeach()
 
 # Hopper
 target_sources(blockscale_core PRIVATE cuda/band_packing.cpp cuda/tensor_maps.cpp sm90/fp8_packing.cpp sm90/planner.cpp)
-foreach(name few_tokens mxfp4 nvfp4 mxfp8 fp8 matmul)
+foreach(name few_tokens skinny mxfp4 nvfp4 mxfp8 fp8 matmul)
   blockscale_kernels(sm90/${name}.cu TARGETS 90a OPTIONS ${waits})
 endforeach()
 

@@ -40,6 +40,15 @@ Action transfer(const Instruction& instruction) {
   };
 }
 
+// A store that counts its bytes on a barrier.
+Action send(const Instruction& instruction) {
+  const auto bytes = static_cast<int>(instruction.operands[1].slots.size()) * instruction.types[0].bits / 8;
+  return [store = transfer(instruction), barrier = instruction.operands[2], bytes](Lanes& lanes) {
+    return store(lanes) &&
+           lanes.each([&](int lane) { CountingBarrier::at(lanes, lanes.address(barrier, lane)).update(0, -bytes); });
+  };
+}
+
 Action atomic(const Instruction& instruction) {
   const size_t first = instruction.name() == "atom" ? 1 : 0;
   const Type type = instruction.types[0];
@@ -201,13 +210,7 @@ Action memory_action(const Instruction& instruction) {
       std::memset(lanes.locate(Space::kGlobal, operand(0), 128, 128), 0xFF, 128);
     });
   }
-  if (name == "st" && instruction.has("async")) {
-    return for_each_lane(instruction, [](Lanes& lanes, int, auto operand) {
-      const U value = operand(1);
-      std::memcpy(lanes.locate(Space::kClusterShared, operand(0), 4, 4), &value, 4);
-      CountingBarrier::at(lanes, operand(2)).update(0, -4);
-    });
-  }
+  if (name == "st" && instruction.has("async")) return send(instruction);
   if (name == "ld" || name == "st") return transfer(instruction);
   if (name == "atom" || name == "red") return atomic(instruction);
   if (name == "cvta") return convert_address(instruction);

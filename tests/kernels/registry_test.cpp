@@ -148,6 +148,16 @@ TEST(Registry, KeepsLongSumsOffTheFp8TensorCores) {
   }
 }
 
+// One packing serves every batch size, so a 16-bit kernel that won a few rows could take the largest batches along.
+TEST(Registry, KeepsANarrowFp8ProductOnTheFp8TensorCores) {
+  const Device hopper = gpu(90);
+  if (select({.op = Op::kRoute}, hopper).selected == nullptr) GTEST_SKIP() << "this build has no sm_90a code";
+  for (const int64_t m : {1, 16, 256, 4096}) {
+    const Problem product{.format = Format::kMxfp4, .m = m, .n = 1024, .k = 4096, .activations = Activations::kFp8};
+    EXPECT_TRUE(select(product, hopper).selected->name.starts_with("sm90_mxfp4_fp8_")) << m;
+  }
+}
+
 TEST(Registry, KeepsABatchInvariantPlanToOneOrderOfSums) {
   const auto orders = [](const Device& device, bool invariant) {
     const MoePlan plan(device, {.format = Format::kMxfp4, .shape = {32, 4, 2880, 2880}, .batch_invariant = invariant});

@@ -46,6 +46,16 @@ TEST(Sm90CostModel, WidensTheTileAsAnExpertGetsMoreTokens) {
   EXPECT_LT(estimate_us(kWide, layer(8192), device), estimate_us(kMiddle, layer(8192), device));
 }
 
+TEST(Sm90CostModel, SplitsTheKOfAFewRowsUntilMostSmsHaveWork) {
+  const Device device = nominal_device(kSm90);
+  const auto split = [&](int64_t n) { return skinny_split({.m = 4, .n = n, .k = 8192}, device); };
+  EXPECT_EQ(split(512).blocks, 8);
+  EXPECT_EQ(split(4096).blocks, 2);
+  EXPECT_EQ(split(8192).blocks, 1);
+  const Problem many_rows{.m = 512, .n = 4096, .k = 4096};
+  EXPECT_GT(skinny_split(many_rows, device).us, estimate_us(kWidest, many_rows, device));
+}
+
 TEST(Sm90CostModel, CutsADenseGemmSoThatTheLastWaveIsFull) {
   const Problem problem{.m = 4096, .n = 4096, .k = 4096};
   cuda::Work work{.schedule = {.dense_slots = 4096}};

@@ -72,6 +72,18 @@ TEST_P(GemmOnStreams, IsCapturedColdAndReplayedWithOtherSizes) {
   }
 }
 
+TEST_P(GemmOnStreams, IsCapturedAsADenseProduct) {
+  auto gemm = make({136, 2048});
+  if (!gemm) return;
+  const Values input = gemm->input(9);
+  const GemmTrial trial(*gemm, input);
+  const Stream stream;
+  const Graph graph(stream, [&] { trial.enqueue(stream.get()); });
+  graph.replay(stream);
+  stream.synchronize();
+  EXPECT_TRUE(matches(*gemm, trial.result(), gemm->expected(input)));
+}
+
 TEST_P(GemmOnStreams, RunsOnTwoStreamsAtOnce) {
   auto gemm = make({520, 512, 3});
   if (!gemm) return;
@@ -103,6 +115,29 @@ TEST_P(GemmOnStreams, WaitsForTheCallThatMakesItsInput) {
   for (const GemmArgs& args : {forth, back, forth}) gemm->plan.run(gemm->weights, args);
   stream.synchronize();
   EXPECT_TRUE(same_values(trial.output.read("the output"), want, 512));
+}
+
+// Rows of an odd length share their cache lines between blocks.
+TEST_P(GemmOnStreams, WaitsForTheCallThatItAddsTo) {
+  auto gemm = make({331, 512}, Numbers::kTrained);
+  if (!gemm) return;
+  const GemmTrial trial(*gemm, gemm->input(13));
+  const Stream stream;
+  const auto sum_of_calls = [&](bool back_to_back) {
+    const Tensor output(device(), DType::kF32, 13, 331);
+    GemmArgs args = trial.args(stream.get());
+    args.output = output.data();
+    args.output_stride = output.stride();
+    if (back_to_back) stream.stall();
+    for (const float beta : {0.0F, 1.0F, 1.0F, 1.0F}) {
+      args.blend = {1, beta, output.data(), output.stride(), DType::kF32};
+      gemm->plan.run(gemm->weights, args);
+      if (!back_to_back) stream.synchronize();
+    }
+    stream.synchronize();
+    return output.read("the output");
+  };
+  EXPECT_TRUE(same_values(sum_of_calls(true), sum_of_calls(false), 331));
 }
 
 INSTANTIATE_TEST_SUITE_P(Kernels, GemmOnStreams, testing::ValuesIn(on_gpu(forced_cases(Op::kGemm))),
@@ -220,28 +255,30 @@ TEST_P(Gemm, TakesOneGroupAndTheMostGroups) {
 // ---- The epilogue ----
 
 TEST_P(Gemm, BlendsIntoAnyTypeOfOutput) {
-  auto gemm = make({75, 64, 2});
-  if (!gemm) return;
-  const Sizes sizes{9, 30};
-  const Values input = gemm->input(41);
-  const Values c_values = seeded_input(gemm->random, Numbers::kExact, DType::kBf16, int64_t{41} * 75);
-  const GemmTrial trial(*gemm, input, sizes);
-  for (const DType type : {DType::kF32, DType::kBf16, DType::kF16}) {
-    for (const auto& [alpha, beta, in_place] : {std::tuple{1.0F, 0.0F, false}, {-0.5F, 2, false}, {1, 1, true}}) {
-      Tensor output(device(), type, 41, 75, Poison::kNan, {3, 1});
-      Tensor separate(device(), type, 41, 75);
-      Tensor& c = in_place ? output : separate;
-      if (beta != 0) c.write(c_values);
-      GemmArgs args = trial.args();
-      args.output = output.data();
-      args.output_stride = output.stride();
-      args.blend = {alpha, beta, c.data(), c.stride(), type};
-      gemm->plan.run(gemm->weights, args);
-      Values want = gemm->expected(input, sizes);
-      for (int64_t at = 0; at < total(sizes) * 75; ++at) want[at] = alpha * want[at] + beta * c_values[at];
-      const bool exact = activations() != Activations::kInt8 && activations() != Activations::kNvfp4;
-      ASSERT_TRUE((exact ? same_when_rounded : close_product)(output.read("the output"), want, 75, type))
-          << name_of(type) << ", alpha = " << alpha << ", beta = " << beta;
+  for (const Sizes& sizes : {Sizes{}, Sizes{9, 30}}) {
+    auto gemm = make({75, 64, std::ssize(sizes)});
+    if (!gemm) continue;
+    const int64_t rows = sizes.empty() ? 41 : total(sizes);
+    const Values input = gemm->input(41);
+    const Values c_values = seeded_input(gemm->random, Numbers::kExact, DType::kBf16, int64_t{41} * 75);
+    const GemmTrial trial(*gemm, input, sizes);
+    for (const DType type : {DType::kF32, DType::kBf16, DType::kF16}) {
+      for (const auto& [alpha, beta, in_place] : {std::tuple{1.0F, 0.0F, false}, {-0.5F, 2, false}, {1, 1, true}}) {
+        Tensor output(device(), type, 41, 75, Poison::kNan, {3, 1});
+        Tensor separate(device(), type, 41, 75);
+        Tensor& c = in_place ? output : separate;
+        if (beta != 0) c.write(c_values);
+        GemmArgs args = trial.args();
+        args.output = output.data();
+        args.output_stride = output.stride();
+        args.blend = {alpha, beta, c.data(), c.stride(), type};
+        gemm->plan.run(gemm->weights, args);
+        Values want = gemm->expected(input, sizes);
+        for (int64_t at = 0; at < rows * 75; ++at) want[at] = alpha * want[at] + beta * c_values[at];
+        const bool exact = activations() != Activations::kInt8 && activations() != Activations::kNvfp4;
+        ASSERT_TRUE((exact ? same_when_rounded : close_product)(output.read("the output"), want, 75, type))
+            << name_of(type) << ", alpha = " << alpha << ", beta = " << beta;
+      }
     }
   }
 }
@@ -298,6 +335,18 @@ TEST_P(Gemm, ConfinesNanAndInfinityToTheirRows) {
     EXPECT_FALSE(std::isfinite(want[14 * 50 + col] = got[14 * 50 + col]));
   }
   EXPECT_TRUE(same_values(got, want, 50));
+}
+
+TEST_P(Gemm, KeepsANanInItsRowOfADenseProduct) {
+  const int64_t k = 65 * block();
+  auto gemm = make({50, k});
+  if (!gemm) return;
+  Values input = gemm->input(19);
+  Values want = gemm->run(input);
+  ASSERT_TRUE(matches(*gemm, want, gemm->expected(input)));
+  input[2 * k] = input[9 * k + k - 1] = std::nan("");
+  for (int64_t col = 0; col < 50; ++col) want[2 * 50 + col] = want[9 * 50 + col] = std::nan("");
+  EXPECT_TRUE(same_values(gemm->run(input), want, 50));
 }
 
 TEST_P(Gemm, ReachesRowsPastThirtyTwoBits) {

@@ -21,6 +21,7 @@ INTENDED = {
     "4sm90.*band_products.*Li256E": ("x256x", "UTMALDG.3D", "USETMAXREG"),
     "4sm90.*band_products.*Lb1E": ("QGMMA",),
     "4sm90.*few_tokens": ("HMMA.16816", "STAS"),
+    "4sm90.*skinny_product": ("HGMMA.64x32x16", "UBLKCP", "LDGSTS", "STAS.128"),
     "5sm120.*warp_products.*Decoded": ("HMMA.16816", "UBLKCP", "UTMALDG.2D.GATHER4", "LDGSTS", "USETMAXREG"),
     "5sm120.*warp_products.*PackedJob.*Scaled": ("MMA.SF.168", "UTMALDG.2D.GATHER4", "LDGSTS", "USETMAXREG"),
     "5sm120.*warp_products.*MatmulJob": ("MMA.SF.168", "UTMALDG.3D", "LDSM", "USETMAXREG"),

@@ -47,7 +47,8 @@ std::vector<KernelCase> forced_cases(Op op) {
             std::tie(one.format, one.dtype, one.activations) = std::tie(format, dtype, activations);
             // Kernels of 16-bit values all round their input by one and the same pass.
             const bool rounds = is_block_scaled(activations) && needs.activations.contains(Activations::kAsGiven);
-            const bool stands_for_all = kernel.name.ends_with("_t64") || kernel.name == "sm90_mxfp4_bf16_t80";
+            const bool stands_for_all = kernel.name.ends_with("_t64") || kernel.name == "sm90_mxfp4_bf16_t80" ||
+                                        kernel.name == "sm90_mxfp4_bf16_skinny";
             if (suits(activations, format) && (!rounds || stands_for_all)) cases.push_back(one);
           });
         });

@@ -62,10 +62,16 @@ __device__ __forceinline__ void barrier_arrive_remotely(uint32_t barrier, bool a
                : "memory");
 }
 
-// Stores into another block's memory, and counts four bytes on its barrier.
+// Stores into another block's memory, and counts the bytes on its barrier.
 __device__ __forceinline__ void send_float(uint32_t to, float value, uint32_t barrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to),
                "r"(__float_as_uint(value)), "r"(barrier)
+               : "memory");
+}
+
+__device__ __forceinline__ void send_vector(uint32_t to, const float4& values, uint32_t barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(to),
+               "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
                : "memory");
 }
 

@@ -79,6 +79,11 @@ struct Product {
   int32_t input_count = 0;  // Of its rows.
   bool plain = true;        // See Blend::is_plain.
   Blend blend;
+
+  // Whether every row of a plain output is whole aligned pieces of that size.
+  bool takes_stores_of(int64_t bytes) const {
+    return plain && (reinterpret_cast<intptr_t>(output) | output_stride_bytes | int64_t{2} * rows) % bytes == 0;
+  }
 };
 
 // Beside an input of codes. Rows with blocks are padded with zeros to a multiple of kCodedK values.

@@ -1,7 +1,6 @@
 // What the warps of a block share: a ring of tasks, and a ring of stages that hold the tasks' operands.
 #pragma once
 
-#include <algorithm>
 #include <type_traits>
 
 #include "arch/table.h"
@@ -21,8 +20,9 @@ struct alignas(16) Task {
   int32_t token_tile;
 };
 
+// What the main loop and the gather know of a block. They also need its Shared, kStageBytes and stage_chunks.
 template <Format kFormatOf, DType kTypeOf, Tiling kTilingOf>
-struct Config {
+struct Shape {
   static constexpr Format kFormat = kFormatOf;
   static constexpr DType kType = kTypeOf;
   static constexpr int kWarpgroups = kTilingOf.warpgroups;
@@ -32,25 +32,32 @@ struct Config {
   static constexpr int kBands = kTilingOf.bands();
   static constexpr int kSlotStep = kTilingOf.slot_step();
   static constexpr bool kFp8 = kTilingOf.fp8;
-  static constexpr int kChunkBytes = (kFp8 ? 2 : 1) * chunk_bytes(kFormat);
+  static constexpr int kChunkBytes = kTilingOf.weight_bytes(kFormat);
   static constexpr int kTokenThreads = 32 * kTilingOf.token_warps;
-  static constexpr int kThreads = 128 * kWarpgroups + round_up(64 + kTokenThreads, 128);
-  // The sums of two warpgroups need the registers that the producers can spare.
-  static constexpr bool kMovesRegisters = kWarpgroups == 2;
-
-  using Launch = std::conditional_t<kTokenThreads == 0, BoxParams, Params>;
 
   // sums[p][4j + i] is the even row of the thread's pair p and sums[p][4j + 2 + i] the odd row, both for slot
   // 8j + 2t + i, where t is the thread's place in its quad.
   using Sums = float[kPairs][kMaxSlots / 2];
 
+  static constexpr int slot_bytes(int slots) { return kTilingOf.slot_bytes(slots); }
+};
+
+// A block of the persistent kernel.
+template <Format kFormat, DType kType, Tiling kTiling>
+struct Config : Shape<kFormat, kType, kTiling> {
+  static constexpr int kThreads = 128 * kTiling.warpgroups + round_up(64 + 32 * kTiling.token_warps, 128);
+  // The sums of two warpgroups need the registers that the producers can spare.
+  static constexpr bool kMovesRegisters = kTiling.warpgroups == 2;
+
+  using Launch = std::conditional_t<kTiling.token_warps == 0, BoxParams, Params>;
+
   struct TaskSlot {
     Task task;
     // These two arrive with the task's first stage. FP8 has a multiplier for each row, and the others a Header.
-    float multipliers[kFp8 ? kBands * kBandRows : sizeof(Header) / sizeof(float)];
-    float biases[kBands * kBandRows];
-    alignas(16) float slot_scales[kFp8 ? kMaxSlots : 1];
-    float4 partial_sums[kKWays > 1 ? (kKWays - 1) * kMaxSlots / 8 * 128 : 1];
+    float multipliers[kTiling.fp8 ? kTiling.bands() * kBandRows : sizeof(Header) / sizeof(float)];
+    float biases[kTiling.bands() * kBandRows];
+    alignas(16) float slot_scales[kTiling.fp8 ? kTiling.max_slots : 1];
+    float4 partial_sums[kTiling.k_ways > 1 ? (kTiling.k_ways - 1) * kTiling.max_slots / 8 * 128 : 1];
   };
 
   // The stages follow it.
@@ -67,12 +74,7 @@ struct Config {
   static constexpr int kStageBytes = (kSm90.smem_per_block - sizeof(Shared)) / kStages / kSwizzleBytes * kSwizzleBytes;
   static constexpr int kSmemBytes = sizeof(Shared) + kStages * kStageBytes;
 
-  // A stage is [chunk][slot] of tokens, then [band][chunk] of weights. The fewer the slots, the more chunks it holds.
-  static constexpr int slot_bytes(int slots) { return round_up(slots, kSlotStep) * kTokenChunkBytes; }
-  static constexpr int stage_chunks(int slots) {
-    constexpr int kMostPerWarp = 4;  // A stage's loop is unrolled.
-    return std::min(kStageBytes / (slot_bytes(slots) + kBands * kChunkBytes) / kKWays, int{kMostPerWarp}) * kKWays;
-  }
+  static constexpr int stage_chunks(int slots) { return kTiling.stage_chunks(kFormat, kStageBytes, slots); }
 };
 
 // One warp's place in the ring of stages.
@@ -86,6 +88,12 @@ class StageCursor {
   __device__ uint32_t empty() const { return shared_address(shared_.stage_empty + index()); }
   __device__ void wait_until_full() const { barrier_wait(full(), parity()); }
   __device__ void wait_until_empty() const { barrier_wait(empty(), parity() ^ 1); }
+  // Until the stage that many before this one is full, if there is one.
+  __device__ void wait_until_earlier_full(uint32_t stages) const {
+    StageCursor earlier = *this;
+    earlier.count_ -= stages;
+    earlier.wait_until_full();
+  }
   __device__ void next() { ++count_; }
 
  private:

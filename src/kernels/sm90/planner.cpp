@@ -3,6 +3,7 @@
 #include "kernels/sm90/planner.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -88,27 +89,39 @@ DenseTiles best_dense_tiles(const Tiling& tiling, const Problem& problem, const 
   return best;
 }
 
+// The busiest SM sets the time. Two blocks on one hide some of each other's latency, and leave the next kernel no room.
+double skinny_us(const Problem& problem, const Device& device, int blocks) {
+  const int64_t tiles = ceil_div(problem.m, kSkinny.max_slots);
+  const auto width = static_cast<double>(round_up(ceil_div(problem.m, tiles), kSkinny.slot_step()));
+  const int cores = blocks > 2 ? ceil_div(device.cores * 13, 14) : device.cores;  // Large clusters leave some unused.
+  const auto load = static_cast<double>(ceil_div(tiles * tasks_per_tile(kSkinny, problem.n) * blocks, cores));
+  const auto chunks = static_cast<double>(ceil_div(ceil_div(problem.k, kChunkK), blocks));
+  const double chunk_cycles = (is_fp4(problem.format) ? 121 : 187) + 2.6 * width;
+  const double cycles = chunks * chunk_cycles * (0.22 + 0.78 * load) + 22 * width * load;
+  const double bytes = packed_bytes(problem, static_cast<double>(problem.n * problem.k));
+  const double latency_us = 0.8 + load + 0.1 * std::countr_zero(static_cast<unsigned>(blocks));
+  return latency_us + overlapped_us(cycles, bytes, device);
+}
+
 }  // namespace
+
+Phase plan_phase(const Tiling& tiling, const cuda::Product& product, Format format) {
+  const int64_t first_band = tiling.fp8 ? fp8::first_band_offset(product.rows, product.has_bias)
+                                        : bands_offset(product.rows, product.has_bias);
+  return {.product = product,
+          .biases_offset = static_cast<int32_t>(tiling.fp8 ? fp8::biases_offset(product.rows) : kHeaderBytes),
+          .bands_offset = static_cast<int32_t>(first_band),
+          .band_bytes = static_cast<int32_t>(band_bytes(format, product.k)),
+          .input_halves = input_halves(tiling, product.k),
+          .chunks = ceil_div(input_halves(tiling, product.k), kChunkK),
+          .bands = ceil_div(product.rows, kBandRows),
+          .tasks = tasks_per_tile(tiling, product.rows),
+          .vector_stores = product.takes_stores_of(int64_t{4} * tiling.pairs)};
+}
 
 Params plan_launch(const Tiling& tiling, const cuda::Work& work, const Problem& problem, const Device& device) {
   Params params{.schedule = work.schedule, .swiglu = work.swiglu, .scales = work.scales};
-  for (int i = 0; i < work.product_count; ++i) {
-    const cuda::Product& product = work.products[i];
-    const int64_t offsets =
-        reinterpret_cast<intptr_t>(product.output) | product.output_stride_bytes | int64_t{2} * product.rows;
-    const int64_t first_band = tiling.fp8 ? fp8::first_band_offset(product.rows, product.has_bias)
-                                          : bands_offset(product.rows, product.has_bias);
-    params.phases[i] = {
-        .product = product,
-        .biases_offset = static_cast<int32_t>(tiling.fp8 ? fp8::biases_offset(product.rows) : kHeaderBytes),
-        .bands_offset = static_cast<int32_t>(first_band),
-        .band_bytes = static_cast<int32_t>(band_bytes(problem.format, product.k)),
-        .input_halves = input_halves(tiling, product.k),
-        .chunks = ceil_div(input_halves(tiling, product.k), kChunkK),
-        .bands = ceil_div(product.rows, kBandRows),
-        .tasks = tasks_per_tile(tiling, product.rows),
-        .vector_stores = product.plain && offsets % (int64_t{4} * tiling.pairs) == 0};
-  }
+  for (int i = 0; i < work.product_count; ++i) params.phases[i] = plan_phase(tiling, work.products[i], problem.format);
   if (params.schedule.is_dense()) params.schedule.dense_tile_slots = best_dense_tiles(tiling, problem, device).slots;
   return params;
 }
@@ -116,7 +129,7 @@ Params plan_launch(const Tiling& tiling, const cuda::Work& work, const Problem& 
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device) {
   const Load load = expected_load(problem, tiling.max_slots);
   if (problem.op == Op::kGemm) {
-    constexpr double kLaunchUs = 2;
+    constexpr double kLaunchUs = 3;
     return kLaunchUs +
            overlapped_us(best_dense_tiles(tiling, problem, device).cycles, dram_bytes(load, problem), device);
   }
@@ -133,6 +146,14 @@ double estimate_us(const Tiling& tiling, const Problem& problem, const Device& d
       packed_bytes(problem, 0.33 * device.cores * tiling.bands() * kBandRows * static_cast<double>(last.k));
   constexpr double kSortAndSumUs = 9.6;
   return kSortAndSumUs + overlapped_us(cycles, dram_bytes(load, problem) + idle_bytes, device);
+}
+
+SkinnySplit skinny_split(const Problem& problem, const Device& device) {
+  SkinnySplit best{.us = std::numeric_limits<double>::infinity()};
+  for (const int blocks : {1, 2, 4, 8}) {
+    if (const double us = skinny_us(problem, device, blocks); us < best.us) best = {blocks, us};
+  }
+  return best;
 }
 
 double few_tokens_estimate_us(const Problem& problem, const Device& device) {

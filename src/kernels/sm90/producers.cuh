@@ -39,6 +39,8 @@ __device__ __forceinline__ void stream_task(const typename C::Launch& params, co
   for (int chunk = 0; chunk < phase.chunks;
        chunk += stage_chunks, stage.next(), from += stage_chunks * C::kChunkBytes) {
     const int chunks = min(stage_chunks, phase.chunks - chunk);
+    // A dense GEMM has no tickets or tiles to load, and fills its ring while the kernel before finishes.
+    if (C::kTokenThreads != 0 && !params.schedule.is_dense()) stage.wait_until_earlier_full(kStagesInFlight);
     stage.wait_until_empty();
     if (!elect_one()) continue;
     barrier_arrive_expecting(stage.full(), chunks * chunk_bytes + (chunk == 0 ? bias_bytes + multiplier_bytes : 0));
@@ -95,7 +97,7 @@ __device__ __forceinline__ void stream_weights(const typename C::Launch& params,
 // A copy holds its address registers for about 80 cycles. Left alone, ptxas gives every pass the same ones, and the
 // tensor cores starve; so addresses are made a batch at a time.
 template <class C, int kPasses>
-__device__ __forceinline__ void gather_task(const Phase& phase, const Task& task, StageCursor<C>& stage) {
+__device__ __forceinline__ void gather_in_passes(const Phase& phase, const Task& task, StageCursor<C>& stage) {
   constexpr int kPassSlots = C::kTokenThreads / 8;
   constexpr int kBatch = 5;
   constexpr int kUnroll = C::kKWays;  // Chunks are used that many at a time.
@@ -158,8 +160,15 @@ __device__ __forceinline__ void gather_task(const Phase& phase, const Task& task
 }
 
 template <class C>
-__device__ __forceinline__ void gather_tokens(const Params& params, typename C::Shared& shared) {
+__device__ __forceinline__ void gather_slots(const Phase& phase, const Task& task, StageCursor<C>& stage) {
   constexpr int kPassSlots = C::kTokenThreads / 8;
+  cuda::with_constant<1, C::kMaxSlots / kPassSlots>(ceil_div(uniform(task.slots), kPassSlots), [&](auto passes) {
+    gather_in_passes<C, passes()>(phase, task, stage);
+  });
+}
+
+template <class C>
+__device__ __forceinline__ void gather_tokens(const Params& params, typename C::Shared& shared) {
   StageCursor<C> stage(shared);
   int32_t acquired_tile = -1;
   for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.next()) {
@@ -168,9 +177,7 @@ __device__ __forceinline__ void gather_tokens(const Params& params, typename C::
       acquired_tile = task.token_tile;
       counter_acquire(params.schedule.list.progress + acquired_tile, params.phases[0].tasks);
     }
-    cuda::with_constant<1, C::kMaxSlots / kPassSlots>(ceil_div(uniform(task.slots), kPassSlots), [&](auto passes) {
-      gather_task<C, passes()>(params.phases[uniform(task.phase)], task, stage);
-    });
+    gather_slots<C>(params.phases[uniform(task.phase)], task, stage);
   }
   wait_for_copies();
 }
