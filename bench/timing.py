@@ -69,14 +69,21 @@ def time_burst(call: Callable[[int], Sequence[Tensor]], calls: int, pace: Pace) 
     return statistics.median(seconds[1:]) * 1e6 / calls, outputs
 
 
-def host_us(call: Callable[[], object], device: str) -> float:
-    """The median time for which a call keeps the host."""
+def median_round_us(repeat: Callable[[int], object], device: str) -> float:
+    """The median time for which a call keeps the host. `repeat` makes that many calls."""
     calls = 100  # Few enough that the GPU's queue never fills.
     rounds = []
     for _ in range(21):
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
-        for _ in range(calls):
-            call()
+        repeat(calls)
         rounds.append((time.perf_counter() - start) / calls * 1e6)
     return round(statistics.median(rounds), 2)
+
+
+def host_us(call: Callable[[], object], device: str) -> float:
+    def repeat(count: int) -> None:
+        for _ in range(count):
+            call()
+
+    return median_round_us(repeat, device)

@@ -1,6 +1,6 @@
 """Our library, through its C API."""
 
-from collections.abc import Callable
+import functools
 from typing import ClassVar
 
 import torch
@@ -70,7 +70,7 @@ class Blockscale(Contender):
 
         return Call(run, finish=lambda written: written[0], kernel=self._packed.kernel(len(inputs)))
 
-    def bare_call(self, batch: Batch, output: Tensor) -> Callable[[], object]:
+    def bare_call(self, batch: Batch, output: Tensor) -> functools.partial[object]:
         return self._packed.bare_call(_arguments(batch, output), len(output))
 
 

@@ -84,7 +84,7 @@ class Packed:
 
         return launch
 
-    def bare_call(self, arguments: Any, rows: int) -> Callable[[], object]:
+    def bare_call(self, arguments: Any, rows: int) -> functools.partial[object]:
         """The library's call alone, on a workspace that lasts as long as the weights."""
         self._storage.append(self._bytes(self._integer("plan_workspace_bytes", self._plan, rows) + 255))
         self._complete(arguments, 0, self._storage[-1])

@@ -49,6 +49,7 @@ GEMMS = {
     str(gemm): gemm
     for gemm in (
         *(Gemm(format, m, 8192, 8192) for format in _FORMATS for m in (1, 16)),
+        *(Gemm("nvfp4", m, 4096, k) for k in (4096, 14336) for m in (16, 64)),
         *(Gemm(format, size, size, size) for format in _FORMATS for size in (4096, 8192)),
         *(Gemm("mxfp4", size, size, size, activations="fp8") for size in (4096, 8192)),
         Gemm("nvfp4", 1024, 768, 5120, groups=10),

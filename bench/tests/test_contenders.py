@@ -33,10 +33,12 @@ def test_matches_the_reference(name, model):
     assert reference.checked_error(call.finish(call.run(3)), expected) > 0
 
 
-def test_host_time_is_measured_beside_a_call_with_no_tokens():
+def test_host_time_is_measured_on_calls_whose_output_is_checked():
     if not SOURCES.library.exists():
         pytest.skip("the library is not built")
-    assert list(host_time.measure(SMALL_MODELS[0], [2], SOURCES.library, "cpu")) == [0, 2]
+    times = host_time.measure(SMALL_MODELS[0], [2], SOURCES.library, "cpu")
+    assert list(times) == [2]
+    assert times[2] > 0
 
 
 def test_the_first_grouped_gemm_is_checked_though_the_second_does_not_read_it():

@@ -94,10 +94,12 @@ double skinny_us(const Problem& problem, const Device& device, int blocks) {
   const int64_t tiles = ceil_div(problem.m, kSkinny.max_slots);
   const auto width = static_cast<double>(round_up(ceil_div(problem.m, tiles), kSkinny.slot_step()));
   const int cores = blocks > 2 ? ceil_div(device.cores * 13, 14) : device.cores;  // Large clusters leave some unused.
-  const auto load = static_cast<double>(ceil_div(tiles * tasks_per_tile(kSkinny, problem.n) * blocks, cores));
+  const int64_t sm_blocks = ceil_div(tiles * tasks_per_tile(kSkinny, problem.n) * blocks, cores);
+  const auto load = static_cast<double>(sm_blocks);
+  const double hidden = 0.11 * static_cast<double>(sm_blocks - sm_blocks % 2);
   const auto chunks = static_cast<double>(ceil_div(ceil_div(problem.k, kChunkK), blocks));
   const double chunk_cycles = (is_fp4(problem.format) ? 121 : 187) + 2.6 * width;
-  const double cycles = chunks * chunk_cycles * (0.22 + 0.78 * load) + 22 * width * load;
+  const double cycles = chunks * chunk_cycles * (load - hidden) + 22 * width * load;
   const double bytes = packed_bytes(problem, static_cast<double>(problem.n * problem.k));
   const double latency_us = 0.8 + load + 0.1 * std::countr_zero(static_cast<unsigned>(blocks));
   return latency_us + overlapped_us(cycles, bytes, device);
