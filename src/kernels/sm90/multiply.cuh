@@ -74,6 +74,7 @@ class MainLoop {
         decode(0);
       }
       wgmma_wait<0>();
+      __syncwarp();
       barrier_arrive(finished, threadIdx.x % 32 == 0);
     } while (chunks >= kStageChunks);
   }
