@@ -25,7 +25,7 @@ __device__ __forceinline__ void let_next_kernel_start() {
 template <class Params>
 LaunchCode launch_chained(void (*kernel)(Params), const Grid& grid, const Device& device, void* stream,
                           const std::type_identity_t<Params>& params) {
-  return launch_untyped(reinterpret_cast<const void*>(kernel), grid, device, stream, &params);
+  return launch_untyped(reinterpret_cast<const void*>(kernel), grid, device, stream, static_cast<const void*>(&params));
 }
 
 // Also loads the kernel, which CUDA would otherwise do at its first launch.
