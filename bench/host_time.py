@@ -36,10 +36,11 @@ def _compiled_loop() -> ctypes.CDLL:
 
 
 def _call_us(call: functools.partial[object], device: str) -> float:
+    loop = _compiled_loop()
     addresses = [ctypes.cast(part, ctypes.c_void_p) for part in (call.func, *call.args)]  # type: ignore[arg-type]
 
     def repeat(count: int) -> None:
-        if status := _compiled_loop().repeat(*addresses, count):
+        if status := loop.repeat(*addresses, count):
             raise RuntimeError(f"blockscale_moe_run returned status {status}")
 
     return median_round_us(repeat, device)

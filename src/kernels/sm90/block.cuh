@@ -1,6 +1,7 @@
 // What the warps of a block share: a ring of tasks, and a ring of stages that hold the tasks' operands.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "arch/table.h"
@@ -32,14 +33,19 @@ struct Shape {
   static constexpr int kBands = kTilingOf.bands();
   static constexpr int kSlotStep = kTilingOf.slot_step();
   static constexpr bool kFp8 = kTilingOf.fp8;
-  static constexpr int kChunkBytes = kTilingOf.weight_bytes(kFormat);
+  static constexpr int kChunkBytes = (kFp8 ? 2 : 1) * chunk_bytes(kFormat);
   static constexpr int kTokenThreads = 32 * kTilingOf.token_warps;
 
   // sums[p][4j + i] is the even row of the thread's pair p and sums[p][4j + 2 + i] the odd row, both for slot
   // 8j + 2t + i, where t is the thread's place in its quad.
   using Sums = float[kPairs][kMaxSlots / 2];
 
-  static constexpr int slot_bytes(int slots) { return kTilingOf.slot_bytes(slots); }
+  // A stage is [chunk][slot] of tokens, then [band][chunk] of weights. The fewer the slots, the more chunks it holds.
+  static constexpr int slot_bytes(int slots) { return round_up(slots, kSlotStep) * kTokenChunkBytes; }
+  static constexpr int chunks_in(int stage_bytes, int slots) {
+    constexpr int kMostPerWarp = 4;  // A stage's loop is unrolled.
+    return std::min(stage_bytes / (slot_bytes(slots) + kBands * kChunkBytes) / kKWays, int{kMostPerWarp}) * kKWays;
+  }
 };
 
 // A block of the persistent kernel.
@@ -74,7 +80,7 @@ struct Config : Shape<kFormat, kType, kTiling> {
   static constexpr int kStageBytes = (kSm90.smem_per_block - sizeof(Shared)) / kStages / kSwizzleBytes * kSwizzleBytes;
   static constexpr int kSmemBytes = sizeof(Shared) + kStages * kStageBytes;
 
-  static constexpr int stage_chunks(int slots) { return kTiling.stage_chunks(kFormat, kStageBytes, slots); }
+  static constexpr int stage_chunks(int slots) { return Config::chunks_in(kStageBytes, slots); }
 };
 
 // One warp's place in the ring of stages.

@@ -3,8 +3,6 @@
 // A task is one token tile times the bands that a block multiplies at once.
 #pragma once
 
-#include <algorithm>
-
 #include "arch/tma/tensor_map.h"
 #include "kernels/cuda/band_layout.h"
 #include "kernels/cuda/work.h"
@@ -32,15 +30,6 @@ struct Tiling {
   // Between the widths of its MMAs; also the height of a TMA copy.
   constexpr int slot_step() const { return token_warps == 0 ? 32 : cuda::kSlotStep; }
   constexpr Tiling on_fp8() const { return {warpgroups, pairs, k_ways, max_slots, token_warps, true}; }
-
-  // A stage is [chunk][slot] of tokens, then [band][chunk] of weights. The fewer the slots, the more chunks it holds.
-  constexpr int slot_bytes(int slots) const { return round_up(slots, slot_step()) * kTokenChunkBytes; }
-  constexpr int weight_bytes(Format format) const { return (fp8 ? 2 : 1) * chunk_bytes(format); }
-  constexpr int stage_chunks(Format format, int stage_bytes, int slots) const {
-    constexpr int kMostPerWarp = 4;  // A stage's loop is unrolled.
-    const int fitting = stage_bytes / (slot_bytes(slots) + bands() * weight_bytes(format));
-    return std::min(fitting / k_ways, int{kMostPerWarp}) * k_ways;
-  }
 };
 
 struct Phase {

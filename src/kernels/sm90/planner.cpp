@@ -92,7 +92,7 @@ DenseTiles best_dense_tiles(const Tiling& tiling, const Problem& problem, const 
 // The busiest SM sets the time. Two blocks on one hide some of each other's latency, and leave the next kernel no room.
 double skinny_us(const Problem& problem, const Device& device, int blocks) {
   const int64_t tiles = ceil_div(problem.m, kSkinny.max_slots);
-  const auto width = static_cast<double>(round_up(ceil_div(problem.m, tiles), kSkinny.slot_step()));
+  const auto width = static_cast<double>(cuda::even_tile_slots(static_cast<int32_t>(problem.m), kSkinny.max_slots));
   const int cores = blocks > 2 ? ceil_div(device.cores * 13, 14) : device.cores;  // Large clusters leave some unused.
   const int64_t sm_blocks = ceil_div(tiles * tasks_per_tile(kSkinny, problem.n) * blocks, cores);
   const auto load = static_cast<double>(sm_blocks);

@@ -46,10 +46,7 @@ template <Format kFormat, DType kType>
 struct Config : Shape<kFormat, kType, kSkinny> {
   using Shared = skinny::Shared;
   static constexpr int kStageBytes = skinny::kStageBytes;
-  static constexpr int stage_chunks(int slots) {
-    constexpr Tiling kTiling = kSkinny;  // A call on the host's own object would compile to a trap.
-    return kTiling.stage_chunks(kFormat, kStageBytes, slots);
-  }
+  static constexpr int stage_chunks(int slots) { return Config::chunks_in(kStageBytes, slots); }
 };
 
 struct Params {
