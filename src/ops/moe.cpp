@@ -101,7 +101,7 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
   const Operand ids("topk_ids", args.topk_ids, dtype_bytes(args.ids_dtype), layer.m, layer.top_k);
   const Operand factors("topk_weights", args.topk_weights, sizeof(float), layer.m, layer.top_k);
   const Operand packed("the weights", weights.data, 1, 1, weights.bytes);
-  const bool capped = args.workspace.bytes < workspace_bytes(layer.m);
+  const bool capped = args.workspace.bytes < unchunked_workspace_bytes(layer.m);
   const int64_t chunk = capped ? tokens_at_once(weights, layer.m, args.workspace.bytes) : layer.m;
   const Operand workspace =
       checked_workspace(args.workspace, chunk, capped ? least_workspace_bytes(weights, chunk) : 0);

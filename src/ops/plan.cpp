@@ -124,7 +124,16 @@ int64_t Plan::packed_bytes() const {
   return bytes;
 }
 
+// On a GPU a layer asks for its slots' 16-bit values and a margin. Copies of quantized activations can need more.
 int64_t Plan::workspace_bytes(int64_t m) const {
+  constexpr int64_t kMarginBytes = int64_t{32} << 20;
+  const int64_t unchunked = unchunked_workspace_bytes(m);
+  if (problem_.op != Op::kMoe || device_.is_cpu()) return unchunked;
+  const int64_t bound = 2 * m * problem_.slots_per_token() * (problem_.k + problem_.n) + kMarginBytes;
+  return unchunked <= bound ? unchunked : std::max(bound, unchunked_workspace_bytes(1));
+}
+
+int64_t Plan::unchunked_workspace_bytes(int64_t m) const {
   const Problem problem = problem_at(m);
   if (m == 0 || problem_.n == 0 || workspace_users_.empty()) return 0;
   const auto bytes_of = [&](const Kernel* kernel) { return kernel->workspace_bytes(problem, device_); };
@@ -137,7 +146,7 @@ int64_t Plan::workspace_of(const Kernel& kernel, int64_t m) const {
 }
 
 int64_t Plan::least_workspace_bytes(const PackedWeights& weights, int64_t m) const {
-  int64_t bytes = workspace_bytes(m);
+  int64_t bytes = unchunked_workspace_bytes(m);
   for (const Kernel* kernel : family_of(weights).kernels) bytes = std::min(bytes, workspace_of(*kernel, m));
   return bytes;
 }
@@ -154,7 +163,8 @@ Operand Plan::checked_workspace(const Workspace& workspace, int64_t m, int64_t l
     fail(Status::kInvalidArgument, "workspace has {} bytes, but a call of {} rows needs {}", workspace.bytes, m,
          least_bytes);
   }
-  return {"workspace", workspace.data, 1, 1, std::min(workspace.bytes, workspace_bytes(m)), 0, kBufferAlignment};
+  const int64_t written_bytes = std::min(workspace.bytes, unchunked_workspace_bytes(m));
+  return {"workspace", workspace.data, 1, 1, written_bytes, 0, kBufferAlignment};
 }
 
 const Plan::Family& Plan::family_of(const PackedWeights& weights) const {

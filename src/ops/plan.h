@@ -41,6 +41,8 @@ class Plan {
   int64_t packed_bytes() const;
   // Enough for any call of up to m rows or tokens.
   int64_t workspace_bytes(int64_t m) const;
+  // What the hungriest kernel needs to run them all at once. It is more only where a layer then runs in chunks.
+  int64_t unchunked_workspace_bytes(int64_t m) const;
   const Kernel& kernel_for(const PackedWeights& weights, int64_t m) const;
   // The weights that `storage` already holds. Reads none of it, and makes no CUDA call.
   PackedWeights attach(void* storage, int64_t tag) const;

@@ -200,20 +200,48 @@ void expect_growing_workspace(Problem problem, const Device& device) {
   }
 }
 
+int64_t workspace_bound(const MoeShape& shape, int64_t tokens) {
+  return 2 * tokens * shape.top_k * (shape.hidden + shape.intermediate) + (32 << 20);
+}
+
+constexpr std::array<MoeShape, 3> kLayers{{{128, 4, 2880, 2880}, {256, 8, 7168, 256}, {8, 2, 4096, 14336}}};
+
 TEST(Registry, KeepsAGpusWorkspaceWithinTheSlotsValues) {
   for (const Device& device : built_devices()) {
     if (device.is_cpu()) continue;
-    for (const MoeShape& shape : {MoeShape{128, 4, 2880, 2880}, {256, 8, 7168, 256}, {8, 2, 4096, 14336}}) {
-      for (const Activations activations : {Activations::kAsGiven, Activations::kFp8}) {
-        if (activations == Activations::kFp8 && shape.intermediate > shape.hidden) continue;
-        const MoePlan plan(device, {.format = Format::kMxfp4, .shape = shape, .activations = activations});
-        for (const int64_t tokens : {1, 4, 16, 1000, 65536}) {
-          const int64_t staged = activations == Activations::kFp8 ? tokens * shape.hidden : 0;
-          const int64_t values = tokens * shape.top_k * (shape.hidden + shape.intermediate) + staged;
-          EXPECT_LE(plan.workspace_bytes(tokens), 2 * values + (32 << 20)) << tokens << " x " << shape.hidden;
+    for (const MoeShape& shape : kLayers) {
+      for (const Activations activations : kActivations) {
+        if (activations == Activations::kInt8) continue;
+        const Format format = activations == Activations::kNvfp4 ? Format::kNvfp4 : Format::kMxfp4;
+        const MoePlan plan(device, {.format = format, .shape = shape, .activations = activations});
+        for (const int64_t tokens : {1, 4, 16, 1000, 65536, 1 << 24}) {
+          EXPECT_LE(plan.workspace_bytes(tokens), workspace_bound(shape, tokens))
+              << tokens << " x " << shape.hidden << " as " << name_of(activations) << " on " << device.name;
+          EXPECT_LE(plan.unchunked_workspace_bytes(tokens), 2 * plan.workspace_bytes(tokens));
         }
       }
     }
+  }
+}
+
+TEST(Registry, NeedsNoChunksForUnquantizedActivations) {
+  for (const Device& device : built_devices()) {
+    for (const MoeShape& shape : kLayers) {
+      const MoePlan plan(device, {.format = Format::kMxfp4, .shape = shape});
+      for (const int64_t tokens : {1, 4, 16, 1000, 65536})
+        EXPECT_EQ(plan.workspace_bytes(tokens), plan.unchunked_workspace_bytes(tokens)) << tokens << " " << device.name;
+    }
+  }
+}
+
+TEST(Registry, AsksForOneTokensWorkspaceEvenPastTheBound) {
+  constexpr MoeShape kWidest{kMaxTopK, kMaxTopK, 32, kMaxDimension};
+  for (const Device& device : built_devices()) {
+    if (device.is_cpu()) continue;
+    const MoePlan plan(device, {.shape = kWidest, .activations = Activations::kNvfp4});
+    ASSERT_GT(plan.unchunked_workspace_bytes(1), workspace_bound(kWidest, 1)) << device.name;
+    EXPECT_EQ(plan.workspace_bytes(1), plan.unchunked_workspace_bytes(1));
+    EXPECT_GE(plan.workspace_bytes(2), plan.workspace_bytes(1));
   }
 }
 

@@ -475,5 +475,18 @@ TEST_P(MoeAtLimits, PacksALayerInSeveralParts) {
 INSTANTIATE_TEST_SUITE_P(Devices, MoeAtLimits, testing::Values(KernelCase{.gpu = false}, KernelCase{.gpu = true}),
                          testing::PrintToStringParamName());
 
+using QuantizedMoeAtLimits = Moe;
+
+TEST_P(QuantizedMoeAtLimits, RunsInChunksWithinTheWorkspaceThatItAsksFor) {
+  constexpr int64_t kTokens = 2200;
+  auto moe = make_exact({2, 2, 32, 4096});
+  ASSERT_LT(moe->plan.workspace_bytes(kTokens), moe->plan.unchunked_workspace_bytes(kTokens));
+  EXPECT_TRUE(is_right_repeated(*moe, 101, kTokens));
+}
+
+INSTANTIATE_TEST_SUITE_P(Devices, QuantizedMoeAtLimits,
+                         testing::Values(KernelCase{.gpu = true, .activations = Activations::kNvfp4}),
+                         testing::PrintToStringParamName());
+
 }  // namespace
 }  // namespace blockscale::test
