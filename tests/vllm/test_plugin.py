@@ -36,10 +36,11 @@ def folders(tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_vllm_loads_and_reloads_every_layer(folders, tmp_path, ranks):
+@pytest.mark.parametrize(("ranks", "batch_invariant"), [(1, "0"), (2, "0"), (1, "1")])
+def test_vllm_loads_and_reloads_every_layer(folders, tmp_path, ranks, batch_invariant):
     environment = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     environment |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+    environment |= {"VLLM_BATCH_INVARIANT": batch_invariant, "BLOCKSCALE_BATCH_INVARIANT": "0"}
     worker = [sys.executable, Path(__file__).with_name("worker.py"), tmp_path / "store"]
     log = tmp_path / "ranks.log"
     with log.open("w") as output:

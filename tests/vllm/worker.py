@@ -86,6 +86,7 @@ def check_model(store, rank, ranks, folder, other, expert_parallel):
         init_distributed_environment(ranks, rank, f"file://{store}", rank, "gloo")
         initialize_model_parallel(ranks)
         model = get_model(vllm_config=config)
+        assert os.environ["BLOCKSCALE_BATCH_INVARIANT"] == os.environ["VLLM_BATCH_INVARIANT"]
         check_layers(model, folder)
 
         before = addresses(model)

@@ -1,5 +1,6 @@
 """Claims a checkpoint's block-scaled layers, and leaves every other to vLLM's own config for that checkpoint."""
 
+import os
 from typing import Any
 
 import torch
@@ -71,8 +72,6 @@ class BlockscaleConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BlockscaleConfig":
-        if envs.VLLM_BATCH_INVARIANT:
-            raise NotImplementedError("VLLM_BATCH_INVARIANT is set, but blockscale's bits may change with the batch")
         section, method = config.get("quantization", config), config.get("quant_method")
         if section.get("quant_algo"):
             return cls(_stock_for_modelopt(section), section["quant_algo"].upper())
@@ -114,6 +113,8 @@ class BlockscaleConfig(QuantizationConfig):
         scheme = self._scheme(layer, prefix) if isinstance(layer, LinearBase | RoutedExperts) else None
         if scheme is None:
             return self.stock.get_quant_method(layer, prefix)
+        if envs.VLLM_BATCH_INVARIANT:  # Here, since a worker gets this config ready-made, and only vLLM's variables.
+            os.environ["BLOCKSCALE_BATCH_INVARIANT"] = "1"
         if isinstance(layer, LinearBase):
             return BlockscaleLinearMethod(scheme)
         return BlockscaleMoEMethod(scheme, layer.moe_config)
