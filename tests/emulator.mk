@@ -20,6 +20,7 @@ test-emulated: configure-tests
 		blockscale_emulated_shadow_tests $(addprefix emulated_ptx_,80 90a 100f 120f)
 	BLOCKSCALE_EMULATED_SM=86 $(EMULATED) --gtest_filter='Kernels/*Gpu*:Devices/Norm*Gpu*:*AnyBatch*Gpu_nvfp4_f16-$(NOT_EMULATED):*_f16_t*:*_sm9*:*_sm1*'
 	BLOCKSCALE_EMULATED_SM=90 $(EMULATED) --gtest_filter='*Norm*Gpu*:*Matmul*Gpu*:*AnyBatch*Gpu_*fp4_f16:$(hopper_tests)-$(NOT_EMULATED):*_sm1*'
+	BLOCKSCALE_EMULATED_SM=90 $(EMULATED) --gtest_filter='*QuantizedMoeAtLimits*'
 	BLOCKSCALE_EMULATED_SM=100 $(EMULATED) --gtest_filter='$(call blackwell_tests,sm100)-$(NOT_EMULATED)'
 	BLOCKSCALE_EMULATED_SM=120 $(EMULATED) --gtest_filter='$(call blackwell_tests,sm120)-$(NOT_EMULATED)'
 	BLOCKSCALE_EMULATED_SM=100 BLOCKSCALE_EMULATED_SMS=20 $(EMULATED) --gtest_filter='$(call large_problem,sm100)'

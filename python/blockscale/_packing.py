@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import hashlib
 import mmap
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -66,7 +67,9 @@ def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None =
     common = (0 if device.type == "cpu" else 1 + device.index, spec.format, dtype, spec.has_bias)
     # A module passes through the CPU or the meta device on its way to a GPU, which alone takes block-scaled input.
     waits_for_gpu = device.type == "cpu" and spec.activations >= ACTIVATIONS["nvfp4"]
-    last = (kernel and kernel.encode(), 0 if waits_for_gpu else spec.activations)
+    # The library reads it too, but the shim keeps plans by description, and may hold one from before it was set.
+    invariant = os.environ.get("BLOCKSCALE_BATCH_INVARIANT") == "1"
+    last = (kernel and kernel.encode(), 0 if waits_for_gpu else spec.activations, invariant)
     if isinstance(spec, GemmSpec):
         return c.GemmDesc(*common, spec.n, spec.k, spec.groups, *last)
     shape = (spec.experts, top_k, spec.hidden, spec.intermediate, spec.shared_intermediate)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "kernels/proofs.h"
 
@@ -21,6 +22,7 @@ enum class Obstacle : uint8_t {
   kFeatures,
   kSharedMemory,
   kOwnRule,
+  kNotInvariant,
   kUntested,
   kFailed
 };
@@ -54,6 +56,7 @@ Obstacle find_obstacle(const KernelFile& file, const Kernel& kernel, const Probl
   if (!device.features.contains_all(needs.features)) return Obstacle::kFeatures;
   if (!device.is_cpu() && needs.smem_bytes > device.arch->smem_per_block) return Obstacle::kSharedMemory;
   if (kernel.refuse != nullptr && kernel.refuse(problem, device) != nullptr) return Obstacle::kOwnRule;
+  if (kernel.bits_depend_on_batch && all_plans_are_batch_invariant()) return Obstacle::kNotInvariant;
   const Standing standing = standing_of(kernel, device);
   if (standing == Standing::kTrusted) return Obstacle::kNone;
   return standing == Standing::kUntested ? Obstacle::kUntested : Obstacle::kFailed;
@@ -100,6 +103,7 @@ std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& ker
       return fmt::format("needs {} bytes of shared memory; sm_{} has {}", needs.smem_bytes, device.arch->sm,
                          device.arch->smem_per_block);
     case Obstacle::kOwnRule: return kernel.refuse(problem, device);
+    case Obstacle::kNotInvariant: return "is not batch-invariant, which BLOCKSCALE_BATCH_INVARIANT=1 asks for";
     case Obstacle::kUntested: return fmt::format("has not yet been tested on {}; {}", device.name, kHowToProve);
     case Obstacle::kFailed:
       return fmt::format("failed its test on {}: {}", device.name, proofs_of(device)[std::string(kernel.name)]);
@@ -182,6 +186,8 @@ bool serves(const Kernel& kernel, Op op) {
   }
   return false;
 }
+
+bool all_plans_are_batch_invariant() { return is_switched_on("BLOCKSCALE_BATCH_INVARIANT"); }
 
 double estimate_us(const Kernel& kernel, const Problem& problem, const Device& device) {
   return kernel.estimate_us != nullptr ? kernel.estimate_us(problem, device) : 0;

@@ -14,6 +14,9 @@ std::string_view name_of(Op op);
 
 bool serves(const Kernel& kernel, Op op);
 
+// Whether the environment asks for it. Kernels whose bits depend on the batch then cannot run.
+bool all_plans_are_batch_invariant();
+
 // 0 for a kernel that gives none.
 double estimate_us(const Kernel& kernel, const Problem& problem, const Device& device);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 
 #include "base/checked.h"
 #include "base/limits.h"
@@ -101,16 +102,14 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
   const Operand ids("topk_ids", args.topk_ids, dtype_bytes(args.ids_dtype), layer.m, layer.top_k);
   const Operand factors("topk_weights", args.topk_weights, sizeof(float), layer.m, layer.top_k);
   const Operand packed("the weights", weights.data, 1, 1, weights.bytes);
-  const bool capped = args.workspace.bytes < unchunked_workspace_bytes(layer.m);
-  const int64_t chunk = capped ? tokens_at_once(weights, layer.m, args.workspace.bytes) : layer.m;
-  const Operand workspace =
-      checked_workspace(args.workspace, chunk, capped ? least_workspace_bytes(weights, chunk) : 0);
+  const auto [kernel, chunk] = chunks_within(weights, layer.m, args.workspace.bytes);
+  const Operand workspace = checked_workspace(args.workspace, chunk, workspace_of(*kernel, chunk));
   output.check_apart_from({input, ids, factors, packed, workspace});
   workspace.check_apart_from({input, ids, factors, packed});
 
   for (int64_t first = 0; first < layer.m; first += chunk) {
     const int64_t tokens = std::min(chunk, layer.m - first);
-    launch(kernel_within(weights, tokens, args.workspace.bytes), &Kernel::moe, problem_at(tokens), device(),
+    launch(*kernel, &Kernel::moe, problem_at(tokens), device(),
            MoeCall{.input = static_cast<const std::byte*>(args.input) + first * input.stride() * element_bytes,
                    .input_stride = input.stride(),
                    .output = static_cast<std::byte*>(args.output) + first * output.stride() * element_bytes,
@@ -127,14 +126,35 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
   }
 }
 
-// Each chunk reads the weights again, so they are as few as fit, and even.
-int64_t MoePlan::tokens_at_once(const PackedWeights& weights, int64_t tokens, int64_t available_bytes) const {
-  if (least_workspace_bytes(weights, tokens) <= available_bytes) return tokens;
-  int64_t most = 1;
-  for (int64_t step = std::bit_floor(static_cast<uint32_t>(tokens)); step > 0; step /= 2) {
-    if (most + step < tokens && least_workspace_bytes(weights, most + step) <= available_bytes) most += step;
+// Each chunk reads the weights again, so a kernel's are as few as fit, and even. Even so, a hungry kernel in several
+// chunks can be far quicker than a frugal one in one.
+Chunks MoePlan::chunks_within(const PackedWeights& weights, int64_t tokens, int64_t bytes) const {
+  const Kernel& quickest = kernel_for(weights, tokens);
+  if (workspace_of(quickest, tokens) <= bytes) return {&quickest, tokens};
+
+  const auto kernels = readers_of(weights);
+  Chunks best{std::ranges::min(kernels, {}, [&](const Kernel* kernel) { return workspace_of(*kernel, 1); }), 1};
+  double best_us = std::numeric_limits<double>::infinity();
+  for (const Kernel* kernel : kernels) {
+    const int64_t most = most_tokens_within(*kernel, tokens, bytes);
+    if (most == 0) continue;
+    const int64_t count = ceil_div(tokens, most);
+    const int64_t each = ceil_div(tokens, count);
+    const double us = static_cast<double>(count) * estimate_us(*kernel, problem_at(each), device());
+    if (us < best_us) {
+      best = {kernel, each};
+      best_us = us;
+    }
   }
-  return ceil_div(tokens, ceil_div(tokens, most));
+  return best;
+}
+
+int64_t MoePlan::most_tokens_within(const Kernel& kernel, int64_t tokens, int64_t bytes) const {
+  int64_t most = 0;
+  for (int64_t step = std::bit_floor(static_cast<uint32_t>(tokens)); step > 0; step /= 2) {
+    if (most + step <= tokens && workspace_of(kernel, most + step) <= bytes) most += step;
+  }
+  return most;
 }
 
 }  // namespace blockscale

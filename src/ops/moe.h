@@ -31,6 +31,12 @@ struct MoeArgs {
   void* stream = nullptr;
 };
 
+// How a batch is cut so that it fits a workspace.
+struct Chunks {
+  const Kernel* kernel = nullptr;
+  int64_t tokens = 0;  // In each but the last.
+};
+
 class MoePlan : public Plan {
  public:
   MoePlan(const Device& device, const MoeDesc& desc, std::string_view forced_kernel = {});
@@ -38,10 +44,12 @@ class MoePlan : public Plan {
   // The routed experts, then the shared one if there is one.
   PackedWeights pack(std::span<const Expert> experts, void* storage = nullptr) const;
   void run(const PackedWeights& weights, const MoeArgs& args) const;
+  // The way that is estimated quickest. If no token fits, one at a time on the most frugal kernel.
+  Chunks chunks_within(const PackedWeights& weights, int64_t tokens, int64_t bytes) const;
 
  private:
-  // At least 1, even if that does not fit.
-  int64_t tokens_at_once(const PackedWeights& weights, int64_t tokens, int64_t available_bytes) const;
+  // 0 if no token fits.
+  int64_t most_tokens_within(const Kernel& kernel, int64_t tokens, int64_t bytes) const;
 
   Swiglu swiglu_;
 };

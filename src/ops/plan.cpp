@@ -5,7 +5,6 @@
 #include <tuple>
 
 #include "base/checked.h"
-#include "base/environment.h"
 #include "base/limits.h"
 #include "ops/launch.h"
 
@@ -71,7 +70,7 @@ int64_t PackedWeights::tag() const { return tag_of(problem, *packing); }
 
 Plan::Plan(const Device& device, const Problem& problem, std::string_view forced_kernel, bool batch_invariant)
     : device_(device), problem_(problem) {
-  const bool invariant = batch_invariant || is_switched_on("BLOCKSCALE_BATCH_INVARIANT");
+  const bool invariant = batch_invariant || all_plans_are_batch_invariant();
   for (const Kernel* kernel : supported_kernels(problem_at(1), device_, forced_kernel)) {
     if (invariant && kernel->bits_depend_on_batch) {
       if (forced_kernel.empty()) continue;
@@ -143,19 +142,6 @@ int64_t Plan::unchunked_workspace_bytes(int64_t m) const {
 
 int64_t Plan::workspace_of(const Kernel& kernel, int64_t m) const {
   return kernel.workspace_bytes != nullptr ? kernel.workspace_bytes(problem_at(m), device_) : 0;
-}
-
-int64_t Plan::least_workspace_bytes(const PackedWeights& weights, int64_t m) const {
-  int64_t bytes = unchunked_workspace_bytes(m);
-  for (const Kernel* kernel : family_of(weights).kernels) bytes = std::min(bytes, workspace_of(*kernel, m));
-  return bytes;
-}
-
-const Kernel& Plan::kernel_within(const PackedWeights& weights, int64_t m, int64_t bytes) const {
-  if (const Kernel& quickest = kernel_for(weights, m); workspace_of(quickest, m) <= bytes) return quickest;
-  std::vector<const Kernel*> fitting = family_of(weights).kernels;
-  std::erase_if(fitting, [&](const Kernel* kernel) { return workspace_of(*kernel, m) > bytes; });
-  return fastest(fitting, problem_at(m), device_);
 }
 
 Operand Plan::checked_workspace(const Workspace& workspace, int64_t m, int64_t least_bytes) const {

@@ -61,9 +61,8 @@ class Plan {
   }
   // What rows of activations are aligned to, whichever kernel runs.
   int64_t alignment_bytes() const { return alignment_bytes_; }
-  // What the most frugal kernel for these weights needs, and the fastest of those that `bytes` are enough for.
-  int64_t least_workspace_bytes(const PackedWeights& weights, int64_t m) const;
-  const Kernel& kernel_within(const PackedWeights& weights, int64_t m, int64_t bytes) const;
+  std::span<const Kernel* const> readers_of(const PackedWeights& weights) const { return family_of(weights).kernels; }
+  int64_t workspace_of(const Kernel& kernel, int64_t m) const;
   // The part of `workspace` that a call of m rows may write.
   Operand checked_workspace(const Workspace& workspace, int64_t m, int64_t least_bytes) const;
 
@@ -78,7 +77,6 @@ class Plan {
   };
 
   void sort_families();
-  int64_t workspace_of(const Kernel& kernel, int64_t m) const;
   const Family& family_of(const PackedWeights& weights) const;
   const Packing& exact_packing(std::span<const Group> groups) const;
   int64_t packed_bytes(const Packing& packing) const;

@@ -176,10 +176,19 @@ TEST(Registry, KeepsABatchInvariantPlanToOneOrderOfSums) {
     EXPECT_EQ(orders(device, true), 1) << device.name;
     if (!device.features.contains(Feature::kWgmma)) continue;
     EXPECT_GT(orders(device, false), 1);
+    const auto force_few = [&](bool invariant) {
+      return MoePlan(device, {.format = Format::kMxfp4, .shape = {4, 2, 64, 64}, .batch_invariant = invariant},
+                     "sm90_mxfp4_bf16_few");
+    };
+    EXPECT_REFUSED(force_few(true), "not batch-invariant");
+    Problem one_token = force_few(false).problem();
+    one_token.m = 1;
     setenv("BLOCKSCALE_BATCH_INVARIANT", "1", 1);
     EXPECT_EQ(orders(device, false), 1);
-    EXPECT_REFUSED(MoePlan(device, {.format = Format::kMxfp4, .shape = {4, 2, 64, 64}}, "sm90_mxfp4_bf16_few"),
-                   "not batch-invariant");
+    EXPECT_REFUSED(force_few(false), "not batch-invariant", "BLOCKSCALE_BATCH_INVARIANT");
+    // The commands try every kernel that selection lists.
+    for (const Verdict& verdict : select(one_token, device).verdicts)
+      EXPECT_FALSE(verdict.supported() && verdict.kernel->bits_depend_on_batch) << verdict.name;
     unsetenv("BLOCKSCALE_BATCH_INVARIANT");
   }
 }
@@ -224,12 +233,44 @@ TEST(Registry, KeepsAGpusWorkspaceWithinTheSlotsValues) {
   }
 }
 
-TEST(Registry, NeedsNoChunksForUnquantizedActivations) {
+TEST(Registry, NeedsNoChunksForOrdinaryBatchesOfUnquantizedActivations) {
   for (const Device& device : built_devices()) {
     for (const MoeShape& shape : kLayers) {
       const MoePlan plan(device, {.format = Format::kMxfp4, .shape = shape});
       for (const int64_t tokens : {1, 4, 16, 1000, 65536})
         EXPECT_EQ(plan.workspace_bytes(tokens), plan.unchunked_workspace_bytes(tokens)) << tokens << " " << device.name;
+    }
+  }
+}
+
+// Hopper's few-token kernel fits any batch in a small workspace, and takes some fifty times as long over a large one.
+TEST(Registry, CutsALongBatchRatherThanTakeASlowFrugalKernel) {
+  for (const Device& device : built_devices()) {
+    if (device.is_cpu()) continue;
+    for (const MoeShape& shape : kLayers) {
+      const MoePlan plan(device, {.format = Format::kMxfp4, .shape = shape});
+      Problem problem = plan.problem();
+      problem.m = 4096;
+      const PackedWeights weights{problem, device.ordinal, select(problem, device).selected->packing};
+      const auto estimate = [&](const Kernel& kernel, int64_t tokens) {
+        problem.m = tokens;
+        return estimate_us(kernel, problem, device);
+      };
+      for (const int64_t tokens : {4096, 8191, 1 << 24}) {
+        SCOPED_TRACE(fmt::format("{} x {} on {}", tokens, shape.hidden, device.name));
+        const Kernel& quickest = plan.kernel_for(weights, tokens);
+        const Chunks whole = plan.chunks_within(weights, tokens, plan.unchunked_workspace_bytes(tokens));
+        EXPECT_EQ(whole.kernel, &quickest);
+        EXPECT_EQ(whole.tokens, tokens);
+
+        const int64_t bytes = plan.workspace_bytes(tokens) / 3;
+        const auto [kernel, each] = plan.chunks_within(weights, tokens, bytes);
+        const int64_t count = ceil_div(tokens, each);
+        EXPECT_LT(count * estimate(*kernel, each), 4 * estimate(quickest, tokens)) << kernel->name;
+        problem.m = each;
+        EXPECT_LE(kernel->workspace_bytes(problem, device), bytes);
+        EXPECT_GT(count, 1);
+      }
     }
   }
 }

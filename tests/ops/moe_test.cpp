@@ -478,9 +478,9 @@ INSTANTIATE_TEST_SUITE_P(Devices, MoeAtLimits, testing::Values(KernelCase{.gpu =
 using QuantizedMoeAtLimits = Moe;
 
 TEST_P(QuantizedMoeAtLimits, RunsInChunksWithinTheWorkspaceThatItAsksFor) {
-  constexpr int64_t kTokens = 2200;
+  constexpr int64_t kTokens = 8000;
   auto moe = make_exact({2, 2, 32, 4096});
-  ASSERT_LT(moe->plan.workspace_bytes(kTokens), moe->plan.unchunked_workspace_bytes(kTokens));
+  ASSERT_LT(moe->plan.chunks_within(moe->weights, kTokens, moe->plan.workspace_bytes(kTokens)).tokens, kTokens);
   EXPECT_TRUE(is_right_repeated(*moe, 101, kTokens));
 }
 

@@ -44,6 +44,18 @@ def test_moe_matches_float64(target, format):
     assert layer(*seeded_batch(0, device, dtype)).shape == (0, HIDDEN)
 
 
+def test_batch_invariance_reaches_a_module_like_one_that_has_run(device, monkeypatch):
+    experts, batch = seeded_experts(), seeded_batch(300, device)
+    monkeypatch.delenv("BLOCKSCALE_BATCH_INVARIANT", raising=False)
+    earlier = MoE.from_weights(experts, device=device)
+    earlier(*batch)
+    monkeypatch.setenv("BLOCKSCALE_BATCH_INVARIANT", "1")
+    layer = MoE.from_weights(experts, device=device)
+    assert layer._key != earlier._key  # Or they would share plans.
+    for tokens in (1, 4, 70):
+        assert torch.equal(layer(*(tensor[:tokens] for tensor in batch)), layer(*batch)[:tokens])
+
+
 def test_any_view_gives_the_same_bits(device):
     moe = MoE.from_weights(seeded_experts(), device=device)
     linear = QuantLinear.from_weights(seeded_weight(48, HIDDEN), device=device)
