@@ -52,10 +52,16 @@ memcheck: build-tests
 	compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
 		$(BUILD)/bin/blockscale_tests --gtest_filter='*Gpu*'
 
-# It is a hundred times slower, so each kernel gets the few tests that use all of its shared memory.
+# It is a hundred times slower, so each kernel gets the few tests that use all of its shared memory, and use it again.
+RACE_TESTS = *TwoSms/Gpu*bf16*:*OneTile*Gpu*bf16*:*RaggedGroups*Gpu*bf16_t*:*Clamped*Gpu*bf16_*:*Skinny*Gpu*nvfp4_bf16*:$\
+	*FusedNorm.GivesThePlain*Gpu*bf16:*NormBackward.Repeats*Gpu*bf16:*Quantize.EveryRecipe*Gpu*bf16:$\
+	*Dequantize.EveryCode*Gpu*bf16:*Route.MatchesThe*Gpu*bf16
+# Where activations are only rounded first, the kernels are the same.
+RACE_REPEATS = *_sm8*_as_mx*:*_sm8*_as_nv*:*_sm9*_as_mx*:*_sm9*_as_nv*
+
 racecheck: build-tests
 	compute-sanitizer --tool racecheck --error-exitcode 1 $(BUILD)/bin/blockscale_tests \
-		--gtest_filter='*OneTile*Gpu*bf16*:*RaggedGroups*Gpu*bf16_t*:*Clamped*Gpu*bf16_*:*Skinny*Gpu*nvfp4_bf16*-*_as_mx*:*_as_nv*'
+		--gtest_filter='$(RACE_TESTS)-$(RACE_REPEATS)'
 
 lint: configure-tests
 	tools/debian-packages.sh clang-format-22 clang-tidy-22

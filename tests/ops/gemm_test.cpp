@@ -197,7 +197,22 @@ TEST_P(Gemm, IsExactOverManyWaves) {
       matches(*gemm, gemm->run(repeated(pattern, m * 96)), repeated(gemm->expected(pattern), m * gemm->desc.n)));
 }
 
+TEST_P(Gemm, IsExactOnTwoSms) {
+  use_two_sms();
+  if (auto dense = make({520, 416})) {
+    EXPECT_TRUE(is_right(*dense, 530));
+  }
+}
+
 // ---- Grouped ----
+
+TEST_P(Gemm, IsExactInGroupsOnTwoSms) {
+  use_two_sms();
+  const Sizes sizes{170, 0, 5, 40, 1};
+  if (auto grouped = make({520, 416, std::ssize(sizes)})) {
+    EXPECT_TRUE(is_right(*grouped, total(sizes), sizes));
+  }
+}
 
 TEST_P(Gemm, IsExactOnRaggedGroups) {
   const Sizes ragged{0, 1, 7, 8, 9, 0, 0, 16, 17, 49, 65, 97, 129, 161, 257, 0};

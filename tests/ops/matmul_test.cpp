@@ -283,6 +283,11 @@ TEST_P(Matmul, CoversALargeOutput) {
   check({2400, 2100, 96, left(), own()});
 }
 
+TEST_P(Matmul, IsExactOnTwoSms) {
+  use_two_sms();
+  check({530, 300, 416, left(), own()});
+}
+
 TEST_P(Matmul, KeepsANanScaleToItsOwnRow) {
   ProductTrial trial(device(), dtype(), {5, 8, 64, left(), own()}, random_);
   trial.a.host.view<OutputMatrix>().scale(3, 1) = format() == Format::kNvfp4 ? 0x7F : 0xFF;

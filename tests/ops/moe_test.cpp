@@ -225,6 +225,13 @@ TEST_P(Moe, IsExactOnThousandsOfTokens) {
   EXPECT_TRUE(is_right_repeated(*moe, 499, GetParam().gpu ? 20011 : 1201));
 }
 
+TEST_P(Moe, IsExactOnTwoSms) {
+  use_two_sms();
+  auto moe = make_exact({3, 2, 288, 160});
+  if (!moe) return;
+  for (const int64_t tokens : {9, 170}) EXPECT_TRUE(is_right(*moe, moe->batch(tokens)));
+}
+
 TEST_P(Moe, TakesTheMostExpertsAndTheLargestTopK) {
   auto moe = make_exact({kMaxExperts, kMaxTopK, block(), block()});
   if (!moe) return;

@@ -59,6 +59,11 @@ class KernelTest : public testing::TestWithParam<KernelCase> {
   static bool on_fp8_cores() { return GetParam().kernel.starts_with("sm90_mxfp4_fp8_"); }
   static int64_t block() { return block_size(format()); }
 
+  // A persistent kernel then has two blocks, so that a small problem takes each round its rings several times.
+  void use_two_sms() {
+    if (!device_.is_cpu()) device_.cores = 2;
+  }
+
   // Whether the forced kernel turns this problem down. The test then counts as skipped, with the kernel's reason.
   bool refuses(Problem problem) const;
 

@@ -40,6 +40,7 @@ __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) 
 }
 
 // Predicated in PTX, so that the caller stays one basic block.
+// Every thread that has read a stage arrives itself. Racecheck does not let one speak for its warp, even after a sync.
 __device__ __forceinline__ void barrier_arrive(uint32_t barrier, bool arrives = true) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
                "r"(static_cast<int>(arrives))

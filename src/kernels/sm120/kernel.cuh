@@ -119,8 +119,8 @@ class Block {
   __device__ static void run(const Params& params) {
     const int group = uniform(static_cast<int>(threadIdx.x / kGroupThreads));
     if (threadIdx.x == 0) {
-      Stages::init(Job::kFullArrivals, kPingPong ? kGroupWarps : 2 * kGroupWarps);
-      for (const int consumer : {0, 1}) barrier_init(turn(consumer), kGroupWarps);
+      Stages::init(Job::kFullArrivals, kPingPong ? kGroupThreads : 2 * kGroupThreads);
+      for (const int consumer : {0, 1}) barrier_init(turn(consumer), kGroupThreads);
       fence_async_proxy();
       Job::prefetch_maps(params);
     }
@@ -141,16 +141,10 @@ class Block {
  private:
   using Stages = Ring<Layout>;
   static constexpr bool kPingPong = kSchedule == Schedule::kPingPong;
-  static constexpr int kGroupWarps = kGroupThreads / 32;
   static constexpr int kWarpLines = kPingPong ? Job::kLines : Job::kLines / 2;
 
   // Without turns, a warpgroup could get a whole lap ahead of the ring and mistake an old phase for its own.
   __device__ static uint32_t turn(int group) { return Stages::own_barrier(group); }
-
-  __device__ static void arrive_as_warp(uint32_t barrier) {
-    __syncwarp();
-    barrier_arrive(barrier, threadIdx.x % 32 == 0);
-  }
 
   __device__ static void consume(const Params& params, int group) {
     const auto row = static_cast<int>(threadIdx.x % kGroupThreads / 32 * 32);
@@ -170,12 +164,12 @@ class Block {
           ring.wait_until_full();
           product.template multiply<decltype(whole)::value>(ring, lines, sums);
           fence_async_proxy();  // Or the refill could overtake these loads.
-          arrive_as_warp(ring.empty());
+          barrier_arrive(ring.empty());
         }
       };
       !Job::kOftenNarrow || lines > kWarpLines - 16 ? multiply_stages(std::true_type{})
                                                     : multiply_stages(std::false_type{});
-      if (kPingPong) arrive_as_warp(turn(1 - group));
+      if (kPingPong) barrier_arrive(turn(1 - group));
       if (lines > 0) Job::template store<kWarpLines>(params, task, row, line, sums);
     });
   }

@@ -133,10 +133,7 @@ class TaskCursor {
   }
   __device__ void mark_lane_scaled() const { barrier_arrive(shared_address(shared_.task_scaled + index())); }
   __device__ void wait_until_scaled() const { barrier_wait(shared_address(shared_.task_scaled + index()), parity()); }
-  __device__ void mark_warp_done() const {
-    __syncwarp();
-    barrier_arrive(shared_address(shared_.task_done + index()), threadIdx.x % 32 == 0);
-  }
+  __device__ void mark_done() const { barrier_arrive(shared_address(shared_.task_done + index())); }
   __device__ void wait_until_done() const { barrier_wait(shared_address(shared_.task_done + index()), parity()); }
   __device__ void retire() const { barrier_arrive(shared_address(shared_.task_retired + index())); }
   __device__ void next() { ++count_; }
@@ -150,15 +147,15 @@ class TaskCursor {
 
 template <class C>
 __device__ __forceinline__ void init_barriers(typename C::Shared& shared) {
-  constexpr int kMultiplyingWarps = 4 * C::kWarpgroups;
+  constexpr int kMultiplyingThreads = 128 * C::kWarpgroups;
   static_assert(kStages == kTasks, "a thread sets up one of each");
   if (threadIdx.x < kStages) {
     barrier_init(shared_address(shared.stage_full + threadIdx.x), 1 + C::kTokenThreads);
-    barrier_init(shared_address(shared.stage_empty + threadIdx.x), kMultiplyingWarps);
+    barrier_init(shared_address(shared.stage_empty + threadIdx.x), kMultiplyingThreads);
     barrier_init(shared_address(shared.task_posted + threadIdx.x), 1);
     barrier_init(shared_address(shared.task_scaled + threadIdx.x), 32);
-    barrier_init(shared_address(shared.task_done + threadIdx.x), kMultiplyingWarps);
-    barrier_init(shared_address(shared.task_retired + threadIdx.x), 1);
+    barrier_init(shared_address(shared.task_done + threadIdx.x), kMultiplyingThreads);
+    barrier_init(shared_address(shared.task_retired + threadIdx.x), 32);
     fence_async_proxy();
   }
   __syncthreads();

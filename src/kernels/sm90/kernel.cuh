@@ -21,8 +21,7 @@ template <class C>
 __device__ __forceinline__ void skip_stages(int count, StageCursor<C>& stage) {
   for (; count > 0; --count, stage.next()) {
     stage.wait_until_full();
-    __syncwarp();
-    barrier_arrive(stage.empty(), threadIdx.x % 32 == 0);
+    barrier_arrive(stage.empty());
   }
 }
 
@@ -63,7 +62,7 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
                     .first_pair = static_cast<int>(threadIdx.x / 4 * C::kPairs % 32),
                     .k_part = warp / 4 % C::kKWays};
   StageCursor<C> stage(shared);
-  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.mark_warp_done(), tasks.next()) {
+  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.mark_done(), tasks.next()) {
     const Task& task = tasks.slot().task;
     const Phase& phase = params.phases[uniform(task.phase)];
     const int slots = uniform(task.slots);

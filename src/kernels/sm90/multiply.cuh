@@ -74,8 +74,7 @@ class MainLoop {
         decode(0);
       }
       wgmma_wait<0>();
-      __syncwarp();
-      barrier_arrive(finished, threadIdx.x % 32 == 0);
+      barrier_arrive(finished);
     } while (chunks >= kStageChunks);
   }
 
@@ -91,8 +90,7 @@ class MainLoop {
       issue(turn, 1);
       wgmma_wait<0>();
     }
-    __syncwarp();
-    barrier_arrive(stage_.empty(), threadIdx.x % 32 == 0);
+    barrier_arrive(stage_.empty());
     stage_.next();
   }
 

@@ -206,10 +206,9 @@ __device__ __forceinline__ void retire_tasks(const Params& params, typename C::S
     const Task task = tasks.slot().task;
     if constexpr (C::kFp8) load_slot_scales<C>(params, tasks);
     tasks.wait_until_done();
-    __syncwarp();
-    if (!elect_one()) continue;
     tasks.retire();
-    if (task.phase == 0 && params.phases[1].tasks != 0)
+    __syncwarp();
+    if (task.phase == 0 && params.phases[1].tasks != 0 && elect_one())
       counter_release(params.schedule.list.progress + task.token_tile);
   }
 }

@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(kThreads, 2) skinny_product(const __grid_const
   }
   if (threadIdx.x < kStages) {
     barrier_init(shared_address(shared.stage_full + threadIdx.x), 1 + C::kTokenThreads);
-    barrier_init(shared_address(shared.stage_empty + threadIdx.x), kWarps);
+    barrier_init(shared_address(shared.stage_empty + threadIdx.x), 32 * kWarps);
   }
   publish_barriers();
   __syncthreads();
