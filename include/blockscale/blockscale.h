@@ -180,7 +180,7 @@ BLOCKSCALE_API blockscale_status blockscale_plan_packed_bytes(const blockscale_p
 BLOCKSCALE_API blockscale_status blockscale_plan_workspace_bytes(const blockscale_plan* plan, int64_t rows,
                                                                  int64_t* bytes);
 
-/* The kernel that a call of `rows` rows or tokens runs. The name lives as long as the library. */
+/* The kernel that a call of `rows` rows or tokens runs, unless in chunks. The name lives as long as the library. */
 BLOCKSCALE_API blockscale_status blockscale_plan_kernel(const blockscale_plan* plan, const blockscale_weights* weights,
                                                         int64_t rows, const char** name);
 

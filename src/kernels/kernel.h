@@ -49,7 +49,7 @@ struct Kernel {
   const char* (*refuse)(const Problem&, const Device&) = nullptr;
   // Never smaller for a larger problem.m. Null means none.
   int64_t (*workspace_bytes)(const Problem&, const Device&) = nullptr;
-  // Only the order of the estimates matters.
+  // In proportion to time. Infinity or the largest double marks a last resort.
   double (*estimate_us)(const Problem&, const Device&) = nullptr;
   // Run when a plan is made, with its device current: loads the code and sets its attributes. May be null.
   LaunchCode (*prepare)(const Problem&) = nullptr;

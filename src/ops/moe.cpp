@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "base/checked.h"
 #include "base/limits.h"
@@ -134,16 +135,17 @@ Chunks MoePlan::chunks_within(const PackedWeights& weights, int64_t tokens, int6
 
   const auto kernels = readers_of(weights);
   Chunks best{std::ranges::min(kernels, {}, [&](const Kernel* kernel) { return workspace_of(*kernel, 1); }), 1};
-  double best_us = std::numeric_limits<double>::infinity();
+  // Time, then the number of chunks: a kernel of last resort has no finite estimate.
+  std::pair best_cost{std::numeric_limits<double>::infinity(), std::numeric_limits<int64_t>::max()};
   for (const Kernel* kernel : kernels) {
     const int64_t most = most_tokens_within(*kernel, tokens, bytes);
     if (most == 0) continue;
     const int64_t count = ceil_div(tokens, most);
     const int64_t each = ceil_div(tokens, count);
     const double us = static_cast<double>(count) * estimate_us(*kernel, problem_at(each), device());
-    if (us < best_us) {
+    if (const std::pair cost{us, count}; cost < best_cost) {
       best = {kernel, each};
-      best_us = us;
+      best_cost = cost;
     }
   }
   return best;

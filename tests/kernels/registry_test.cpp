@@ -275,6 +275,22 @@ TEST(Registry, CutsALongBatchRatherThanTakeASlowFrugalKernel) {
   }
 }
 
+// The exact kernel's estimate is infinite, and on Hopper a portable kernel's is the largest double.
+TEST(Registry, CutsABatchIntoFewChunksOnAKernelOfLastResort) {
+  constexpr int64_t kTokens = 4096;
+  for (const Device& device : built_devices()) {
+    if (device.is_cpu()) continue;
+    for (const std::string_view name : {"sm80_exact", "sm80_mxfp4_bf16_t64"}) {
+      const MoePlan plan(device, {.format = Format::kMxfp4, .shape = kLayers[0]}, name);
+      Problem problem = plan.problem();
+      problem.m = kTokens;
+      const PackedWeights weights{problem, device.ordinal, supported_kernels(problem, device, name).front()->packing};
+      const Chunks chunks = plan.chunks_within(weights, kTokens, plan.workspace_bytes(kTokens / 4));
+      EXPECT_EQ(chunks.tokens, kTokens / 4) << name << " on " << device.name;
+    }
+  }
+}
+
 TEST(Registry, AsksForOneTokensWorkspaceEvenPastTheBound) {
   constexpr MoeShape kWidest{kMaxTopK, kMaxTopK, 32, kMaxDimension};
   for (const Device& device : built_devices()) {
