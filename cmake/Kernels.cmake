@@ -20,7 +20,7 @@ function(blockscale_cuda_source file)
   set(built ${built} PARENT_SCOPE)
 endfunction()
 
-# blockscale_kernels(BACKEND/NAME.ext TARGETS cpu|90a ... [OPTIONS ...]): the same, plus a row of the table. The file
+# blockscale_kernels(BACKEND/.../NAME.ext TARGETS cpu|90a ... [OPTIONS ...]): the same, plus a row of the table. The file
 # defines BACKEND::NAME_kernels(). A table, because linkers drop static initialisers from archives.
 function(blockscale_kernels file)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TARGETS;OPTIONS")
@@ -30,7 +30,7 @@ function(blockscale_kernels file)
   else()
     blockscale_cuda_source(${file} TARGETS ${arg_TARGETS} OPTIONS ${arg_OPTIONS})
   endif()
-  cmake_path(GET file PARENT_PATH backend)
+  string(REGEX MATCH "^[^/]+" backend ${file})
   cmake_path(GET file STEM name)
   set(entry nullptr)
   if(built)

@@ -13,7 +13,7 @@ FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= json safetensors gguf model
 FUZZ_CXX = clang++-22 -std=c++20 -O1 -gline-tables-only $(SANITIZERS)
 # These take the place of their twins in the archive, which supplies the rest.
-FUZZ_SOURCES = $(wildcard src/checkpoint/*.cpp) $(filter-out %_test.cpp,$(wildcard tests/fuzz/*.cpp))
+FUZZ_SOURCES = src/base/json.cpp $(wildcard src/checkpoint/*/*.cpp) $(filter-out %_test.cpp,$(wildcard tests/fuzz/*.cpp))
 FUZZ_OBJECTS = $(FUZZ_SOURCES:%.cpp=$(FUZZED)/%.o)
 
 THREADED = $(BUILD)/threads

@@ -4,7 +4,7 @@
 
 #include "base/checked.h"
 #include "capi/boundary.h"
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/model/checkpoint.h"
 
 using namespace blockscale;
 using namespace blockscale::capi;

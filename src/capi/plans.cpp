@@ -131,7 +131,7 @@ blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blocksc
                      .k = gemm.k,
                      .groups = gemm.groups,
                      .has_bias = gemm.has_bias != 0,
-                     .activations = static_cast<Activations>(gemm.activations),
+                     .input_quant = static_cast<InputQuant>(gemm.activations),
                      .batch_invariant = gemm.batch_invariant != 0},
                     name_or_none(gemm.kernel));
   });
@@ -148,11 +148,11 @@ blockscale_status blockscale_gemm_pack(const blockscale_plan* plan, const blocks
 blockscale_status blockscale_gemm_run(const blockscale_plan* plan, const blockscale_gemm_args* args) {
   return guard([&] {
     const blockscale_gemm_args call = read_sized(args, "args");
-    const Blend blend{.alpha = call.alpha != nullptr ? *call.alpha : 1,
-                      .beta = static_cast<float>(call.beta),
-                      .c = call.c,
-                      .c_stride = call.c_stride,
-                      .dtype = static_cast<DType>(call.output_dtype)};
+    const LinearCombination linear{.alpha = call.alpha != nullptr ? *call.alpha : 1,
+                                   .beta = static_cast<float>(call.beta),
+                                   .c = call.c,
+                                   .c_stride = call.c_stride,
+                                   .dtype = static_cast<DType>(call.output_dtype)};
     std::optional<ScaledOutput> scaled;
     if (call.scaled_output != nullptr) scaled = scaled_output_of(call.scaled_output, call.recipe);
     gemm_plan(plan).run(required(call.weights, "weights").packed, {.m = call.m,
@@ -163,7 +163,7 @@ blockscale_status blockscale_gemm_run(const blockscale_plan* plan, const blocksc
                                                                    .group_sizes = call.group_sizes,
                                                                    .workspace = {call.workspace, call.workspace_bytes},
                                                                    .stream = call.stream,
-                                                                   .blend = blend,
+                                                                   .linear = linear,
                                                                    .scaled_output = scaled});
   });
 }
@@ -180,7 +180,7 @@ blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscal
                     .shape = {layer.experts, layer.top_k, layer.hidden, layer.intermediate, layer.shared_intermediate},
                     .swiglu = swiglu,
                     .has_bias = layer.has_bias != 0,
-                    .activations = static_cast<Activations>(layer.activations),
+                    .input_quant = static_cast<InputQuant>(layer.activations),
                     .batch_invariant = layer.batch_invariant != 0},
                    name_or_none(layer.kernel));
   });

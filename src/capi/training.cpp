@@ -22,7 +22,7 @@ template <class Use>
 void with_matmul_args(const blockscale_matmul_args* args, Use use) {
   const blockscale_matmul_args call = read_sized(args, "args");
   check_range(call.count, 0, kMaxExperts, "count");
-  std::vector<MatrixProduct> products;
+  std::vector<MatmulOperands> products;
   std::vector<ScaledOutput> scaled_outputs;
   for (int64_t index = 0; index < call.count; ++index) {
     const blockscale_product product = read_element(call.products, index, "products", "product");

@@ -1,26 +1,2 @@
-target_sources(blockscale_core PRIVATE
-  audit.cpp
-  checkpoint.cpp
-  comparison.cpp
-  config.cpp
-  dequantize_model.cpp
-  dialects.cpp
-  families.cpp
-  gguf.cpp
-  gguf_config.cpp
-  gguf_records.cpp
-  impostors.cpp
-  json.cpp
-  layer_options.cpp
-  layer_tensors.cpp
-  model_writer.cpp
-  quantize_model.cpp
-  safetensors.cpp
-  scale_search.cpp
-  shards.cpp
-  tensor.cpp
-  tensor_file.cpp
-  torchao.cpp
-  weight.cpp
-  weight_quantizer.cpp
-)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+target_sources(blockscale_core PRIVATE ${sources})

@@ -13,21 +13,22 @@
 #include <span>
 
 #include "base/limits.h"
-#include "cli/bench.h"
-#include "cli/dequantize.h"
-#include "cli/device_flag.h"
-#include "cli/doctor.h"
-#include "cli/explain.h"
-#include "cli/flag_values.h"
-#include "cli/inspect.h"
-#include "cli/meter.h"
-#include "cli/models.h"
-#include "cli/output.h"
-#include "cli/quantize.h"
-#include "cli/run.h"
-#include "cli/tma.h"
-#include "cli/usage.h"
-#include "cli/verify.h"
+#include "base/text.h"
+#include "cli/commands/bench.h"
+#include "cli/commands/dequantize.h"
+#include "cli/commands/device_choice.h"
+#include "cli/commands/doctor.h"
+#include "cli/commands/explain.h"
+#include "cli/commands/inspect.h"
+#include "cli/commands/quantize.h"
+#include "cli/commands/run.h"
+#include "cli/commands/tma.h"
+#include "cli/commands/verify.h"
+#include "cli/flags/flag_values.h"
+#include "cli/flags/usage.h"
+#include "cli/report/output.h"
+#include "harness/presets.h"
+#include "harness/timer.h"
 
 namespace blockscale::cli {
 namespace {
@@ -78,9 +79,9 @@ CLI::Option* add_choice(CLI::App& flags, const char* flag, Value& value, const c
   return flags.add_option_function<std::string>(flag, choose, summary)->check(CLI::IsMember(by_name));
 }
 
-void add_activations_flag(CLI::App& flags, Activations& activations) {
-  add_choice(flags, "--activations", activations, "Whether to quantize each product's input; by default as-given",
-             {kActivations.begin(), kActivations.end()});
+void add_activations_flag(CLI::App& flags, InputQuant& input_quant) {
+  add_choice(flags, "--activations", input_quant, "Whether to quantize each product's input; by default as-given",
+             {kInputQuants.begin(), kInputQuants.end()});
 }
 
 void add_run(CLI::App& app, Invocation& invocation) {
@@ -89,7 +90,7 @@ void add_run(CLI::App& app, Invocation& invocation) {
   CLI::App& source = *flags.add_option_group("Weights");
   source.add_option("CHECKPOINT", options.checkpoint, kCheckpointHelp);
   CLI::Option* const model = source.add_option("--model", options.model, "Seeded weights of this model's shape")
-                                 ->check(CLI::IsMember(model_names()));
+                                 ->check(CLI::IsMember(preset_names()));
   source.require_option(1);
   flags.add_option("--layer", options.layer, "The model's own layer number; by default its first MoE layer")
       ->excludes(model);
@@ -100,7 +101,7 @@ void add_run(CLI::App& app, Invocation& invocation) {
       .add_option("--tokens", options.tokens,
                   "How many to take from --input, or else to make up; by default all, or 16")
       ->check(CLI::Range(int64_t{0}, kMaxTokens));
-  add_activations_flag(flags, options.activations);
+  add_activations_flag(flags, options.input_quant);
   add_device_flag(flags, options.device);
 }
 
@@ -126,14 +127,14 @@ void add_problem_flags(CLI::App& app, ProblemFlags& problem) {
   add_list(flags, "--k", problem.k, "SIZES", "Columns of the input, or a layer's hidden width");
   add_list(flags, "--groups,--num_groups,--num-groups,--batch_count,--batch-count", problem.groups, "SIZES",
            "Products, or experts");
-  add_list(flags, "--model", problem.models, "NAMES", fmt::format("{}", fmt::join(model_names(), ", ")));
+  add_list(flags, "--model", problem.models, "NAMES", fmt::format("{}", fmt::join(preset_names(), ", ")));
   add_list(flags, "--top-k", problem.top_k, "SIZES", "Experts for each token");
   add_list(flags, "--routing", problem.routing, "NAMES", "How tokens spread over the experts: uniform, zipf or hot");
   add_list(flags, "--pass", problem.passes, "NAMES", "Of rmsnorm: train, eval or backward");
   add_choice<std::optional<DType>, DType>(flags, "--dtype", problem.dtype,
                                           "The type of all that is not block-scaled; by default bf16",
                                           {DType::kBf16, DType::kF16, DType::kF32});
-  add_activations_flag(flags, problem.activations);
+  add_activations_flag(flags, problem.input_quant);
   flags.add_option("--A", problem.a, "fe2m1, fe4m3, fe5m2, bf16, f16 or f32")->type_name("TYPE[:row]");
   flags.add_option("--B", problem.b, "fe2m1, fe4m3 or fe5m2")->type_name("TYPE[:column]");
   flags.add_option("--C", problem.c, "bf16, f16, f32 or void")->type_name("TYPE[:row]");

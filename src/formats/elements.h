@@ -39,7 +39,7 @@ constexpr bool is_nan(float value) { return magnitude_bits(value) > int32_t{kFlo
 constexpr bool is_finite(float value) { return magnitude_bits(value) < int32_t{kFloatInfinityBits}; }
 
 // `condition ? a : b`. GCC would move float arithmetic into that one's branches, and then not vectorise them.
-constexpr uint32_t blend(bool condition, uint32_t a, uint32_t b) {
+constexpr uint32_t select_bits(bool condition, uint32_t a, uint32_t b) {
   const uint32_t mask = 0U - static_cast<uint32_t>(condition);
   return (a & mask) | (b & ~mask);
 }
@@ -52,9 +52,10 @@ constexpr float decode(uint32_t code, Element element) {
   const auto max_code = static_cast<int32_t>(element.max_code);
   const float subnormal = static_cast<float>(magnitude) * power_of_two(1 - element.bias() - element.mantissa_bits);
   const int32_t normal = (magnitude << (23 - element.mantissa_bits)) + ((127 - element.bias()) << 23);
-  const uint32_t finite = blend(magnitude < 1 << element.mantissa_bits, float_bits(subnormal), normal);
-  const uint32_t special = blend(element.has_infinity && magnitude == max_code + 1, kFloatInfinityBits, kFloatNanBits);
-  return float_from_bits(sign | blend(magnitude > max_code, special, finite));
+  const uint32_t finite = select_bits(magnitude < 1 << element.mantissa_bits, float_bits(subnormal), normal);
+  const uint32_t special =
+      select_bits(element.has_infinity && magnitude == max_code + 1, kFloatInfinityBits, kFloatNanBits);
+  return float_from_bits(sign | select_bits(magnitude > max_code, special, finite));
 }
 
 constexpr float largest(Element element) { return decode(element.max_code, element); }
@@ -64,13 +65,14 @@ constexpr uint32_t nearest_code(float value, Element element, float limit) {
   const int dropped_bits = 23 - element.mantissa_bits;
   const int32_t first_binade = magnitude_bits(power_of_two(1 - element.bias()));
   const bool past_limit = magnitude_bits(value) > magnitude_bits(limit);
-  const uint32_t magnitude = blend(past_limit, magnitude_bits(limit), magnitude_bits(value));
-  const uint32_t binade = blend(magnitude_bits(value) < first_binade, first_binade, magnitude & kFloatInfinityBits);
+  const uint32_t magnitude = select_bits(past_limit, magnitude_bits(limit), magnitude_bits(value));
+  const uint32_t binade =
+      select_bits(magnitude_bits(value) < first_binade, first_binade, magnitude & kFloatInfinityBits);
   // The adder rounds: `anchor` is the power of two whose last place is the element's step in this binade.
   const uint32_t anchor = binade + (dropped_bits << 23);
   const uint32_t steps = float_bits(float_from_bits(magnitude) + float_from_bits(anchor)) - anchor;
   const uint32_t sign = float_bits(value) >> 31 << (element.exponent_bits + element.mantissa_bits);
-  return blend(is_nan(value), element.nan_code, sign | (steps + ((binade - first_binade) >> dropped_bits)));
+  return select_bits(is_nan(value), element.nan_code, sign | (steps + ((binade - first_binade) >> dropped_bits)));
 }
 
 // To nearest, ties to even, saturating (infinity too), keeping the sign of zero.

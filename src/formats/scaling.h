@@ -96,7 +96,7 @@ constexpr int32_t finite_magnitude_bits(float value) { return is_finite(value) ?
 // Element times scale is exact unless it overflows, so this rounds once. Devices differ in the NaN that they make.
 constexpr float dequantized(float element, float scale, GlobalScale global) {
   const float value = global.divides ? element * scale / global.value : element * scale * global.value;
-  return float_from_bits(blend(is_nan(value), kFloatNanBits, float_bits(value)));
+  return float_from_bits(select_bits(is_nan(value), kFloatNanBits, float_bits(value)));
 }
 
 }  // namespace blockscale

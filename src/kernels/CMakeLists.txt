@@ -18,36 +18,36 @@ foreach(name decoded scaled matmul)
 endforeach()
 
 # Hopper
-target_sources(blockscale_core PRIVATE cuda/band_packing.cpp cuda/tensor_maps.cpp sm90/fp8_packing.cpp sm90/planner.cpp)
+target_sources(blockscale_core PRIVATE cuda/weights/band_packing.cpp cuda/common/tensor_maps.cpp sm90/fp8_packing.cpp sm90/planner.cpp)
 foreach(name few_tokens skinny mxfp4 nvfp4 mxfp8 fp8 matmul)
   blockscale_kernels(sm90/${name}.cu TARGETS 90a OPTIONS ${waits})
 endforeach()
 
 # Any GPU
 if(BLOCKSCALE_HAS_CUDA)
-  target_sources(blockscale_core PRIVATE cuda/driver.cpp cuda/launch.cpp sm80/exact_packing.cpp)
+  target_sources(blockscale_core PRIVATE cuda/moe/pipeline.cpp cuda/common/launch.cpp sm80/exact_packing.cpp)
 endif()
-blockscale_cuda_source(cuda/sort.cu TARGETS ${portable})
-blockscale_cuda_source(cuda/combine.cu TARGETS ${portable})
-blockscale_cuda_source(cuda/expand.cu TARGETS ${portable})
-blockscale_cuda_source(cuda/quantize_rows.cu TARGETS ${portable} OPTIONS --fmad=false)
+blockscale_cuda_source(cuda/moe/sort.cu TARGETS ${portable})
+blockscale_cuda_source(cuda/moe/combine.cu TARGETS ${portable})
+blockscale_cuda_source(cuda/matmul/expand.cu TARGETS ${portable})
+blockscale_cuda_source(cuda/moe/quantize_rows.cu TARGETS ${portable} OPTIONS --fmad=false)
 blockscale_kernels(sm80/matmul.cu TARGETS ${portable})
 blockscale_kernels(sm80/product.cu TARGETS ${portable})
 blockscale_kernels(sm80/exact.cu TARGETS ${portable})
 
 # Quantizers and routers
-blockscale_kernels(cuda/quantize.cu TARGETS ${portable} OPTIONS --fmad=false)
-blockscale_kernels(cuda/dequantize.cu TARGETS ${portable})
-blockscale_kernels(cuda/route.cu TARGETS ${portable})
+blockscale_kernels(cuda/quantize/quantize.cu TARGETS ${portable} OPTIONS --fmad=false)
+blockscale_kernels(cuda/quantize/dequantize.cu TARGETS ${portable})
+blockscale_kernels(cuda/moe/route.cu TARGETS ${portable})
 blockscale_kernels(cpu/quantize.cpp TARGETS cpu)
 blockscale_kernels(cpu/dequantize.cpp TARGETS cpu)
 blockscale_kernels(cpu/route.cpp TARGETS cpu)
 
 # Norms. Their arithmetic follows float32 step by step.
-blockscale_cuda_source(cuda/scale_padding.cu TARGETS ${portable})
-blockscale_kernels(cuda/norm_bf16.cu TARGETS 90a 100f 110f 120f OPTIONS --fmad=false ${waits})
-blockscale_kernels(cuda/norm.cu TARGETS ${portable} OPTIONS --fmad=false)
-blockscale_kernels(cuda/norm_backward.cu TARGETS ${portable})
+blockscale_cuda_source(cuda/norm/scale_padding.cu TARGETS ${portable})
+blockscale_kernels(cuda/norm/norm_bf16.cu TARGETS 90a 100f 110f 120f OPTIONS --fmad=false ${waits})
+blockscale_kernels(cuda/norm/norm.cu TARGETS ${portable} OPTIONS --fmad=false)
+blockscale_kernels(cuda/norm/norm_backward.cu TARGETS ${portable})
 blockscale_kernels(cpu/norm.cpp TARGETS cpu)
 blockscale_kernels(cpu/norm_backward.cpp TARGETS cpu)
 
@@ -64,6 +64,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 blockscale_kernels(cpu/portable.cpp TARGETS cpu)
 
-target_sources(blockscale_core PRIVATE proofs.cpp registry.cpp)
-file(GLOB unproven CONFIGURE_DEPENDS blackwell/* sm100/* sm120/* cuda/* ../arch/tma/*)
-blockscale_write_kernel_table(${unproven})
+target_sources(blockscale_core PRIVATE first_use.cpp registry.cpp)
+
+# A first-use record holds only for the sources that it tested, and so for all that those kernels compile in.
+file(GLOB_RECURSE tested CONFIGURE_DEPENDS blackwell/* sm100/* sm120/* cuda/* ../arch/*.h ../arch/tma/* ../formats/*)
+file(GLOB headers CONFIGURE_DEPENDS *.h ../base/math.h)
+blockscale_write_kernel_table(${tested} ${headers})

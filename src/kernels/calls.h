@@ -5,10 +5,10 @@
 #include <cstdint>
 
 #include "base/enum_set.h"
-#include "formats/activations.h"
+#include "formats/input_quant.h"
 #include "formats/layer.h"
 #include "formats/recipe.h"
-#include "kernels/blend.h"
+#include "kernels/linear_combination.h"
 #include "kernels/packing.h"
 
 namespace blockscale {
@@ -29,7 +29,7 @@ struct Problem {
   // weights, and every token uses each with weight 1.
   int64_t shared_experts = 0;
   bool has_bias = false;
-  Activations activations = Activations::kAsGiven;
+  InputQuant input_quant = InputQuant::kAsGiven;
   Recipe recipe = Recipe::kMxRceil;  // The norm's.
   EnumSet<Format> a_formats;         // Of a matmul's products; `format` is B's.
 
@@ -50,7 +50,7 @@ struct GemmCall {
   const std::byte* weights = nullptr;
   std::byte* workspace = nullptr;
   void* stream = nullptr;
-  Blend blend;
+  LinearCombination linear;
 };
 
 struct MoeCall {

@@ -10,7 +10,7 @@
 namespace blockscale {
 
 // output = alpha * A * B^T + beta * c + bias. The lines of `a` and `b` are the rows of A and B.
-struct MatrixProduct {
+struct MatmulOperands {
   InputMatrix a;
   InputMatrix b;
   float alpha = 1;
@@ -32,7 +32,7 @@ struct MatrixProduct {
 
 // Every m and n is at least 1, but k may be 0. The workspace holds what each product alone would ask for, end to end.
 struct MatmulCall {
-  std::span<const MatrixProduct> products;
+  std::span<const MatmulOperands> products;
   std::byte* workspace = nullptr;
   void* stream = nullptr;
 };

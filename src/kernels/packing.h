@@ -14,7 +14,7 @@ namespace blockscale {
 // One group's weights. A gated group has 2 x intermediate rows: even rows are the gate's, odd rows the up's.
 struct GroupShape {
   Format format = Format::kNvfp4;
-  DType activations = DType::kBf16;
+  DType dtype = DType::kBf16;  // The type of the activations, into which the weights are decoded.
   int64_t rows = 0;
   int64_t k = 0;
   bool has_bias = false;

@@ -5,7 +5,7 @@
 
 #include "base/environment.h"
 #include "base/error.h"
-#include "kernels/proofs.h"
+#include "kernels/first_use.h"
 
 namespace blockscale {
 namespace {
@@ -15,7 +15,7 @@ enum class Obstacle : uint8_t {
   kNone,
   kOtherTarget,
   kNotBuilt,
-  kActivations,
+  kInputQuant,
   kFormat,
   kFormatOfA,
   kDType,
@@ -27,7 +27,7 @@ enum class Obstacle : uint8_t {
   kFailed
 };
 
-constexpr std::string_view kHowToProve =
+constexpr std::string_view kHowToTest =
     "run `blockscale doctor` once, or set BLOCKSCALE_UNPROVEN_KERNELS=1 to skip the test";
 
 std::string_view target_of(const Device& device) { return device.is_cpu() ? "cpu" : device.arch->target; }
@@ -49,7 +49,7 @@ Obstacle find_obstacle(const KernelFile& file, const Kernel& kernel, const Probl
   const Needs& needs = kernel.needs;
   if (!has_word(file.targets, target_of(device))) return Obstacle::kOtherTarget;
   if (!has_word(file.built_targets, target_of(device))) return Obstacle::kNotBuilt;
-  if (!needs.activations.contains(problem.activations)) return Obstacle::kActivations;
+  if (!needs.input_quant.contains(problem.input_quant)) return Obstacle::kInputQuant;
   if (!needs.formats.empty() && !needs.formats.contains(problem.format)) return Obstacle::kFormat;
   if (!needs.a_formats.empty() && !needs.a_formats.contains_all(problem.a_formats)) return Obstacle::kFormatOfA;
   if (!needs.dtypes.contains(problem.dtype)) return Obstacle::kDType;
@@ -57,9 +57,9 @@ Obstacle find_obstacle(const KernelFile& file, const Kernel& kernel, const Probl
   if (!device.is_cpu() && needs.smem_bytes > device.arch->smem_per_block) return Obstacle::kSharedMemory;
   if (kernel.refuse != nullptr && kernel.refuse(problem, device) != nullptr) return Obstacle::kOwnRule;
   if (kernel.bits_depend_on_batch && all_plans_are_batch_invariant()) return Obstacle::kNotInvariant;
-  const Standing standing = standing_of(kernel, device);
-  if (standing == Standing::kTrusted) return Obstacle::kNone;
-  return standing == Standing::kUntested ? Obstacle::kUntested : Obstacle::kFailed;
+  const FirstUseStatus status = first_use_status(kernel, device);
+  if (status == FirstUseStatus::kTrusted) return Obstacle::kNone;
+  return status == FirstUseStatus::kUntested ? Obstacle::kUntested : Obstacle::kFailed;
 }
 
 template <class Enum>
@@ -87,9 +87,9 @@ std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& ker
     case Obstacle::kOtherTarget:
       return fmt::format("written for target {}; {} needs {}", file.targets, device.name, target_of(device));
     case Obstacle::kNotBuilt: return not_built(file, device);
-    case Obstacle::kActivations:
-      return fmt::format("takes {} activations, not {}", names_of(needs.activations, " or "),
-                         name_of(problem.activations));
+    case Obstacle::kInputQuant:
+      return fmt::format("takes {} activations, not {}", names_of(needs.input_quant, " or "),
+                         name_of(problem.input_quant));
     case Obstacle::kFormat:
       return fmt::format("takes {}, not {}", names_of(needs.formats, " or "), name_of(problem.format));
     case Obstacle::kFormatOfA:
@@ -104,9 +104,9 @@ std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& ker
                          device.arch->smem_per_block);
     case Obstacle::kOwnRule: return kernel.refuse(problem, device);
     case Obstacle::kNotInvariant: return "is not batch-invariant, which BLOCKSCALE_BATCH_INVARIANT=1 asks for";
-    case Obstacle::kUntested: return fmt::format("has not yet been tested on {}; {}", device.name, kHowToProve);
+    case Obstacle::kUntested: return fmt::format("has not yet been tested on {}; {}", device.name, kHowToTest);
     case Obstacle::kFailed:
-      return fmt::format("failed its test on {}: {}", device.name, proofs_of(device)[std::string(kernel.name)]);
+      return fmt::format("failed its test on {}: {}", device.name, first_use_results(device)[std::string(kernel.name)]);
   }
   return {};
 }
@@ -122,7 +122,7 @@ void mention_untested(const Device& device) {
   std::call_once(once, [&] {
     const std::string notice =
         fmt::format("blockscale: using the portable kernels on {}, whose own have not been tested here; {}\n",
-                    device.name, kHowToProve);
+                    device.name, kHowToTest);
     std::fputs(notice.c_str(), stderr);
   });
 }
@@ -222,8 +222,8 @@ std::vector<const Kernel*> supported_kernels(const Problem& problem, const Devic
     for (const Kernel& kernel : kernels_of(file)) {
       if (!serves(kernel, problem.op) || (!forced.empty() && kernel.name != forced)) continue;
       const Obstacle obstacle = find_obstacle(file, kernel, problem, device);
-      const bool only_unproven = obstacle == Obstacle::kUntested || obstacle == Obstacle::kFailed;
-      if (obstacle == Obstacle::kNone || (only_unproven && !forced.empty())) supported.push_back(&kernel);
+      const bool only_untested = obstacle == Obstacle::kUntested || obstacle == Obstacle::kFailed;
+      if (obstacle == Obstacle::kNone || (only_untested && !forced.empty())) supported.push_back(&kernel);
       if (obstacle == Obstacle::kUntested && forced.empty()) mention_untested(device);
     }
   }

@@ -30,7 +30,7 @@ void check_group_sizes(const Problem& gemm, const Device& device, const GemmArgs
 Problem problem_of(const GemmDesc& desc) {
   check_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
-  check_activations(desc.activations, desc.format);
+  check_input_quant(desc.input_quant, desc.format);
   check_range(desc.n, 0, kMaxDimension, "n");
   check_blocked_length(desc.k, desc.format, "k");
   check_range(desc.groups, 0, kMaxExperts, "groups");
@@ -42,7 +42,7 @@ Problem problem_of(const GemmDesc& desc) {
           .k = desc.k,
           .groups = grouped ? desc.groups : 1,
           .has_bias = desc.has_bias,
-          .activations = desc.activations};
+          .input_quant = desc.input_quant};
 }
 
 GemmPlan::GemmPlan(const Device& device, const GemmDesc& desc, std::string_view forced_kernel)
@@ -75,22 +75,22 @@ void GemmPlan::run(const PackedWeights& weights, const GemmArgs& args) const {
   }
   const int64_t element_bytes = dtype_bytes(gemm.dtype);
   const Operand input("input", args.input, element_bytes, gemm.m, gemm.k, args.input_stride, alignment_bytes());
-  Blend blend = args.blend;
-  if (blend.dtype == DType{}) blend.dtype = gemm.dtype;
-  check_float(blend.dtype, "output_dtype");
-  const Operand c("c", blend.c, dtype_bytes(blend.dtype), blend.beta != 0 ? gemm.m : 0, gemm.n, blend.c_stride);
-  blend.c_stride = c.stride();
-  const Operand output("output", args.output, dtype_bytes(blend.dtype), gemm.m, gemm.n, args.output_stride);
+  LinearCombination linear = args.linear;
+  if (linear.dtype == DType{}) linear.dtype = gemm.dtype;
+  check_float(linear.dtype, "output_dtype");
+  const Operand c("c", linear.c, dtype_bytes(linear.dtype), linear.beta != 0 ? gemm.m : 0, gemm.n, linear.c_stride);
+  linear.c_stride = c.stride();
+  const Operand output("output", args.output, dtype_bytes(linear.dtype), gemm.m, gemm.n, args.output_stride);
   const Operand sizes("group_sizes", args.group_sizes, sizeof(int32_t), 1, grouped ? gemm.groups : 0);
   const Operand packed("the weights", weights.data, 1, 1, weights.bytes);
   const Operand workspace = checked_workspace(args.workspace, gemm.m, workspace_bytes(gemm.m));
   output.check_apart_from({input, sizes, packed, workspace});
   workspace.check_apart_from({input, sizes, packed, c});
-  if (blend.c != args.output || c.stride() != output.stride()) output.check_apart_from({c});
+  if (linear.c != args.output || c.stride() != output.stride()) output.check_apart_from({c});
   std::optional<QuantizeArgs> quantizing;
   if (args.scaled_output) {
     check_scaled_shape(*args.scaled_output, gemm.m, gemm.n);
-    quantizing = checked_quantizing(*args.scaled_output, {args.output, output.stride(), blend.dtype}, workspace,
+    quantizing = checked_quantizing(*args.scaled_output, {args.output, output.stride(), linear.dtype}, workspace,
                                     device(), args.stream);
   }
   if (checks_group_sizes_) check_group_sizes(gemm, device(), args);
@@ -104,7 +104,7 @@ void GemmPlan::run(const PackedWeights& weights, const GemmArgs& args) const {
                   .weights = weights.data,
                   .workspace = static_cast<std::byte*>(args.workspace.data),
                   .stream = args.stream,
-                  .blend = blend});
+                  .linear = linear});
   if (quantizing) quantize(device(), *quantizing);
 }
 

@@ -15,7 +15,7 @@ struct GemmDesc {
   int64_t k = 0;
   int64_t groups = 0;  // 0 for a dense GEMM.
   bool has_bias = false;
-  Activations activations = Activations::kAsGiven;
+  InputQuant input_quant = InputQuant::kAsGiven;
   bool batch_invariant = false;
 };
 
@@ -31,7 +31,7 @@ struct GemmArgs {
   const int32_t* group_sizes = nullptr;
   Workspace workspace;
   void* stream = nullptr;
-  Blend blend;  // A type of 0 means the plan's.
+  LinearCombination linear;  // A type of 0 means the plan's.
   std::optional<ScaledOutput> scaled_output;
 };
 

@@ -13,7 +13,7 @@
 namespace blockscale {
 namespace {
 
-bool is_empty(const MatrixProduct& product) { return product.m() == 0 || product.n() == 0; }
+bool is_empty(const MatmulOperands& product) { return product.m() == 0 || product.n() == 0; }
 
 // Calls check(index) for each product, and says in a failure which one of a group it was.
 template <class Check>
@@ -35,7 +35,7 @@ const ScaledOutput* scaled_output_of(const MatmulArgs& args, size_t index) {
 
 // An output that is only quantized passes through the workspace.
 int64_t passing_bytes(const MatmulArgs& args, size_t index) {
-  const MatrixProduct& product = args.products[index];
+  const MatmulOperands& product = args.products[index];
   if (product.output != nullptr || scaled_output_of(args, index) == nullptr) return 0;
   return round_up(product.m() * product.n() * dtype_bytes(args.dtype), kBufferAlignment);
 }
@@ -44,7 +44,7 @@ void check_shapes(const MatmulArgs& args) {
   check_float(args.dtype, "dtype");
   check_range(std::ssize(args.products), 0, kMaxExperts, "count");
   check_each(args, [&](size_t index) {
-    const MatrixProduct& product = args.products[index];
+    const MatmulOperands& product = args.products[index];
     check_oriented_shape(product.a, "a");
     check_oriented_shape(product.b, "b");
     check_range(product.n(), 0, kMaxDimension, "n");
@@ -62,7 +62,7 @@ void check_shapes(const MatmulArgs& args) {
 }
 
 // Also makes the strides explicit.
-void check_pointers(MatrixProduct& product, DType dtype, const Operand& workspace, bool output_passes) {
+void check_pointers(MatmulOperands& product, DType dtype, const Operand& workspace, bool output_passes) {
   const OrientedOperand a = check_oriented(product.a, {"a", "a.codes", "a.scales", "a.global_scale"});
   const OrientedOperand b = check_oriented(product.b, {"b", "b.codes", "b.scales", "b.global_scale"});
   const Operand output("output", product.output, dtype_bytes(dtype), product.m(), product.n(), product.output_stride);
@@ -81,14 +81,14 @@ void check_pointers(MatrixProduct& product, DType dtype, const Operand& workspac
 
 const Kernel& choose(const Device& device, const MatmulArgs& args, std::string_view forced_kernel) {
   Problem problem = matmul_problem(args.products[0], args.dtype);
-  for (const MatrixProduct& product : args.products) problem.a_formats.insert(product.a.format);
+  for (const MatmulOperands& product : args.products) problem.a_formats.insert(product.a.format);
   return fastest(supported_kernels(problem, device, forced_kernel), problem, device);
 }
 
 int64_t workspace_bytes(const Kernel& kernel, const Device& device, const MatmulArgs& args) {
   int64_t bytes = 0;
   for (size_t index = 0; index < args.products.size(); ++index) {
-    const MatrixProduct& product = args.products[index];
+    const MatmulOperands& product = args.products[index];
     if (!is_empty(product))
       bytes += passing_bytes(args, index) + kernel.workspace_bytes(matmul_problem(product, args.dtype), device);
   }
@@ -97,7 +97,7 @@ int64_t workspace_bytes(const Kernel& kernel, const Device& device, const Matmul
 
 }  // namespace
 
-Problem matmul_problem(const MatrixProduct& product, DType dtype) {
+Problem matmul_problem(const MatmulOperands& product, DType dtype) {
   return {.op = Op::kMatmul,
           .format = product.b.format,
           .dtype = dtype,
@@ -118,12 +118,12 @@ void matmul(const Device& device, const MatmulArgs& args, std::string_view force
   const Kernel& kernel = choose(device, args, forced_kernel);
   const Operand workspace = check_workspace(args.workspace, args.workspace_bytes, workspace_bytes(kernel, device, args),
                                             "blockscale_matmul_workspace_bytes");
-  std::vector<MatrixProduct> products;
+  std::vector<MatmulOperands> products;
   std::vector<QuantizeArgs> quantizings;
   auto* unused = static_cast<std::byte*>(args.workspace);
   check_each(args, [&](size_t index) {
     if (is_empty(args.products[index])) return;
-    MatrixProduct& product = products.emplace_back(args.products[index]);
+    MatmulOperands& product = products.emplace_back(args.products[index]);
     const int64_t passing = passing_bytes(args, index);
     if (passing != 0) {
       product.output = std::exchange(unused, unused + passing);

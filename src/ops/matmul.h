@@ -15,7 +15,7 @@ namespace blockscale {
 // A stride of 0 means contiguous.
 struct MatmulArgs {
   DType dtype = DType::kBf16;  // Of the outputs.
-  std::span<const MatrixProduct> products;
+  std::span<const MatmulOperands> products;
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
   void* stream = nullptr;
@@ -23,7 +23,7 @@ struct MatmulArgs {
 };
 
 // What selection sees of one product. A group runs on the kernel chosen for its first.
-Problem matmul_problem(const MatrixProduct& product, DType dtype);
+Problem matmul_problem(const MatmulOperands& product, DType dtype);
 
 int64_t matmul_workspace_bytes(const Device& device, const MatmulArgs& args, std::string_view forced_kernel = {});
 void matmul(const Device& device, const MatmulArgs& args, std::string_view forced_kernel = {});

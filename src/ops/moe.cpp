@@ -38,7 +38,7 @@ Problem problem_of(const MoeDesc& desc) {
   const MoeShape& shape = desc.shape;
   check_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
-  check_activations(desc.activations, desc.format);
+  check_input_quant(desc.input_quant, desc.format);
   check_range(shape.experts, 1, kMaxExperts, "experts");
   // It may exceed `experts`: a rank that holds a few of a layer's experts still sees every slot.
   check_range(shape.top_k, 1, kMaxTopK, "top_k");
@@ -59,7 +59,7 @@ Problem problem_of(const MoeDesc& desc) {
           .top_k = shape.top_k,
           .shared_experts = shape.shared_intermediate / shape.intermediate,
           .has_bias = desc.has_bias,
-          .activations = desc.activations};
+          .input_quant = desc.input_quant};
 }
 
 MoePlan::MoePlan(const Device& device, const MoeDesc& desc, std::string_view forced_kernel)

@@ -11,7 +11,7 @@ struct MoeDesc {
   MoeShape shape;
   Swiglu swiglu;
   bool has_bias = false;
-  Activations activations = Activations::kAsGiven;
+  InputQuant input_quant = InputQuant::kAsGiven;
   bool batch_invariant = false;
 };
 

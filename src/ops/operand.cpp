@@ -61,17 +61,17 @@ void check_format(Format format, std::string_view what) {
   }
 }
 
-void check_activations(Activations activations, Format weights) {
-  if (std::ranges::find(kActivations, activations) == kActivations.end()) {
+void check_input_quant(InputQuant input_quant, Format weights) {
+  if (std::ranges::find(kInputQuants, input_quant) == kInputQuants.end()) {
     fail(Status::kInvalidArgument,
          "activations is {}, but must be 0 (as given), 1 (int8), 2 (nvfp4), 3 (mxfp4), 4 (mxfp8) or 5 (fp8)",
-         static_cast<int>(activations));
+         static_cast<int>(input_quant));
   }
-  if (!suits(activations, weights)) {
+  if (!suits(input_quant, weights)) {
     fail(Status::kInvalidArgument,
          "activations is {}, which does not go with {} weights: nvfp4 goes with nvfp4, mxfp4 and fp8 with mxfp4, and "
          "mxfp8 with mxfp4 or mxfp8",
-         name_of(activations), name_of(weights));
+         name_of(input_quant), name_of(weights));
   }
 }
 

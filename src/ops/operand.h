@@ -5,8 +5,8 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "formats/activations.h"
 #include "formats/dtype.h"
+#include "formats/input_quant.h"
 #include "formats/matrix.h"
 
 namespace blockscale {
@@ -37,7 +37,7 @@ class Operand {
 
 // These refuse what a C caller can pass for an enum.
 void check_format(Format format, std::string_view what);
-void check_activations(Activations activations, Format weights);
+void check_input_quant(InputQuant input_quant, Format weights);
 void check_scale_layout(ScaleLayout layout, std::string_view what);
 void check_float(DType dtype, std::string_view what);
 

@@ -79,22 +79,22 @@ Plan::Plan(const Device& device, const Problem& problem, std::string_view forced
     if (!device_.is_nominal()) prepare(*kernel, problem_, device_);
     alignment_bytes_ = std::max(alignment_bytes_, kernel->needs.alignment_bytes);
     const std::string_view order = !invariant ? "" : kernel->sum_order.empty() ? kernel->name : kernel->sum_order;
-    auto family = std::ranges::find_if(
-        families_, [&](const Family& one) { return one.packing == kernel->packing && one.sum_order == order; });
-    if (family == families_.end()) family = families_.insert(family, {kernel->packing, order, {}});
-    family->kernels.push_back(kernel);
+    auto set = std::ranges::find_if(
+        kernel_sets_, [&](const KernelSet& one) { return one.packing == kernel->packing && one.sum_order == order; });
+    if (set == kernel_sets_.end()) set = kernel_sets_.insert(set, {kernel->packing, order, {}});
+    set->kernels.push_back(kernel);
     if (kernel->workspace_bytes != nullptr) workspace_users_.push_back(kernel);
   }
-  sort_families();
+  sort_kernel_sets();
 }
 
 // One packing serves every batch size, so they are ranked by the geometric mean of their best estimates over a range.
-void Plan::sort_families() {
-  std::ranges::stable_sort(families_, {}, [&](const Family& family) {
+void Plan::sort_kernel_sets() {
+  std::ranges::stable_sort(kernel_sets_, {}, [&](const KernelSet& set) {
     double log_sum = 0;
     for (const int64_t m : {1, 16, 256, 4096}) {
       const Problem problem = problem_at(m);
-      log_sum += std::log(estimate_us(fastest(family.kernels, problem, device_), problem, device_));
+      log_sum += std::log(estimate_us(fastest(set.kernels, problem, device_), problem, device_));
     }
     return log_sum;
   });
@@ -119,7 +119,7 @@ int64_t Plan::packed_bytes(const Packing& packing) const {
 
 int64_t Plan::packed_bytes() const {
   int64_t bytes = 0;
-  for (const Family& family : families_) bytes = std::max(bytes, packed_bytes(*family.packing));
+  for (const KernelSet& set : kernel_sets_) bytes = std::max(bytes, packed_bytes(*set.packing));
   return bytes;
 }
 
@@ -153,36 +153,36 @@ Operand Plan::checked_workspace(const Workspace& workspace, int64_t m, int64_t l
   return {"workspace", workspace.data, 1, 1, written_bytes, 0, kBufferAlignment};
 }
 
-const Plan::Family& Plan::family_of(const PackedWeights& weights) const {
+const Plan::KernelSet& Plan::kernel_set_of(const PackedWeights& weights) const {
   if (weights.packing == nullptr) fail(Status::kInvalidArgument, "the weights have not been packed");
   if (layout_key(weights.problem) != layout_key(problem_) || weights.ordinal != device_.ordinal) {
     fail(Status::kInvalidArgument, "the weights were packed for another plan: {}, where this one is {}",
          describe(weights.problem, weights.ordinal), describe(problem_, device_.ordinal));
   }
-  const auto family = std::ranges::find(families_, weights.packing, &Family::packing);
-  if (family == families_.end()) {
+  const auto set = std::ranges::find(kernel_sets_, weights.packing, &KernelSet::packing);
+  if (set == kernel_sets_.end()) {
     fail(Status::kInvalidArgument, "the weights were packed for another plan: as {}, where {} reads {}",
-         weights.packing->name, families_.front().kernels.front()->name, families_.front().packing->name);
+         weights.packing->name, kernel_sets_.front().kernels.front()->name, kernel_sets_.front().packing->name);
   }
-  return *family;
+  return *set;
 }
 
 const Kernel& Plan::kernel_for(const PackedWeights& weights, int64_t m) const {
-  const Family& family = family_of(weights);
+  const KernelSet& set = kernel_set_of(weights);
   const Problem problem = problem_at(m);
-  return *family.kernels[family.quickest.get(problem.m, [&] {
-    return std::ranges::find(family.kernels, &fastest(family.kernels, problem, device_)) - family.kernels.begin();
+  return *set.kernels[set.quickest.get(problem.m, [&] {
+    return std::ranges::find(set.kernels, &fastest(set.kernels, problem, device_)) - set.kernels.begin();
   })];
 }
 
 const Packing& Plan::exact_packing(std::span<const Group> groups) const {
   std::vector<uint8_t> scratch;
-  for (const Family& family : families_) {
-    const Packing& packing = *family.packing;
+  for (const KernelSet& set : kernel_sets_) {
+    const Packing& packing = *set.packing;
     const auto held = [&](const Group& group) { return packing.holds_exactly(group.shape(), group.source(scratch)); };
     if (packing.holds_exactly == nullptr || std::ranges::all_of(groups, held)) return packing;
   }
-  const Family& last = families_.back();
+  const KernelSet& last = kernel_sets_.back();
   fail(Status::kUnsupported,
        "kernel '{}' cannot hold these weights exactly: their scales are outside what its packing {} folds for {}. "
        "A plan that forces no kernel takes an exact, slower one where the build has it",
@@ -197,11 +197,11 @@ void Plan::check_storage(const void* storage) const {
 }
 
 PackedWeights Plan::attach(void* storage, int64_t tag) const {
-  for (const Family& family : families_) {
-    if (tag_of(problem_, *family.packing) != tag) continue;
-    const int64_t bytes = packed_bytes(*family.packing);
+  for (const KernelSet& set : kernel_sets_) {
+    if (tag_of(problem_, *set.packing) != tag) continue;
+    const int64_t bytes = packed_bytes(*set.packing);
     check_storage_alignment(storage, bytes, device_);
-    return {problem_, device_.ordinal, family.packing, static_cast<std::byte*>(storage), bytes};
+    return {problem_, device_.ordinal, set.packing, static_cast<std::byte*>(storage), bytes};
   }
   fail(Status::kInvalidArgument, "tag is {}, so the weights were packed for another plan than this one, {}", tag,
        describe(problem_, device_.ordinal));

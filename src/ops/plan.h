@@ -56,12 +56,14 @@ class Plan {
   Problem problem_at(int64_t m) const;
   // Fails unless the weights are this plan's and m is within the limit.
   void check_call(const PackedWeights& weights, int64_t m) const {
-    family_of(weights);
+    kernel_set_of(weights);
     problem_at(m);
   }
   // What rows of activations are aligned to, whichever kernel runs.
   int64_t alignment_bytes() const { return alignment_bytes_; }
-  std::span<const Kernel* const> readers_of(const PackedWeights& weights) const { return family_of(weights).kernels; }
+  std::span<const Kernel* const> readers_of(const PackedWeights& weights) const {
+    return kernel_set_of(weights).kernels;
+  }
   int64_t workspace_of(const Kernel& kernel, int64_t m) const;
   // The part of `workspace` that a call of m rows may write.
   Operand checked_workspace(const Workspace& workspace, int64_t m, int64_t least_bytes) const;
@@ -69,22 +71,22 @@ class Plan {
  private:
   // The kernels that read one packing, and in a batch-invariant plan add in one order. Weights take the first for
   // theirs.
-  struct Family {
+  struct KernelSet {
     const Packing* packing;
     std::string_view sum_order;
     std::vector<const Kernel*> kernels;
     LastChoice quickest;
   };
 
-  void sort_families();
-  const Family& family_of(const PackedWeights& weights) const;
+  void sort_kernel_sets();
+  const KernelSet& kernel_set_of(const PackedWeights& weights) const;
   const Packing& exact_packing(std::span<const Group> groups) const;
   int64_t packed_bytes(const Packing& packing) const;
   void check_storage(const void* storage) const;
 
   Device device_;
   Problem problem_;
-  std::vector<Family> families_;  // The fastest first.
+  std::vector<KernelSet> kernel_sets_;  // The fastest first.
   std::vector<const Kernel*> workspace_users_;
   LastChoice hungriest_;
   int64_t alignment_bytes_ = 1;

@@ -93,10 +93,10 @@ Values through_int8(std::span<const double> input, size_t block_size) {
 }
 
 // Each row as the elements and scales that stand for it. A `fixed_amax` takes the place of any finite one.
-Values through_format(std::span<const double> input, size_t cols, Activations activations, float fixed_amax = 0) {
+Values through_format(std::span<const double> input, size_t cols, InputQuant input_quant, float fixed_amax = 0) {
   const IeeeScope ieee;
-  const Format format = format_of(activations);
-  const size_t block_cols = activations == Activations::kFp8 ? cols : block_size(format);
+  const Format format = format_of(input_quant);
+  const size_t block_cols = input_quant == InputQuant::kFp8 ? cols : block_size(format);
   const auto amax_of = [](std::span<const double> values, auto bits_of) {
     int32_t bits = 0;
     for (const double value : values) bits = std::max(bits, bits_of(static_cast<float>(value)));
@@ -132,7 +132,7 @@ struct Use {
 };
 
 void add_expert(const Expert& expert, const Swiglu& swiglu, std::span<const Use> uses, std::span<const double> input,
-                Activations activations, DType dtype, Values& output) {
+                InputQuant input_quant, DType dtype, Values& output) {
   if (uses.empty()) return;
   const int64_t width = expert.gate.weight.cols;
   Values gathered;
@@ -140,14 +140,14 @@ void add_expert(const Expert& expert, const Swiglu& swiglu, std::span<const Use>
     const auto token = input.subspan(use.token * width, width);
     gathered.insert(gathered.end(), token.begin(), token.end());
   }
-  Values hidden = linear(expert.gate, gathered, activations);
-  const Values up = linear(expert.up, gathered, activations);
+  Values hidden = linear(expert.gate, gathered, input_quant);
+  const Values up = linear(expert.up, gathered, input_quant);
   for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = activate(swiglu, hidden[i], up[i]);
-  if (is_block_scaled(activations)) {
+  if (is_block_scaled(input_quant)) {
     for (double& value : hidden) value = round_to(dtype, static_cast<float>(value));
-    hidden = through_format(hidden, expert.down.weight.cols, activations, hidden_amax(activations, swiglu));
+    hidden = through_format(hidden, expert.down.weight.cols, input_quant, hidden_amax(input_quant, swiglu));
   }
-  const Values down = linear(expert.down, hidden, is_block_scaled(activations) ? Activations::kAsGiven : activations);
+  const Values down = linear(expert.down, hidden, is_block_scaled(input_quant) ? InputQuant::kAsGiven : input_quant);
   for (int64_t i = 0; i < std::ssize(uses); ++i) {
     for (int64_t col = 0; col < width; ++col) {
       output[uses[i].token * width + col] += uses[i].weight * down[i * width + col];
@@ -164,15 +164,15 @@ Values dequantize(const ScaledMatrix& matrix) {
   return output;
 }
 
-Values linear(const Linear& linear, std::span<const double> input, Activations activations) {
+Values linear(const Linear& linear, std::span<const double> input, InputQuant input_quant) {
   const int64_t n = linear.weight.rows;
   const int64_t k = linear.weight.cols;
   const int64_t m = row_count(input, k);
   Values output(m * n);
   if (m == 0) return output;
   Values quantized;
-  if (activations != Activations::kAsGiven) {
-    quantized = is_block_scaled(activations) ? through_format(input, k, activations)
+  if (input_quant != InputQuant::kAsGiven) {
+    quantized = is_block_scaled(input_quant) ? through_format(input, k, input_quant)
                                              : through_int8(input, block_size(linear.weight.format));
     input = quantized;
   }
@@ -184,7 +184,7 @@ Values linear(const Linear& linear, std::span<const double> input, Activations a
 }
 
 Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> group_sizes,
-                      std::span<const double> input, Activations activations) {
+                      std::span<const double> input, InputQuant input_quant) {
   if (linears.empty() || linears.size() != group_sizes.size()) {
     fail(Status::kInvalidArgument, "the reference got {} weights for {} groups", linears.size(), group_sizes.size());
   }
@@ -195,7 +195,7 @@ Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> 
   int64_t first = 0;
   for (size_t group = 0; group < linears.size(); ++group) {
     const int64_t rows = std::clamp<int64_t>(group_sizes[group], 0, m - first);
-    std::ranges::copy(linear(linears[group], input.subspan(first * k, rows * k), activations),
+    std::ranges::copy(linear(linears[group], input.subspan(first * k, rows * k), input_quant),
                       output.data() + first * n);
     first += rows;
   }
@@ -203,7 +203,7 @@ Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> 
 }
 
 Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> experts, std::span<const double> input,
-           std::span<const int64_t> topk_ids, std::span<const double> topk_weights, Activations activations,
+           std::span<const int64_t> topk_ids, std::span<const double> topk_weights, InputQuant input_quant,
            DType dtype) {
   const int64_t tokens = row_count(input, shape.hidden);
   const bool has_shared = shape.shared_intermediate > 0;
@@ -225,7 +225,7 @@ Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> 
   }
   Values output(input.size());
   for (size_t id = 0; id < experts.size(); ++id)
-    add_expert(experts[id], swiglu, uses[id], input, activations, dtype, output);
+    add_expert(experts[id], swiglu, uses[id], input, input_quant, dtype, output);
   return output;
 }
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "formats/activations.h"
+#include "formats/input_quant.h"
 #include "formats/layer.h"
 #include "formats/matrix.h"
 
@@ -18,16 +18,16 @@ using Values = std::vector<double>;
 Values dequantize(const ScaledMatrix& matrix);
 
 // [m, k] to [m, n].
-Values linear(const Linear& linear, std::span<const double> input, Activations activations = {});
+Values linear(const Linear& linear, std::span<const double> input, InputQuant input_quant = {});
 
 // Negative sizes count as 0, the groups are cut off at m, and rows after the last group are zeros.
 Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> group_sizes,
-                      std::span<const double> input, Activations activations = {});
+                      std::span<const double> input, InputQuant input_quant = {});
 
 // `experts` holds the routed experts, then the shared one if the shape has one. An id outside the layer adds nothing.
 // Block-scaled activations are made from values of `dtype`, so then the hidden ones are first rounded to it.
 Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> experts, std::span<const double> input,
-           std::span<const int64_t> topk_ids, std::span<const double> topk_weights, Activations activations = {},
+           std::span<const int64_t> topk_ids, std::span<const double> topk_weights, InputQuant input_quant = {},
            DType dtype = DType::kBf16);
 
 // |got - want| / |want| in the L2 norm. Infinite if `got` holds a NaN; 0 if both are all zeros.

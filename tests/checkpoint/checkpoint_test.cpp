@@ -1,4 +1,4 @@
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/model/checkpoint.h"
 
 #include <fcntl.h>
 #include <gmock/gmock.h>

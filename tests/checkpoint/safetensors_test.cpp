@@ -1,4 +1,4 @@
-#include "checkpoint/safetensors.h"
+#include "checkpoint/files/safetensors.h"
 
 #include <gmock/gmock.h>
 

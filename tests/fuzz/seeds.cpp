@@ -5,7 +5,7 @@
 #include <ranges>
 
 #include "base/math.h"
-#include "checkpoint/dialects.h"
+#include "checkpoint/model/dialects.h"
 #include "fuzz/targets.h"
 
 namespace blockscale::fuzz {

@@ -5,9 +5,9 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "checkpoint/comparison.h"
-#include "checkpoint/dequantize_model.h"
-#include "checkpoint/quantize_model.h"
+#include "checkpoint/tools/comparison.h"
+#include "checkpoint/tools/dequantize_model.h"
+#include "checkpoint/tools/quantize_model.h"
 #include "support/scratch.h"
 
 namespace blockscale::fuzz {

@@ -11,8 +11,8 @@ namespace {
 
 std::vector<KernelCase> int8_cases() {
   std::vector<KernelCase> cases = forced_cases(Op::kGemm);
-  std::erase_if(
-      cases, [](const KernelCase& one) { return one.activations != Activations::kInt8 || one.dtype != DType::kF32; });
+  std::erase_if(cases,
+                [](const KernelCase& one) { return one.input_quant != InputQuant::kInt8 || one.dtype != DType::kF32; });
   return cases;
 }
 
@@ -21,7 +21,7 @@ class CpuInt8 : public KernelTest {
   // A matrix of one block's width, with the given code at each place.
   template <class Code>
   SeededGemm make(int64_t rows, const Code& code_at) const {
-    SeededGemm gemm(device(), {format(), dtype(), rows, block(), 0, false, activations()}, Numbers::kExact,
+    SeededGemm gemm(device(), {format(), dtype(), rows, block(), 0, false, input_quant()}, Numbers::kExact,
                     GetParam().kernel);
     gemm.linears = {gemm.store.blank(format(), rows, block())};
     for (int64_t row = 0; row < rows; ++row) {
@@ -72,12 +72,12 @@ TEST_P(CpuInt8, HoldsTheLargestSums) {
 
 // Far closer to the reference that quantizes than that one is to the reference that does not.
 TEST_P(CpuInt8, ALayerFollowsItsModel) {
-  SeededMoe moe(device(), {format(), dtype(), {4, 2, 416, 160, 160}, {}, true, activations()}, Numbers::kTrained,
+  SeededMoe moe(device(), {format(), dtype(), {4, 2, 416, 160, 160}, {}, true, input_quant()}, Numbers::kTrained,
                 GetParam().kernel);
   const Batch batch = moe.batch(60);
   const Values got = moe.run(batch);
   EXPECT_LT(reference::relative_error(got, moe.expected(batch)), 3e-4);
-  moe.desc.activations = Activations::kAsGiven;
+  moe.desc.input_quant = InputQuant::kAsGiven;
   const double cost = reference::relative_error(got, moe.expected(batch));
   EXPECT_GT(cost, 3e-3);
   EXPECT_LT(cost, 1.5e-2);
@@ -86,13 +86,13 @@ TEST_P(CpuInt8, ALayerFollowsItsModel) {
 INSTANTIATE_TEST_SUITE_P(Kernels, CpuInt8, testing::ValuesIn(int8_cases()), testing::PrintToStringParamName());
 
 TEST(CpuInt8Plans, RefuseFp8Weights) {
-  EXPECT_REFUSED(GemmPlan(cpu_device(), {Format::kMxfp8E4m3, DType::kBf16, 8, 64, 0, false, Activations::kInt8}),
+  EXPECT_REFUSED(GemmPlan(cpu_device(), {Format::kMxfp8E4m3, DType::kBf16, 8, 64, 0, false, InputQuant::kInt8}),
                  "takes nvfp4 or mxfp4, not mxfp8");
 }
 
 TEST(CpuInt8Plans, ShareWeightsWithPlansThatDoNotQuantize) {
   SeededGemm plain(cpu_device(), {Format::kMxfp4, DType::kF32, 70, 96}, Numbers::kTrained);
-  SeededGemm int8(cpu_device(), {Format::kMxfp4, DType::kF32, 70, 96, 0, false, Activations::kInt8}, Numbers::kTrained);
+  SeededGemm int8(cpu_device(), {Format::kMxfp4, DType::kF32, 70, 96, 0, false, InputQuant::kInt8}, Numbers::kTrained);
   const Values input = int8.input(5);
   int8.weights = std::move(plain.weights);
   EXPECT_TRUE(close_product(int8.run(input), int8.expected(input), 70, DType::kF32));

@@ -7,8 +7,8 @@
 
 #include "base/cpu_quota.h"
 #include "base/parallel.h"
+#include "kernels/cpu/activation.h"
 #include "kernels/cpu/layout.h"
-#include "kernels/cpu/swiglu.h"
 #include "support/compare.h"
 #include "support/flush_to_zero.h"
 #include "support/kernel_cases.h"
@@ -30,7 +30,7 @@ class CpuKernel : public KernelTest {
  protected:
   static SeededMoe make_layer(const Device& on) {
     return {
-        on, {format(), dtype(), {3, 2, 160, 96, 96}, {}, true, activations()}, Numbers::kTrained, GetParam().kernel};
+        on, {format(), dtype(), {3, 2, 160, 96, 96}, {}, true, input_quant()}, Numbers::kTrained, GetParam().kernel};
   }
 };
 
@@ -60,13 +60,13 @@ TEST_P(CpuKernel, DecodesEveryCodeUnderEveryScaleEvenIfTheCallerFlushesToZero) {
   WeightStore store;
   const int64_t n = every_code(store, format(), 0, false).weight.rows;
   const ThreadScope only_this_thread(1);
-  SeededGemm gemm(cpu_device(), {format(), dtype(), n, block(), 0, false, activations()}, Numbers::kExact,
+  SeededGemm gemm(cpu_device(), {format(), dtype(), n, block(), 0, false, input_quant()}, Numbers::kExact,
                   GetParam().kernel);
   for (uint32_t byte = 0; byte < 256; ++byte) {
     gemm.linears = {every_code(store, format(), byte, false)};
     gemm.weights = gemm.plan.pack(gemm.linears);
     for (const int64_t rows : {1, 30}) {
-      const Values input(rows * block(), (activations() == Activations::kInt8 ? 127 : 1) * (byte < 128 ? 1 : 0x1p-40));
+      const Values input(rows * block(), (input_quant() == InputQuant::kInt8 ? 127 : 1) * (byte < 128 ? 1 : 0x1p-40));
       const GemmTrial trial(gemm, input);
       {
         const FlushToZero flushing;
@@ -80,8 +80,8 @@ TEST_P(CpuKernel, DecodesEveryCodeUnderEveryScaleEvenIfTheCallerFlushesToZero) {
 
 INSTANTIATE_TEST_SUITE_P(Kernels, CpuKernel, testing::ValuesIn(cpu_cases()), testing::PrintToStringParamName());
 
-Values run_layer(std::string_view kernel, Activations activations = {}) {
-  SeededMoe moe(cpu_device(), {Format::kNvfp4, DType::kF32, {3, 2, 160, 96}, {}, true, activations}, Numbers::kTrained,
+Values run_layer(std::string_view kernel, InputQuant input_quant = {}) {
+  SeededMoe moe(cpu_device(), {Format::kNvfp4, DType::kF32, {3, 2, 160, 96}, {}, true, input_quant}, Numbers::kTrained,
                 kernel);
   return moe.run(moe.batch(20));
 }
@@ -93,8 +93,8 @@ TEST(CpuVectorKernels, AgreeBitForBit) {
 
 TEST(CpuVectorKernels, AgreeBitForBitOn8BitActivations) {
   if (!cpu_device().features.contains(Feature::kAvx512Vnni)) GTEST_SKIP() << "this CPU lacks AVX-512 VNNI";
-  EXPECT_TRUE(same_values(run_layer("cpu_avx2_int8", Activations::kInt8),
-                          run_layer("cpu_avx512_int8", Activations::kInt8), 160));
+  EXPECT_TRUE(
+      same_values(run_layer("cpu_avx2_int8", InputQuant::kInt8), run_layer("cpu_avx512_int8", InputQuant::kInt8), 160));
 }
 
 // As PyTorch does for set_num_threads, perhaps long after the plan was made.

@@ -63,7 +63,7 @@ TEST(Select, GivesReasonsWithNumbers) {
   EXPECT_EQ(reason("wide", {.format = Format::kNvfp4}, gpu(90)), "takes mxfp4, not nvfp4");
   EXPECT_EQ(reason("wide", {.format = Format::kMxfp4, .dtype = DType::kF32}, gpu(90)), "takes bf16, not f32");
   EXPECT_EQ(reason("wide", {.format = Format::kMxfp4, .k = 96}, gpu(90)), "K may not be 96");
-  EXPECT_EQ(reason("wide", {.format = Format::kMxfp4, .activations = Activations::kInt8}, gpu(90)),
+  EXPECT_EQ(reason("wide", {.format = Format::kMxfp4, .input_quant = InputQuant::kInt8}, gpu(90)),
             "takes as-given activations, not int8");
   EXPECT_EQ(reason("wide", {.op = Op::kMoe}, gpu(90)), "no verdict");
 }
@@ -142,7 +142,7 @@ TEST(Registry, KeepsLongSumsOffTheFp8TensorCores) {
   const Device hopper = gpu(90);
   if (select({.op = Op::kRoute}, hopper).selected == nullptr) GTEST_SKIP() << "this build has no sm_90a code";
   for (const int64_t width : {16384, 16416}) {
-    const Problem layer{Op::kMoe, Format::kMxfp4, DType::kBf16, 4096, width, 4096, 8, 2, 0, false, Activations::kFp8};
+    const Problem layer{Op::kMoe, Format::kMxfp4, DType::kBf16, 4096, width, 4096, 8, 2, 0, false, InputQuant::kFp8};
     EXPECT_EQ(select(layer, hopper).selected->name,
               width == 16384 ? "sm90_mxfp4_fp8_bf16_t160" : "sm90_mxfp4_bf16_t160");
   }
@@ -153,7 +153,7 @@ TEST(Registry, KeepsANarrowFp8ProductOnTheFp8TensorCores) {
   const Device hopper = gpu(90);
   if (select({.op = Op::kRoute}, hopper).selected == nullptr) GTEST_SKIP() << "this build has no sm_90a code";
   for (const int64_t m : {1, 16, 256, 4096}) {
-    const Problem product{.format = Format::kMxfp4, .m = m, .n = 1024, .k = 4096, .activations = Activations::kFp8};
+    const Problem product{.format = Format::kMxfp4, .m = m, .n = 1024, .k = 4096, .input_quant = InputQuant::kFp8};
     EXPECT_TRUE(select(product, hopper).selected->name.starts_with("sm90_mxfp4_fp8_")) << m;
   }
 }
@@ -219,13 +219,13 @@ TEST(Registry, KeepsAGpusWorkspaceWithinTheSlotsValues) {
   for (const Device& device : built_devices()) {
     if (device.is_cpu()) continue;
     for (const MoeShape& shape : kLayers) {
-      for (const Activations activations : kActivations) {
-        if (activations == Activations::kInt8) continue;
-        const Format format = activations == Activations::kNvfp4 ? Format::kNvfp4 : Format::kMxfp4;
-        const MoePlan plan(device, {.format = format, .shape = shape, .activations = activations});
+      for (const InputQuant input_quant : kInputQuants) {
+        if (input_quant == InputQuant::kInt8) continue;
+        const Format format = input_quant == InputQuant::kNvfp4 ? Format::kNvfp4 : Format::kMxfp4;
+        const MoePlan plan(device, {.format = format, .shape = shape, .input_quant = input_quant});
         for (const int64_t tokens : {1, 4, 16, 1000, 65536, 1 << 24}) {
           EXPECT_LE(plan.workspace_bytes(tokens), workspace_bound(shape, tokens))
-              << tokens << " x " << shape.hidden << " as " << name_of(activations) << " on " << device.name;
+              << tokens << " x " << shape.hidden << " as " << name_of(input_quant) << " on " << device.name;
           EXPECT_LE(plan.unchunked_workspace_bytes(tokens), 2 * plan.workspace_bytes(tokens));
         }
       }
@@ -295,7 +295,7 @@ TEST(Registry, AsksForOneTokensWorkspaceEvenPastTheBound) {
   constexpr MoeShape kWidest{kMaxTopK, kMaxTopK, 32, kMaxDimension};
   for (const Device& device : built_devices()) {
     if (device.is_cpu()) continue;
-    const MoePlan plan(device, {.shape = kWidest, .activations = Activations::kNvfp4});
+    const MoePlan plan(device, {.shape = kWidest, .input_quant = InputQuant::kNvfp4});
     ASSERT_GT(plan.unchunked_workspace_bytes(1), workspace_bound(kWidest, 1)) << device.name;
     EXPECT_EQ(plan.workspace_bytes(1), plan.unchunked_workspace_bytes(1));
     EXPECT_GE(plan.workspace_bytes(2), plan.workspace_bytes(1));

@@ -49,16 +49,16 @@ TEST(Sm90CostModel, WidensTheTileAsAnExpertGetsMoreTokens) {
 TEST(Sm90CostModel, SplitsTheKOfAFewRowsUntilMostSmsHaveWork) {
   const Device device = nominal_device(kSm90);
   const auto split = [&](int64_t n) { return skinny_split({.m = 4, .n = n, .k = 8192}, device); };
-  EXPECT_EQ(split(512).blocks, 8);
-  EXPECT_EQ(split(4096).blocks, 2);
-  EXPECT_EQ(split(8192).blocks, 1);
+  EXPECT_EQ(split(512).ctas, 8);
+  EXPECT_EQ(split(4096).ctas, 2);
+  EXPECT_EQ(split(8192).ctas, 1);
   const Problem many_rows{.m = 512, .n = 4096, .k = 4096};
   EXPECT_GT(skinny_split(many_rows, device).us, estimate_us(kWidest, many_rows, device));
 }
 
 TEST(Sm90CostModel, CutsADenseGemmSoThatTheLastWaveIsFull) {
   const Problem problem{.m = 4096, .n = 4096, .k = 4096};
-  cuda::Work work{.schedule = {.dense_slots = 4096}};
+  cuda::GemmChain work{.schedule = {.dense_slots = 4096}};
   work.products[0] = {.rows = 4096, .k = 4096};
   // 16 x 32 tasks are just under four waves of 132; at 160 slots, 16 x 26 would be just over three.
   EXPECT_EQ(plan_launch(kWide, work, problem, nominal_device(kSm90)).schedule.dense_tile_slots, 128);

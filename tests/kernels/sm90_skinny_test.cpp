@@ -18,7 +18,7 @@ TEST_P(Skinny, IsRightInEverySplit) {
     std::set<int> seen;
     for (const int64_t n : {60, 188, 700, 1076, 2100, 4276}) {
       for (const int64_t m : {3, 30, 61, 130}) {
-        const int blocks = sm90::skinny_split({.format = format(), .m = m, .n = n, .k = k}, device()).blocks;
+        const int blocks = sm90::skinny_split({.format = format(), .m = m, .n = n, .k = k}, device()).ctas;
         if (!seen.insert(blocks).second) continue;
         SeededGemm gemm(device(), {format(), dtype(), n, k, 0, true}, Numbers::kTrained, GetParam().kernel);
         const Values input = gemm.input(m);
@@ -33,7 +33,7 @@ TEST_P(Skinny, IsRightInEverySplit) {
 std::vector<KernelCase> skinny_cases() {
   std::vector<KernelCase> cases = forced_cases(Op::kGemm);
   std::erase_if(cases, [](const KernelCase& one) {
-    return !one.kernel.ends_with("_skinny") || is_block_scaled(one.activations);
+    return !one.kernel.ends_with("_skinny") || is_block_scaled(one.input_quant);
   });
   return cases;
 }

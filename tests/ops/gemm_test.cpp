@@ -26,7 +26,7 @@ class Gemm : public KernelTest {
  protected:
   // Nothing if the kernel turns the shape down.
   std::optional<SeededGemm> make(const Shape& shape, Numbers numbers = Numbers::kExact) const {
-    const GemmDesc desc{format(), dtype(), shape.n, shape.k, shape.groups, shape.has_bias, activations()};
+    const GemmDesc desc{format(), dtype(), shape.n, shape.k, shape.groups, shape.has_bias, input_quant()};
     if (refuses(problem_of(desc))) return std::nullopt;
     if (on_fp8_cores() && numbers == Numbers::kExact) numbers = Numbers::kSparse;  // Whose sums they hold exactly.
     return std::optional<SeededGemm>(std::in_place, device(), desc, numbers, GetParam().kernel);
@@ -34,8 +34,8 @@ class Gemm : public KernelTest {
 
   static testing::AssertionResult matches(const SeededGemm& gemm, const Values& got, const Values& want) {
     // These two give a block a scale that is no power of two, so nothing is exact with them.
-    const bool exact = gemm.numbers != Numbers::kTrained && activations() != Activations::kInt8 &&
-                       activations() != Activations::kNvfp4;
+    const bool exact =
+        gemm.numbers != Numbers::kTrained && input_quant() != InputQuant::kInt8 && input_quant() != InputQuant::kNvfp4;
     const auto compare = exact ? same_when_rounded : on_fp8_cores() ? close_fp8_product : close_product;
     return compare(got, want, gemm.desc.n, dtype())
            << "\n  m = " << std::ssize(got) / gemm.desc.n << ", n = " << gemm.desc.n << ", k = " << gemm.desc.k
@@ -130,7 +130,7 @@ TEST_P(GemmOnStreams, WaitsForTheCallThatItAddsTo) {
     args.output_stride = output.stride();
     if (back_to_back) stream.stall();
     for (const float beta : {0.0F, 1.0F, 1.0F, 1.0F}) {
-      args.blend = {1, beta, output.data(), output.stride(), DType::kF32};
+      args.linear = {1, beta, output.data(), output.stride(), DType::kF32};
       gemm->plan.run(gemm->weights, args);
       if (!back_to_back) stream.synchronize();
     }
@@ -286,11 +286,11 @@ TEST_P(Gemm, BlendsIntoAnyTypeOfOutput) {
         GemmArgs args = trial.args();
         args.output = output.data();
         args.output_stride = output.stride();
-        args.blend = {alpha, beta, c.data(), c.stride(), type};
+        args.linear = {alpha, beta, c.data(), c.stride(), type};
         gemm->plan.run(gemm->weights, args);
         Values want = gemm->expected(input, sizes);
         for (int64_t at = 0; at < rows * 75; ++at) want[at] = alpha * want[at] + beta * c_values[at];
-        const bool exact = activations() != Activations::kInt8 && activations() != Activations::kNvfp4;
+        const bool exact = input_quant() != InputQuant::kInt8 && input_quant() != InputQuant::kNvfp4;
         ASSERT_TRUE((exact ? same_when_rounded : close_product)(output.read("the output"), want, 75, type))
             << name_of(type) << ", alpha = " << alpha << ", beta = " << beta;
       }
@@ -441,7 +441,7 @@ TEST_P(PlannedGemm, DecodesEveryCodeUnderEveryScale) {
 
 TEST_P(PlannedGemm, TakesFp8ActivationsWhetherOrNotTheScalesFold) {
   if (!GetParam().gpu || format() != Format::kMxfp4) GTEST_SKIP() << "they are for MXFP4 weights on a GPU";
-  SeededGemm gemm(device(), {format(), dtype(), 70, 160, 0, true, Activations::kFp8}, Numbers::kSparse);
+  SeededGemm gemm(device(), {format(), dtype(), 70, 160, 0, true, InputQuant::kFp8}, Numbers::kSparse);
   const ScaledMatrix& weight = gemm.linears[0].weight;
   for (const int depth : {11, 12}) {
     for (int64_t col = 0; col < weight.cols; ++col) set_code(weight, 69, col, col == 0 || col == 32 ? 2 : 0);

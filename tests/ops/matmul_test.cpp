@@ -75,7 +75,7 @@ struct ProductTrial {
     if (job.beta != 0) (job.in_place ? output : c).write(c_values);
   }
 
-  MatrixProduct product() const {
+  MatmulOperands product() const {
     const Tensor& addend = job.in_place ? output : c;
     return {a.view<InputMatrix>(),
             b.view<InputMatrix>(),
@@ -124,7 +124,7 @@ class Matmul : public KernelTest {
     return {GetParam().a_format.value_or(format()), false, layout};
   }
 
-  void run(std::span<const MatrixProduct> products, const std::function<void(const MatmulArgs&)>& call = {},
+  void run(std::span<const MatmulOperands> products, const std::function<void(const MatmulArgs&)>& call = {},
            std::span<const ScaledOutput> scaled_outputs = {}) const {
     MatmulArgs args{.dtype = dtype(), .products = products, .scaled_outputs = scaled_outputs};
     const GuardedScratch workspace(device(), matmul_workspace_bytes(device(), args, GetParam().kernel));
@@ -136,7 +136,7 @@ class Matmul : public KernelTest {
 
   void check_group(const std::vector<Job>& jobs) {
     std::deque<ProductTrial> trials;
-    std::vector<MatrixProduct> products;
+    std::vector<MatmulOperands> products;
     products.reserve(jobs.size());
     for (const Job& job : jobs) products.push_back(trials.emplace_back(device(), dtype(), job, random_).product());
     run(products);
@@ -322,7 +322,7 @@ TEST(MatmulChecks, NameWhatIsWrong) {
     change(products[1]);
     matmul(cpu, {DType::kBf16, products, workspace.data(), workspace_bytes});
   };
-  using P = MatrixProduct&;
+  using P = MatmulOperands&;
   EXPECT_REFUSED(with([](P) {}, 100), "workspace_bytes is 100", "blockscale_matmul_workspace_bytes");
   EXPECT_REFUSED(with([](P p) { p.b.cols = 32; }), "products[1]", "a has k = 64", "b has k = 32");
   EXPECT_REFUSED(with([](P p) { p.a.cols = 48; }), "a.cols is 48");

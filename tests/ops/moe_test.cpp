@@ -21,7 +21,7 @@ class Moe : public KernelTest {
  protected:
   // Nothing if the kernel turns the shape down.
   std::optional<SeededMoe> make(const MoeShape& shape, Numbers numbers, const Swiglu& swiglu, bool has_bias) const {
-    const MoeDesc desc{format(), dtype(), shape, swiglu, has_bias, activations()};
+    const MoeDesc desc{format(), dtype(), shape, swiglu, has_bias, input_quant()};
     if (refuses(problem_of(desc))) return std::nullopt;
     std::optional<SeededMoe> moe(std::in_place, device(), desc, numbers, GetParam().kernel);
     if (on_fp8_cores() && numbers == Numbers::kTrained) thin_first_product(*moe);  // They truncate long sums.
@@ -39,9 +39,9 @@ class Moe : public KernelTest {
   }
   auto make_exact(const MoeShape& shape, bool has_bias = true) const {
     // With scales by block nothing is exact, and small integers would sit on the ties of the rounding.
-    const bool exact = activations() == Activations::kAsGiven || activations() == Activations::kFp8;
+    const bool exact = input_quant() == InputQuant::kAsGiven || input_quant() == InputQuant::kFp8;
     auto moe = make(shape, exact ? Numbers::kSparse : Numbers::kTrained, kBilinear, has_bias);
-    if (moe && !exact && is_block_scaled(activations())) thin_first_product(*moe);
+    if (moe && !exact && is_block_scaled(input_quant())) thin_first_product(*moe);
     return moe;
   }
   auto make_trained(const MoeShape& shape) const { return make(shape, Numbers::kTrained, kClamped, true); }
@@ -51,7 +51,7 @@ class Moe : public KernelTest {
     const auto compare = moe.numbers == Numbers::kTrained ? close_layer : same_when_rounded;
     // The last bit of a sum can move one of the down product's 8-bit inputs by a step, which is BF16's own size.
     // So is what the FP8 tensor cores truncate.
-    const bool coarse = activations() == Activations::kInt8 || (on_fp8_cores() && moe.numbers == Numbers::kTrained);
+    const bool coarse = input_quant() == InputQuant::kInt8 || (on_fp8_cores() && moe.numbers == Numbers::kTrained);
     return compare(got, want, shape.hidden, coarse ? DType::kBf16 : dtype())
            << "\n  tokens = " << std::ssize(got) / shape.hidden << ", experts = " << shape.experts
            << ", top-k = " << shape.top_k << ", hidden = " << shape.hidden << ", intermediate = " << shape.intermediate
@@ -492,7 +492,7 @@ TEST_P(QuantizedMoeAtLimits, RunsInChunksWithinTheWorkspaceThatItAsksFor) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, QuantizedMoeAtLimits,
-                         testing::Values(KernelCase{.gpu = true, .activations = Activations::kNvfp4}),
+                         testing::Values(KernelCase{.gpu = true, .input_quant = InputQuant::kNvfp4}),
                          testing::PrintToStringParamName());
 
 }  // namespace

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "checkpoint/json.h"
-#include "checkpoint/scale_search.h"
+#include "base/json.h"
+#include "checkpoint/tools/scale_search.h"
 #include "formats/routing.h"
 #include "property/generators.h"
 #include "reference/layers.h"

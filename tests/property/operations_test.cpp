@@ -17,9 +17,9 @@ namespace {
 KernelCase any_kernel(Op op, bool may_round_activations = false) {
   std::vector<KernelCase> cases = forced_cases(op);
   std::erase_if(cases, [&](const KernelCase& each) {
-    const Problem problem{op, each.format, each.dtype, 1, 32, 32, 1, 1, 0, false, each.activations};
+    const Problem problem{op, each.format, each.dtype, 1, 32, 32, 1, 1, 0, false, each.input_quant};
     const auto runs = [&](const Verdict& verdict) { return verdict.name == each.kernel && verdict.supported(); };
-    return (each.activations != Activations::kAsGiven && !may_round_activations) ||
+    return (each.input_quant != InputQuant::kAsGiven && !may_round_activations) ||
            std::ranges::none_of(select(problem, cpu_device()).verdicts, runs);
   });
   const KernelCase chosen = one_of(cases);
@@ -50,7 +50,7 @@ MoeDesc any_layer(const KernelCase& kernel) {
           {between(1, 9), between(1, 5), between(1, 5) * block, width, between(0, 2) * width},
           {.alpha = 0},  // The sigmoid is then exactly a half.
           any_flag(),
-          kernel.activations};
+          kernel.input_quant};
 }
 
 RC_GTEST_PROP(AnyGemm, IsExactWhateverItsGroupSizes, ()) {

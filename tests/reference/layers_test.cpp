@@ -94,7 +94,7 @@ TEST_F(Reference, ClampsTheGateFromAboveAndUpOnBothSides) {
 // Under a scale of 2, E4M3 steps by 1/256 near zero, and by 2 from 16 to 32.
 TEST_F(Reference, Fp8TakesOneScaleForARow) {
   const Values input = padded({{449, 0.007}, {449, 21.1}, {1, 0.007}});
-  EXPECT_EQ(reference::linear(wire(1, 0, 1), input, Activations::kFp8), padded({{0x1p-7}, {22}, {0.0068359375}}));
+  EXPECT_EQ(reference::linear(wire(1, 0, 1), input, InputQuant::kFp8), padded({{0x1p-7}, {22}, {0.0068359375}}));
 }
 
 // The hidden value is 7 * sigmoid(7) * 2^-14. Under gpt-oss's bound of 56 the scale is 1/8, and the least step 2^-12.
@@ -102,7 +102,7 @@ TEST_F(Reference, Fp8TakesTheHiddenScaleFromAClampedSwiglu) {
   const std::vector<Expert> experts{{wire(0, 0, 7), wire(0, 0, 0x1p-14F, -1), wire(0, 0, 1)}};
   const auto first_output = [&](float limit) {
     return reference::moe({1, 1, kWidth, kWidth}, {1, limit, 1}, experts, padded({{1}}), std::vector<int64_t>{0},
-                          Values{1}, Activations::kFp8)[0];
+                          Values{1}, InputQuant::kFp8)[0];
   };
   EXPECT_EQ(first_output(7), 2 * 0x1p-12);
   EXPECT_EQ(first_output(11), 7 * 0x1p-14);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/common/ptx.cuh"
 
 namespace blockscale::shadow {
 

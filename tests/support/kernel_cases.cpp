@@ -29,7 +29,7 @@ std::ostream& operator<<(std::ostream& out, const KernelCase& kernel_case) {
   out << (kernel_case.gpu ? "Gpu_" : "Cpu_");
   if (!kernel_case.kernel.empty()) out << kernel_case.kernel << "_with_";
   out << name_of(kernel_case.format) << '_' << name_of(kernel_case.dtype);
-  return is_block_scaled(kernel_case.activations) ? out << "_as_" << name_of(kernel_case.activations) : out;
+  return is_block_scaled(kernel_case.input_quant) ? out << "_as_" << name_of(kernel_case.input_quant) : out;
 }
 
 std::vector<KernelCase> forced_cases(Op op) {
@@ -43,13 +43,13 @@ std::vector<KernelCase> forced_cases(Op op) {
       needs.a_formats.for_each([&](Format format) { one.a_format = format; });
       needs.formats.for_each([&](Format format) {
         needs.dtypes.for_each([&](DType dtype) {
-          needs.activations.for_each([&](Activations activations) {
-            std::tie(one.format, one.dtype, one.activations) = std::tie(format, dtype, activations);
+          needs.input_quant.for_each([&](InputQuant input_quant) {
+            std::tie(one.format, one.dtype, one.input_quant) = std::tie(format, dtype, input_quant);
             // Kernels of 16-bit values all round their input by one and the same pass.
-            const bool rounds = is_block_scaled(activations) && needs.activations.contains(Activations::kAsGiven);
+            const bool rounds = is_block_scaled(input_quant) && needs.input_quant.contains(InputQuant::kAsGiven);
             const bool stands_for_all = kernel.name.ends_with("_t64") || kernel.name == "sm90_mxfp4_bf16_t80" ||
                                         kernel.name == "sm90_mxfp4_bf16_skinny";
-            if (suits(activations, format) && (!rounds || stands_for_all)) cases.push_back(one);
+            if (suits(input_quant, format) && (!rounds || stands_for_all)) cases.push_back(one);
           });
         });
       });
@@ -89,7 +89,7 @@ void KernelTest::SetUp() {
                           .n = 64,
                           .k = 64,
                           .top_k = 1,
-                          .activations = activations()};
+                          .input_quant = input_quant()};
     const std::string reason = reason_against(GetParam(), problem, device_, true);
     if (!reason.empty()) return skip(GetParam().kernel, reason);
   }

@@ -27,7 +27,7 @@ struct KernelCase {
   std::string_view kernel;  // Empty leaves the choice to the plan.
   Format format = Format::kNvfp4;
   DType dtype = DType::kBf16;
-  Activations activations = Activations::kAsGiven;
+  InputQuant input_quant = InputQuant::kAsGiven;
   std::optional<Format> a_format;  // The only one that a matmul takes.
 };
 
@@ -55,7 +55,7 @@ class KernelTest : public testing::TestWithParam<KernelCase> {
   const Device& device() const { return device_; }
   static Format format() { return GetParam().format; }
   static DType dtype() { return GetParam().dtype; }
-  static Activations activations() { return GetParam().activations; }
+  static InputQuant input_quant() { return GetParam().input_quant; }
   static bool on_fp8_cores() { return GetParam().kernel.starts_with("sm90_mxfp4_fp8_"); }
   static int64_t block() { return block_size(format()); }
 

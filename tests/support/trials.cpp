@@ -13,8 +13,8 @@ SeededGemm::SeededGemm(const Device& device, const GemmDesc& description, Number
 }
 
 Values SeededGemm::expected(const Values& input, const std::vector<int64_t>& sizes) const {
-  if (sizes.empty()) return reference::linear(linears[0], input, desc.activations);
-  return reference::grouped_linear(linears, std::vector<int32_t>(sizes.begin(), sizes.end()), input, desc.activations);
+  if (sizes.empty()) return reference::linear(linears[0], input, desc.input_quant);
+  return reference::grouped_linear(linears, std::vector<int32_t>(sizes.begin(), sizes.end()), input, desc.input_quant);
 }
 
 Values SeededGemm::run(const Values& input, const std::vector<int64_t>& sizes, const Surroundings& around) const {
@@ -79,7 +79,7 @@ Batch SeededMoe::resized(const Batch& batch, int64_t tokens) const {
 
 Values SeededMoe::expected(const Batch& batch) const {
   return reference::moe(desc.shape, desc.swiglu, experts, batch.input, batch.routing.ids, batch.routing.weights,
-                        desc.activations, desc.dtype);
+                        desc.input_quant, desc.dtype);
 }
 
 Values SeededMoe::run(const Batch& batch, const Surroundings& around) const {

@@ -1,10 +1,10 @@
-// Copies into a stage. With kBlocks above 1, one lands in every block of the cluster and counts on each one's barrier.
+// Copies into a stage. With kCtas above 1, one lands in every CTA of the cluster and counts on each one's barrier.
 //
 // The others name shared::cta, since on sm_120 a copy to shared::cluster becomes a call into the driver.
 #pragma once
 
-#include "kernels/cuda/ptx.cuh"
-#include "kernels/cuda/tensor_maps.h"
+#include "kernels/cuda/common/ptx.cuh"
+#include "kernels/cuda/common/tensor_maps.h"
 
 namespace blockscale::blackwell {
 
@@ -12,31 +12,31 @@ using tma::TensorMap;
 
 #define BLOCKSCALE_COUNTED ".mbarrier::complete_tx::bytes"
 
-template <int kBlocks>
-constexpr uint16_t kEveryBlock = (1U << kBlocks) - 1;
+template <int kCtas>
+constexpr uint16_t kEveryBlock = (1U << kCtas) - 1;
 
 __device__ __forceinline__ void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-template <int kBlocks = 1>
+template <int kCtas = 1>
 __device__ __forceinline__ void copy_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier) {
-  if constexpr (kBlocks == 1) {
+  if constexpr (kCtas == 1) {
     asm volatile("cp.async.bulk.shared::cta.global" BLOCKSCALE_COUNTED " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from),
                  "r"(bytes), "r"(barrier)
                  : "memory");
   } else {
     asm volatile("cp.async.bulk.shared::cluster.global" BLOCKSCALE_COUNTED
                  ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(barrier), "h"(kEveryBlock<kBlocks>)
+                 "l"(from), "r"(bytes), "r"(barrier), "h"(kEveryBlock<kCtas>)
                  : "memory");
   }
 }
 
-template <int kBlocks = 1>
+template <int kCtas = 1>
 __device__ __forceinline__ void copy_box(uint32_t to, const TensorMap& map, int col, int row, int batch,
                                          uint32_t barrier) {
-  if constexpr (kBlocks == 1) {
+  if constexpr (kCtas == 1) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.tile" BLOCKSCALE_COUNTED
                  " [%0], [%1, {%2,%3,%4}], [%5];" ::"r"(to),
                  "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier)
@@ -44,7 +44,7 @@ __device__ __forceinline__ void copy_box(uint32_t to, const TensorMap& map, int 
   } else {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.tile" BLOCKSCALE_COUNTED
                  ".multicast::cluster [%0], [%1, {%2,%3,%4}], [%5], %6;" ::"r"(to),
-                 "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier), "h"(kEveryBlock<kBlocks>)
+                 "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier), "h"(kEveryBlock<kCtas>)
                  : "memory");
   }
 }

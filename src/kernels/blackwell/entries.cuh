@@ -1,7 +1,7 @@
 // From a back end's kernels to their entries in the registry.
 //
-// A `Build` is one compiled kernel: its Job, kKernel, kThreads, kSmemBytes and kFeatures, and kSlotCost, which is the
-// time of its 16-bit MMAs relative to the portable kernels'.
+// A `Compiled` is one compiled kernel: its Job, kKernel, kThreads, kSmemBytes and kFeatures, and kSlotCost, which is
+// the time of its 16-bit MMAs relative to the portable kernels'.
 #pragma once
 
 #include <deque>
@@ -11,32 +11,32 @@
 
 #include "kernels/blackwell/matmul_job.cuh"
 #include "kernels/blackwell/packed_job.cuh"
-#include "kernels/cuda/driver.h"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/moe/pipeline.h"
 
 namespace blockscale::blackwell {
 
-template <class Build>
+template <class Compiled>
 struct Persistent {
-  static constexpr int kBlocks = Build::Job::kBlocks;
+  static constexpr int kCtas = Compiled::Job::kCtas;
 
-  // A block on each SM, however few the GPU has.
-  static LaunchCode launch(const typename Build::Job::Params& params, int64_t cluster_tasks, const Device& device,
+  // A CTA on each SM, however few the GPU has.
+  static LaunchCode launch(const typename Compiled::Job::Params& params, int64_t cluster_tasks, const Device& device,
                            void* stream) {
-    const cuda::Grid grid{.blocks = std::clamp<int64_t>(device.cores / kBlocks, 1, cluster_tasks) * kBlocks,
-                          .threads = Build::kThreads,
-                          .smem_bytes = Build::kSmemBytes,
-                          .cluster_blocks = kBlocks > 1 ? kBlocks : 0};
-    return cuda::launch_chained(Build::kKernel, grid, device, stream, params);
+    const cuda::Grid grid{.ctas = std::clamp<int64_t>(device.cores / kCtas, 1, cluster_tasks) * kCtas,
+                          .threads = Compiled::kThreads,
+                          .smem_bytes = Compiled::kSmemBytes,
+                          .cluster_ctas = kCtas > 1 ? kCtas : 0};
+    return cuda::launch_chained(Compiled::kKernel, grid, device, stream, params);
   }
-  static LaunchCode prepare() { return cuda::reserve_shared_memory(Build::kKernel, Build::kSmemBytes); }
+  static LaunchCode prepare() { return cuda::reserve_shared_memory(Compiled::kKernel, Compiled::kSmemBytes); }
 };
 
-template <class Build, bool kByTma>
+template <class Compiled, bool kByTma>
 struct PackedEntry {
-  using Pair = typename Build::Job::Operands;
+  using Pair = typename Compiled::Job::Operands;
 
-  static PackedParams params_of(const cuda::Work& work, const cuda::Product& product, const Problem& problem,
+  static PackedParams params_of(const cuda::GemmChain& work, const cuda::GemmParams& product, const Problem& problem,
                                 const Device& device) {
     PackedParams params{.schedule = work.schedule,
                         .product = product,
@@ -66,23 +66,24 @@ struct PackedEntry {
     return params;
   }
 
-  static LaunchCode launch(const cuda::Work& work, const Problem& problem, const Device& device, void* stream) {
+  static LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Device& device, void* stream) {
     for (int index = 0; index < work.product_count; ++index) {
       const PackedParams params = params_of(work, work.products[index], problem, device);
-      if (const LaunchCode code = Persistent<Build>::launch(params, device.cores, device, stream)) return code;
+      if (const LaunchCode code = Persistent<Compiled>::launch(params, device.cores, device, stream)) return code;
     }
     return cudaSuccess;
   }
 
-  static constexpr cuda::Multiplier kMultiplier{Pair::kScaled ? &kTilePacking : &cuda::bands::kPacking,
-                                                Build::Job::kLines, launch, Persistent<Build>::prepare, Pair::kScaled};
+  static constexpr cuda::GemmBackend kBackend{Pair::kScaled ? &kTilePacking : &cuda::bands::kPacking,
+                                              Compiled::Job::kLines, launch, Persistent<Compiled>::prepare,
+                                              Pair::kScaled};
 
   // An MMA takes the same time for the same bytes, whatever their type.
   static double estimate(const Problem& problem, const Device& device) {
     const cuda::TaskModel task{.rows = kTaskRows,
-                               .slots = Build::Job::kLines,
+                               .slots = Compiled::Job::kLines,
                                .least_slots = 16,
-                               .slot_cost = Build::kSlotCost * Pair::kLineBytes / (2 * Pair::kStageK),
+                               .slot_cost = Compiled::kSlotCost * Pair::kLineBytes / (2 * Pair::kStageK),
                                .weight_cost = Pair::kScaled ? 0.5 : 0.75};
     return cuda::relative_cost(task, problem, device);
   }
@@ -105,40 +106,43 @@ class Entries {
   std::span<const Kernel> kernels() const { return kernels_; }
 
   // BACKEND_WEIGHTS_ACTIVATIONS_SCHEDULE_gather4, and the same with _cpasync.
-  template <class Build>
+  template <class Compiled>
   void add_packed(std::string_view schedule) {
-    using Pair = typename Build::Job::Operands;
-    Needs needs{.formats = {Pair::kA}, .features = Build::kFeatures, .smem_bytes = Build::kSmemBytes, .proof = true};
-    std::string_view activations;
+    using Pair = typename Compiled::Job::Operands;
+    Needs needs{.formats = {Pair::kA},
+                .features = Compiled::kFeatures,
+                .smem_bytes = Compiled::kSmemBytes,
+                .first_use_test = true};
+    std::string_view input_quant;
     if constexpr (Pair::kScaled) {
       needs.dtypes = {DType::kBf16, DType::kF16};
-      needs.activations = {activations_of(Pair::kB)};
-      activations = name_of(Pair::kB);
+      needs.input_quant = {input_quant_of(Pair::kB)};
+      input_quant = name_of(Pair::kB);
     } else {
       needs.dtypes = {Pair::kType};
-      activations = name_of(Pair::kType);
+      input_quant = name_of(Pair::kType);
     }
-    add<PackedEntry<Build, true>>(name({name_of(Pair::kA), activations, schedule, "gather4"}), needs);
-    add<PackedEntry<Build, false>>(name({name_of(Pair::kA), activations, schedule, "cpasync"}), needs);
+    add<PackedEntry<Compiled, true>>(name({name_of(Pair::kA), input_quant, schedule, "gather4"}), needs);
+    add<PackedEntry<Compiled, false>>(name({name_of(Pair::kA), input_quant, schedule, "cpasync"}), needs);
   }
 
   // BACKEND_matmul_A_B_SCHEDULE. None has an estimate, so the first that can run does.
-  template <class Build>
+  template <class Compiled>
   void add_matmul(std::string_view schedule) {
-    using Pair = typename Build::Job::Operands;
+    using Pair = typename Compiled::Job::Operands;
     kernels_.push_back({.name = name({"matmul", name_of(Pair::kA), name_of(Pair::kB), schedule}),
                         .needs = {.formats = {Pair::kB},
                                   .dtypes = kAnyFloat.dtypes,
-                                  .features = Build::kFeatures,
-                                  .smem_bytes = Build::kSmemBytes,
+                                  .features = Compiled::kFeatures,
+                                  .smem_bytes = Compiled::kSmemBytes,
                                   .a_formats = {Pair::kA},
-                                  .proof = true},
+                                  .first_use_test = true},
                         .workspace_bytes = [](const Problem& problem,
                                               const Device&) { return matmul_workspace_bytes(problem, Pair::kA); },
-                        .prepare = [](const Problem&) { return Persistent<Build>::prepare(); },
+                        .prepare = [](const Problem&) { return Persistent<Compiled>::prepare(); },
                         .matmul =
                             [](const Problem& problem, const Device& device, const MatmulCall& call) {
-                              return run_matmul({Build::Job::kBlocks, Persistent<Build>::launch}, problem, device,
+                              return run_matmul({Compiled::Job::kCtas, Persistent<Compiled>::launch}, problem, device,
                                                 call);
                             }});
   }
@@ -146,7 +150,7 @@ class Entries {
  private:
   template <class Entry>
   void add(std::string_view full_name, const Needs& needs) {
-    kernels_.emplace_back(cuda::describe<Entry::kMultiplier>(full_name, needs, Entry::estimate, back_end_)).refuse =
+    kernels_.emplace_back(cuda::describe<Entry::kBackend>(full_name, needs, Entry::estimate, back_end_)).refuse =
         Entry::refuse;
   }
 

@@ -60,19 +60,18 @@ int64_t matmul_workspace_bytes(const Problem& problem, Format a_format) {
 
 LaunchCode run_matmul(const MatmulBackEnd& back_end, const Problem& problem, const Device& device,
                       const MatmulCall& call) {
-  return cuda::for_each_batch(call.products, [&](std::span<const MatrixProduct> products) {
+  return cuda::for_each_batch(call.products, [&](std::span<const MatmulOperands> products) {
     Staging staging(call.workspace);
     MatmulParams params{};
     params.batch.dtype = problem.dtype;
     for (size_t index = 0; index < products.size(); ++index) {
-      const MatrixProduct& product = products[index];
+      const MatmulOperands& product = products[index];
       const Staging::Source a = staging.add(product.a, is_spread(product.a.format, product.b.format));
       const Staging::Source b = staging.add(product.b, is_spread(product.b.format, product.a.format));
       const int line_bytes = line_bytes_of(product.a.format, product.b.format);
       params.maps[index] = {box_map(a.codes, kTaskRows, line_bytes, device),
-                            box_map(b.codes, kTaskRows / back_end.cluster_blocks, line_bytes, device)};
-      params.batch.tasks +=
-          ceil_div(product.m(), back_end.cluster_blocks * kTaskRows) * ceil_div(product.n(), kTaskRows);
+                            box_map(b.codes, kTaskRows / back_end.cluster_ctas, line_bytes, device)};
+      params.batch.tasks += ceil_div(product.m(), back_end.cluster_ctas * kTaskRows) * ceil_div(product.n(), kTaskRows);
       params.batch.products[index] = cuda::tiled_product(
           product, a.scales, b.scales, static_cast<int32_t>(stages_of(product.k())), params.batch.tasks);
     }

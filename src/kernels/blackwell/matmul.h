@@ -1,8 +1,8 @@
 // The host's side of a Blackwell matmul: whatever TMA cannot read in place is first restaged in the workspace.
 #pragma once
 
-#include "kernels/cuda/matmul_batch.h"
-#include "kernels/cuda/tensor_maps.h"
+#include "kernels/cuda/common/tensor_maps.h"
+#include "kernels/cuda/matmul/batch.h"
 #include "kernels/kernel.h"
 
 namespace blockscale::blackwell {
@@ -14,7 +14,7 @@ struct MatmulParams {
 };
 
 struct MatmulBackEnd {
-  int cluster_blocks;
+  int cluster_ctas;
   LaunchCode (*launch)(const MatmulParams&, int64_t tasks, const Device&, void* stream);
 };
 

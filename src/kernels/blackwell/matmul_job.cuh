@@ -4,18 +4,18 @@
 
 #include "kernels/blackwell/matmul.h"
 #include "kernels/blackwell/ring.cuh"
-#include "kernels/cuda/matmul_tasks.cuh"
-#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/common/reduce.cuh"
+#include "kernels/cuda/matmul/tasks.cuh"
 
 namespace blockscale::blackwell {
 
-template <class Pair, int kClusterBlocks>
+template <class Pair, int kClusterCtas>
 class MatmulJob {
  public:
   using Operands = Pair;
   using Params = MatmulParams;
   static constexpr int kLines = kTaskRows;
-  static constexpr int kBlocks = kClusterBlocks;
+  static constexpr int kCtas = kClusterCtas;
   static constexpr bool kOftenNarrow = false;
   static constexpr int kProducerRegisters = 40;
   static constexpr int kFullArrivals = 1;
@@ -30,8 +30,8 @@ class MatmulJob {
 
   template <class Visit>
   __device__ static void for_each_task(const Params& params, Visit visit) {
-    for (int64_t index = blockIdx.x / kBlocks; index < params.batch.tasks; index += gridDim.x / kBlocks) {
-      const cuda::MatmulTask task = cuda::find_task<kBlocks * kTaskRows, kLines>(params.batch, index);
+    for (int64_t index = blockIdx.x / kCtas; index < params.batch.tasks; index += gridDim.x / kCtas) {
+      const cuda::MatmulTask task = cuda::find_task<kCtas * kTaskRows, kLines>(params.batch, index);
       visit(Task{static_cast<int>(&task.product - params.batch.products.data()), task.row + rank() * kTaskRows,
                  task.col, task.product.k_tiles, min(kLines, task.product.n - task.col)});
     }
@@ -43,16 +43,16 @@ class MatmulJob {
     for (const TensorMap& map : params.maps[0]) prefetch_map(map);
   }
 
-  // One thread does it all. Each block of a cluster copies its slice of B for all of them.
+  // One thread does it all. Each CTA of a cluster copies its slice of B for all of them.
   template <class Ring>
   __device__ static void load(const Params& params, const Task& task, Ring& ring) {
     constexpr int kScaleBytes = Pair::kScaleTiles * kScaleTileBytes;
-    constexpr int kSliceLines = kLines / kBlocks;
-    constexpr int kSliceScaleBytes = kScaleBytes / kBlocks;
+    constexpr int kSliceLines = kLines / kCtas;
+    constexpr int kSliceScaleBytes = kScaleBytes / kCtas;
     constexpr int kStageBytes =
         kTaskRows * (code_bytes(Pair::kA, kScaledK) + code_bytes(Pair::kB, kScaledK)) + 2 * kScaleBytes;
     if (threadIdx.x % 128 != 0) return ring.skip(task.stages);
-    const cuda::TiledProduct& product = params.batch.products[task.product];
+    const cuda::TiledMatmul& product = params.batch.products[task.product];
     const auto& maps = params.maps[task.product];
     const std::byte* a_scales =
         product.a_tiles + int64_t{min(task.row, product.m - 1) / kTaskRows} * task.stages * kScaleBytes;
@@ -65,27 +65,27 @@ class MatmulJob {
       ring.wait_until_empty();
       barrier_arrive_expecting(ring.full(), kStageBytes);
       copy_codes<Pair::kA, Pair::kB>(ring.a(), maps[0], col, task.row, 0, ring.full());
-      copy_codes<Pair::kB, Pair::kA, kBlocks>(ring.b() + rank() * kSliceLines * Pair::kLineBytes, maps[1], col,
-                                              task.col + rank() * kSliceLines, 0, ring.full());
+      copy_codes<Pair::kB, Pair::kA, kCtas>(ring.b() + rank() * kSliceLines * Pair::kLineBytes, maps[1], col,
+                                            task.col + rank() * kSliceLines, 0, ring.full());
       copy_bytes(ring.a_scales(), a_scales, kScaleBytes, ring.full());
-      copy_bytes<kBlocks>(ring.b_scales() + rank() * kSliceScaleBytes, b_scales, kSliceScaleBytes, ring.full());
+      copy_bytes<kCtas>(ring.b_scales() + rank() * kSliceScaleBytes, b_scales, kSliceScaleBytes, ring.full());
     }
   }
 
   template <int kCount>
   __device__ __forceinline__ static void store(const Params& params, const Task& task, int row, int line,
-                                               Sums<kCount>& sums) {
+                                               Accumulators<kCount>& acc) {
 #pragma unroll
-    for (int index = 0; index < kCount / 4; ++index) transpose_in_quad(&sums[index / 4 % 2][index / 8 * 4], index % 4);
+    for (int index = 0; index < kCount / 4; ++index) transpose_in_quad(&acc[index / 4 % 2][index / 8 * 4], index % 4);
     const auto lane = static_cast<int>(threadIdx.x % 32);
     cuda::MatmulEpilogue(params.batch.products[task.product], params.batch.dtype)
         .store_all<4, kCount / 32>(
             task.row + row + lane / 4, task.col + line + lane % 4 * 8,
-            [&](int r, int run, int i) { return sums[r / 2][4 * run + i / 2][r % 2 * 2 + i % 2]; });
+            [&](int r, int run, int i) { return acc[r / 2][4 * run + i / 2][r % 2 * 2 + i % 2]; });
   }
 
  private:
-  __device__ static int rank() { return static_cast<int>(blockIdx.x % kBlocks); }
+  __device__ static int rank() { return static_cast<int>(blockIdx.x % kCtas); }
 
   // Afterwards, results[j][i] of a quad's thread t is what results[t][i] of its thread j was: 8 adjacent columns.
   __device__ __forceinline__ static void transpose_in_quad(float (*results)[4], int i) {

@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "formats/activations.h"
-#include "kernels/cuda/band_layout.h"
-#include "kernels/cuda/work.h"
+#include "formats/input_quant.h"
+#include "kernels/cuda/moe/work.h"
+#include "kernels/cuda/weights/band_layout.h"
 
 namespace blockscale::blackwell {
 

@@ -1,12 +1,12 @@
 // Packed weights (A) times slots (B): the dense and grouped GEMM, and each half of a layer.
 //
-// A job tells a back end's kernel what its tasks are, fills its stages, and stores its sums. The blocks of a cluster
-// take adjacent rows of the weights and share the slots.
+// A job tells a back end's kernel what its tasks are, fills its stages, and stores its accumulators. The CTAs of a
+// cluster take adjacent rows of the weights and share the slots.
 #pragma once
 
 #include "kernels/blackwell/ring.cuh"
 #include "kernels/blackwell/tile_layout.h"
-#include "kernels/cuda/store_sums.cuh"
+#include "kernels/cuda/moe/store_fragments.cuh"
 
 namespace blockscale::blackwell {
 
@@ -19,20 +19,20 @@ struct PackedParams {
   TensorMap weights;  // If they are scaled.
   TensorMap input;    // Unless it comes by cp.async.
   cuda::Schedule schedule;
-  cuda::Product product;
+  cuda::GemmParams product;
   cuda::InputScales scales;
   Swiglu swiglu;
   DType dtype;
   RowCopy row_copy;
 };
 
-template <class Pair, int kMostLines, int kClusterBlocks>
+template <class Pair, int kMostLines, int kClusterCtas>
 class PackedJob {
  public:
   using Operands = Pair;
   using Params = PackedParams;
   static constexpr int kLines = kMostLines;
-  static constexpr int kBlocks = kClusterBlocks;
+  static constexpr int kCtas = kClusterCtas;
   static constexpr bool kOftenNarrow = true;  // Whether skipping the MMAs of absent lines is worth its code.
   static constexpr int kProducerRegisters = 56;
   static constexpr int kProducers = 128;
@@ -40,26 +40,27 @@ class PackedJob {
 
   struct Task {
     cuda::TokenTile tile;
-    int row;  // Past the end for the last block of a cluster, if the rows do not divide evenly.
+    int row;  // Past the end for the last CTA of a cluster, if the rows do not divide evenly.
     int stages;
     int lines;
   };
 
-  // Tasks run down bands of tiles, so that those that run at once share their operands in L2.
+  // Tasks run down raster groups of tiles, so that those that run at once share their operands in L2.
   template <class Visit>
   __device__ static void for_each_task(const Params& params, Visit visit) {
-    constexpr int kBandTiles = 16;
+    constexpr int kRasterTiles = 16;
     const int32_t tiles = params.schedule.tile_count();
-    const uint32_t row_tasks = ceil_div(params.product.rows, kBlocks * kTaskRows);
-    uint32_t in_band = blockIdx.x / kBlocks;
-    for (int32_t first = 0; first < tiles; first += kBandTiles) {
-      const uint32_t height = min(kBandTiles, tiles - first);
-      for (; in_band < height * row_tasks; in_band += gridDim.x / kBlocks) {
-        const cuda::TokenTile tile = params.schedule.tile(first + static_cast<int32_t>(in_band % height), tiles);
-        const auto row = static_cast<int>((in_band / height * kBlocks + blockIdx.x % kBlocks) * kTaskRows);
+    const uint32_t row_tasks = ceil_div(params.product.rows, kCtas * kTaskRows);
+    uint32_t in_raster_group = blockIdx.x / kCtas;
+    for (int32_t first = 0; first < tiles; first += kRasterTiles) {
+      const uint32_t height = min(kRasterTiles, tiles - first);
+      for (; in_raster_group < height * row_tasks; in_raster_group += gridDim.x / kCtas) {
+        const cuda::TokenTile tile =
+            params.schedule.tile(first + static_cast<int32_t>(in_raster_group % height), tiles);
+        const auto row = static_cast<int>((in_raster_group / height * kCtas + blockIdx.x % kCtas) * kTaskRows);
         visit(Task{tile, row, ceil_div(params.product.k, Pair::kStageK), tile.slots});
       }
-      in_band -= height * row_tasks;
+      in_raster_group -= height * row_tasks;
     }
   }
 
@@ -73,40 +74,39 @@ class PackedJob {
     if (params.row_copy != RowCopy::kCpAsync) prefetch_map(params.input);
   }
 
-  // A thread looks after one slot. Lines past the last slot are left as they are: their sums are never stored.
+  // A thread looks after one slot. Lines past the last slot are left as they are: their accumulators are never stored.
   template <class Ring>
   __device__ static void load(const Params& params, const Task& task, Ring& ring) {
     const int row = input_row(params, task, thread());
     if (params.row_copy == RowCopy::kCpAsync) return load_by_threads(params, task, row, ring);
     const bool gathers = params.row_copy == RowCopy::kGather4;
     const int copy_lines = gathers ? 4 : kBoxLines;
-    const bool copies =
-        thread() < task.lines && thread() % (copy_lines * kBlocks) == copy_lines * (blockIdx.x % kBlocks);
+    const bool copies = thread() < task.lines && thread() % (copy_lines * kCtas) == copy_lines * (blockIdx.x % kCtas);
     const int4 rows{row, __shfl_down_sync(~0U, row, 1), __shfl_down_sync(~0U, row, 2), __shfl_down_sync(~0U, row, 3)};
     fill_stages(params, task, row, round_up(task.lines, copy_lines) * Pair::kLineBytes, ring, [&](int byte) {
       const uint32_t to = ring.b() + thread() * Pair::kLineBytes;
-      if (copies && gathers) copy_four_rows<kBlocks>(to, params.input, byte, rows, ring.full());
-      if (copies && !gathers) copy_box<kBlocks>(to, params.input, byte, row, 0, ring.full());
+      if (copies && gathers) copy_four_rows<kCtas>(to, params.input, byte, rows, ring.full());
+      if (copies && !gathers) copy_box<kCtas>(to, params.input, byte, row, 0, ring.full());
     });
   }
 
   // `row` and `line` are the first of the warp's, within the task.
   template <int kCount>
   __device__ __forceinline__ static void store(const Params& params, const Task& task, int row, int line,
-                                               Sums<kCount>& sums) {
+                                               Accumulators<kCount>& acc) {
     if constexpr (Pair::kScaled && Pair::kA == Format::kNvfp4) {
 #pragma unroll
       for (int index = 0; index < kCount / 4; ++index) {
         const float scale =
             params.scales.rows[input_row(params, task, line + index / 2 * 8 + thread() % 4 * 2 + index % 2)];
 #pragma unroll
-        for (int part = 0; part < 4; ++part) sums[part / 2][index / 2][part % 2 * 2 + index % 2] *= scale;
+        for (int part = 0; part < 4; ++part) acc[part / 2][index / 2][part % 2 * 2 + index % 2] *= scale;
       }
     }
-    const cuda::SumsPlace place{group_of(params, task), task.row + row + thread() % 32 / 4 * 4,
-                                task.tile.first_slot + line, task.lines - line};
-    cuda::store_sums<kCount>(
-        params.product, params.swiglu, place, [&](int pair, int j, int i) { return sums[pair][j][i]; },
+    const cuda::FragmentPlace place{group_of(params, task), task.row + row + thread() % 32 / 4 * 4,
+                                    task.tile.first_slot + line, task.lines - line};
+    cuda::store_fragment_tile<kCount>(
+        params.product, params.swiglu, place, [&](int pair, int j, int i) { return acc[pair][j][i]; },
         [&](float low, float high) {
           return params.dtype == DType::kBf16 ? cuda::pack_pair<DType::kBf16>(low, high)
                                               : cuda::pack_pair<DType::kF16>(low, high);
@@ -172,7 +172,7 @@ class PackedJob {
   // Returns the bytes that it asked for.
   template <class Ring>
   __device__ static int copy_weights(const Params& params, const Task& task, int stage, const Ring& ring) {
-    const cuda::Product& product = params.product;
+    const cuda::GemmParams& product = params.product;
     if (task.row >= product.rows) return 0;
     if constexpr (Pair::kScaled) {
       constexpr int kScaleBytes = Pair::kScaleTiles * kScaleTileBytes;

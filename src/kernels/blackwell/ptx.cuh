@@ -5,10 +5,10 @@
 
 namespace blockscale::blackwell {
 
-template <int kBlocks = 1>
+template <int kCtas = 1>
 __device__ __forceinline__ void copy_four_rows(uint32_t to, const TensorMap& map, int col, int4 rows,
                                                uint32_t barrier) {
-  if constexpr (kBlocks == 1) {
+  if constexpr (kCtas == 1) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cta.global.tile::gather4.mbarrier::complete_tx::bytes [%0], [%1, "
         "{%2,%3,%4,%5,%6}], [%7];" ::"r"(to),
@@ -18,16 +18,16 @@ __device__ __forceinline__ void copy_four_rows(uint32_t to, const TensorMap& map
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.tile::gather4.mbarrier::complete_tx::bytes.multicast::cluster "
         "[%0], [%1, {%2,%3,%4,%5,%6}], [%7], %8;" ::"r"(to),
-        "l"(&map), "r"(col), "r"(rows.x), "r"(rows.y), "r"(rows.z), "r"(rows.w), "r"(barrier), "h"(kEveryBlock<kBlocks>)
+        "l"(&map), "r"(col), "r"(rows.x), "r"(rows.y), "r"(rows.z), "r"(rows.w), "r"(barrier), "h"(kEveryBlock<kCtas>)
         : "memory");
   }
 }
 
 // The instruction is the usual one: the map's type spreads the codes. The barrier counts their bytes before that.
-template <int kBlocks = 1>
+template <int kCtas = 1>
 __device__ __forceinline__ void copy_spread_box(uint32_t to, const TensorMap& map, int col, int row, int batch,
                                                 uint32_t barrier) {
-  copy_box<kBlocks>(to, map, col, row, batch, barrier);
+  copy_box<kCtas>(to, map, col, row, batch, barrier);
 }
 
 }  // namespace blockscale::blackwell

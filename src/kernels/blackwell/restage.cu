@@ -1,5 +1,5 @@
 #include "kernels/blackwell/restage.h"
-#include "kernels/cuda/runs.cuh"
+#include "kernels/cuda/common/runs.cuh"
 
 namespace blockscale::blackwell {
 namespace {

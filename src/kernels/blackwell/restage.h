@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/blackwell/operands.h"
-#include "kernels/cuda/matmul_batch.h"
+#include "kernels/cuda/matmul/batch.h"
 #include "kernels/kernel.h"
 
 namespace blockscale::blackwell {

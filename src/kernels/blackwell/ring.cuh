@@ -59,14 +59,14 @@ class Ring {
 };
 
 // A box of kOwn codes, which meet kOther's.
-template <Format kOwn, Format kOther, int kBlocks = 1>
+template <Format kOwn, Format kOther, int kCtas = 1>
 __device__ __forceinline__ void copy_codes(uint32_t to, const TensorMap& map, int col, int row, int batch,
                                            uint32_t barrier) {
-  (is_spread(kOwn, kOther) ? copy_spread_box<kBlocks> : copy_box<kBlocks>)(to, map, col, row, batch, barrier);
+  (is_spread(kOwn, kOther) ? copy_spread_box<kCtas> : copy_box<kCtas>)(to, map, col, row, batch, barrier);
 }
 
 // A warp's share of a task's result: two MMAs of 16 lines of A, by kLines of B.
 template <int kLines>
-using Sums = float[2][kLines / 8][4];
+using Accumulators = float[2][kLines / 8][4];
 
 }  // namespace blockscale::blackwell

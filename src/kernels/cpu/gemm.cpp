@@ -1,7 +1,7 @@
 // Dense and grouped GEMM, a batch of rows at a time: stage them, multiply, round into the output.
 #include <cstring>
 
-#include "kernels/cpu/driver.h"
+#include "kernels/cpu/pipeline.h"
 
 namespace blockscale::cpu {
 namespace {
@@ -29,22 +29,22 @@ void multiply_batch(const Routines& routines, const Problem& problem, const Gemm
   input += first_row * call.input_stride * dtype_bytes(problem.dtype);
   stage(routines, {input, problem.dtype, call.input_stride}, runs, staged);
 
-  const Blend& blend = call.blend;
+  const LinearCombination& linear = call.linear;
   const GroupLayout layout{problem.gemm_shape()};
   multiply_runs(routines, layout, call.weights, runs, staged, [&](const Run& run, int64_t slab, const float* results) {
     for (int64_t row = 0; row < run.rows; ++row) {
       const int64_t output_row = first_row + run.first_row + row;
       const float* values = results + row * kSlabRows;
       std::array<float, kSlabRows> blended;
-      if (blend.alpha != 1 || blend.beta != 0) {
+      if (linear.alpha != 1 || linear.beta != 0) {
         for (int64_t col = 0; col < layout.slab_width(slab); ++col) {
-          const int64_t at = output_row * blend.c_stride + slab * kSlabRows + col;
-          blended[col] =
-              blend.alpha * values[col] + (blend.beta != 0 ? blend.beta * load_float(blend.c, blend.dtype, at) : 0);
+          const int64_t at = output_row * linear.c_stride + slab * kSlabRows + col;
+          blended[col] = linear.alpha * values[col] +
+                         (linear.beta != 0 ? linear.beta * load_float(linear.c, linear.dtype, at) : 0);
         }
         values = blended.data();
       }
-      routines.store(values, layout.slab_width(slab), call.output, blend.dtype,
+      routines.store(values, layout.slab_width(slab), call.output, linear.dtype,
                      output_row * call.output_stride + slab * kSlabRows);
     }
   });
@@ -62,7 +62,7 @@ void run_gemm(const Routines& routines, const Problem& problem, const GemmCall& 
   int64_t batch_start = 0;
   int64_t row = 0;
   const auto flush = [&] {
-    Crew::run(
+    ThreadTeam::run(
         [&] { multiply_batch(routines, problem, call, batch_start, {workspace.runs, runs_end}, workspace.input); });
     runs_end = workspace.runs;
     batch_start = row;
@@ -79,7 +79,7 @@ void run_gemm(const Routines& routines, const Problem& problem, const GemmCall& 
   }
   if (row > batch_start) flush();
 
-  const int64_t element_bytes = dtype_bytes(call.blend.dtype);
+  const int64_t element_bytes = dtype_bytes(call.linear.dtype);
   for (; row < problem.m; ++row) {
     std::memset(static_cast<std::byte*>(call.output) + row * call.output_stride * element_bytes, 0,
                 problem.n * element_bytes);

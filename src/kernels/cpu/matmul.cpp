@@ -1,7 +1,7 @@
 // Both operands block-scaled: B is laid out in slabs for this call alone, and A is staged as FP32, a batch at a time.
 #include <cstring>
 
-#include "kernels/cpu/driver.h"
+#include "kernels/cpu/pipeline.h"
 #include "kernels/matmul_call.h"
 
 namespace blockscale::cpu {
@@ -87,7 +87,7 @@ void stage_batch(const InputMatrix& a, int64_t first_row, std::span<const Run> r
   });
 }
 
-void finish_row(const Routines& routines, const MatrixProduct& product, DType dtype, int64_t row, int64_t col,
+void finish_row(const Routines& routines, const MatmulOperands& product, DType dtype, int64_t row, int64_t col,
                 std::span<const float> sums) {
   std::array<float, kSlabRows> values;
   std::ranges::copy(sums, values.begin());
@@ -99,7 +99,7 @@ void finish_row(const Routines& routines, const MatrixProduct& product, DType dt
   routines.store(values.data(), count, product.output, dtype, row * product.output_stride + col);
 }
 
-void multiply(const Routines& routines, const MatrixProduct& product, DType dtype, std::byte* memory) {
+void multiply(const Routines& routines, const MatmulOperands& product, DType dtype, std::byte* memory) {
   const MatmulWorkspace workspace = carve(product.b.format, product.m(), product.n(), product.k(), memory);
   const GroupLayout& layout = workspace.layout;
   const auto pack_one = with_format(product.b.format, [](auto format) { return &pack_slab<format()>; });
@@ -129,7 +129,7 @@ int64_t matmul_workspace_bytes(const Problem& problem) {
 }
 
 void run_matmul(const Routines& routines, const Problem& problem, const MatmulCall& call) {
-  for (const MatrixProduct& product : call.products) multiply(routines, product, problem.dtype, call.workspace);
+  for (const MatmulOperands& product : call.products) multiply(routines, product, problem.dtype, call.workspace);
 }
 
 }  // namespace blockscale::cpu

@@ -2,7 +2,7 @@
 // sum. A slot is one token's use of one expert.
 #include <cstring>
 
-#include "kernels/cpu/driver.h"
+#include "kernels/cpu/pipeline.h"
 
 namespace blockscale::cpu {
 namespace {
@@ -51,7 +51,7 @@ class Batch {
 
   void run(const Routines& routines) const {
     const std::span<const Run> runs = sort_by_expert();
-    Crew::run([&] {
+    ThreadTeam::run([&] {
       stage(routines, {call_.input, problem_.dtype, call_.input_stride, workspace_.token_of_row}, runs,
             workspace_.inputs());
       gate_up(routines, runs);

@@ -1,9 +1,9 @@
 // Binds an instruction set's primitives into the Routines that the operations call, and into a registry entry.
 #pragma once
 
-#include "kernels/cpu/driver.h"
+#include "kernels/cpu/activation.h"
+#include "kernels/cpu/pipeline.h"
 #include "kernels/cpu/slab_product.h"
-#include "kernels/cpu/swiglu.h"
 
 namespace blockscale::cpu {
 

@@ -13,8 +13,8 @@
 #include "base/parallel.h"
 #include "formats/ieee_scope.h"
 #include "formats/layer.h"
-#include "kernels/cpu/crew.h"
 #include "kernels/cpu/layout.h"
+#include "kernels/cpu/thread_team.h"
 
 namespace blockscale::cpu {
 
@@ -93,7 +93,7 @@ void for_each_part(int64_t items, int64_t parts, int64_t max_span, const Body& b
     const int64_t first = index % spans * span;
     for (int64_t part = first; part < std::min(parts, first + span); ++part) body(index / spans, part);
   };
-  Crew::for_each(items * spans, std::cref(task));  // A std::function holds a reference without allocating.
+  ThreadTeam::for_each(items * spans, std::cref(task));  // A std::function holds a reference without allocating.
 }
 
 // A plain matrix of activations. Staged row r comes from its row source_rows[r], or from row r if that is null.

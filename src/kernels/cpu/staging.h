@@ -9,7 +9,7 @@
 #include <array>
 #include <cstring>
 
-#include "formats/activations.h"
+#include "formats/input_quant.h"
 #include "kernels/cpu/runs.h"
 #include "kernels/kernel.h"
 
@@ -66,7 +66,7 @@ inline constexpr std::array<int8_t, 16> kDoubledE2m1 = [] {
 struct Int8Chunk {
   static constexpr int kWordCols = 4;
   static constexpr Needs kNeeds{
-      .formats = Bf16Chunk::kNeeds.formats, .dtypes = kAnyFloat.dtypes, .activations = {Activations::kInt8}};
+      .formats = Bf16Chunk::kNeeds.formats, .dtypes = kAnyFloat.dtypes, .input_quant = {InputQuant::kInt8}};
   static constexpr int kMostBlocks = kChunk / block_size(Format::kNvfp4);
 
   std::array<uint32_t, kChunk / kWordCols> words;

@@ -7,8 +7,8 @@ std::span<const Kernel> decoded_kernels() {
   static const Entries kEntries = [] {
     Entries entries("sm100");
     for_each_decoded_packing([&]<class Pair>(Pair) {
-      entries.add_packed<Build<PackedJob<Pair, 32, 1>>>("t32");
-      entries.add_packed<Build<PackedJob<Pair, 128, 2>>>("t128");
+      entries.add_packed<Compiled<PackedJob<Pair, 32, 1>>>("t32");
+      entries.add_packed<Compiled<PackedJob<Pair, 128, 2>>>("t128");
     });
     return entries;
   }();

@@ -1,12 +1,12 @@
 // B200, B300 and Thor: one warpgroup fills the ring, one thread multiplies into tensor memory, and one warpgroup stores
-// a task's sums while the next one's grow beside them.
+// a task's accumulators while the next one's grow beside them.
 //
 // For 16-bit activations two more warpgroups decode the weights, a stage each in turn, and write them to tensor memory,
 // where the MMA reads A.
 #pragma once
 
 #include "kernels/blackwell/entries.cuh"
-#include "kernels/cuda/band_decode.cuh"
+#include "kernels/cuda/weights/band_decode.cuh"
 #include "kernels/sm100/descriptors.h"
 #include "kernels/sm100/ptx.cuh"
 
@@ -15,15 +15,15 @@ namespace blockscale::sm100 {
 using namespace blackwell;
 
 template <class Job>
-class Block {
+class Cta {
   using Pair = typename Job::Operands;
   using Task = typename Job::Task;
 
-  // Tensor memory holds two tasks' sums, then either one stage's scales or every stage's decoded weights.
+  // Tensor memory holds two tasks' accumulators, then either one stage's scales or every stage's decoded weights.
   static constexpr int kColumns = 512;
-  static constexpr int kSumColumns = 2 * Job::kLines;
+  static constexpr int kAccColumns = 2 * Job::kLines;
   static constexpr int kWeightColumns = Pair::kStageK / 2;
-  static constexpr int kMostStages = Pair::kScaled ? 16 : (kColumns - kSumColumns) / kWeightColumns;
+  static constexpr int kMostStages = Pair::kScaled ? 16 : (kColumns - kAccColumns) / kWeightColumns;
 
   static constexpr int kDecoders = Pair::kScaled ? 0 : 2;  // These count warpgroups.
   static constexpr int kStoringGroup = 0;
@@ -63,24 +63,24 @@ class Block {
  private:
   using Stages = Ring<Layout>;
 
-  __device__ static uint32_t sums_full(uint32_t task) { return Stages::own_barrier(task % 2); }
-  __device__ static uint32_t sums_empty(uint32_t task) { return Stages::own_barrier(2 + task % 2); }
+  __device__ static uint32_t acc_full(uint32_t task) { return Stages::own_barrier(task % 2); }
+  __device__ static uint32_t acc_empty(uint32_t task) { return Stages::own_barrier(2 + task % 2); }
   __device__ static uint32_t address_slot() { return Stages::own_barrier(4); }
   __device__ static uint32_t decoded(int stage) { return Stages::own_barrier(5 + stage); }
 
-  __device__ static uint32_t sums_of(uint32_t memory, uint32_t task) { return memory + task % 2 * Job::kLines; }
+  __device__ static uint32_t acc_of(uint32_t memory, uint32_t task) { return memory + task % 2 * Job::kLines; }
   __device__ static uint32_t weights_of(uint32_t memory, int stage) {
-    return memory + kSumColumns + stage * kWeightColumns;
+    return memory + kAccColumns + stage * kWeightColumns;
   }
 
   // A warp reaches only these 32 lanes, which are lines of A.
   __device__ static int warp_row() { return static_cast<int>(threadIdx.x % 128 / 32 * 32); }
 
   __device__ static void init_barriers(const Params& params) {
-    Stages::init(Job::kFullArrivals, Job::kBlocks);
+    Stages::init(Job::kFullArrivals, Job::kCtas);
     for (const uint32_t task : {0, 1}) {
-      barrier_init(sums_full(task), 1);
-      barrier_init(sums_empty(task), 128);
+      barrier_init(acc_full(task), 1);
+      barrier_init(acc_empty(task), 128);
     }
     for (int stage = 0; stage < Layout::kStages && !Pair::kScaled; ++stage) barrier_init(decoded(stage), 128);
     publish_barriers();
@@ -93,7 +93,7 @@ class Block {
     __syncwarp();
     fence_before_barrier();
     __syncthreads();
-    if constexpr (Job::kBlocks > 1) {
+    if constexpr (Job::kCtas > 1) {
       cluster_arrive();
       cluster_wait();
     }
@@ -103,7 +103,7 @@ class Block {
   __device__ static void load(const Params& params) {
     Stages ring;
     Job::for_each_task(params, [&](const Task& task) { Job::load(params, task, ring); });
-    // The block must outlive the arrivals that are still on their way to it.
+    // The CTA must outlive the arrivals that are still on their way to it.
     for (int stage = 0; stage < Layout::kStages && threadIdx.x % 128 == 0; ++stage, ring.advance())
       ring.wait_until_empty();
   }
@@ -140,7 +140,7 @@ class Block {
     uint32_t count = 0;
     Job::for_each_task(params, [&](const Task& task) {
       const uint32_t index = count++;
-      barrier_wait(sums_empty(index), index / 2 % 2 ^ 1);
+      barrier_wait(acc_empty(index), index / 2 % 2 ^ 1);
 #pragma unroll 1
       for (int stage = 0; stage < task.stages; ++stage, ring.advance()) {
         ring.wait_until_full();
@@ -148,9 +148,9 @@ class Block {
         if (Job::threads_copy(params)) fence_async_proxy();
         fence_after_barrier();
         if (issues()) {
-          multiply_stage(ring, memory, sums_of(memory, index), round_up(task.lines, 16), stage > 0);
-          arrive_when_done<Job::kBlocks>(ring.empty());
-          if (stage + 1 == task.stages) arrive_when_done(sums_full(index));
+          multiply_stage(ring, memory, acc_of(memory, index), round_up(task.lines, 16), stage > 0);
+          arrive_when_done<Job::kCtas>(ring.empty());
+          if (stage + 1 == task.stages) arrive_when_done(acc_full(index));
         }
         __syncwarp();
       }
@@ -158,12 +158,12 @@ class Block {
   }
 
   // The copies and the MMAs run in the order of their issue, so every stage's scales take the same columns.
-  __device__ static void multiply_stage(const Stages& ring, uint32_t memory, uint32_t sums, int lines, bool adds) {
+  __device__ static void multiply_stage(const Stages& ring, uint32_t memory, uint32_t acc, int lines, bool adds) {
     constexpr int kStepUnits = kStepBytes / 16;
     const uint64_t b = lines_descriptor(ring.b(), Pair::kLineBytes);
     if constexpr (Pair::kScaled) {
       const uint64_t a = lines_descriptor(ring.a(), Pair::kLineBytes);
-      const uint32_t a_scales = memory + kSumColumns;
+      const uint32_t a_scales = memory + kAccColumns;
       const uint32_t b_scales = a_scales + 4 * Pair::kScaleTiles;
 #pragma unroll
       for (int tile = 0; tile < Pair::kScaleTiles; ++tile) {
@@ -173,14 +173,14 @@ class Block {
 #pragma unroll
       for (int step = 0; step < Pair::kSteps; ++step) {
         const int column = 4 * Pair::scale_tile(step);
-        scaled_mma<Pair::kA, Pair::kB>(sums, a + step * kStepUnits, b + step * kStepUnits,
+        scaled_mma<Pair::kA, Pair::kB>(acc, a + step * kStepUnits, b + step * kStepUnits,
                                        scaled_instruction(Pair::kA, Pair::kB, lines, Pair::scale_byte(step)),
                                        a_scales + column, b_scales + column, adds || step > 0);
       }
     } else {
 #pragma unroll
       for (int step = 0; step < Pair::kSteps; ++step) {
-        plain_mma(sums, weights_of(memory, ring.stage()) + step * kStepBytes / 4, b + step * kStepUnits,
+        plain_mma(acc, weights_of(memory, ring.stage()) + step * kStepBytes / 4, b + step * kStepUnits,
                   plain_instruction(Pair::kType, lines), adds || step > 0);
       }
     }
@@ -190,33 +190,33 @@ class Block {
     uint32_t count = 0;
     Job::for_each_task(params, [&](const Task& task) {
       const uint32_t index = count++;
-      barrier_wait(sums_full(index), index / 2 % 2);
+      barrier_wait(acc_full(index), index / 2 % 2);
       fence_after_barrier();
 #pragma unroll 1
       for (int line = 0; line < task.lines; line += 32) {
-        Sums<32> sums;
+        Accumulators<32> acc;
         __syncwarp();
-        load_sums(sums, sums_of(memory, index) + tensor_address(warp_row(), line));
+        load_accumulators(acc, acc_of(memory, index) + tensor_address(warp_row(), line));
         fence_before_barrier();
-        barrier_arrive(sums_empty(index), line + 32 >= task.lines);
-        Job::template store<32>(params, task, warp_row(), line, sums);
+        barrier_arrive(acc_empty(index), line + 32 >= task.lines);
+        Job::template store<32>(params, task, warp_row(), line, acc);
       }
     });
   }
 };
 
 template <class Job>
-__global__ void __launch_bounds__(Block<Job>::kThreads, 1)
+__global__ void __launch_bounds__(Cta<Job>::kThreads, 1)
     tensor_products(const __grid_constant__ typename Job::Params params) {
-  Block<Job>::run(params);
+  Cta<Job>::run(params);
 }
 
 template <class OfJob>
-struct Build {
+struct Compiled {
   using Job = OfJob;
   static constexpr auto kKernel = tensor_products<Job>;
-  static constexpr int kThreads = Block<Job>::kThreads;
-  static constexpr int kSmemBytes = Block<Job>::Layout::kBytes;
+  static constexpr int kThreads = Cta<Job>::kThreads;
+  static constexpr int kSmemBytes = Cta<Job>::Layout::kBytes;
   static constexpr EnumSet<Feature> kFeatures{Feature::kTcgen05, Feature::kGather4, Feature::kMulticast};
   static constexpr double kSlotCost = 0.25;
 };

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/format.h"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/common/ptx.cuh"
 
 namespace blockscale::sm100 {
 
@@ -37,11 +37,11 @@ __device__ __forceinline__ void copy_scales(uint32_t to, uint64_t from) {
 #define BLOCKSCALE_MMA(KIND) "{ .reg .pred p; setp.ne.u32 p, %0, 0; tcgen05.mma.cta_group::1.kind::" KIND
 
 template <Format kA, Format kB>
-__device__ __forceinline__ void scaled_mma(uint32_t sums, uint64_t a, uint64_t b, uint32_t instruction,
+__device__ __forceinline__ void scaled_mma(uint32_t acc, uint64_t a, uint64_t b, uint32_t instruction,
                                            uint32_t a_scales, uint32_t b_scales, bool adds) {
-#define BLOCKSCALE_SCALED_MMA(KIND)                                                                                 \
-  asm volatile(BLOCKSCALE_MMA(KIND) " [%1], %2, %3, %4, [%5], [%6], p; }" ::"r"(static_cast<int>(adds)), "r"(sums), \
-               "l"(a), "l"(b), "r"(instruction), "r"(a_scales), "r"(b_scales)                                       \
+#define BLOCKSCALE_SCALED_MMA(KIND)                                                                                \
+  asm volatile(BLOCKSCALE_MMA(KIND) " [%1], %2, %3, %4, [%5], [%6], p; }" ::"r"(static_cast<int>(adds)), "r"(acc), \
+               "l"(a), "l"(b), "r"(instruction), "r"(a_scales), "r"(b_scales)                                      \
                : "memory")
   if constexpr (kA == Format::kNvfp4) {
     BLOCKSCALE_SCALED_MMA("mxf4nvf4.block_scale.block16");
@@ -54,32 +54,32 @@ __device__ __forceinline__ void scaled_mma(uint32_t sums, uint64_t a, uint64_t b
 }
 
 // A is in tensor memory.
-__device__ __forceinline__ void plain_mma(uint32_t sums, uint32_t a, uint64_t b, uint32_t instruction, bool adds) {
-  asm volatile(BLOCKSCALE_MMA("f16") " [%1], [%2], %3, %4, p; }" ::"r"(static_cast<int>(adds)), "r"(sums), "r"(a),
+__device__ __forceinline__ void plain_mma(uint32_t acc, uint32_t a, uint64_t b, uint32_t instruction, bool adds) {
+  asm volatile(BLOCKSCALE_MMA("f16") " [%1], [%2], %3, %4, p; }" ::"r"(static_cast<int>(adds)), "r"(acc), "r"(a),
                "l"(b), "r"(instruction)
                : "memory");
 }
 
 #undef BLOCKSCALE_MMA
 
-// Arrives once this thread's copies and MMAs so far are done, in each of the cluster's first kBlocks blocks if above 1.
-template <int kBlocks = 1>
+// Arrives once this thread's copies and MMAs so far are done, in each of the cluster's first kCtas CTAs if above 1.
+template <int kCtas = 1>
 __device__ __forceinline__ void arrive_when_done(uint32_t barrier) {
-  if constexpr (kBlocks == 1) {
+  if constexpr (kCtas == 1) {
     asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(barrier)
                  : "memory");
   } else {
     asm volatile(
         "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;" ::"r"(
             barrier),
-        "h"(static_cast<uint16_t>((1U << kBlocks) - 1))
+        "h"(static_cast<uint16_t>((1U << kCtas) - 1))
         : "memory");
   }
 }
 
 // 32 lanes by 32 columns, as the results of mma.sync would lie. The wait is in the same statement, so that the compiler
 // cannot use the registers before it.
-__device__ __forceinline__ void load_sums(float (&d)[2][4][4], uint32_t from) {
+__device__ __forceinline__ void load_accumulators(float (&d)[2][4][4], uint32_t from) {
 #define BLOCKSCALE_FOUR(R) "=f"((R)[0]), "=f"((R)[1]), "=f"((R)[2]), "=f"((R)[3])
 #define BLOCKSCALE_SIXTEEN(R) \
   BLOCKSCALE_FOUR((R)[0]), BLOCKSCALE_FOUR((R)[1]), BLOCKSCALE_FOUR((R)[2]), BLOCKSCALE_FOUR((R)[3])

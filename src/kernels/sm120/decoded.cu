@@ -7,8 +7,8 @@ std::span<const Kernel> decoded_kernels() {
   static const Entries kEntries = [] {
     Entries entries("sm120");
     for_each_decoded_packing([&]<class Pair>(Pair) {
-      entries.add_packed<Build<PackedJob<Pair, 128, 1>, Schedule::kCooperative>>("cooperative128");
-      entries.add_packed<Build<PackedJob<Pair, 64, 1>, Schedule::kPingPong>>("pingpong64");
+      entries.add_packed<Compiled<PackedJob<Pair, 128, 1>, Schedule::kCooperative>>("cooperative128");
+      entries.add_packed<Compiled<PackedJob<Pair, 64, 1>, Schedule::kPingPong>>("pingpong64");
     });
     return entries;
   }();

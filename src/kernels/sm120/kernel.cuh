@@ -5,8 +5,8 @@
 #pragma once
 
 #include "kernels/blackwell/entries.cuh"
-#include "kernels/cuda/band_decode.cuh"
-#include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/common/mma.cuh"
+#include "kernels/cuda/weights/band_decode.cuh"
 #include "kernels/sm120/ptx.cuh"
 
 namespace blockscale::sm120 {
@@ -32,7 +32,7 @@ class WarpProduct {
 
   // Thread t of quad g holds the scales of line 8t + g of each 32, so one load serves all of the stage's MMAs.
   template <bool kWhole, class Ring>
-  __device__ __forceinline__ void multiply(const Ring& ring, int lines, Sums<kLines>& sums) const
+  __device__ __forceinline__ void multiply(const Ring& ring, int lines, Accumulators<kLines>& acc) const
     requires Pair::kScaled
   {
     uint32_t a_scales[Pair::kScaleTiles];
@@ -49,14 +49,14 @@ class WarpProduct {
       const uint4 a[2]{load<is_spread(Pair::kA, Pair::kB)>(ring.a(), a_, 0, step),
                        load<is_spread(Pair::kA, Pair::kB)>(ring.a(), a_, 16, step)};
       for_each_b<kWhole, is_spread(Pair::kB, Pair::kA)>(ring, step, lines, [&](uint16_t half, int j, uint2 b) {
-        scaled_mma<Pair::kA, Pair::kB>(sums[half][j], a[half], b, {a_scales[tile], byte, half},
+        scaled_mma<Pair::kA, Pair::kB>(acc[half][j], a[half], b, {a_scales[tile], byte, half},
                                        {b_scales[tile][j / 4], byte, static_cast<uint16_t>(j % 4)});
       });
     }
   }
 
   template <bool kWhole, class Ring>
-  __device__ __forceinline__ void multiply(const Ring& ring, int lines, Sums<kLines>& sums) const
+  __device__ __forceinline__ void multiply(const Ring& ring, int lines, Accumulators<kLines>& acc) const
     requires(!Pair::kScaled)
   {
     using cuda::bands::kBandRows;
@@ -68,7 +68,7 @@ class WarpProduct {
       chunk.decode(0, step, a[0]);
       chunk.decode(1, step, a[1]);
       for_each_b<kWhole, false>(ring, step, lines, [&](int half, int j, uint2 b) {
-        cuda::mma_16x8x16<Pair::kType>(sums[half][j], a[half], b);
+        cuda::mma_16x8x16<Pair::kType>(acc[half][j], a[half], b);
       });
     }
   }
@@ -110,7 +110,7 @@ class WarpProduct {
 };
 
 template <class Job, Schedule kSchedule>
-class Block {
+class Cta {
  public:
   using Layout = RingLayout<typename Job::Operands, Job::kLines, find_arch(120)->smem_per_block>;
   using Params = typename Job::Params;
@@ -157,12 +157,12 @@ class Block {
       if (kPingPong && index % 2 != static_cast<uint32_t>(group)) return ring.skip(task.stages);
       if (kPingPong && index > 0) barrier_wait(turn(group), (index - 1) / 2 % 2);
       const int lines = uniform(task.lines - line);
-      Sums<kWarpLines> sums{};
+      Accumulators<kWarpLines> acc{};
       const auto multiply_stages = [&](auto whole) {
 #pragma unroll 1
         for (int left = task.stages; left > 0; --left, ring.advance()) {
           ring.wait_until_full();
-          product.template multiply<decltype(whole)::value>(ring, lines, sums);
+          product.template multiply<decltype(whole)::value>(ring, lines, acc);
           fence_async_proxy();  // Or the refill could overtake these loads.
           barrier_arrive(ring.empty());
         }
@@ -170,7 +170,7 @@ class Block {
       !Job::kOftenNarrow || lines > kWarpLines - 16 ? multiply_stages(std::true_type{})
                                                     : multiply_stages(std::false_type{});
       if (kPingPong) barrier_arrive(turn(1 - group));
-      if (lines > 0) Job::template store<kWarpLines>(params, task, row, line, sums);
+      if (lines > 0) Job::template store<kWarpLines>(params, task, row, line, acc);
     });
   }
 };
@@ -178,15 +178,15 @@ class Block {
 template <class Job, Schedule kSchedule>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     warp_products(const __grid_constant__ typename Job::Params params) {
-  Block<Job, kSchedule>::run(params);
+  Cta<Job, kSchedule>::run(params);
 }
 
 template <class OfJob, Schedule kSchedule>
-struct Build {
+struct Compiled {
   using Job = OfJob;
   static constexpr auto kKernel = warp_products<Job, kSchedule>;
   static constexpr int kThreads = 3 * kGroupThreads;
-  static constexpr int kSmemBytes = Block<Job, kSchedule>::Layout::kBytes;
+  static constexpr int kSmemBytes = Cta<Job, kSchedule>::Layout::kBytes;
   static constexpr EnumSet<Feature> kFeatures{Feature::kBlockScaledMmaSync, Feature::kGather4};
   static constexpr double kSlotCost = 0.9;  // The warps that multiply issue no copies.
 };

@@ -7,8 +7,8 @@ std::span<const Kernel> matmul_kernels() {
   static const Entries kEntries = [] {
     Entries entries("sm120");
     for_each_matmul_pair([&]<class Pair>(Pair) {
-      entries.add_matmul<Build<MatmulJob<Pair, 1>, Schedule::kPingPong>>("pingpong128");
-      entries.add_matmul<Build<MatmulJob<Pair, 1>, Schedule::kCooperative>>("cooperative128");
+      entries.add_matmul<Compiled<MatmulJob<Pair, 1>, Schedule::kPingPong>>("pingpong128");
+      entries.add_matmul<Compiled<MatmulJob<Pair, 1>, Schedule::kCooperative>>("cooperative128");
     });
     return entries;
   }();

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "formats/format.h"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/common/ptx.cuh"
 
 namespace blockscale::sm120 {
 

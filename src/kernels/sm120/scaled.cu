@@ -7,9 +7,9 @@ std::span<const Kernel> scaled_kernels() {
   static const Entries kEntries = [] {
     Entries entries("sm120");
     for_each_scaled_packing([&]<class Pair>(Pair) {
-      entries.add_packed<Build<PackedJob<Pair, 128, 1>, Schedule::kPingPong>>("pingpong128");
-      entries.add_packed<Build<PackedJob<Pair, 128, 1>, Schedule::kCooperative>>("cooperative128");
-      entries.add_packed<Build<PackedJob<Pair, 64, 1>, Schedule::kPingPong>>("pingpong64");
+      entries.add_packed<Compiled<PackedJob<Pair, 128, 1>, Schedule::kPingPong>>("pingpong128");
+      entries.add_packed<Compiled<PackedJob<Pair, 128, 1>, Schedule::kCooperative>>("cooperative128");
+      entries.add_packed<Compiled<PackedJob<Pair, 64, 1>, Schedule::kPingPong>>("pingpong64");
     });
     return entries;
   }();

@@ -4,11 +4,11 @@
 // scale in FP32, so no scale has to fit a 16-bit type. A warp takes 16 weight rows by 32 slots.
 #include <limits>
 
-#include "kernels/cuda/driver.h"
-#include "kernels/cuda/epilogue.cuh"
-#include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/mma.cuh"
-#include "kernels/cuda/store_blended.cuh"
+#include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/common/mma.cuh"
+#include "kernels/cuda/moe/epilogue.cuh"
+#include "kernels/cuda/moe/pipeline.h"
+#include "kernels/cuda/moe/store_general.cuh"
 #include "kernels/sm80/exact_packing.h"
 
 namespace blockscale::sm80 {
@@ -22,7 +22,7 @@ constexpr int kTileSlots = kMmas * cuda::kSlotStep;
 
 struct Params {
   cuda::Schedule schedule;
-  cuda::Product product;
+  cuda::GemmParams product;
   Swiglu swiglu;
   Format format;
 };
@@ -48,7 +48,7 @@ __device__ __forceinline__ uint2 load_elements(const Tables& tables, const uint8
 // A thread holds rows `row` and `row + 1` for slots 8i + 2t and 8i + 2t + 1, where t is its place in its quad.
 template <DType kType>
 __device__ void multiply_rows(const Params& params, const Tables& tables, const cuda::TokenTile& tile, int row) {
-  const cuda::Product& product = params.product;
+  const cuda::GemmParams& product = params.product;
   const ExactLayout layout{params.format, product.rows, product.k, product.has_bias};
   const auto* group = reinterpret_cast<const uint8_t*>(product.weights + tile.group * product.group_bytes);
   const int quad = static_cast<int>(threadIdx.x % 32 / 4);
@@ -65,7 +65,7 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
     inputs[i] = reinterpret_cast<const uint2*>(product.input + input_row * product.input_stride_bytes) + t;
   }
 
-  float sums[kMmas][4] = {};
+  float acc[kMmas][4] = {};
 #pragma unroll 4
   for (int k = 0; k < product.k; k += 16) {
     const uint2 even_row = load_elements(tables, codes[0], k + 4 * t, params.format);
@@ -78,7 +78,7 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
       float step[4] = {};
       cuda::mma_16x8x16<kType>(step, {even_row.x, odd_row.x, even_row.y, odd_row.y}, inputs[i][k / 4]);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[i][j] += step[j] * scale[j / 2];
+      for (int j = 0; j < 4; ++j) acc[i][j] += step[j] * scale[j / 2];
     }
   }
 
@@ -91,13 +91,13 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
   for (int i = 0; i < 2 * kMmas; ++i) {
     const int slot = i / 2 * 8 + 2 * t + i % 2;
     if (slot >= tile.slots || row >= product.rows) continue;
-    const float even = finish(sums[i / 2][i % 2], 0);
-    const float odd = finish(sums[i / 2][2 + i % 2], 1);
+    const float even = finish(acc[i / 2][i % 2], 0);
+    const float odd = finish(acc[i / 2][2 + i % 2], 1);
     if (product.gated) {
       cuda::store_if<2>(true, product.output + (tile.first_slot + slot) * product.output_stride_bytes + row,
                         cuda::pack_pair<kType>(cuda::apply_swiglu(params.swiglu, even, odd), 0));
     } else {
-      cuda::store_blended(product, true, tile.first_slot + slot, row, {even, odd});
+      cuda::store_general(product, true, tile.first_slot + slot, row, {even, odd});
     }
   }
 }
@@ -123,12 +123,12 @@ __global__ void __launch_bounds__(kThreads) exact_product(const __grid_constant_
   }
 }
 
-LaunchCode launch(const cuda::Work& work, const Problem& problem, const Device& device, void* stream) {
-  constexpr int kBlocksPerSm = 3;
+LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Device& device, void* stream) {
+  constexpr int kCtasPerSm = 3;
   const auto kernel = problem.dtype == DType::kBf16 ? exact_product<DType::kBf16> : exact_product<DType::kF16>;
   for (int i = 0; i < work.product_count; ++i) {
     const Params params{work.schedule, work.products[i], work.swiglu, problem.format};
-    const cuda::Grid grid{int64_t{device.cores} * kBlocksPerSm, kThreads};
+    const cuda::Grid grid{int64_t{device.cores} * kCtasPerSm, kThreads};
     if (const LaunchCode code = cuda::launch_chained(kernel, grid, device, stream, params)) return code;
   }
   return cudaSuccess;
@@ -142,19 +142,19 @@ LaunchCode prepare() {
 // The last resort: any kernel that can hold the weights comes first.
 double estimate_us(const Problem&, const Device&) { return std::numeric_limits<double>::infinity(); }
 
-constexpr cuda::Multiplier kMultiplier{&kExactPacking, kTileSlots, launch, prepare};
+constexpr cuda::GemmBackend kBackend{&kExactPacking, kTileSlots, launch, prepare};
 
 }  // namespace
 
 std::span<const Kernel> exact_kernels() {
   static const std::array kKernels{
-      cuda::describe<kMultiplier>("sm80_exact",
-                                  {.formats = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3, Format::kMxfp8E5m2},
-                                   .dtypes = {DType::kBf16, DType::kF16},
-                                   .features = {Feature::kMmaSync},
-                                   .smem_bytes = sizeof(Tables),
-                                   .activations = cuda::kAsGivenOrRounded},
-                                  estimate_us)};
+      cuda::describe<kBackend>("sm80_exact",
+                               {.formats = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3, Format::kMxfp8E5m2},
+                                .dtypes = {DType::kBf16, DType::kF16},
+                                .features = {Feature::kMmaSync},
+                                .smem_bytes = sizeof(Tables),
+                                .input_quant = cuda::kAsGivenOrRounded},
+                               estimate_us)};
   return kKernels;
 }
 

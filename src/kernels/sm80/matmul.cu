@@ -1,7 +1,7 @@
-// The matmul of expanded operands on any GPU from Ampere on: a block takes a square of 128, and a warp one of 64.
-#include "kernels/cuda/matmul_tasks.cuh"
-#include "kernels/cuda/mma.cuh"
-#include "kernels/cuda/ptx.cuh"
+// The matmul of expanded operands on any GPU from Ampere on: a CTA takes a square of 128, and a warp one of 64.
+#include "kernels/cuda/common/mma.cuh"
+#include "kernels/cuda/common/ptx.cuh"
+#include "kernels/cuda/matmul/tasks.cuh"
 #include "kernels/sm80/limits.h"
 
 namespace blockscale::sm80 {
@@ -18,7 +18,7 @@ constexpr int kStages = kLeastSmemPerBlock / kStageBytes;
 constexpr int kSmemBytes = kStages * kStageBytes;
 constexpr int kSteps = cuda::kTileK / 16;
 
-using Sums = float[kWarpSide / 16][kWarpSide / 8][4];
+using Accumulators = float[kWarpSide / 16][kWarpSide / 8][4];
 
 // A warp's operands for one k16 step. Each load holds 16 lines.
 struct Operands {
@@ -38,13 +38,13 @@ struct Operands {
     }
   }
 
-  __device__ void multiply(Sums& sums) const {
+  __device__ void multiply(Accumulators& acc) const {
 #pragma unroll
     for (int i = 0; i < kWarpSide / 16; ++i) {
 #pragma unroll
       for (int j = 0; j < kWarpSide / 16; ++j) {
-        cuda::mma_16x8x16<DType::kBf16>(sums[i][2 * j], {a[i].x, a[i].y, a[i].z, a[i].w}, {b[j].x, b[j].y});
-        cuda::mma_16x8x16<DType::kBf16>(sums[i][2 * j + 1], {a[i].x, a[i].y, a[i].z, a[i].w}, {b[j].z, b[j].w});
+        cuda::mma_16x8x16<DType::kBf16>(acc[i][2 * j], {a[i].x, a[i].y, a[i].z, a[i].w}, {b[j].x, b[j].y});
+        cuda::mma_16x8x16<DType::kBf16>(acc[i][2 * j + 1], {a[i].x, a[i].y, a[i].z, a[i].w}, {b[j].z, b[j].w});
       }
     }
   }
@@ -69,7 +69,7 @@ __device__ void run_task(const cuda::MatmulTask& task, DType dtype, uint32_t rin
   for (int tile = 0; tile < kStages; ++tile) fetch(tile);
   wait_for_commits<kStages - 1>();
   __syncthreads();
-  Sums sums{};
+  Accumulators acc{};
   Operands operands[2];
   operands[0].load(stage_of(0), 0);
 #pragma unroll 1
@@ -84,7 +84,7 @@ __device__ void run_task(const cuda::MatmulTask& task, DType dtype, uint32_t rin
         if (tile + 1 < k_tiles) operands[0].load(stage_of(tile + 1), 0);
         fetch(tile + kStages);
       }
-      operands[step % 2].multiply(sums);
+      operands[step % 2].multiply(acc);
     }
   }
 
@@ -92,7 +92,7 @@ __device__ void run_task(const cuda::MatmulTask& task, DType dtype, uint32_t rin
   const int col = task.col + static_cast<int>(threadIdx.x / 32 % 2 * kWarpSide + threadIdx.x % 4 * 8);
   cuda::MatmulEpilogue(task.product, dtype)
       .store_all<kWarpSide / 8, kWarpSide / 32>(row, col, [&](int eighth, int run, int i) {
-        return sums[eighth / 2][4 * run + i / 2][eighth % 2 * 2 + i % 2];
+        return acc[eighth / 2][4 * run + i / 2][eighth % 2 * 2 + i % 2];
       });
 }
 
@@ -109,14 +109,14 @@ LaunchCode launch(const cuda::MatmulBatch& batch, const Device& device, void* st
   return cuda::launch_chained(multiply_tiles, grid, device, stream, batch);
 }
 
-constexpr cuda::TileMultiplier kMultiplier{kTileLines, launch};
+constexpr cuda::MatmulBackend kBackend{kTileLines, launch};
 
 }  // namespace
 
 std::span<const Kernel> matmul_kernels() {
-  static constexpr std::array kKernels{cuda::describe<kMultiplier>(
-      "sm80_matmul", {Feature::kMmaSync}, kSmemBytes,
-      [](const Problem&) { return cuda::reserve_shared_memory(multiply_tiles, kSmemBytes); })};
+  static constexpr std::array kKernels{
+      cuda::describe<kBackend>("sm80_matmul", {Feature::kMmaSync}, kSmemBytes,
+                               [](const Problem&) { return cuda::reserve_shared_memory(multiply_tiles, kSmemBytes); })};
   return kKernels;
 }
 

@@ -5,12 +5,12 @@
 // Every thread fills the ring by cp.async, and one barrier a stage both publishes it and frees the one before.
 #include <limits>
 
-#include "kernels/cuda/band_decode.cuh"
-#include "kernels/cuda/dispatch.cuh"
-#include "kernels/cuda/driver.h"
-#include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/mma.cuh"
-#include "kernels/cuda/store_sums.cuh"
+#include "kernels/cuda/common/dispatch.cuh"
+#include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/common/mma.cuh"
+#include "kernels/cuda/moe/pipeline.h"
+#include "kernels/cuda/moe/store_fragments.cuh"
+#include "kernels/cuda/weights/band_decode.cuh"
 #include "kernels/sm80/limits.h"
 
 namespace blockscale::sm80 {
@@ -25,7 +25,7 @@ struct Tiling {
   int warp_halves;  // Of a band.
   int k_parts;      // A stage holds a chunk for each.
   int stages;
-  int blocks_per_sm;  // That the registers allow.
+  int ctas_per_sm;  // That the registers allow.
 
   constexpr int threads() const { return 64 / warp_halves * bands * k_parts; }
   constexpr int slot_bytes() const { return k_parts * slots * 2 * kChunkK; }
@@ -37,7 +37,7 @@ constexpr std::array kTilings{Tiling{16, 1, 2, 4, 3, 4}, Tiling{64, 2, 1, 1, 4, 
 
 struct Params {
   cuda::Schedule schedule;
-  cuda::Product product;
+  cuda::GemmParams product;
   Swiglu swiglu;
   int32_t grid_tiles;
 };
@@ -51,7 +51,7 @@ class Task {
   static constexpr int kParts = kTilings[kTilingIndex].k_parts;
   static constexpr int kStages = kTilings[kTilingIndex].stages;
   static constexpr int kThreads = kTilings[kTilingIndex].threads();
-  static constexpr int kBlocksPerSm = kTilings[kTilingIndex].blocks_per_sm;
+  static constexpr int kCtasPerSm = kTilings[kTilingIndex].ctas_per_sm;
   static constexpr int kSlotBytes = kTilings[kTilingIndex].slot_bytes();
   static constexpr int kStageBytes = kTilings[kTilingIndex].stage_bytes(kFormat);
   static_assert(kStages * kStageBytes <= kLeastSmemPerBlock && kStageBytes % 128 == 0);
@@ -174,8 +174,8 @@ class Task {
         const uint4 inputs = load_matrices(((slots_from_ + stage) ^ 32 * step) + swizzled_offset(8 * j, 0));
 #pragma unroll
         for (int pair = 0; pair < 2 * kHalves; ++pair) {
-          cuda::mma_16x8x16<kType>(sums_[pair][j], weights[pair], {inputs.x, inputs.y});
-          if (j + 1 < kWidth / 8) cuda::mma_16x8x16<kType>(sums_[pair][j + 1], weights[pair], {inputs.z, inputs.w});
+          cuda::mma_16x8x16<kType>(acc_[pair][j], weights[pair], {inputs.x, inputs.y});
+          if (j + 1 < kWidth / 8) cuda::mma_16x8x16<kType>(acc_[pair][j + 1], weights[pair], {inputs.z, inputs.w});
         }
       }
     }
@@ -187,33 +187,33 @@ class Task {
     auto* const shared = reinterpret_cast<float4*>(ring_) + threadIdx.x;
 #pragma unroll
     for (int quad = 0; quad < kQuads && part() != 0; ++quad) {
-      const auto& sums = sums_[quad % (2 * kHalves)][quad / (2 * kHalves)];
-      shared[quad * kThreads] = {sums[0], sums[1], sums[2], sums[3]};
+      const auto& acc = acc_[quad % (2 * kHalves)][quad / (2 * kHalves)];
+      shared[quad * kThreads] = {acc[0], acc[1], acc[2], acc[3]};
     }
     __syncthreads();
 #pragma unroll
     for (int index = 0; index < kQuads * (kParts - 1) && part() == 0; ++index) {
       const int quad = index % kQuads;
       const float4 other = shared[quad * kThreads + (1 + index / kQuads) * kPartThreads];
-      auto& sums = sums_[quad % (2 * kHalves)][quad / (2 * kHalves)];
-      sums[0] += other.x;
-      sums[1] += other.y;
-      sums[2] += other.z;
-      sums[3] += other.w;
+      auto& acc = acc_[quad % (2 * kHalves)][quad / (2 * kHalves)];
+      acc[0] += other.x;
+      acc[1] += other.y;
+      acc[2] += other.z;
+      acc[3] += other.w;
     }
     __syncthreads();
   }
 
   __device__ void store(int half) const {
-    const cuda::SumsPlace place{group_, (first_band_ + band()) * kBandRows + 2 * first_pair(half), tile_.first_slot,
-                                tile_.slots};
-    cuda::store_sums<kSlots>(
-        product_, params_.swiglu, place, [&](int pair, int j, int i) { return sums_[2 * half + pair][j][i]; },
+    const cuda::FragmentPlace place{group_, (first_band_ + band()) * kBandRows + 2 * first_pair(half), tile_.first_slot,
+                                    tile_.slots};
+    cuda::store_fragment_tile<kSlots>(
+        product_, params_.swiglu, place, [&](int pair, int j, int i) { return acc_[2 * half + pair][j][i]; },
         [](float low, float high) { return cuda::pack_pair<kType>(low, high); });
   }
 
   const Params& params_;
-  const cuda::Product& product_;
+  const cuda::GemmParams& product_;
   const cuda::TokenTile tile_;
   const int first_band_;
   const std::byte* const group_;
@@ -226,16 +226,16 @@ class Task {
   uint32_t slots_to_;  // These three are in the first stage.
   uint32_t weights_to_;
   uint32_t slots_from_;
-  float sums_[2 * kHalves][kSlots / 8][4]{};
+  float acc_[2 * kHalves][kSlots / 8][4]{};
 };
 
 template <class T>
-__global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm) band_product(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(T::kThreads, T::kCtasPerSm) band_product(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) std::byte ring[];
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   const uint32_t row_tasks = ceil_div(params.product.rows, T::kBands * kBandRows);
-  // The grid is whole tiles, so a block keeps its rows, and has only its tile to remember.
+  // The grid is whole tiles, so a CTA keeps its rows, and has only its tile to remember.
   for (auto tile = static_cast<int32_t>(blockIdx.x / row_tasks); tile < params.schedule.tile_count();
        tile += params.grid_tiles) {
     T(params, params.schedule.tile(tile, params.schedule.tile_count()),
@@ -244,15 +244,15 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm) band_product(con
   }
 }
 
-// A block for each task that there may be, so that the hardware balances them. A persistent grid takes a third longer
-// whenever the kernel before keeps one of its blocks from starting.
+// A CTA for each task that there may be, so that the hardware balances them. A persistent grid takes a third longer
+// whenever the kernel before keeps one of its CTAs from starting.
 int32_t grid_tiles(const Tiling& tiling, const cuda::Schedule& schedule, int64_t row_tasks, const Problem& problem,
                    const Device& device) {
   constexpr int64_t kMostWaves = 32;
   const int64_t slots = problem.m * (problem.op == Op::kMoe ? problem.slots_per_token() : 1);
   const int64_t tiles =
       schedule.is_dense() ? schedule.tile_count() : cuda::most_tiles(slots, problem.all_groups(), tiling.slots);
-  return static_cast<int32_t>(std::min(tiles, ceil_div(kMostWaves * device.cores * tiling.blocks_per_sm, row_tasks)));
+  return static_cast<int32_t>(std::min(tiles, ceil_div(kMostWaves * device.cores * tiling.ctas_per_sm, row_tasks)));
 }
 
 // Hopper has kernels of its own.
@@ -267,9 +267,9 @@ struct Entry {
   static constexpr Tiling kTiling = kTilings[kTilingIndex];
   static constexpr auto kKernel = band_product<Task<kFormat, kType, kTilingIndex>>;
 
-  static LaunchCode launch(const cuda::Work& work, const Problem& problem, const Device& device, void* stream) {
+  static LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Device& device, void* stream) {
     for (int index = 0; index < work.product_count; ++index) {
-      const cuda::Product& product = work.products[index];
+      const cuda::GemmParams& product = work.products[index];
       const int64_t row_tasks = ceil_div(product.rows, kTiling.bands * kBandRows);
       const Params params{work.schedule, product, work.swiglu,
                           grid_tiles(kTiling, work.schedule, row_tasks, problem, device)};
@@ -279,16 +279,16 @@ struct Entry {
     return cudaSuccess;
   }
   static LaunchCode prepare() { return cuda::reserve_shared_memory(kKernel, kTiling.smem_bytes(kFormat)); }
-  static constexpr cuda::Multiplier kMultiplier{&kPacking, kTiling.slots, launch, prepare};
+  static constexpr cuda::GemmBackend kBackend{&kPacking, kTiling.slots, launch, prepare};
 
   static Kernel describe(std::string_view name) {
-    return cuda::describe<kMultiplier>(
+    return cuda::describe<kBackend>(
         name,
         {.formats = {kFormat},
          .dtypes = {kType},
          .features = {Feature::kMmaSync},
          .smem_bytes = kTiling.smem_bytes(kFormat),
-         .activations = cuda::kAsGivenOrRounded},
+         .input_quant = cuda::kAsGivenOrRounded},
         [](const Problem& problem, const Device& device) { return estimate(kTiling, problem, device); },
         kTiling.k_parts == 1 ? "mma.sync along K" : "");
   }

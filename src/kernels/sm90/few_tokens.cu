@@ -1,74 +1,77 @@
 // An MoE layer for a few tokens, where latency is all that stands between the layer and DRAM's rate.
 //
 // A cluster takes 64 of an expert's intermediate values: the two gate/up bands that make them, and the one chunk of
-// every down band that uses them. So no block waits for one outside its cluster, and each warp streams its chunks of
-// both products without a pause. A second kernel adds up the clusters' terms (few_sum.cuh).
+// every down band that uses them. So no CTA waits for one outside its cluster, and each warp streams its chunks of
+// both products without a pause. A second kernel adds up the clusters' partial outputs (few_sum.cuh).
 #include <algorithm>
 #include <bit>
 
-#include "kernels/cuda/band_decode.cuh"
-#include "kernels/cuda/mma.cuh"
-#include "kernels/sm90/few_sum.cuh"
+#include "kernels/cuda/common/mma.cuh"
+#include "kernels/cuda/moe/few_sum.cuh"
+#include "kernels/cuda/weights/band_decode.cuh"
 #include "kernels/sm90/planner.h"
 #include "kernels/sm90/ptx.cuh"
 
 namespace blockscale::sm90::few {
 namespace {
 
+using namespace cuda::few;
+using cuda::few::Params;  // The persistent kernel has one of its own.
+
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kBlocksPerSm = 3;
-constexpr int kMostClusterBlocks = 8;
+constexpr int kCtasPerSm = 3;
+constexpr int kMostClusterCtas = 8;
 constexpr int kColumnBytes = kTokenChunkBytes + 16;  // The 16 keeps ldmatrix free of bank conflicts.
-constexpr int64_t kMostTermBytes = 24 << 20;         // Of one launch. They should stay in L2.
+constexpr int64_t kMostPartialBytes = 24 << 20;      // Of one launch. They should stay in L2.
 
-// Then [block][column][row] of both bands' sums, which the cluster's blocks send; then each warp's stage.
+// Then [CTA][column][row] of both bands' accumulators, which the cluster's CTAs send; then each warp's stage.
 struct alignas(128) Shared {
-  float sums[kWarps][kMaxColumns][kBandRows];
-  std::byte activations[kMaxColumns][kColumnBytes];
+  float acc[kWarps][kMaxColumns][kBandRows];
+  std::byte hidden[kMaxColumns][kColumnBytes];
   float2 biases[kChunkK];  // Of a gate and its up.
   Header gate_up;
   Header down;
-  uint64_t sums_arrived;
+  uint64_t acc_arrived;
   uint64_t stage_full[kWarps];
 };
 
-constexpr int inbox_bytes(int blocks, int columns) { return blocks * columns * 2 * kBandRows * int{sizeof(float)}; }
+constexpr int inbox_bytes(int ctas, int columns) { return ctas * columns * 2 * kBandRows * int{sizeof(float)}; }
 constexpr int stage_bytes(Format format, int columns) { return chunk_bytes(format) + columns * kColumnBytes; }
-constexpr int smem_bytes(Format format, int blocks, int columns) {
-  return int{sizeof(Shared)} + inbox_bytes(blocks, columns) + kWarps * stage_bytes(format, columns);
+constexpr int smem_bytes(Format format, int ctas, int columns) {
+  return int{sizeof(Shared)} + inbox_bytes(ctas, columns) + kWarps * stage_bytes(format, columns);
 }
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
 
 // A warp's chunks, in the order of use. Even warps take the first gate/up band, and odd ones the second.
-struct Share {
-  __device__ Share(const Params& params, int of_unit, int warp)
-      : warps(kWarps << params.cluster_blocks_log2), first(warp), unit(of_unit) {
+struct WarpWork {
+  __device__ WarpWork(const Params& params, int of_slice, int warp)
+      : warps(kWarps << params.cluster_ctas_log2), first(warp), n_slice(of_slice) {
     static_assert(kWarps == 1 << 3);
-    const int warps_log2 = 3 + params.cluster_blocks_log2;
+    const int warps_log2 = 3 + params.cluster_ctas_log2;
     const bool has_band = gate_up_band() < params.gate_up.bands;
     gate_up_chunks = has_band ? (params.gate_up.chunks - warp / 2 + warps / 2 - 1) >> (warps_log2 - 1) : 0;
     chunks = gate_up_chunks + ((params.down.bands - warp + warps - 1) >> warps_log2);
   }
 
-  __device__ int gate_up_band() const { return 2 * unit + first % 2; }
+  __device__ int gate_up_band() const { return 2 * n_slice + first % 2; }
   __device__ int k_chunk(int index) const { return first / 2 + index * (warps / 2); }
   __device__ int down_band(int index) const { return first + (index - gate_up_chunks) * warps; }
 
   int warps;  // In the cluster.
   int first;
-  int unit;
+  int n_slice;
   int gate_up_chunks;
   int chunks;
 };
 
-// sums[p][i] and sums[p][2 + i] are the rows of the thread's pair p, for column 2t + i.
-using Sums = float[4][4];
+// acc[p][i] and acc[p][2 + i] are the rows of the thread's pair p, for column 2t + i.
+using Accumulators = float[4][4];
 
 // Four adjacent rows, from 32 * half + lane / 4 * 4 on.
-__device__ __forceinline__ float4 rows_of(const Sums& sums, int half, int i) {
-  return {sums[2 * half][i], sums[2 * half][2 + i], sums[2 * half + 1][i], sums[2 * half + 1][2 + i]};
+__device__ __forceinline__ float4 rows_of(const Accumulators& acc, int half, int i) {
+  return {acc[2 * half][i], acc[2 * half][2 + i], acc[2 * half + 1][i], acc[2 * half + 1][2 + i]};
 }
 
 // An MMA's B operands for a chunk. Columns past the last repeat it.
@@ -88,24 +91,24 @@ struct Columns {
 
 // A warp has one chunk in registers and the next in flight. More in flight measures slower.
 template <Format kFormat, DType kType>
-class Stream {
+class WeightLoader {
  public:
   // `token` is that of the column that this lane copies.
-  __device__ Stream(const Params& params, const Share& share, const Visit& visit, int token, uint32_t stage,
-                    uint32_t full)
+  __device__ WeightLoader(const Params& params, const WarpWork& work, const ExpertPass& pass, int token, uint32_t stage,
+                          uint32_t full)
       : params_(params),
-        share_(share),
-        columns_(visit.columns),
+        work_(work),
+        columns_(pass.columns),
         stage_(stage),
         full_(full),
-        gate_up_(first_band(params.gate_up, visit.expert) + int64_t{share.gate_up_band()} * params.gate_up.band_bytes),
-        down_(first_band(params.down, visit.expert) + share.unit * kChunkBytes),
+        gate_up_(first_band(params.gate_up, pass.expert) + int64_t{work.gate_up_band()} * params.gate_up.band_bytes),
+        down_(first_band(params.down, pass.expert) + work.n_slice * kChunkBytes),
         token_(params.input + token * params.input_stride_bytes) {
     request<true>(0);
   }
 
   template <bool kGated>
-  __device__ __forceinline__ void multiply(int index, Columns& columns, Sums& sums) const {
+  __device__ __forceinline__ void multiply(int index, Columns& columns, Accumulators& acc) const {
     if (kGated) wait_for_copies();
     barrier_wait(full_, index % 2);
     __syncwarp();
@@ -122,7 +125,7 @@ class Stream {
       for (int pair = 0; pair < 4; ++pair) {
         Fragment weights;
         packed[pair / 2].decode(pair % 2, step, weights);
-        cuda::mma_16x8x16<kType>(sums[pair], weights, columns.step(step));
+        cuda::mma_16x8x16<kType>(acc[pair], weights, columns.step(step));
       }
     }
   }
@@ -137,22 +140,22 @@ class Stream {
   // Eight lanes copy a column. K's tail becomes zeros.
   template <bool kMayBeGated>
   __device__ __forceinline__ void request(int index) const {
-    if (index >= share_.chunks) return;
-    const bool gated = kMayBeGated && index < share_.gate_up_chunks;
-    const std::byte* const from = gated ? gate_up_ + share_.k_chunk(index) * kChunkBytes
-                                        : down_ + int64_t{share_.down_band(index)} * params_.down.band_bytes;
+    if (index >= work_.chunks) return;
+    const bool gated = kMayBeGated && index < work_.gate_up_chunks;
+    const std::byte* const from = gated ? gate_up_ + work_.k_chunk(index) * kChunkBytes
+                                        : down_ + int64_t{work_.down_band(index)} * params_.down.band_bytes;
     if (elect_one()) {
       barrier_arrive_expecting(full_, kChunkBytes);
       copy_bulk(stage_, from, kChunkBytes, full_, cache_policy(true));
     }
     if (!gated) return;
-    const int k = share_.k_chunk(index) * kChunkK + lane() % 8 * 8;
+    const int k = work_.k_chunk(index) * kChunkK + lane() % 8 * 8;
     copy_16_bytes(stage_ + kChunkBytes + lane() / 8 * kColumnBytes + lane() % 8 * 16, token_ + 2 * k,
                   lane() / 8 < columns_, k >= params_.hidden);
   }
 
   const Params& params_;
-  const Share& share_;
+  const WarpWork& work_;
   int columns_;
   uint32_t stage_;
   uint32_t full_;
@@ -162,10 +165,11 @@ class Stream {
 };
 
 // What the two epilogues need. A warp copies the biases, and two threads of another the headers.
-__device__ __forceinline__ void request_terms(const Params& params, Shared& shared, int expert, int unit, int warp) {
+__device__ __forceinline__ void request_epilogue_operands(const Params& params, Shared& shared, int expert, int n_slice,
+                                                          int warp) {
   const std::byte* const gate_up = params.gate_up.weights + expert * params.gate_up.group_bytes;
   if (warp == kWarps - 1) {
-    const int row = 2 * unit * kBandRows + 4 * lane();
+    const int row = 2 * n_slice * kBandRows + 4 * lane();
     copy_16_bytes(shared_address(shared.biases + 2 * lane()), gate_up + kHeaderBytes + row * sizeof(float), true,
                   !params.has_bias || row >= 2 * params.intermediate);
   } else if (warp == kWarps - 2) {
@@ -175,16 +179,16 @@ __device__ __forceinline__ void request_terms(const Params& params, Shared& shar
   }
 }
 
-// Adds the cluster's sums in a fixed order. Every block makes all the activations, a thread for each.
+// Adds the cluster's accumulators in a fixed order. Every CTA makes all the activations, a thread for each.
 template <DType kType>
-__device__ __forceinline__ void activate(const Params& params, Shared& shared, const Sums& sums, int columns,
-                                         int unit) {
+__device__ __forceinline__ void activate(const Params& params, Shared& shared, const Accumulators& acc, int columns,
+                                         int n_slice) {
 #pragma unroll
   for (int index = 0; index < 4; ++index) {
     const int column = lane() % 4 * 2 + index % 2;
     if (column < columns) {
-      *reinterpret_cast<float4*>(&shared.sums[threadIdx.x / 32][column][index / 2 * 32 + lane() / 4 * 4]) =
-          rows_of(sums, index / 2, index % 2);
+      *reinterpret_cast<float4*>(&shared.acc[threadIdx.x / 32][column][index / 2 * 32 + lane() / 4 * 4]) =
+          rows_of(acc, index / 2, index % 2);
     }
   }
   wait_for_copies();
@@ -195,45 +199,46 @@ __device__ __forceinline__ void activate(const Params& params, Shared& shared, c
     float2 pair{};
 #pragma unroll
     for (int warp = 0; warp < kWarps; warp += 2) {
-      const float2 part = reinterpret_cast<const float2*>(shared.sums[warp + value / 32][column])[lane()];
+      const float2 part = reinterpret_cast<const float2*>(shared.acc[warp + value / 32][column])[lane()];
       pair = {pair.x + part.x, pair.y + part.y};
     }
-    if (const int blocks = 1 << params.cluster_blocks_log2; blocks > 1) {
+    if (const int ctas = 1 << params.cluster_ctas_log2; ctas > 1) {
       const float2* const inbox = reinterpret_cast<const float2*>(&shared + 1) + threadIdx.x;
-      const uint32_t own = shared_address(inbox + (blockIdx.x & (blocks - 1)) * columns * kChunkK);
-      const uint32_t arrived = shared_address(&shared.sums_arrived);
-      for (int block = 0; block < blocks; ++block) {
-        send_float(in_block(own, block), pair.x, in_block(arrived, block));
-        send_float(in_block(own, block) + 4, pair.y, in_block(arrived, block));
+      const uint32_t own = shared_address(inbox + (blockIdx.x & (ctas - 1)) * columns * kChunkK);
+      const uint32_t arrived = shared_address(&shared.acc_arrived);
+      for (int cta = 0; cta < ctas; ++cta) {
+        send_float(in_cta(own, cta), pair.x, in_cta(arrived, cta));
+        send_float(in_cta(own, cta) + 4, pair.y, in_cta(arrived, cta));
       }
       barrier_wait(arrived, 0);
       pair = {};
-      for (int block = 0; block < blocks; ++block) {
-        const float2 part = inbox[block * columns * kChunkK];
+      for (int cta = 0; cta < ctas; ++cta) {
+        const float2 part = inbox[cta * columns * kChunkK];
         pair = {pair.x + part.x, pair.y + part.y};
       }
     }
     const float activated =
         cuda::apply_swiglu(params.swiglu, pair.x * shared.gate_up.multipliers[0] + shared.biases[value].x,
                            pair.y * shared.gate_up.multipliers[1] + shared.biases[value].y);
-    reinterpret_cast<uint16_t*>(shared.activations[column])[value] =
-        unit * kChunkK + value < params.intermediate ? static_cast<uint16_t>(cuda::pack_pair<kType>(activated, 0)) : 0;
+    reinterpret_cast<uint16_t*>(shared.hidden[column])[value] =
+        n_slice * kChunkK + value < params.intermediate ? static_cast<uint16_t>(cuda::pack_pair<kType>(activated, 0))
+                                                        : 0;
   }
   __syncthreads();
 }
 
 template <Format kFormat, DType kType>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) few_tokens(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, kCtasPerSm) few_tokens(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) std::byte dynamic_shared[];
   auto& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
-  const int blocks = 1 << params.cluster_blocks_log2;
-  const auto cluster = static_cast<int>(blockIdx.x >> params.cluster_blocks_log2);
-  const int slot = params.by_units.quotient(cluster);
-  const int unit = cluster - slot * params.down.chunks;
-  const Share share(params, unit, static_cast<int>(blockIdx.x & (blocks - 1)) * kWarps + warp);
+  const int ctas = 1 << params.cluster_ctas_log2;
+  const auto cluster = static_cast<int>(blockIdx.x >> params.cluster_ctas_log2);
+  const int slot = params.by_slices.quotient(cluster);
+  const int n_slice = cluster - slot * params.down.chunks;
+  const WarpWork work(params, n_slice, static_cast<int>(blockIdx.x & (ctas - 1)) * kWarps + warp);
   const int token = params.by_slots_per_token.quotient(lane());
-  if (threadIdx.x == 0) barrier_init(shared_address(&shared.sums_arrived), 1);
+  if (threadIdx.x == 0) barrier_init(shared_address(&shared.acc_arrived), 1);
   if (lane() == 0) barrier_init(shared_address(&shared.stage_full[warp]), 1);
   publish_barriers();
   __syncthreads();
@@ -242,47 +247,47 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) few_tokens(const __gri
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   const Choice choice = choice_of(params, token, lane() - token * params.slots_per_token);
-  const Visit visit(params, choice, slot);
-  if (visit.columns == 0) return;  // So does the whole cluster.
+  const ExpertPass pass(params, choice, slot);
+  if (pass.columns == 0) return;  // So does the whole cluster.
   const uint32_t stage =
-      shared_address(&shared + 1) + inbox_bytes(blocks, params.columns) + warp * stage_bytes(kFormat, params.columns);
-  const Stream<kFormat, kType> stream(params, share, visit, __shfl_sync(~0U, token, visit.slot(lane() / 8)), stage,
-                                      shared_address(&shared.stage_full[warp]));
-  request_terms(params, shared, visit.expert, unit, warp);
-  if (threadIdx.x == 0)
-    barrier_arrive_expecting(shared_address(&shared.sums_arrived), inbox_bytes(blocks, visit.columns));
+      shared_address(&shared + 1) + inbox_bytes(ctas, params.columns) + warp * stage_bytes(kFormat, params.columns);
+  const WeightLoader<kFormat, kType> loader(params, work, pass, __shfl_sync(~0U, token, pass.slot(lane() / 8)), stage,
+                                            shared_address(&shared.stage_full[warp]));
+  request_epilogue_operands(params, shared, pass.expert, n_slice, warp);
+  if (threadIdx.x == 0) barrier_arrive_expecting(shared_address(&shared.acc_arrived), inbox_bytes(ctas, pass.columns));
   __syncwarp();
   cluster_wait();
 
   Columns columns{};
   int index = 0;
   {
-    Sums sums{};
+    Accumulators acc{};
 #pragma unroll 1
-    for (; index < share.gate_up_chunks; ++index) stream.template multiply<true>(index, columns, sums);
-    activate<kType>(params, shared, sums, visit.columns, unit);
+    for (; index < work.gate_up_chunks; ++index) loader.template multiply<true>(index, columns, acc);
+    activate<kType>(params, shared, acc, pass.columns, n_slice);
   }
-  columns.load(shared_address(shared.activations), visit.columns);
-  int first_terms[2];
+  columns.load(shared_address(shared.hidden), pass.columns);
+  int first_partials[2];
   float weights[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int own_slot = visit.slot(lane() % 4 * 2 + i);
-    first_terms[i] = (own_slot * params.down.chunks + unit) * params.down.bands * kBandRows + lane() / 4 * 4;
+    const int own_slot = pass.slot(lane() % 4 * 2 + i);
+    first_partials[i] = (own_slot * params.down.chunks + n_slice) * params.down.bands * kBandRows + lane() / 4 * 4;
     weights[i] = __shfl_sync(~0U, choice.weight, own_slot);
   }
 #pragma unroll 1
-  for (; index < share.chunks; ++index) {
-    Sums sums{};
-    stream.template multiply<false>(index, columns, sums);
+  for (; index < work.chunks; ++index) {
+    Accumulators acc{};
+    loader.template multiply<false>(index, columns, acc);
     const auto [even, odd] = shared.down.multipliers;
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
       const int i = part % 2;
-      const float4 y = rows_of(sums, part / 2, i);
-      if (lane() % 4 * 2 + i >= visit.columns) continue;
-      *reinterpret_cast<float4*>(params.terms + first_terms[i] + share.down_band(index) * kBandRows + part / 2 * 32) = {
-          y.x * even * weights[i], y.y * odd * weights[i], y.z * even * weights[i], y.w * odd * weights[i]};
+      const float4 y = rows_of(acc, part / 2, i);
+      if (lane() % 4 * 2 + i >= pass.columns) continue;
+      *reinterpret_cast<float4*>(params.partials + first_partials[i] + work.down_band(index) * kBandRows +
+                                 part / 2 * 32) = {y.x * even * weights[i], y.y * odd * weights[i],
+                                                   y.z * even * weights[i], y.w * odd * weights[i]};
     }
   }
 }
@@ -298,20 +303,21 @@ Matrices matrices_of(const GroupShape& shape, const std::byte* weights) {
 
 int64_t token_clusters(const Problem& problem) { return problem.slots_per_token() * ceil_div(problem.n, kChunkK); }
 
-int64_t token_term_bytes(const Problem& problem) {
+int64_t token_partial_bytes(const Problem& problem) {
   return token_clusters(problem) * round_up(problem.k, kBandRows) * int64_t{sizeof(float)};
 }
 
 // More tokens than this go in several launches.
 Problem one_launch(Problem problem) {
-  problem.m = std::min({problem.m, kMaxSlots / problem.slots_per_token(), kMostTermBytes / token_term_bytes(problem)});
+  problem.m =
+      std::min({problem.m, kMaxSlots / problem.slots_per_token(), kMostPartialBytes / token_partial_bytes(problem)});
   return problem;
 }
 
-// As many as still let every block start at once. A cluster must fit within one group of SMs, which wastes some room.
-int cluster_blocks(const Problem& problem, const Device& device) {
-  const int64_t room = int64_t{device.cores} * kBlocksPerSm * 15 / 16 / (problem.m * token_clusters(problem));
-  return static_cast<int>(std::bit_floor(static_cast<uint32_t>(std::clamp<int64_t>(room, 1, kMostClusterBlocks))));
+// As many as still let every CTA start at once. A cluster must fit within one group of SMs, which wastes some room.
+int cluster_ctas(const Problem& problem, const Device& device) {
+  const int64_t room = int64_t{device.cores} * kCtasPerSm * 15 / 16 / (problem.m * token_clusters(problem));
+  return static_cast<int>(std::bit_floor(static_cast<uint32_t>(std::clamp<int64_t>(room, 1, kMostClusterCtas))));
 }
 
 // Enough that a thread's loads are all in flight at once, from 4 to 32.
@@ -325,7 +331,7 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
   for (Problem rest = problem; rest.m > 0; rest.m -= one_launch(rest).m) {
     const Problem part = one_launch(rest);
     const int64_t first = problem.m - rest.m;
-    const int blocks = cluster_blocks(part, device);
+    const int ctas = cluster_ctas(part, device);
     const Params params{
         .gate_up = matrices_of(part.gate_up_shape(), call.gate_up),
         .down = matrices_of(part.down_shape(), call.down),
@@ -333,7 +339,7 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
         .input_stride_bytes = call.input_stride * 2,
         .output = static_cast<std::byte*>(call.output) + first * call.output_stride * 2,
         .output_stride_bytes = call.output_stride * 2,
-        .terms = reinterpret_cast<float*>(call.workspace),
+        .partials = reinterpret_cast<float*>(call.workspace),
         .ids = static_cast<const std::byte*>(call.topk_ids) + first * part.top_k * dtype_bytes(call.ids_dtype),
         .weights = call.topk_weights + first * part.top_k,
         .ids_dtype = call.ids_dtype,
@@ -345,17 +351,17 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
         .slots_per_token = static_cast<int32_t>(part.slots_per_token()),
         .experts = static_cast<int32_t>(part.groups),
         .columns = std::min(static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(part.m))), kMaxColumns),
-        .cluster_blocks_log2 = std::countr_zero(static_cast<unsigned>(blocks)),
-        .by_units = {1.0F / static_cast<float>(ceil_div(part.n, kChunkK))},
+        .cluster_ctas_log2 = std::countr_zero(static_cast<unsigned>(ctas)),
+        .by_slices = {1.0F / static_cast<float>(ceil_div(part.n, kChunkK))},
         .by_slots_per_token = {1.0F / static_cast<float>(part.slots_per_token())},
         .sum_parts_log2 = sum_parts_log2(part),
         .has_bias = part.has_bias};
-    const cuda::Grid grid{part.m * token_clusters(part) * blocks, kThreads, smem_bytes(kFormat, blocks, params.columns),
-                          blocks};
+    const cuda::Grid grid{part.m * token_clusters(part) * ctas, kThreads, smem_bytes(kFormat, ctas, params.columns),
+                          ctas};
     if (const LaunchCode code = cuda::launch_chained(few_tokens<kFormat, kType>, grid, device, call.stream, params))
       return code;
     const cuda::Grid sum_grid{part.m * ceil_div(part.k, sum_columns(params.sum_parts_log2)), kSumThreads};
-    if (const LaunchCode code = cuda::launch_chained(sum_terms<kType>, sum_grid, device, call.stream, params))
+    if (const LaunchCode code = cuda::launch_chained(sum_partials<kType>, sum_grid, device, call.stream, params))
       return code;
   }
   return cudaSuccess;
@@ -363,7 +369,7 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
 
 const char* refuse(const Problem& problem, const Device&) {
   if (problem.slots_per_token() > kMaxSlots) return "takes at most 32 experts per token, shared ones included";
-  return token_term_bytes(problem) > kMostTermBytes ? "takes at most 1.2 billion weights per token" : nullptr;
+  return token_partial_bytes(problem) > kMostPartialBytes ? "takes at most 1.2 billion weights per token" : nullptr;
 }
 
 double estimate(const Problem& problem, const Device& device) {
@@ -373,7 +379,7 @@ double estimate(const Problem& problem, const Device& device) {
 
 template <Format kFormat, DType kType>
 Kernel describe(std::string_view name) {
-  constexpr int kMostSmemBytes = smem_bytes(kFormat, kMostClusterBlocks, kMaxColumns);
+  constexpr int kMostSmemBytes = smem_bytes(kFormat, kMostClusterCtas, kMaxColumns);
   return {.name = name,
           .needs = {.formats = {kFormat},
                     .dtypes = {kType},
@@ -384,11 +390,11 @@ Kernel describe(std::string_view name) {
           .bits_depend_on_batch = true,
           .refuse = refuse,
           .workspace_bytes = [](const Problem& problem,
-                                const Device&) { return one_launch(problem).m * token_term_bytes(problem); },
+                                const Device&) { return one_launch(problem).m * token_partial_bytes(problem); },
           .estimate_us = estimate,
           .prepare =
               [](const Problem&) {
-                if (const LaunchCode code = cuda::reserve_shared_memory(sum_terms<kType>, 0)) return code;
+                if (const LaunchCode code = cuda::reserve_shared_memory(sum_partials<kType>, 0)) return code;
                 return cuda::reserve_shared_memory(few_tokens<kFormat, kType>, kMostSmemBytes);
               },
           .moe = launch<kFormat, kType>};

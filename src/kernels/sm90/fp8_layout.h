@@ -5,7 +5,7 @@
 // line takes two chunks, so a band with an odd count reads one of the next, and the last band has a spare.
 #pragma once
 
-#include "kernels/cuda/band_layout.h"
+#include "kernels/cuda/weights/band_layout.h"
 
 namespace blockscale::sm90::fp8 {
 

@@ -6,9 +6,9 @@
 // Invariant: a stage is released only after the last wgmma that reads it has retired.
 #pragma once
 
-#include "kernels/cuda/driver.h"
-#include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/tensor_maps.h"
+#include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/common/tensor_maps.h"
+#include "kernels/cuda/moe/pipeline.h"
 #include "kernels/sm90/multiply.cuh"
 #include "kernels/sm90/planner.h"
 #include "kernels/sm90/producers.cuh"
@@ -25,18 +25,19 @@ __device__ __forceinline__ void skip_stages(int count, StageCursor<C>& stage) {
   }
 }
 
-// Adds the sums of the warpgroups that split a band's K into the first one's, in a fixed order.
+// Adds the accumulators of the warpgroups that split a band's K into the first one's, in a fixed order.
 template <class C>
-__device__ __forceinline__ void add_k_parts(const TaskCursor<C>& tasks, int k_part, float (&sums)[C::kMaxSlots / 2]) {
+__device__ __forceinline__ void add_k_parts(const TaskCursor<C>& tasks, int k_part, float (&acc)[C::kMaxSlots / 2]) {
   constexpr int kVectors = C::kMaxSlots / 8;
-  const int barrier = 1 + tasks.index();  // The slot's own, like the buffer, so the other parts need not wait.
+  const int barrier =
+      1 + tasks.index();  // Each task entry has its own, like the buffer, so the other parts need not wait.
   const auto partial = [&](int part, int j) -> float4& {
-    return tasks.slot().partial_sums[((part - 1) * kVectors + j) * 128 + threadIdx.x % 128];
+    return tasks.entry().partial_acc[((part - 1) * kVectors + j) * 128 + threadIdx.x % 128];
   };
   if (k_part != 0) {
 #pragma unroll
     for (int j = 0; j < kVectors; ++j)
-      partial(k_part, j) = {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
+      partial(k_part, j) = {acc[4 * j], acc[4 * j + 1], acc[4 * j + 2], acc[4 * j + 3]};
     named_barrier_arrive(barrier, 128 * C::kKWays);
     return;
   }
@@ -46,10 +47,10 @@ __device__ __forceinline__ void add_k_parts(const TaskCursor<C>& tasks, int k_pa
 #pragma unroll
     for (int j = 0; j < kVectors; ++j) {
       const float4 other = partial(part, j);
-      sums[4 * j] += other.x;
-      sums[4 * j + 1] += other.y;
-      sums[4 * j + 2] += other.z;
-      sums[4 * j + 3] += other.w;
+      acc[4 * j] += other.x;
+      acc[4 * j + 1] += other.y;
+      acc[4 * j + 2] += other.z;
+      acc[4 * j + 3] += other.w;
     }
   }
 }
@@ -58,30 +59,30 @@ template <class C>
 __device__ __forceinline__ void multiply_and_store(const Params& params, typename C::Shared& shared, int warp) {
   const int warpgroup_band = warp / 4 / C::kKWays * C::kPairs;
   // A is in registers, so any thread can take any rows. Each takes adjacent ones.
-  const Share share{.band = warpgroup_band + warp % 4 * C::kPairs / 4,
-                    .first_pair = static_cast<int>(threadIdx.x / 4 * C::kPairs % 32),
-                    .k_part = warp / 4 % C::kKWays};
+  const ThreadWork work{.band = warpgroup_band + warp % 4 * C::kPairs / 4,
+                        .first_pair = static_cast<int>(threadIdx.x / 4 * C::kPairs % 32),
+                        .k_part = warp / 4 % C::kKWays};
   StageCursor<C> stage(shared);
   for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.mark_done(), tasks.next()) {
-    const Task& task = tasks.slot().task;
+    const Task& task = tasks.entry().task;
     const Phase& phase = params.phases[uniform(task.phase)];
     const int slots = uniform(task.slots);
     if (uniform(task.first_band) + warpgroup_band >= phase.bands) {
       skip_stages(ceil_div(phase.chunks, C::stage_chunks(slots)), stage);
       continue;
     }
-    typename C::Sums sums;  // The main loop clears the width that it uses.
+    typename C::Accumulators acc;  // The main loop clears the width that it uses.
     if constexpr (!C::kMovesRegisters) {
-      // Without setmaxnreg, ptxas counts unset sums as live throughout and runs out of registers.
+      // Without setmaxnreg, ptxas counts unset accumulators as live throughout and runs out of registers.
 #pragma unroll
-      for (float& sum : sums[0]) sum = 0;
+      for (float& sum : acc[0]) sum = 0;
     }
     cuda::with_constant<1, C::kMaxSlots / C::kSlotStep>(ceil_div(slots, C::kSlotStep), [&](auto steps) {
-      MainLoop<C, steps() * C::kSlotStep>(share, stage, sums).run(phase.chunks);
+      MainLoop<C, steps() * C::kSlotStep>(work, stage, acc).run(phase.chunks);
     });
-    if constexpr (C::kKWays > 1) add_k_parts(tasks, share.k_part, sums[0]);
+    if constexpr (C::kKWays > 1) add_k_parts(tasks, work.k_part, acc[0]);
     if constexpr (C::kFp8) tasks.wait_until_scaled();
-    if (share.k_part == 0) store<C>(params, phase, tasks.slot(), share.band * kBandRows + 2 * share.first_pair, sums);
+    if (work.k_part == 0) store<C>(params, phase, tasks.entry(), work.band * kBandRows + 2 * work.first_pair, acc);
   }
 }
 
@@ -125,10 +126,10 @@ template <Format kFormat, DType kType, Tiling kTiling>
 struct Entry {
   using C = Config<kFormat, kType, kTiling>;
 
-  static LaunchCode launch(const cuda::Work& work, const Problem& problem, const Device& device, void* stream) {
+  static LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Device& device, void* stream) {
     typename C::Launch params{plan_launch(kTiling, work, problem, device)};
     if constexpr (C::kTokenThreads == 0) {
-      const cuda::Product& product = work.products[0];
+      const cuda::GemmParams& product = work.products[0];
       const int64_t row_bytes = int64_t{2} * params.phases[0].input_halves;
       params.input = cuda::box_map({product.input, product.input_count, row_bytes, product.input_stride_bytes},
                                    C::kSlotStep, kTokenChunkBytes, device);
@@ -138,16 +139,16 @@ struct Entry {
   static LaunchCode prepare() { return cuda::reserve_shared_memory(band_products<C>, C::kSmemBytes); }
   static double estimate(const Problem& problem, const Device& device) { return estimate_us(kTiling, problem, device); }
 
-  static constexpr cuda::Multiplier kMultiplier{C::kFp8 ? &fp8::kPacking : &kPacking, kTiling.max_slots, launch,
-                                                prepare, C::kFp8};
+  static constexpr cuda::GemmBackend kBackend{C::kFp8 ? &fp8::kPacking : &kPacking, kTiling.max_slots, launch, prepare,
+                                              C::kFp8};
 
   static Kernel describe(std::string_view name) {
     const Needs needs{.formats = {kFormat},
                       .dtypes = {kType},
                       .features = {Feature::kWgmma, Feature::kBulkCopy, Feature::kDependentLaunch},
                       .smem_bytes = C::kSmemBytes,
-                      .activations = C::kFp8 ? EnumSet{Activations::kFp8} : cuda::kAsGivenOrRounded};
-    Kernel kernel = cuda::describe<kMultiplier>(name, needs, estimate, kTiling.k_ways == 1 ? "wgmma along K" : "");
+                      .input_quant = C::kFp8 ? EnumSet{InputQuant::kFp8} : cuda::kAsGivenOrRounded};
+    Kernel kernel = cuda::describe<kBackend>(name, needs, estimate, kTiling.k_ways == 1 ? "wgmma along K" : "");
     if (C::kTokenThreads == 0) kernel.moe = nullptr;
     if (C::kFp8) kernel.refuse = refuse_long_fp8_sums;
     return kernel;

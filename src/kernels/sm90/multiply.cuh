@@ -2,15 +2,15 @@
 // cores. Below about 64 slots the loop is bound by instruction issue, so each width has its own, unrolled over a stage.
 #pragma once
 
-#include "kernels/cuda/band_decode.cuh"
-#include "kernels/sm90/block.cuh"
+#include "kernels/cuda/weights/band_decode.cuh"
+#include "kernels/sm90/cta.cuh"
 #include "kernels/sm90/fp8_layout.h"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace blockscale::sm90 {
 
 // A thread's share of every task.
-struct Share {
+struct ThreadWork {
   int band;        // Counted from the task's first.
   int first_pair;  // In the band.
   int k_part;
@@ -19,19 +19,19 @@ struct Share {
 template <class C, int N>
 class MainLoop {
  public:
-  __device__ MainLoop(const Share& share, StageCursor<C>& stage, typename C::Sums& sums)
-      : share_(share), stage_(stage), sums_(sums) {}
+  __device__ MainLoop(const ThreadWork& work, StageCursor<C>& stage, typename C::Accumulators& acc)
+      : work_(work), stage_(stage), acc_(acc) {}
 
   __device__ __forceinline__ void run(int chunks) {
 #pragma unroll
-    for (auto& pair : sums_) {
+    for (auto& pair : acc_) {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) pin(pair[i] = 0);
     }
     if (chunks >= kStageChunks) run_whole_stages(chunks);
     if (kStageChunks > 1 && chunks > 0) run_short_stage(chunks);
 #pragma unroll
-    for (auto& pair : sums_) {
+    for (auto& pair : acc_) {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) pin(pair[i]);  // Keeps the epilogue out of the wgmma region.
     }
@@ -81,7 +81,7 @@ class MainLoop {
   __device__ __forceinline__ void run_short_stage(int chunks) {
     open_stage();
 #pragma unroll 1
-    for (int turn = 0; turn * C::kKWays + share_.k_part < chunks; ++turn) {
+    for (int turn = 0; turn * C::kKWays + work_.k_part < chunks; ++turn) {
       load(turn, 0);
       decode(0);
       issue(turn, 0);
@@ -95,9 +95,9 @@ class MainLoop {
   }
 
   __device__ __forceinline__ void open_stage() {
-    tokens_16_ = (stage_.data() + share_.k_part * C::slot_bytes(N)) / 16;
+    tokens_16_ = (stage_.data() + work_.k_part * C::slot_bytes(N)) / 16;
     weights_ =
-        stage_.data() + kStageChunks * C::slot_bytes(N) + (share_.band * kStageChunks + share_.k_part) * C::kChunkBytes;
+        stage_.data() + kStageChunks * C::slot_bytes(N) + (work_.band * kStageChunks + work_.k_part) * C::kChunkBytes;
     stage_.wait_until_full();
     if constexpr (C::kTokenThreads != 0) fence_async_proxy();  // The tokens came by cp.async.
   }
@@ -105,7 +105,7 @@ class MainLoop {
   // With FP8, each half is a chunk of the layout.
   __device__ __forceinline__ void load(int turn, int half) {
     if (C::kFp8 || half == 0)
-      packed_.load(weights_ + turn * C::kKWays * C::kChunkBytes + half * fp8::kChunkBytes, share_.first_pair);
+      packed_.load(weights_ + turn * C::kKWays * C::kChunkBytes + half * fp8::kChunkBytes, work_.first_pair);
   }
 
   __device__ __forceinline__ void decode_fp8(int pair, int block, Fragment& fragment) const {
@@ -141,14 +141,14 @@ class MainLoop {
       const uint64_t tokens = swizzled_descriptor(tokens_16_ + turn * C::kKWays * C::slot_bytes(N) / 16 + 2 * step);
 #pragma unroll
       for (int pair = 0; pair < C::kPairs; ++pair)
-        Wgmma<N>::template run<C::kType, C::kFp8>(sums_[pair], fragments_[step][pair], tokens);
+        Wgmma<N>::template run<C::kType, C::kFp8>(acc_[pair], fragments_[step][pair], tokens);
     }
     wgmma_commit();
   }
 
-  const Share& share_;
+  const ThreadWork& work_;
   StageCursor<C>& stage_;
-  typename C::Sums& sums_;
+  typename C::Accumulators& acc_;
   uint32_t tokens_16_ = 0;
   uint32_t weights_ = 0;
   PackedChunk<C::kFormat, C::kType, C::kPairs> packed_{};

@@ -1,11 +1,11 @@
 // What a launch is told, and the order of its tasks. Plain arithmetic, shared by the host and the device.
 //
-// A task is one token tile times the bands that a block multiplies at once.
+// A task is one token tile times the bands that a CTA multiplies at once.
 #pragma once
 
 #include "arch/tma/tensor_map.h"
-#include "kernels/cuda/band_layout.h"
-#include "kernels/cuda/work.h"
+#include "kernels/cuda/moe/work.h"
+#include "kernels/cuda/weights/band_layout.h"
 
 namespace blockscale::sm90 {
 
@@ -13,7 +13,7 @@ using namespace cuda::bands;
 
 // Fewer and larger stages measure better: opening one costs the multiplying warps about 100 cycles.
 inline constexpr int kStages = 4;
-// Two keep DRAM busy. More only queue up in front of the block's other loads: its tickets, tiles and tokens.
+// Two keep DRAM busy. More only queue up in front of the CTA's other loads: its tickets, tiles and tokens.
 inline constexpr int kStagesInFlight = 2;
 inline constexpr int kTokenChunkBytes = kChunkK * 2;  // One slot's share of a chunk: a row of the 128-byte swizzle.
 inline constexpr int kSwizzleBytes = cuda::kSlotStep * kTokenChunkBytes;
@@ -33,7 +33,7 @@ struct Tiling {
 };
 
 struct Phase {
-  cuda::Product product;
+  cuda::GemmParams product;
   int32_t biases_offset;
   int32_t bands_offset;
   int32_t band_bytes;
@@ -65,7 +65,7 @@ constexpr uint32_t task_count(const Params& params, int32_t token_tiles) {
   return static_cast<uint32_t>(token_tiles) * (params.phases[0].tasks + params.phases[1].tasks);
 }
 
-// Phase by phase, so a task needs only tasks of a lower number. Rows run fastest, so blocks share their tokens in L2.
+// Phase by phase, so a task needs only tasks of a lower number. Rows run fastest, so CTAs share their tokens in L2.
 constexpr TaskPlace task_at(const Params& params, int32_t token_tiles, uint32_t number) {
   const uint32_t first_tasks = static_cast<uint32_t>(token_tiles) * params.phases[0].tasks;
   const int32_t phase = number < first_tasks ? 0 : 1;

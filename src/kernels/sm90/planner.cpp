@@ -40,7 +40,7 @@ int32_t tasks_per_tile(const Tiling& tiling, int64_t rows) {
 
 int32_t input_halves(const Tiling& tiling, int64_t k) { return static_cast<int32_t>(tiling.fp8 ? k / 2 : k); }
 
-// A block's pass over its warpgroups' chunks is bound by the tensor cores, or by instruction issue. Where K is split
+// A CTA's pass over its warpgroups' chunks is bound by the tensor cores, or by instruction issue. Where K is split
 // each has its own chunk of tokens too, and the warps that gather them set the pace.
 double task_cycles(const Tiling& tiling, double slots, int64_t k) {
   const double width = std::max<double>(slots, tiling.slot_step());
@@ -89,25 +89,25 @@ DenseTiles best_dense_tiles(const Tiling& tiling, const Problem& problem, const 
   return best;
 }
 
-// The busiest SM sets the time. Two blocks on one hide some of each other's latency, and leave the next kernel no room.
-double skinny_us(const Problem& problem, const Device& device, int blocks) {
+// The busiest SM sets the time. Two CTAs on one hide some of each other's latency, and leave the next kernel no room.
+double skinny_us(const Problem& problem, const Device& device, int ctas) {
   const int64_t tiles = ceil_div(problem.m, kSkinny.max_slots);
   const auto width = static_cast<double>(cuda::even_tile_slots(static_cast<int32_t>(problem.m), kSkinny.max_slots));
-  const int cores = blocks > 2 ? ceil_div(device.cores * 13, 14) : device.cores;  // Large clusters leave some unused.
-  const int64_t sm_blocks = ceil_div(tiles * tasks_per_tile(kSkinny, problem.n) * blocks, cores);
-  const auto load = static_cast<double>(sm_blocks);
-  const double hidden = 0.11 * static_cast<double>(sm_blocks - sm_blocks % 2);
-  const auto chunks = static_cast<double>(ceil_div(ceil_div(problem.k, kChunkK), blocks));
+  const int cores = ctas > 2 ? ceil_div(device.cores * 13, 14) : device.cores;  // Large clusters leave some unused.
+  const int64_t sm_ctas = ceil_div(tiles * tasks_per_tile(kSkinny, problem.n) * ctas, cores);
+  const auto load = static_cast<double>(sm_ctas);
+  const double hidden = 0.11 * static_cast<double>(sm_ctas - sm_ctas % 2);
+  const auto chunks = static_cast<double>(ceil_div(ceil_div(problem.k, kChunkK), ctas));
   const double chunk_cycles = (is_fp4(problem.format) ? 121 : 187) + 2.6 * width;
   const double cycles = chunks * chunk_cycles * (load - hidden) + 22 * width * load;
   const double bytes = packed_bytes(problem, static_cast<double>(problem.n * problem.k));
-  const double latency_us = 0.8 + load + 0.1 * std::countr_zero(static_cast<unsigned>(blocks));
+  const double latency_us = 0.8 + load + 0.1 * std::countr_zero(static_cast<unsigned>(ctas));
   return latency_us + overlapped_us(cycles, bytes, device);
 }
 
 }  // namespace
 
-Phase plan_phase(const Tiling& tiling, const cuda::Product& product, Format format) {
+Phase plan_phase(const Tiling& tiling, const cuda::GemmParams& product, Format format) {
   const int64_t first_band = tiling.fp8 ? fp8::first_band_offset(product.rows, product.has_bias)
                                         : bands_offset(product.rows, product.has_bias);
   return {.product = product,
@@ -121,7 +121,7 @@ Phase plan_phase(const Tiling& tiling, const cuda::Product& product, Format form
           .vector_stores = product.takes_stores_of(int64_t{4} * tiling.pairs)};
 }
 
-Params plan_launch(const Tiling& tiling, const cuda::Work& work, const Problem& problem, const Device& device) {
+Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, const Problem& problem, const Device& device) {
   Params params{.schedule = work.schedule, .swiglu = work.swiglu, .scales = work.scales};
   for (int i = 0; i < work.product_count; ++i) params.phases[i] = plan_phase(tiling, work.products[i], problem.format);
   if (params.schedule.is_dense()) params.schedule.dense_tile_slots = best_dense_tiles(tiling, problem, device).slots;
@@ -152,22 +152,22 @@ double estimate_us(const Tiling& tiling, const Problem& problem, const Device& d
 
 SkinnySplit skinny_split(const Problem& problem, const Device& device) {
   SkinnySplit best{.us = std::numeric_limits<double>::infinity()};
-  for (const int blocks : {1, 2, 4, 8}) {
-    if (const double us = skinny_us(problem, device, blocks); us < best.us) best = {blocks, us};
+  for (const int ctas : {1, 2, 4, 8}) {
+    if (const double us = skinny_us(problem, device, ctas); us < best.us) best = {ctas, us};
   }
   return best;
 }
 
 double few_tokens_estimate_us(const Problem& problem, const Device& device) {
   constexpr double kCyclesPerChunk = 130;
-  constexpr int kBlocksPerSm = 3;
+  constexpr int kCtasPerSm = 3;
   constexpr double kLatencyUs = 5.3;
   constexpr double kScatter = 1.16;  // DRAM is this much slower on single chunks.
-  const Load load = expected_load(problem, kFewColumns);
+  const Load load = expected_load(problem, cuda::kFewColumns);
   const double chunks = load.token_tiles * 3 * static_cast<double>(problem.n * problem.k) / (kBandRows * kChunkK);
-  // A second wave of blocks is too thin to keep DRAM busy, for about half of the time that a block takes.
+  // A second wave of CTAs is too thin to keep DRAM busy, for about half of the time that a CTA takes.
   const bool one_wave =
-      problem.m * problem.slots_per_token() * ceil_div(problem.n, kChunkK) <= int64_t{kBlocksPerSm} * device.cores;
+      problem.m * problem.slots_per_token() * ceil_div(problem.n, kChunkK) <= int64_t{kCtasPerSm} * device.cores;
   const double thin_us = one_wave ? 0 : 0.2 * static_cast<double>(ceil_div(problem.k, kChunkK));
   return kLatencyUs + thin_us +
          overlapped_us(chunks * kCyclesPerChunk / device.cores, kScatter * dram_bytes(load, problem), device);

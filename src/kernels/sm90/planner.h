@@ -16,12 +16,10 @@ inline constexpr Tiling kMiddle{.warpgroups = 4, .pairs = 1, .k_ways = 1, .max_s
 // A task is one band, so that few rows still give every SM work.
 inline constexpr Tiling kNarrow{.warpgroups = 4, .pairs = 1, .k_ways = 4, .max_slots = 16, .token_warps = 2};
 
-Phase plan_phase(const Tiling& tiling, const cuda::Product& product, Format format);
-Params plan_launch(const Tiling& tiling, const cuda::Work& work, const Problem& problem, const Device& device);
+Phase plan_phase(const Tiling& tiling, const cuda::GemmParams& product, Format format);
+Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, const Problem& problem, const Device& device);
 
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device);
-
-inline constexpr int kFewColumns = 4;  // Slots that share a pass of the few-token kernel over an expert's weights.
 
 // One launch of the few-token kernel, for all of the problem's tokens.
 double few_tokens_estimate_us(const Problem& problem, const Device& device);
@@ -29,7 +27,7 @@ double few_tokens_estimate_us(const Problem& problem, const Device& device);
 inline constexpr Tiling kSkinny{.warpgroups = 2, .pairs = 1, .k_ways = 2, .max_slots = 32, .token_warps = 2};
 
 struct SkinnySplit {
-  int blocks = 1;  // Of a cluster. They split a band's K.
+  int ctas = 1;  // Of a cluster. They split a band's K.
   double us = 0;
 };
 

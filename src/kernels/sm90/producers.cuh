@@ -1,8 +1,8 @@
 // The warps that feed the others: one takes tasks and streams weights, some warps gather tokens, and one
-// tells other blocks what is finished. Only the token warps ever wait for another block, so weights run ahead.
+// tells other CTAs what is finished. Only the token warps ever wait for another CTA, so weights run ahead.
 #pragma once
 
-#include "kernels/sm90/block.cuh"
+#include "kernels/sm90/cta.cuh"
 
 namespace blockscale::sm90 {
 
@@ -21,10 +21,10 @@ __device__ __forceinline__ void copy_token_boxes(const BoxParams& params, const 
 
 template <class C>
 __device__ __forceinline__ void stream_task(const typename C::Launch& params, const Task& task,
-                                            const cuda::TokenTile& tile, typename C::TaskSlot& slot,
+                                            const cuda::TokenTile& tile, typename C::TaskEntry& entry,
                                             StageCursor<C>& stage) {
   const Phase& phase = params.phases[task.phase];
-  const cuda::Product& product = phase.product;
+  const cuda::GemmParams& product = phase.product;
   const uint64_t policy = cache_policy(tile.group_tiles == 1);
   const int bands = min(C::kBands, phase.bands - task.first_band);
   const int stage_chunks = C::stage_chunks(task.slots);
@@ -51,16 +51,16 @@ __device__ __forceinline__ void stream_task(const typename C::Launch& params, co
     }
     if constexpr (C::kTokenThreads == 0) copy_token_boxes<C>(params, task, chunk, chunks, stage);
     if (chunk != 0) continue;
-    copy_bulk(shared_address(slot.multipliers), group + (C::kFp8 ? task.first_band * kBandTermBytes : 0),
+    copy_bulk(shared_address(entry.multipliers), group + (C::kFp8 ? task.first_band * kBandTermBytes : 0),
               multiplier_bytes, stage.full(), cache_policy(false));
     if (bias_bytes != 0) {
-      copy_bulk(shared_address(slot.biases), group + phase.biases_offset + task.first_band * kBandTermBytes, bias_bytes,
-                stage.full(), policy);
+      copy_bulk(shared_address(entry.biases), group + phase.biases_offset + task.first_band * kBandTermBytes,
+                bias_bytes, stage.full(), policy);
     }
   }
 }
 
-// Tasks are taken by ticket, so every task that another waits for belongs to a block that is already running. A dense
+// Tasks are taken by ticket, so every task that another waits for belongs to a CTA that is already running. A dense
 // GEMM has no such waits, and no workspace for a counter: it deals its tasks round-robin.
 // The whole warp runs this, so that its state fits in uniform registers.
 template <class C>
@@ -86,13 +86,13 @@ __device__ __forceinline__ void stream_weights(const typename C::Launch& params,
                     .first_slot = tile.first_slot,
                     .token_tile = place.token_tile};
     tasks.post(task);
-    stream_task<C>(params, task, tile, tasks.slot(), stage);
+    stream_task<C>(params, task, tile, tasks.entry(), stage);
   }
   tasks.post({});
 }
 
 // Eight threads copy a slot's 128 bytes of a chunk, into the swizzle. K's tail becomes zeros, since zero weights would
-// not cancel a NaN. Rows past the tile's slots keep stale bytes: their sums are never stored.
+// not cancel a NaN. Rows past the tile's slots keep stale bytes: their accumulators are never stored.
 //
 // A copy holds its address registers for about 80 cycles. Left alone, ptxas gives every pass the same ones, and the
 // tensor cores starve; so addresses are made a batch at a time.
@@ -101,7 +101,7 @@ __device__ __forceinline__ void gather_in_passes(const Phase& phase, const Task&
   constexpr int kPassSlots = C::kTokenThreads / 8;
   constexpr int kBatch = 5;
   constexpr int kUnroll = C::kKWays;  // Chunks are used that many at a time.
-  const cuda::Product& product = phase.product;
+  const cuda::GemmParams& product = phase.product;
   const int row = static_cast<int>(threadIdx.x % C::kTokenThreads / 8);
   const int piece = static_cast<int>(threadIdx.x % 8);
   const int stage_chunks = C::stage_chunks(uniform(task.slots));
@@ -172,7 +172,7 @@ __device__ __forceinline__ void gather_tokens(const Params& params, typename C::
   StageCursor<C> stage(shared);
   int32_t acquired_tile = -1;
   for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.next()) {
-    const Task& task = tasks.slot().task;
+    const Task& task = tasks.entry().task;
     if (task.phase == 1 && task.token_tile != acquired_tile) {
       acquired_tile = task.token_tile;
       counter_acquire(params.schedule.list.progress + acquired_tile, params.phases[0].tasks);
@@ -184,26 +184,26 @@ __device__ __forceinline__ void gather_tokens(const Params& params, typename C::
 
 template <class C>
 __device__ __forceinline__ void load_slot_scales(const Params& params, const TaskCursor<C>& tasks) {
-  const Task& task = tasks.slot().task;
+  const Task& task = tasks.entry().task;
   const int32_t* const rows = params.phases[0].product.input_rows;
 #pragma unroll 1
   for (auto slot = static_cast<int>(threadIdx.x % 32); slot < task.slots; slot += 32) {
     if (task.phase == 1) {
-      tasks.slot().slot_scales[slot] = params.scales.hidden;
+      tasks.entry().slot_scales[slot] = params.scales.hidden;
       continue;
     }
     const int32_t row = rows != nullptr ? rows[task.first_slot + slot] : task.first_slot + slot;
-    copy_4_bytes(shared_address(tasks.slot().slot_scales + slot), params.scales.rows + row);
+    copy_4_bytes(shared_address(tasks.entry().slot_scales + slot), params.scales.rows + row);
   }
   wait_for_copies();
   tasks.mark_lane_scaled();
 }
 
-// A release waits until the block's stores have reached L2. This warp does that in place of the multiplying ones.
+// A release waits until the CTA's stores have reached L2. This warp does that in place of the multiplying ones.
 template <class C>
 __device__ __forceinline__ void retire_tasks(const Params& params, typename C::Shared& shared) {
   for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.next()) {
-    const Task task = tasks.slot().task;
+    const Task task = tasks.entry().task;
     if constexpr (C::kFp8) load_slot_scales<C>(params, tasks);
     tasks.wait_until_done();
     tasks.retire();

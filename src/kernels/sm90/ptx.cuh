@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/common/ptx.cuh"
 
 namespace blockscale::sm90 {
 
@@ -18,7 +18,7 @@ __device__ __forceinline__ void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// A counter in global memory, between blocks.
+// A counter in global memory, between CTAs.
 __device__ __forceinline__ void counter_release(int32_t* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
@@ -54,13 +54,13 @@ __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int byt
       : "memory");
 }
 
-// Lands at the same address, and counts on the same barrier, in each block of the cluster that `blocks` has a bit for.
+// Lands at the same address, and counts on the same barrier, in each CTA of the cluster that `ctas` has a bit for.
 __device__ __forceinline__ void multicast_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier,
-                                               uint16_t blocks) {
+                                               uint16_t ctas) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
       "%4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
+      "l"(from), "r"(bytes), "r"(barrier), "h"(ctas)
       : "memory");
 }
 

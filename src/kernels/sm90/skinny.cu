@@ -1,13 +1,13 @@
 // A dense GEMM for a few rows, built so that DRAM does not idle between one kernel and the next.
 //
-// A cluster takes a band and a token tile, and its blocks split K. A block has the persistent kernel's ring and main
-// loop, in half an SM. So the next kernel's blocks move in while this one's finish, and have their first weights before
+// A cluster takes a band and a token tile, and its CTAs split K. A CTA has the persistent kernel's ring and main
+// loop, in half an SM. So the next kernel's CTAs move in while this one's finish, and have their first weights before
 // their input.
 #include <bit>
 
-#include "kernels/cuda/driver.h"
-#include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/store_blended.cuh"
+#include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/moe/pipeline.h"
+#include "kernels/cuda/moe/store_general.cuh"
 #include "kernels/sm90/multiply.cuh"
 #include "kernels/sm90/planner.h"
 #include "kernels/sm90/producers.cuh"
@@ -20,7 +20,7 @@ constexpr int kThreads = 32 * (kWarps + 3);
 constexpr int kMaxSlots = kSkinny.max_slots;
 constexpr int kStageBytes = 28 << 10;
 constexpr int kQuads = kBandRows / 4;
-// The next kernel may start once a block has only these left to request. Sooner, its first weights would not fill the
+// The next kernel may start once a CTA has only these left to request. Sooner, its first weights would not fill the
 // gap between the two kernels, but delay this one's.
 constexpr int kLeadChunks = 16;
 
@@ -34,9 +34,9 @@ struct alignas(kSwizzleBytes) Shared {
 };
 
 // They take the stages' place at the end.
-struct PartialSums {
+struct PartialAccumulators {
   float4 of_warpgroups[kSkinny.warpgroups][kMaxSlots][kQuads + 1];
-  float4 inbox[kMaxSlots][kQuads];  // [block][slot of this block's]
+  float4 inbox[kMaxSlots][kQuads];  // [CTA][slot of this CTA's]
 };
 
 constexpr int kSmemBytes = sizeof(Shared) + kStages * kStageBytes;
@@ -53,19 +53,19 @@ struct Params {
   Phase phase;
   int32_t token_tiles;
   int32_t tile_slots;
-  int32_t blocks_log2;  // Of a cluster.
-  int32_t block_chunks;
+  int32_t ctas_log2;  // Of a cluster.
+  int32_t cta_chunks;
 
-  constexpr int blocks() const { return 1 << blocks_log2; }
+  constexpr int ctas() const { return 1 << ctas_log2; }
 };
 
-// A block's share of its cluster's task.
+// A CTA's share of its cluster's task.
 struct Part {
   __device__ explicit Part(const Params& params)
-      : rank(static_cast<int>(blockIdx.x & (params.blocks() - 1))),
-        first_chunk(rank * params.block_chunks),
-        chunks(max(min(params.phase.chunks - first_chunk, params.block_chunks), 0)) {
-    const auto cluster = static_cast<int>(blockIdx.x >> params.blocks_log2);
+      : rank(static_cast<int>(blockIdx.x & (params.ctas() - 1))),
+        first_chunk(rank * params.cta_chunks),
+        chunks(max(min(params.phase.chunks - first_chunk, params.cta_chunks), 0)) {
+    const auto cluster = static_cast<int>(blockIdx.x >> params.ctas_log2);
     task.first_band = cluster / params.token_tiles;
     task.first_slot = cluster % params.token_tiles * params.tile_slots;
     task.slots = min(params.phase.product.input_count - task.first_slot, params.tile_slots);
@@ -86,7 +86,7 @@ __device__ __forceinline__ void stream_weights(const Params& params, const Part&
   const int weights_offset = stage_chunks * C::slot_bytes(part.task.slots);
   const std::byte* from = phase.product.weights + phase.bands_offset +
                           int64_t{part.task.first_band} * phase.band_bytes + part.first_chunk * C::kChunkBytes;
-  const auto let_next_start = [] {  // One warp speaks for its block.
+  const auto let_next_start = [] {  // One warp speaks for its CTA.
     cuda::wait_for_previous_kernel();
     cuda::let_next_kernel_start();
   };
@@ -113,28 +113,28 @@ __device__ __forceinline__ void gather_tokens(const Params& params, const Part& 
   wait_for_copies();
 }
 
-// Leaves each warpgroup's sums in shared memory, and returns once the cluster's blocks may send theirs.
+// Leaves each warpgroup's accumulators in shared memory, and returns once the cluster's CTAs may send theirs.
 template <class C>
 __device__ __forceinline__ void multiply(const Params& params, const Part& part, Shared& shared, int warpgroup) {
-  const Share share{.band = 0, .first_pair = static_cast<int>(threadIdx.x / 4 % 32), .k_part = warpgroup};
+  const ThreadWork work{.band = 0, .first_pair = static_cast<int>(threadIdx.x / 4 % 32), .k_part = warpgroup};
   StageCursor<C> stage(shared);
-  typename C::Sums sums{};
+  typename C::Accumulators acc{};
   cuda::with_constant<1, kMaxSlots / C::kSlotStep>(ceil_div(part.task.slots, C::kSlotStep), [&](auto steps) {
-    MainLoop<C, steps() * C::kSlotStep>(share, stage, sums).run(part.chunks);
+    MainLoop<C, steps() * C::kSlotStep>(work, stage, acc).run(part.chunks);
   });
-  if (params.blocks() > 1) cluster_arrive();  // Only now, since the others send into the stages.
+  if (params.ctas() > 1) cluster_arrive();  // Only now, since the others send into the stages.
   named_barrier_sync(1, 32 * kWarps);
-  auto& slots = reinterpret_cast<PartialSums*>(&shared + 1)->of_warpgroups[warpgroup];
+  auto& slots = reinterpret_cast<PartialAccumulators*>(&shared + 1)->of_warpgroups[warpgroup];
 #pragma unroll
   for (int index = 0; index < kMaxSlots / 4; ++index) {
     const int j = index / 2;
     const int i = index % 2;
-    reinterpret_cast<float2*>(slots[8 * j + threadIdx.x % 4 * 2 + i])[share.first_pair] = {sums[0][4 * j + i],
-                                                                                           sums[0][4 * j + 2 + i]};
+    reinterpret_cast<float2*>(slots[8 * j + threadIdx.x % 4 * 2 + i])[work.first_pair] = {acc[0][4 * j + i],
+                                                                                          acc[0][4 * j + 2 + i]};
   }
   wait_for_copies();  // Of the header and the biases.
   named_barrier_sync(1, 32 * kWarps);
-  if (params.blocks() > 1) cluster_wait();
+  if (params.ctas() > 1) cluster_wait();
 }
 
 __device__ __forceinline__ float4 operator+(const float4& a, const float4& b) {
@@ -143,29 +143,29 @@ __device__ __forceinline__ float4 operator+(const float4& a, const float4& b) {
 
 template <DType kType>
 __device__ __forceinline__ void store(const Phase& phase, int slot, int row, const float (&values)[4]) {
-  const cuda::Product& product = phase.product;
-  if (!phase.vector_stores) return cuda::store_blended(product, true, slot, row, values);
+  const cuda::GemmParams& product = phase.product;
+  if (!phase.vector_stores) return cuda::store_general(product, true, slot, row, values);
   store_if<8>(row < product.rows, product.output + slot * product.output_stride_bytes + 2 * row,
               cuda::pack_pair<kType>(values[0], values[1]), cuda::pack_pair<kType>(values[2], values[3]));
 }
 
-// The blocks finish the slots in turn. Each is sent all blocks' sums for its own, and adds them in a fixed order.
+// The CTAs finish the slots in turn. Each is sent all CTAs' accumulators for its own, and adds them in a fixed order.
 template <DType kType>
 __device__ __forceinline__ void add_and_store(const Params& params, const Part& part, Shared& shared) {
   constexpr int kSlotsAtOnce = 32 * kWarps / kQuads;
-  const PartialSums& sums = *reinterpret_cast<PartialSums*>(&shared + 1);
+  const PartialAccumulators& acc = *reinterpret_cast<PartialAccumulators*>(&shared + 1);
   const auto first_slot = static_cast<int>(threadIdx.x / kQuads);
   const auto quad = static_cast<int>(threadIdx.x % kQuads);
-  const auto of_block = [&](int slot) { return sums.of_warpgroups[0][slot][quad] + sums.of_warpgroups[1][slot][quad]; };
-  const auto sent_by = [&](int block, int slot) -> const float4& {
-    return sums.inbox[(block * kMaxSlots + slot) >> params.blocks_log2][quad];
+  const auto of_cta = [&](int slot) { return acc.of_warpgroups[0][slot][quad] + acc.of_warpgroups[1][slot][quad]; };
+  const auto sent_by = [&](int cta, int slot) -> const float4& {
+    return acc.inbox[(cta * kMaxSlots + slot) >> params.ctas_log2][quad];
   };
-  if (params.blocks() > 1) {
-    const int owner = first_slot & (params.blocks() - 1);
+  if (params.ctas() > 1) {
+    const int owner = first_slot & (params.ctas() - 1);
     const uint32_t full = shared_address(&shared.inbox_full);
 #pragma unroll 1
     for (int slot = first_slot; slot < part.task.slots; slot += kSlotsAtOnce)
-      send_vector(in_block(shared_address(&sent_by(part.rank, slot)), owner), of_block(slot), in_block(full, owner));
+      send_vector(in_cta(shared_address(&sent_by(part.rank, slot)), owner), of_cta(slot), in_cta(full, owner));
     if (owner != part.rank) return;
     barrier_wait(full, 0);
   }
@@ -173,8 +173,8 @@ __device__ __forceinline__ void add_and_store(const Params& params, const Part& 
   const float4 bias = shared.biases[quad];
 #pragma unroll 1
   for (int slot = first_slot; slot < part.task.slots; slot += kSlotsAtOnce) {
-    float4 sum = params.blocks() > 1 ? sent_by(0, slot) : of_block(slot);
-    for (int block = 1; block < params.blocks(); ++block) sum = sum + sent_by(block, slot);
+    float4 sum = params.ctas() > 1 ? sent_by(0, slot) : of_cta(slot);
+    for (int cta = 1; cta < params.ctas(); ++cta) sum = sum + sent_by(cta, slot);
     store<kType>(params.phase, part.task.first_slot + slot, part.task.first_band * kBandRows + 4 * quad,
                  {sum.x * even + bias.x, sum.y * odd + bias.y, sum.z * even + bias.z, sum.w * odd + bias.w});
   }
@@ -184,14 +184,14 @@ template <class C>
 __global__ void __launch_bounds__(kThreads, 2) skinny_product(const __grid_constant__ Params params) {
   extern __shared__ __align__(kSwizzleBytes) std::byte dynamic_shared[];
   auto& shared = *reinterpret_cast<Shared*>(dynamic_shared);
-  const cuda::Product& product = params.phase.product;
+  const cuda::GemmParams& product = params.phase.product;
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   const Part part(params);
   if (threadIdx.x == 0) {
-    const int own_slots = (part.task.slots - part.rank + params.blocks() - 1) >> params.blocks_log2;
+    const int own_slots = (part.task.slots - part.rank + params.ctas() - 1) >> params.ctas_log2;
     barrier_init(shared_address(&shared.inbox_full), 1);
     barrier_arrive_expecting(shared_address(&shared.inbox_full),
-                             params.blocks() * own_slots * kBandRows * int{sizeof(float)});
+                             params.ctas() * own_slots * kBandRows * int{sizeof(float)});
   }
   if (threadIdx.x < kStages) {
     barrier_init(shared_address(shared.stage_full + threadIdx.x), 1 + C::kTokenThreads);
@@ -213,7 +213,7 @@ __global__ void __launch_bounds__(kThreads, 2) skinny_product(const __grid_const
     return add_and_store<C::kType>(params, part, shared);
   }
   streams_weights ? stream_weights<C>(params, part, shared) : gather_tokens<C>(params, part, shared);
-  if (params.blocks() == 1) return;
+  if (params.ctas() == 1) return;
   __syncwarp();
   cluster_arrive();
   cluster_wait();
@@ -223,23 +223,23 @@ template <Format kFormat, DType kType>
 struct Entry {
   using C = Config<kFormat, kType>;
 
-  static LaunchCode launch(const cuda::Work& work, const Problem& problem, const Device& device, void* stream) {
-    const int blocks = skinny_split(problem, device).blocks;
+  static LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Device& device, void* stream) {
+    const int ctas = skinny_split(problem, device).ctas;
     Params params{.phase = plan_phase(kSkinny, work.products[0], kFormat),
                   .token_tiles = work.schedule.tile_count(),
                   .tile_slots = work.schedule.dense_tile_slots,
-                  .blocks_log2 = std::countr_zero(static_cast<unsigned>(blocks))};
+                  .ctas_log2 = std::countr_zero(static_cast<unsigned>(ctas))};
     params.phase.vector_stores = work.products[0].takes_stores_of(8);  // A thread stores four rows, not its pair.
-    params.block_chunks = ceil_div(params.phase.chunks, blocks);
-    const cuda::Grid grid{int64_t{params.token_tiles} * params.phase.tasks * blocks, kThreads, kSmemBytes,
-                          blocks > 1 ? blocks : 0};
+    params.cta_chunks = ceil_div(params.phase.chunks, ctas);
+    const cuda::Grid grid{int64_t{params.token_tiles} * params.phase.tasks * ctas, kThreads, kSmemBytes,
+                          ctas > 1 ? ctas : 0};
     return cuda::launch_chained(skinny_product<C>, grid, device, stream, params);
   }
 
   static LaunchCode prepare() { return cuda::reserve_shared_memory(skinny_product<C>, kSmemBytes); }
   static double estimate(const Problem& problem, const Device& device) { return skinny_split(problem, device).us; }
 
-  static constexpr cuda::Multiplier kMultiplier{&kPacking, kMaxSlots, launch, prepare};
+  static constexpr cuda::GemmBackend kBackend{&kPacking, kMaxSlots, launch, prepare};
 
   static Kernel describe(std::string_view name) {
     // Not FP8: on a narrow matrix its estimates would take every batch size off the FP8 tensor cores.
@@ -248,8 +248,8 @@ struct Entry {
         .dtypes = {kType},
         .features = {Feature::kWgmma, Feature::kBulkCopy, Feature::kClusters, Feature::kDependentLaunch},
         .smem_bytes = kSmemBytes,
-        .activations = {Activations::kAsGiven, Activations::kNvfp4, Activations::kMxfp4, Activations::kMxfp8}};
-    Kernel kernel = cuda::describe<kMultiplier>(name, needs, estimate);
+        .input_quant = {InputQuant::kAsGiven, InputQuant::kNvfp4, InputQuant::kMxfp4, InputQuant::kMxfp8}};
+    Kernel kernel = cuda::describe<kBackend>(name, needs, estimate);
     kernel.bits_depend_on_batch = true;
     kernel.moe = nullptr;
     kernel.refuse = [](const Problem& problem, const Device&) {

@@ -7,14 +7,14 @@
 
 namespace blockscale::blackwell {
 
-template <int kBlocks, class RowOf>
+template <int kCtas, class RowOf>
 __device__ void model_copy(uint32_t to, const TensorMap& map, int col, uint32_t rows, RowOf row_of, int batch,
                            uint32_t barrier) {
   const auto fields = *reinterpret_cast<const models::MapFields*>(&map);
   shadow::require(to % 128 == 0 && col % (fields.padded ? 128 : 16) == 0);
 #pragma unroll 1
-  for (int rank = 0; rank < kBlocks; ++rank) {
-    const auto there = [&](uint32_t address) { return kBlocks > 1 ? cuda::in_block(address, rank) : address; };
+  for (int rank = 0; rank < kCtas; ++rank) {
+    const auto there = [&](uint32_t address) { return kCtas > 1 ? cuda::in_cta(address, rank) : address; };
 #pragma unroll 1
     for (uint32_t row = 0; row < rows; ++row) {
       fields.load_row(
@@ -30,22 +30,22 @@ __device__ void model_copy(uint32_t to, const TensorMap& map, int col, uint32_t 
   }
 }
 
-template <int kBlocks = 1>
+template <int kCtas = 1>
 __device__ void copy_four_rows(uint32_t to, const TensorMap& map, int col, int4 rows, uint32_t barrier) {
   const auto& fields = reinterpret_cast<const models::MapFields&>(map);
   shadow::require(fields.rank == 2 && fields.box[1] == 1);
-  model_copy<kBlocks>(
+  model_copy<kCtas>(
       to, map, col, 4, [&](uint32_t i) { return i < 2    ? i == 0 ? rows.x : rows.y
                                                 : i == 2 ? rows.z
                                                          : rows.w; }, 0,
       barrier);
 }
 
-template <int kBlocks = 1>
+template <int kCtas = 1>
 __device__ void copy_spread_box(uint32_t to, const TensorMap& map, int col, int row, int batch, uint32_t barrier) {
   const auto& fields = reinterpret_cast<const models::MapFields&>(map);
   shadow::require(fields.rank == 3 && fields.padded);
-  model_copy<kBlocks>(to, map, col, fields.box[1], [&](uint32_t i) { return int64_t{row} + i; }, batch, barrier);
+  model_copy<kCtas>(to, map, col, fields.box[1], [&](uint32_t i) { return int64_t{row} + i; }, batch, barrier);
 }
 
 }  // namespace blockscale::blackwell

@@ -76,24 +76,24 @@ __device__ __noinline__ void model_mma(models::TensorMma mma) {
 }
 
 template <Format kA, Format kB>
-__device__ __forceinline__ void scaled_mma(uint32_t sums, uint64_t a, uint64_t b, uint32_t instruction,
+__device__ __forceinline__ void scaled_mma(uint32_t acc, uint64_t a, uint64_t b, uint32_t instruction,
                                            uint32_t a_scales, uint32_t b_scales, bool adds) {
   using enum models::MmaKind;
   constexpr models::MmaKind kKind = kA == Format::kNvfp4 ? kMxf4Nvf4 : is_fp4(kA) && is_fp4(kB) ? kMxf4 : kMxf8f6f4;
-  model_mma({kKind, sums, a, b, instruction, a_scales, b_scales, adds});
+  model_mma({kKind, acc, a, b, instruction, a_scales, b_scales, adds});
 }
 
-[[maybe_unused]] __device__ __forceinline__ void plain_mma(uint32_t sums, uint32_t a, uint64_t b, uint32_t instruction,
+[[maybe_unused]] __device__ __forceinline__ void plain_mma(uint32_t acc, uint32_t a, uint64_t b, uint32_t instruction,
                                                            bool adds) {
-  model_mma({models::MmaKind::kF16, sums, a, b, instruction, 0, 0, adds});
+  model_mma({models::MmaKind::kF16, acc, a, b, instruction, 0, 0, adds});
 }
 
-template <int kBlocks = 1>
+template <int kCtas = 1>
 __device__ __forceinline__ void arrive_when_done(uint32_t barrier) {
   __threadfence();
   __syncwarp();
-  if (kBlocks == 1) return cuda::barrier_arrive(barrier, own_lane() == 0);
-  cuda::barrier_arrive_remotely(cuda::in_block(barrier, own_lane() % kBlocks), own_lane() < kBlocks);
+  if (kCtas == 1) return cuda::barrier_arrive(barrier, own_lane() == 0);
+  cuda::barrier_arrive_remotely(cuda::in_cta(barrier, own_lane() % kCtas), own_lane() < kCtas);
 }
 
 __device__ __forceinline__ uint32_t& own_cell(uint32_t address, models::Place place) {
@@ -101,7 +101,7 @@ __device__ __forceinline__ uint32_t& own_cell(uint32_t address, models::Place pl
   return Memory().cell(models::lane_of(address) + place.row, models::column_of(address) + place.col);
 }
 
-__device__ __forceinline__ void load_sums(float (&d)[2][4][4], uint32_t from) {
+__device__ __forceinline__ void load_accumulators(float (&d)[2][4][4], uint32_t from) {
 #pragma unroll
   for (int index = 0; index < 32; ++index) {
     d[index / 16][index / 4 % 4][index % 4] =

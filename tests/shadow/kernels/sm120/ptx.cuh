@@ -21,7 +21,7 @@ constexpr models::Code code_of(Format format) {
 
 // A function of its own, since a kernel has hundreds of MMAs.
 template <Format kA, Format kB>
-__device__ __noinline__ float4 model_mma(float4 sums, uint4 a, uint2 b, ScaleChoice of_a, ScaleChoice of_b) {
+__device__ __noinline__ float4 model_mma(float4 acc, uint4 a, uint2 b, ScaleChoice of_a, ScaleChoice of_b) {
   constexpr int kK = is_fp4(kA) && is_fp4(kB) ? 64 : 32;
   constexpr models::WarpMma kMma{kK, kA == Format::kNvfp4 ? models::Code::kUe4m3 : models::Code::kUe8m0,
                                  kK / block_size(kA)};
@@ -29,7 +29,7 @@ __device__ __noinline__ float4 model_mma(float4 sums, uint4 a, uint2 b, ScaleCho
                   of_a.thread < 2);
   const uint32_t a_words[]{of_a.word, a.x, a.y, a.z, a.w};
   const uint32_t b_words[]{of_b.word, b.x, b.y};
-  float results[]{sums.x, sums.y, sums.z, sums.w};
+  float results[]{acc.x, acc.y, acc.z, acc.w};
 #pragma unroll 1
   for (int index = 0; index < 4; ++index) {
     const models::Place place = models::result_place(static_cast<int>(threadIdx.x % 32), index);
@@ -44,11 +44,11 @@ __device__ __noinline__ float4 model_mma(float4 sums, uint4 a, uint2 b, ScaleCho
 
 template <Format kA, Format kB>
 __device__ __forceinline__ void scaled_mma(float (&d)[4], uint4 a, uint2 b, ScaleChoice of_a, ScaleChoice of_b) {
-  const float4 sums = model_mma<kA, kB>({d[0], d[1], d[2], d[3]}, a, b, of_a, of_b);
-  d[0] = sums.x;
-  d[1] = sums.y;
-  d[2] = sums.z;
-  d[3] = sums.w;
+  const float4 acc = model_mma<kA, kB>({d[0], d[1], d[2], d[3]}, a, b, of_a, of_b);
+  d[0] = acc.x;
+  d[1] = acc.y;
+  d[2] = acc.z;
+  d[3] = acc.w;
 }
 
 __device__ __forceinline__ uint4 load_spread_matrices(uint32_t from) {

@@ -1,0 +1,113 @@
+#include "checkpoint/model/families.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+
+#include "checkpoint/model/weight.h"
+
+namespace blockscale {
+namespace {
+
+constexpr std::array<std::string_view, 4> kLayerModules{"mlp.", "block_sparse_moe.", "feed_forward.", "ffn."};
+constexpr std::array<std::string_view, 4> kOtherTowers{"vision", "visual", "audio", "mtp"};
+
+// 3 for "model.layers.3.mlp.", and 0 if no part is a number.
+int64_t last_number(std::string_view prefix) {
+  int64_t last = 0;
+  prefix = prefix.substr(0, prefix.rfind('.') + 1);
+  for (size_t start = 0; start < prefix.size(); start = prefix.find('.', start) + 1) {
+    int64_t number = 0;
+    const auto [end, error] = std::from_chars(prefix.data() + start, prefix.data() + prefix.size(), number);
+    if (error == std::errc() && *end == '.') last = number;
+  }
+  return last;
+}
+
+// Up to and including the layer's module. Empty if there is none, as in the state dict of one layer.
+std::string_view prefix_of(std::string_view name) {
+  for (size_t start = 0; start < name.size();) {
+    for (const std::string_view module : kLayerModules) {
+      if (name.substr(start).starts_with(module)) return name.substr(0, start + module.size());
+    }
+    start = std::min(name.find('.', start), name.size()) + 1;
+  }
+  return {};
+}
+
+bool starts_with_any(std::string_view name, std::span<const std::string_view> starts) {
+  return std::ranges::any_of(starts, [&](std::string_view start) { return !start.empty() && name.starts_with(start); });
+}
+
+// An MLP without a gate is no layer of ours.
+void note_gguf_layer(std::string_view name, std::map<std::string_view, bool>& is_moe) {
+  const size_t module = name.find(gguf_names::kLayer);
+  if (!name.starts_with("blk.") || module == std::string_view::npos) return;
+  const std::string_view prefix = name.substr(0, module + gguf_names::kLayer.size());
+  const std::string_view part = name.substr(prefix.size(), name.rfind('.') - prefix.size());
+  if (part.ends_with("_exps") || part == gguf_names::kRouter) {
+    is_moe[prefix] = true;
+  } else if (part == gguf_names::kDense[0]) {
+    is_moe.emplace(prefix, false);
+  }
+}
+
+}  // namespace
+
+bool is_outside_language_model(std::string_view name) {
+  return std::ranges::any_of(kOtherTowers,
+                             [&](std::string_view word) { return name.find(word) != std::string_view::npos; });
+}
+
+const StackNames* find_stacks(const Shards& shards, const LayerName& layer) {
+  for (const StackNames& names : kStackNames) {
+    for (const std::string_view weight : names.weights) {
+      if (has_weight(shards, layer.prefix + std::string(weight))) return &names;
+    }
+  }
+  return nullptr;
+}
+
+std::vector<LayerName> find_layers(const Shards& shards) {
+  std::map<std::string_view, bool> is_moe;
+  for (const Tensor* tensor : shards.tensors()) {
+    if (shards.is_gguf()) {
+      note_gguf_layer(tensor->name, is_moe);
+      continue;
+    }
+    const std::string_view prefix = prefix_of(tensor->name);
+    const std::string_view rest = std::string_view(tensor->name).substr(prefix.size());
+    if (std::ranges::any_of(kFamilies, [&](const Family& family) { return starts_with_any(rest, family.markers); })) {
+      is_moe[prefix] = true;
+    } else if (std::ranges::any_of(kExpertNames,
+                                   [&](const ExpertNames& names) { return starts_with_any(rest, names); })) {
+      is_moe.emplace(prefix, false);
+    }
+  }
+
+  std::vector<LayerName> layers;
+  for (const auto& [prefix, has_experts] : is_moe) {
+    if (!is_outside_language_model(prefix)) layers.push_back({last_number(prefix), std::string(prefix), has_experts});
+  }
+  std::ranges::stable_sort(layers, {}, &LayerName::number);
+  return layers;
+}
+
+const Family& find_family(const Config& config, const Shards& shards, const LayerName& layer) {
+  if (!layer.is_moe) return kDenseFamily;
+  const std::optional<std::string> model_type = config.text("model_type");
+  for (const Family& family : kFamilies) {
+    const auto is_present = [&](std::string_view marker) {
+      return !marker.empty() && !shards.starting_with(layer.prefix + std::string(marker)).empty();
+    };
+    if (model_type ? family.model_type == *model_type : std::ranges::any_of(family.markers, is_present)) return family;
+  }
+  std::array<std::string_view, kFamilies.size()> known;
+  std::ranges::transform(kFamilies, known.begin(), &Family::model_type);
+  config.refuse("model_type", fmt::format("the MoE families that can be read are {}", fmt::join(known, ", ")),
+                Status::kUnsupported);
+}
+
+}  // namespace blockscale

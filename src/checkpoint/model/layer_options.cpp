@@ -1,0 +1,116 @@
+#include "checkpoint/model/layer_options.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "base/limits.h"
+
+namespace blockscale {
+namespace {
+
+// Other models with the same tensors use these to change what an expert computes.
+constexpr std::array<std::string_view, 6> kForeignOptions{"mlp_multipliers",  "swiglu_alpha",
+                                                          "swiglu_beta",      "activation_sparsity_pattern",
+                                                          "swiglu_clamp_exp", "swiglu_clamp_shexp"};
+constexpr std::array<std::string_view, 3> kActivationKeys{"hidden_act", "hidden_activation", "activation_function"};
+constexpr std::array<std::string_view, 2> kTopKKeys{"num_experts_per_tok", "experts_per_token"};
+
+[[noreturn]] void fail_for_want_of(const Config& config, std::string_view key) {
+  fail(Status::kUnsupported,
+       "{}: {}, and routing needs its '{}'; add that, or put topk_ids and topk_weights in the input", config.source(),
+       config.exists() ? "is incomplete" : "there is no such file", config.spelling(key));
+}
+
+int64_t read_count(const Config& config, std::string_view key, int64_t highest, std::string_view why) {
+  const std::optional<int64_t> count = config.integer(key);
+  if (!count) fail_for_want_of(config, key);
+  if (*count < 1 || *count > highest) config.refuse(key, fmt::format("must be from 1 to {}, {}", highest, why));
+  return *count;
+}
+
+void require_if_present(const Config& config, std::string_view key, std::string_view only) {
+  if (config.text(key).value_or(std::string(only)) != only) {
+    config.refuse(key, fmt::format("only \"{}\" is supported", only), Status::kUnsupported);
+  }
+}
+
+void read_groups(const Config& config, int64_t experts, RoutingOptions& options) {
+  Router& router = options.router;
+  require_if_present(config, "scoring_func", "sigmoid");
+  require_if_present(config, "topk_method", "noaux_tc");
+  router.groups = read_count(config, "n_group", experts, "the number of experts");
+  if (experts % router.groups != 0) config.refuse("n_group", fmt::format("must divide the {} experts", experts));
+  router.groups_kept = read_count(config, "topk_group", router.groups, "the number of groups");
+  if (router.groups_kept * (experts / router.groups) < options.top_k) {
+    config.refuse("topk_group", fmt::format("that leaves fewer than the top {} experts", options.top_k));
+  }
+  constexpr std::string_view kScaling = "routed_scaling_factor";
+  const std::optional<double> scaling = config.number(kScaling);
+  if (!scaling) fail_for_want_of(config, kScaling);
+  router.scaling = static_cast<float>(*scaling);
+  if (!std::isfinite(router.scaling) || router.scaling <= 0) config.refuse(kScaling, "must be finite and above 0");
+}
+
+}  // namespace
+
+Swiglu read_swiglu(const Config& config, const Family& family, std::vector<std::string>& defaults) {
+  Swiglu swiglu = family.swiglu;
+  const bool clamps = std::isfinite(swiglu.limit);
+  for (const std::string_view key : kForeignOptions) {
+    if (!config.find(key).is_null()) config.refuse(key, "that option is not supported", Status::kUnsupported);
+  }
+
+  bool names_activation = false;
+  for (const std::string_view key : kActivationKeys) {
+    const std::optional<std::string> activation = config.text(key);
+    names_activation |= activation.has_value();
+    if (activation && *activation != "silu" && *activation != "swish") {
+      config.refuse(key, "only \"silu\" is supported", Status::kUnsupported);
+    }
+  }
+  if (!names_activation && !clamps) {
+    // A dense model of some other type has its own default, which we do not know.
+    if (&family == &kDenseFamily && config.text("model_type").value_or("llama") != "llama") {
+      config.refuse("hidden_act", "is needed to tell which activation this model has", Status::kUnsupported);
+    }
+    defaults.emplace_back("hidden_act silu");
+  }
+
+  constexpr std::string_view kLimit = "swiglu_limit";
+  if (const std::optional<double> limit = config.number(kLimit)) {
+    if (!clamps) config.refuse(kLimit, "only gpt-oss is known to clamp", Status::kUnsupported);
+    swiglu.limit = static_cast<float>(*limit);
+    if (std::isnan(swiglu.limit) || swiglu.limit <= 0) config.refuse(kLimit, "must be above 0");
+  } else if (clamps) {
+    defaults.push_back(fmt::format("{} {}", kLimit, swiglu.limit));
+  }
+  return swiglu;
+}
+
+std::optional<int64_t> read_top_k(const Config& config, int64_t experts) {
+  std::optional<int64_t> top_k;
+  for (const std::string_view key : kTopKKeys) {
+    if (config.find(key).is_null()) continue;
+    const int64_t value = read_count(config, key, std::min(experts, kMaxTopK),
+                                     experts < kMaxTopK ? "the number of experts" : "the limit");
+    if (top_k.value_or(value) != value) config.refuse(key, fmt::format("'{}' is {}", kTopKKeys[0], *top_k));
+    top_k = value;
+  }
+  return top_k;
+}
+
+RoutingOptions read_routing(const Config& config, const Family& family, int64_t experts) {
+  if (!family.markers_are_unique && !config.text("model_type")) fail_for_want_of(config, "model_type");
+  const std::optional<int64_t> top_k = read_top_k(config, experts);
+  if (!top_k) fail_for_want_of(config, kTopKKeys[0]);
+  RoutingOptions options{family.router, *top_k};
+  if (family.reads_norm_topk_prob) {
+    options.router.renormalize = config.flag("norm_topk_prob").value_or(family.router.renormalize);
+  }
+  if (family.router.kind == RouterKind::kGroupedSigmoid) read_groups(config, experts, options);
+  return options;
+}
+
+}  // namespace blockscale

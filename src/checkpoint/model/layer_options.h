@@ -1,0 +1,26 @@
+// What the config says about a layer's arithmetic. An option that would change the result is honoured or refused.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/model/families.h"
+
+namespace blockscale {
+
+// Adds to `defaults` what it took from the family for want of a config.
+Swiglu read_swiglu(const Config& config, const Family& family, std::vector<std::string>& defaults);
+
+// Empty if the config does not say.
+std::optional<int64_t> read_top_k(const Config& config, int64_t experts);
+
+struct RoutingOptions {
+  Router router;
+  int64_t top_k = 0;
+};
+
+RoutingOptions read_routing(const Config& config, const Family& family, int64_t experts);
+
+}  // namespace blockscale

@@ -1,0 +1,88 @@
+#include "checkpoint/tools/dequantize_model.h"
+
+#include <unordered_set>
+#include <utility>
+
+#include "checkpoint/files/gguf_records.h"
+
+namespace blockscale {
+namespace {
+
+void write_values(const Weight& weight, DType dtype, const Append& append) {
+  if (weight.rows == 0 || weight.cols == 0) return;
+  const bool transpose = weight.plain_is_transposed();
+  // A transpose takes one expert's matrix whole.
+  const int64_t step = transpose ? weight.rows : rows_per_chunk(weight.cols * dtype_bytes(dtype));
+  std::vector<uint8_t> values;
+  std::vector<uint8_t> transposed;
+  for (int64_t index = 0; index < weight.count(); ++index) {
+    for (int64_t row = 0; row < weight.rows; row += step) {
+      weight.decode(index, {row, 1, std::min(step, weight.rows - row)}, dtype, values);
+      if (transpose) {
+        transposed.resize(values.size());
+        Strided::in_stack(values.data(), 0, weight.rows, weight.cols, dtype_bytes(dtype))
+            .transposed()
+            .copy_to(transposed.data());
+        values.swap(transposed);
+      }
+      append(0, values.data(), std::ssize(values));
+    }
+  }
+}
+
+// safetensors has no name for any of ggml's quantized types.
+Piece decoded_from_ggml(const Tensor& tensor, DType dtype) {
+  if (tensor.dtype != kQ8Type) {
+    fail(Status::kUnsupported, "{} is {}, but the quantized GGUF types that can be decoded are MXFP4, NVFP4 and Q8_0",
+         where(tensor), tensor.dtype);
+  }
+  return piece_of({tensor.name, std::string(dtype_name(dtype)), tensor.shape}, [&tensor, dtype](const Append& append) {
+    constexpr size_t kStep = kQ8RecordBytes * rows_per_chunk(kQ8RecordBytes * dtype_bytes(DType::kF32));
+    std::vector<uint8_t> values;
+    for_each_chunk_of(tensor, kStep, [&](std::span<const uint8_t> records) {
+      decode_q8(records, dtype, values);
+      append(0, values.data(), std::ssize(values));
+    });
+  });
+}
+
+Json config_for(const Config& source, DType dtype) {
+  if (!source.exists()) return {};
+  Json config = without_quantization(source.document());
+  // Or loading would round the weights to the old type.
+  for (const std::string_view key : {"dtype", "torch_dtype"}) {
+    if (!config[key].is_null()) config.set(key, dtype == DType::kF32 ? "float32" : "bfloat16");
+  }
+  return config;
+}
+
+}  // namespace
+
+DequantizedModel dequantize_model(const Checkpoint& checkpoint, DType dtype) {
+  const bool is_gguf = checkpoint.shards().is_gguf();
+  DequantizedModel result{.model = {.config = is_gguf ? Json() : config_for(checkpoint.config(), dtype)}};
+  std::unordered_set<const Tensor*> replaced;
+  for (const std::string& name : checkpoint.quantized_weight_names()) {
+    Weight weight = checkpoint.weight(name);
+    for (const Tensor* tensor : weight.tensors()) replaced.insert(tensor);
+    replaced.insert(weight.activation_scales.begin(), weight.activation_scales.end());
+    Shape shape = weight.shape();
+    if (weight.plain_is_transposed()) std::swap(shape[shape.size() - 2], shape.back());
+    result.model.pieces.push_back(
+        piece_of({name, std::string(dtype_name(dtype)), shape},
+                 [weight = std::move(weight), dtype](const Append& append) { write_values(weight, dtype, append); }));
+    ++result.weights;
+  }
+  if (result.weights == 0)
+    fail(Status::kBadFile, "{}: holds no block-scaled weight", checkpoint.shards().path().string());
+
+  for (const Tensor* tensor : checkpoint.shards().tensors()) {
+    if (replaced.contains(tensor)) continue;
+    const bool is_quantized = is_gguf && dtype_bits(tensor->dtype) == 0;
+    result.model.pieces.push_back(is_quantized ? decoded_from_ggml(*tensor, dtype) : copy_of(*tensor));
+    ++(is_quantized ? result.weights : result.copied);
+  }
+  return result;
+}
+
+}  // namespace blockscale

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "cli/commands/conversion.h"
+#include "cli/report/output.h"
+
+namespace blockscale::cli {
+
+struct QuantizeOptions : ConversionOptions {
+  Format format = Format::kNvfp4;
+  Dialect dialect = Dialect::kModelOpt;
+  bool search_scales = false;
+};
+
+ExitStatus quantize(const QuantizeOptions& options);
+
+}  // namespace blockscale::cli

@@ -1,0 +1,72 @@
+// What a product does to its activations before it multiplies them.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "formats/dtype.h"
+#include "formats/format.h"
+#include "formats/layer.h"
+#include "formats/recipe.h"
+
+namespace blockscale {
+
+// The values are the C API's. kFp8 is MXFP8 whose block is the whole row, so that its scale can wait for the epilogue.
+enum class InputQuant : int32_t { kAsGiven, kInt8, kNvfp4, kMxfp4, kMxfp8, kFp8 };
+
+inline constexpr std::array kInputQuants{InputQuant::kAsGiven, InputQuant::kInt8,  InputQuant::kNvfp4,
+                                         InputQuant::kMxfp4,   InputQuant::kMxfp8, InputQuant::kFp8};
+
+constexpr bool is_block_scaled(InputQuant input_quant) { return input_quant >= InputQuant::kNvfp4; }
+
+// Of block-scaled activations.
+constexpr Format format_of(InputQuant input_quant) {
+  if (input_quant == InputQuant::kNvfp4) return Format::kNvfp4;
+  return input_quant == InputQuant::kMxfp4 ? Format::kMxfp4 : Format::kMxfp8E4m3;
+}
+
+constexpr InputQuant input_quant_of(Format format) {
+  if (format == Format::kNvfp4) return InputQuant::kNvfp4;
+  return format == Format::kMxfp4 ? InputQuant::kMxfp4 : InputQuant::kMxfp8;
+}
+
+constexpr std::string_view name_of(InputQuant input_quant) {
+  if (input_quant == InputQuant::kAsGiven) return "as-given";
+  if (input_quant == InputQuant::kFp8) return "fp8";
+  return input_quant == InputQuant::kInt8 ? "int8" : name_of(format_of(input_quant));
+}
+
+// The type in which activations of `dtype` are multiplied.
+constexpr std::string_view name_of(DType dtype, InputQuant input_quant) {
+  return input_quant == InputQuant::kAsGiven ? name_of(dtype) : name_of(input_quant);
+}
+
+// Block-scaled activations have the weights' kind of scale, and no fewer bits.
+constexpr bool suits(InputQuant input_quant, Format weights) {
+  if (input_quant == InputQuant::kFp8) return weights == Format::kMxfp4;
+  if (input_quant == InputQuant::kMxfp8) return weights != Format::kNvfp4;
+  return !is_block_scaled(input_quant) || format_of(input_quant) == weights;
+}
+
+// kInt8 cuts a row into the weights' blocks, and maps each block's largest magnitude to 127. Below this magnitude that
+// factor would overflow, and the block counts as zeros.
+inline constexpr float kInt8LeastMagnitude = 0x1p-120F;
+
+// Each row of NVFP4 activations has its own global scale, so that no token depends on another and nothing needs
+// calibration. It is the power of two that brings the row's largest finite magnitude into [1024, 2048).
+constexpr float nvfp4_row_scale(float amax) {
+  constexpr int32_t kLeastExponentField = 27;  // Times a block's scale, it stays a normal float.
+  return float_from_bits(std::max((magnitude_bits(amax) >> 23) - 10, kLeastExponentField) << 23);
+}
+
+// A clamped SwiGLU bounds a layer's hidden values. With kFp8 that bound then stands for each row's largest magnitude,
+// so that they can be quantized as they are made. 0 if there is none, or it is so large that it would cost precision.
+constexpr float hidden_amax(InputQuant input_quant, const Swiglu& swiglu) {
+  const float bound = swiglu.limit * (swiglu.limit + std::max(swiglu.up_offset, -swiglu.up_offset));
+  const bool holds_below_zero = swiglu.alpha * swiglu.limit >= 1;  // There g * sigmoid(alpha * g) > -0.28 / alpha.
+  return input_quant == InputQuant::kFp8 && holds_below_zero && bound >= 1 && bound <= 112 ? bound : 0;
+}
+
+}  // namespace blockscale

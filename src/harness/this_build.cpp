@@ -1,0 +1,69 @@
+#include "harness/this_build.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "base/text.h"
+
+namespace blockscale {
+
+std::vector<std::string> built_targets() {
+  std::vector<std::string> targets;
+  for (const KernelFile& file : kernel_files()) {
+    for (const std::string_view target : split(file.built_targets, ' ')) {
+      if (!target.empty() && std::ranges::count(targets, target) == 0) targets.emplace_back(target);
+    }
+  }
+  return targets;
+}
+
+bool is_built(const Arch& arch) { return std::ranges::count(built_targets(), arch.target) > 0; }
+
+std::string why_no_code(const Device& device) {
+  if (device.is_cpu() || is_built(*device.arch)) return {};
+  return fmt::format(
+      "this build has no code for {}, which needs target {}: it holds {}. Build with nvcc and "
+      "-DBLOCKSCALE_TARGETS={}",
+      device.name, device.arch->target, fmt::join(built_targets(), ", "), device.arch->target);
+}
+
+std::vector<const Kernel*> first_use_kernels(const Device& device) {
+  std::vector<const Kernel*> kernels;
+  for (const KernelFile& file : kernel_files()) {
+    if (device.is_cpu() || std::ranges::count(split(file.built_targets, ' '), device.arch->target) == 0) continue;
+    for (const Kernel& kernel : file.kernels()) {
+      if (kernel.needs.first_use_test) kernels.push_back(&kernel);
+    }
+  }
+  return kernels;
+}
+
+bool is_portable(const Kernel& kernel) {
+  for (const Feature own : {Feature::kWgmma, Feature::kTcgen05, Feature::kBlockScaledMmaSync}) {
+    if (kernel.needs.features.contains(own)) return false;
+  }
+  return std::ranges::any_of(kernel_files(), [&](const KernelFile& file) {
+    return split(file.targets, ' ').size() > 1 && file.kernels != nullptr &&
+           std::ranges::count(file.kernels(), kernel.name, &Kernel::name) > 0;
+  });
+}
+
+bool is_modelled(double estimate) { return estimate > 0 && estimate < std::numeric_limits<double>::max(); }
+
+std::optional<double> as_time_us(double estimate, const Device& device) {
+  const bool fitted = device.is_cpu() || device.arch->evidence == Evidence::kRunOnHardware;
+  return fitted && is_modelled(estimate) ? std::optional(estimate) : std::nullopt;
+}
+
+std::string_view label(Evidence evidence) {
+  switch (evidence) {
+    case Evidence::kRunOnHardware: return "run on hardware";
+    case Evidence::kRunAsShadowBuild: return "run as a shadow build";
+    case Evidence::kCompiledOnly: return "compiled only";
+  }
+  return "unknown";
+}
+
+}  // namespace blockscale

@@ -1,0 +1,44 @@
+// The gated activation, written so that each instruction set vectorises it and all give the same bits. With libm's exp
+// it took a tenth of a narrow expert's time.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/elements.h"
+#include "formats/layer.h"
+
+namespace blockscale::cpu {
+
+// Both keep a NaN.
+constexpr float at_most(float value, float limit) {
+  return float_from_bits(select_bits(value > limit, float_bits(limit), float_bits(value)));
+}
+constexpr float at_least(float value, float limit) {
+  return float_from_bits(select_bits(value < limit, float_bits(limit), float_bits(value)));
+}
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2. It is for 1 + e^x: it stops falling at e^-87, and is infinite from e^88.4.
+[[gnu::always_inline]] inline float exponential(float x) {
+  constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
+  constexpr float kLog2E = 0x1.715476p0F;
+  constexpr float kLn2High = 0x1.62e4p-1F;  // Short enough that n * kLn2High is exact.
+  constexpr float kLn2Low = 0x1.7f7d1cp-20F;
+  x = at_least(at_most(x, 89), -87);
+  const float shifted = x * kLog2E + kRounder;
+  const float n = shifted - kRounder;
+  const float r = x - n * kLn2High - n * kLn2Low;
+  const float tail = ((r * (1.0F / 5040) + 1.0F / 720) * r + 1.0F / 120) * r + 1.0F / 24;
+  const float series = (((tail * r + 1.0F / 6) * r + 0.5F) * r + 1) * r + 1;
+  return series * float_from_bits((float_bits(shifted) + 127) << 23);
+}
+
+// `pairs` holds gate, up, gate, up, ...
+[[gnu::always_inline]] inline void apply_swiglu(const Swiglu swiglu, const float* pairs, int64_t count, float* output) {
+  for (int64_t index = 0; index < count; ++index) {
+    const float gate = at_most(pairs[2 * index], swiglu.limit);
+    const float up = at_least(at_most(pairs[2 * index + 1], swiglu.limit), -swiglu.limit);
+    output[index] = gate / (1 + exponential(-swiglu.alpha * gate)) * (up + swiglu.up_offset);
+  }
+}
+
+}  // namespace blockscale::cpu

@@ -1,0 +1,69 @@
+// A matmul's products as a GPU kernel's parameters.
+#pragma once
+
+#include <array>
+
+#include "formats/dtype.h"
+#include "kernels/matmul_call.h"
+
+namespace blockscale::cuda {
+
+// A tile is what a back end copies as one run of bytes: expanded values, or on Blackwell scales.
+struct TiledMatmul {
+  const std::byte* a_tiles;
+  const std::byte* b_tiles;
+  int32_t m;
+  int32_t n;
+  int32_t k_tiles;  // At least 1.
+  float alpha;
+  float beta;
+  std::array<bool, 2> global_scales_divide;
+  std::array<const float*, 2> global_scales;
+  const void* c;
+  int64_t c_stride;
+  const float* bias;
+  void* output;
+  int64_t output_stride;
+  int64_t end_task;  // A task is a rectangle of the output. They are numbered through the batch.
+};
+
+constexpr TiledMatmul tiled_product(const MatmulOperands& product, const std::byte* a_tiles, const std::byte* b_tiles,
+                                    int32_t k_tiles, int64_t end_task) {
+  return {.a_tiles = a_tiles,
+          .b_tiles = b_tiles,
+          .m = static_cast<int32_t>(product.m()),
+          .n = static_cast<int32_t>(product.n()),
+          .k_tiles = k_tiles,
+          .alpha = product.alpha,
+          .beta = product.beta,
+          .global_scales_divide = {product.a.global_scale_divides, product.b.global_scale_divides},
+          .global_scales = {product.a.global_scale, product.b.global_scale},
+          .c = product.c,
+          .c_stride = product.c_stride,
+          .bias = product.bias,
+          .output = product.output,
+          .output_stride = product.output_stride,
+          .end_task = end_task};
+}
+
+// As many products as a kernel's parameters hold.
+struct MatmulBatch {
+  static constexpr int kMostProducts = 16;
+
+  DType dtype;
+  int64_t tasks;
+  std::array<TiledMatmul, kMostProducts> products;
+};
+
+// Calls launch(products) for each batch of a call, until one fails.
+template <class Launch>
+int for_each_batch(std::span<const MatmulOperands> left, Launch launch) {
+  while (!left.empty()) {
+    const size_t count = left.size() < MatmulBatch::kMostProducts ? left.size() : MatmulBatch::kMostProducts;
+    if (const int code = launch(left.first(count))) return code;
+    left = left.subspan(count);
+  }
+  return 0;
+}
+
+}  // namespace blockscale::cuda

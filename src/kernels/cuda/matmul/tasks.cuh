@@ -1,0 +1,132 @@
+// What the back ends' matmuls share: the order of their tasks, and the epilogue.
+#pragma once
+
+#include "kernels/cuda/common/runs.cuh"
+#include "kernels/cuda/matmul/expand.h"
+
+namespace blockscale::cuda {
+
+struct MatmulTask {
+  const TiledMatmul& product;
+  int32_t row;
+  int32_t col;
+
+  __device__ const std::byte* a_tiles(int32_t line) const { return tiles_of(product.a_tiles, line); }
+  __device__ const std::byte* b_tiles(int32_t line) const { return tiles_of(product.b_tiles, line); }
+
+ private:
+  __device__ const std::byte* tiles_of(const std::byte* tiles, int32_t line) const {
+    return tiles + int64_t{line / kTileLines} * product.k_tiles * kTileBytes;
+  }
+};
+
+// Tasks run down raster groups of 2048 rows, so that those that run at once share their operands in L2.
+template <uint32_t kHeight, uint32_t kWidth = kHeight>
+__device__ MatmulTask find_task(const MatmulBatch& batch, int64_t task) {
+  constexpr uint32_t kRasterTasks = 2048 / kHeight;
+  int index = 0;
+  while (task >= batch.products[index].end_task) ++index;
+  const TiledMatmul& product = batch.products[index];
+  const auto own = static_cast<uint32_t>(task - (index > 0 ? batch.products[index - 1].end_task : 0));
+  const uint32_t raster_group_tasks = kRasterTasks * ceil_div(product.n, kWidth);
+  const uint32_t top = own / raster_group_tasks * kRasterTasks;
+  const uint32_t height = min(kRasterTasks, ceil_div(product.m, kHeight) - top);
+  const uint32_t in_raster_group = own % raster_group_tasks;
+  return {product, static_cast<int32_t>((top + in_raster_group % height) * kHeight),
+          static_cast<int32_t>(in_raster_group / height * kWidth)};
+}
+
+// Scales accumulators, adds C and the bias, and stores them, 8 adjacent columns at a time.
+class MatmulEpilogue {
+ public:
+  using Run = std::array<float, 8>;
+
+  __device__ MatmulEpilogue(const TiledMatmul& product, DType dtype)
+      : product_(product), dtype_(dtype), factor_(product.alpha) {
+    if (product.global_scales[0] == nullptr && product.global_scales[1] == nullptr) return;
+    double factor = product.alpha;
+    for (int i = 0; i < 2; ++i) {
+      const float* scale = product.global_scales[i];
+      if (scale != nullptr) factor *= GlobalScale{*scale, product.global_scales_divide[i]}.multiplier();
+    }
+    factor_ = static_cast<float>(factor);
+  }
+
+  // A thread's rows are 8 apart and its runs 32 columns apart. sum(row, run, i) gives their values.
+  //
+  // The usual case is written out for each run. The general one is too long for that, so it is a loop over a copy of
+  // the accumulators in local memory.
+  template <int kRows, int kRuns, class Sum>
+  __device__ __forceinline__ void store_all(int32_t row, int32_t col, Sum sum) const {
+    if (is_plain(col + 32 * (kRuns - 1) + 8)) return store_plain<kRows, kRuns>(row, col, sum);
+    Run runs[kRows * kRuns];
+#pragma unroll
+    for (int index = 0; index < kRows * kRuns * 8; ++index) {
+      runs[index / 8][index % 8] = sum(index / 8 / kRuns, index / 8 % kRuns, index % 8);
+    }
+#pragma unroll 1
+    for (int index = 0; index < kRows * kRuns; ++index)
+      store(row + index / kRuns * 8, col + index % kRuns * 32, runs[index]);
+  }
+
+ private:
+  // No C, no edge, and aligned.
+  __device__ bool is_plain(int32_t end_col) const {
+    const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+    return product_.beta == 0 && end_col <= product_.n &&
+           (address(product_.output) | address(product_.bias) | product_.output_stride * 2) % 16 == 0;
+  }
+
+  template <int kRows, int kRuns, class Sum>
+  __device__ __forceinline__ void store_plain(int32_t row, int32_t col, Sum sum) const {
+    with_float_dtype(dtype_, [&](auto type) {
+      constexpr DType kType = decltype(type)::value;
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const Run bias = product_.bias != nullptr ? load_run<8, true>(product_.bias + col + 32 * run) : Run{};
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          Run values;
+#pragma unroll
+          for (int j = 0; j < 8; ++j) values[j] = fmaf(sum(i, run, j), factor_, bias[j]);
+          const int64_t first = (row + 8 * i) * product_.output_stride + col + 32 * run;
+          if (row + 8 * i >= product_.m) continue;
+          if constexpr (kType == DType::kF32) {
+            store_run<true>(static_cast<float*>(product_.output) + first, values);
+          } else {
+            store_run<true>(static_cast<uint16_t*>(product_.output) + first, narrow_run<kType>(values));
+          }
+        }
+      }
+    });
+  }
+
+  __device__ void store(int32_t row, int32_t col, const Run& acc) const {
+    if (row >= product_.m) return;
+    const int64_t c_first = row * product_.c_stride + col;
+    const int64_t first = row * product_.output_stride + col;
+    if (col + 8 <= product_.n) {
+      Run values = product_.bias != nullptr ? load_run<8>(product_.bias + col) : Run{};
+      const Run c = product_.beta != 0 ? load_floats<8>(product_.c, dtype_, c_first) : Run{};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = finish(acc[i], values[i], c[i]);
+      return store_floats(product_.output, dtype_, first, values);
+    }
+#pragma unroll 1
+    for (int i = 0; col + i < product_.n; ++i) {
+      store_float(product_.output, dtype_, first + i,
+                  finish(acc[i], product_.bias != nullptr ? product_.bias[col + i] : 0,
+                         product_.beta != 0 ? load_float(product_.c, dtype_, c_first + i) : 0));
+    }
+  }
+
+  __device__ float finish(float sum, float bias, float c) const {
+    return fmaf(product_.beta, c, fmaf(sum, factor_, bias));
+  }
+
+  const TiledMatmul& product_;
+  DType dtype_;
+  float factor_;
+};
+
+}  // namespace blockscale::cuda

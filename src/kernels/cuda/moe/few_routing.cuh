@@ -1,0 +1,92 @@
+// What the few-token kernels are told, and their routing, which every warp works out for itself.
+#pragma once
+
+#include "kernels/cuda/moe/work.h"
+#include "kernels/cuda/weights/band_layout.h"
+
+namespace blockscale::cuda::few {
+
+using namespace bands;
+
+inline constexpr int kMaxSlots = 32;  // A lane each. Slot t * slots_per_token + j is token t's j-th expert.
+inline constexpr int kMaxColumns = kFewColumns;
+
+struct Matrices {
+  const std::byte* weights;
+  int64_t group_bytes;
+  int32_t bands_offset;
+  int32_t band_bytes;
+  int32_t bands;
+  int32_t chunks;
+};
+
+// Divides small numbers in three instructions. Every warp runs the prologue, and it is on the layer's critical path.
+struct Divisor {
+  __device__ int quotient(int value) const { return static_cast<int>((static_cast<float>(value) + 0.5F) * inverse); }
+
+  float inverse;
+};
+
+struct Params {
+  Matrices gate_up;
+  Matrices down;
+  const std::byte* input;
+  int64_t input_stride_bytes;
+  std::byte* output;
+  int64_t output_stride_bytes;
+  float* partials;  // [slot][chunk of down][its padded rows]
+  const void* ids;
+  const float* weights;
+  DType ids_dtype;
+  Swiglu swiglu;
+  int32_t hidden;
+  int32_t intermediate;
+  int32_t tokens;
+  int32_t top_k;
+  int32_t slots_per_token;
+  int32_t experts;
+  int32_t columns;  // A power of two.
+  int32_t cluster_ctas_log2;
+  Divisor by_slices;  // A unit is a cluster's share of a slot: one chunk of down.
+  Divisor by_slots_per_token;
+  int32_t sum_parts_log2;
+  bool has_bias;
+};
+
+struct Choice {
+  int32_t expert;  // -1 adds nothing.
+  float weight;
+};
+
+__device__ __forceinline__ Choice choice_of(const Params& params, int token, int index) {
+  if (token >= params.tokens || index >= params.slots_per_token) return {-1, 0};
+  if (index >= params.top_k) return {params.experts + index - params.top_k, 1};
+  const float weight = params.weights[token * params.top_k + index];
+  const int64_t id = load_integer(params.ids, params.ids_dtype, token * params.top_k + index);
+  return {id >= 0 && id < params.experts ? static_cast<int32_t>(id) : -1, weight};
+}
+
+// One pass over an expert's weights. The first of its slots leads it.
+struct ExpertPass {
+  int32_t expert;
+  int32_t columns;  // 0 if the slot leads none.
+  uint32_t slots;   // A bit for each, and then for those of later visits.
+
+  // `choice` is the lane's slot's.
+  __device__ ExpertPass(const Params& params, const Choice& choice, int slot)
+      : expert(__shfl_sync(~0U, choice.expert, slot)), slots(__ballot_sync(~0U, choice.expert == expert)) {
+    const uint32_t earlier = slots & ((1U << slot) - 1);
+    slots ^= earlier;
+    columns = expert >= 0 && (__popc(earlier) & (params.columns - 1)) == 0 ? min(__popc(slots), params.columns) : 0;
+  }
+
+  // Past the last column, any lane.
+  __device__ int slot(int column) const {
+    uint32_t rest = slots;
+#pragma unroll
+    for (int skipped = 0; skipped < kMaxColumns - 1; ++skipped) rest &= skipped < column ? rest - 1 : rest;
+    return (31 - __clz(static_cast<int>(rest & -rest))) & 31;
+  }
+};
+
+}  // namespace blockscale::cuda::few

@@ -1,0 +1,212 @@
+#include "kernels/cuda/moe/pipeline.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "formats/scaling.h"
+#include "kernels/cuda/moe/combine.h"
+#include "kernels/cuda/moe/quantize_rows.h"
+#include "kernels/cuda/moe/sort.h"
+
+namespace blockscale::cuda {
+namespace {
+
+constexpr int64_t kValueBytes = 2;
+
+// Within the limits, every count fits: see base/limits.h.
+constexpr int32_t narrow(int64_t count) { return static_cast<int32_t>(count); }
+
+RowCoding coding_of(const GemmBackend& backend, const Problem& problem) {
+  return {problem.input_quant, problem.dtype, backend.takes_codes};
+}
+
+// Offsets into the workspace.
+class Layout {
+ public:
+  Layout(const Problem& problem, const GemmBackend& backend) {
+    if (is_block_scaled(problem.input_quant)) {  // First in the workspace. The products' inputs have it in turn, but
+                                                 // FP8 codes may be needed at once.
+      const int64_t hidden_rows = problem.op == Op::kMoe ? problem.m * problem.slots_per_token() : 0;
+      const RowCoding coding = coding_of(backend, problem);
+      const int64_t input_bytes = coding.bytes(problem.m, problem.k);
+      const int64_t hidden_bytes = coding.bytes(hidden_rows, problem.n);
+      hidden_codes_ = coding.is_fp8_codes() ? round_up(input_bytes, 256) : 0;
+      take(std::max(input_bytes, hidden_codes_ + hidden_bytes));
+    }
+    if (problem.op == Op::kGemm) return;
+    const int64_t slots = problem.op == Op::kMoe ? problem.m * problem.slots_per_token() : problem.m;
+    const int64_t tiles = most_tiles(slots, problem.all_groups(), backend.max_tile_slots);
+    counters_ = take(sizeof(ScheduleCounters));
+    tiles_ = take(tiles * int64_t{sizeof(TokenTile)});
+    progress_ = take(tiles * int64_t{sizeof(int32_t)});
+    if (problem.op != Op::kMoe) return;
+    slot_tokens_ = take(slots * int64_t{sizeof(int32_t)});
+    pair_slots_ = take(problem.m * problem.top_k * int64_t{sizeof(int32_t)});
+    if (is_block_scaled(problem.input_quant)) {  // The second product reads a copy, and so may overwrite the original.
+      activated_ = slot_outputs_ = take(slots * std::max(problem.n, problem.k) * kValueBytes);
+      return;
+    }
+    activated_ = take(slots * problem.n * kValueBytes);
+    slot_outputs_ = take(slots * problem.k * kValueBytes);
+  }
+
+  int64_t bytes() const { return bytes_; }
+  TileList list(std::byte* base) const {
+    return {reinterpret_cast<ScheduleCounters*>(base + counters_), reinterpret_cast<TokenTile*>(base + tiles_),
+            reinterpret_cast<int32_t*>(base + progress_)};
+  }
+  int32_t* slot_tokens(std::byte* base) const { return reinterpret_cast<int32_t*>(base + slot_tokens_); }
+  int32_t* pair_slots(std::byte* base) const { return reinterpret_cast<int32_t*>(base + pair_slots_); }
+  std::byte* hidden_codes(std::byte* base) const { return base + hidden_codes_; }
+  std::byte* activated(std::byte* base) const { return base + activated_; }
+  std::byte* slot_outputs(std::byte* base) const { return base + slot_outputs_; }
+
+ private:
+  int64_t take(int64_t bytes) { return std::exchange(bytes_, bytes_ + round_up(bytes, 256)); }
+
+  int64_t bytes_ = 0;
+  int64_t hidden_codes_ = 0;
+  int64_t counters_ = 0;
+  int64_t tiles_ = 0;
+  int64_t progress_ = 0;
+  int64_t slot_tokens_ = 0;
+  int64_t pair_slots_ = 0;
+  int64_t activated_ = 0;
+  int64_t slot_outputs_ = 0;
+};
+
+// One launch, whose first product quantizes the second's input.
+LaunchCode multiply_under_bound(const GemmBackend& backend, GemmChain work, const Problem& problem,
+                                const Device& device, std::byte* workspace, void* stream) {
+  if (const LaunchCode code = quantize_input(work, coding_of(backend, problem), workspace, device, stream)) return code;
+  auto& [first, second] = work.products;
+  second.input = first.output = Layout(problem, backend).hidden_codes(workspace);
+  second.input_stride_bytes = first.output_stride_bytes = second.k;
+  work.scales.hidden = decode_e8m0(
+      mx_scale_byte(hidden_amax(problem.input_quant, work.swiglu), e4m3(), usual_recipe(Format::kMxfp8E4m3)));
+  return backend.launch(work, problem, device, stream);
+}
+
+LaunchCode multiply(const GemmBackend& backend, const GemmChain& work, const Problem& problem, const Device& device,
+                    std::byte* workspace, void* stream) {
+  if (!is_block_scaled(problem.input_quant)) return backend.launch(work, problem, device, stream);
+  RowCoding coding = coding_of(backend, problem);
+  const float bound = hidden_amax(problem.input_quant, work.swiglu);
+  if (bound != 0 && coding.is_fp8_codes())
+    return multiply_under_bound(backend, work, problem, device, workspace, stream);
+  for (int index = 0; index < work.product_count; ++index) {
+    coding.fixed_amax = index == 0 ? 0 : bound;
+    GemmChain one{.schedule = work.schedule, .products = {work.products[index]}, .swiglu = work.swiglu};
+    if (const LaunchCode code = quantize_input(one, coding, workspace, device, stream)) return code;
+    if (const LaunchCode code = backend.launch(one, problem, device, stream)) return code;
+  }
+  return 0;
+}
+
+}  // namespace
+
+double relative_cost(const TaskModel& task, const Problem& problem, const Device& device) {
+  constexpr double kWeightCost = 40;  // Of reading and decoding 64 rows.
+  const bool moe = problem.op == Op::kMoe;
+  const int64_t slots = std::max<int64_t>(problem.m * (moe ? problem.slots_per_token() : 1), 1);
+  const int64_t groups = std::min(slots, problem.all_groups());
+  const int64_t group_slots = ceil_div(slots, groups);
+  const int64_t group_tiles = ceil_div(group_slots, task.slots);
+  const int64_t width = std::max<int64_t>(round_up(ceil_div(group_slots, group_tiles), 16), task.least_slots);
+  const int64_t tasks = groups * group_tiles * ceil_div(problem.n * (moe ? 2 : 1), task.rows);
+  return static_cast<double>(ceil_div(tasks, device.cores) * task.rows) / 64 *
+         (task.weight_cost * kWeightCost + task.slot_cost * static_cast<double>(width));
+}
+
+GemmParams product_of(const Packing& packing, const GroupShape& shape, const std::byte* weights, const void* input,
+                      int64_t input_stride, void* output, int64_t output_stride) {
+  return {.weights = weights,
+          .group_bytes = packing.group_bytes(shape),
+          .input = static_cast<const std::byte*>(input),
+          .input_stride_bytes = input_stride * kValueBytes,
+          .output = static_cast<std::byte*>(output),
+          .output_stride_bytes = output_stride * kValueBytes,
+          .rows = narrow(shape.rows),
+          .k = narrow(shape.k),
+          .has_bias = shape.has_bias,
+          .gated = shape.gated,
+          .linear = {.dtype = shape.dtype}};
+}
+
+int64_t workspace_bytes(const GemmBackend& backend, const Problem& problem) { return Layout(problem, backend).bytes(); }
+
+LaunchCode prepare(const GemmBackend& backend, const Problem& problem) {
+  if (const LaunchCode code = prepare_sort()) return code;
+  if (const LaunchCode code = prepare_combine()) return code;
+  if (is_block_scaled(problem.input_quant)) {
+    if (const LaunchCode code = prepare_quantize_input(problem.input_quant)) return code;
+  }
+  return backend.prepare();
+}
+
+LaunchCode run_gemm(const GemmBackend& backend, const Problem& problem, const Device& device, const GemmCall& call) {
+  GemmChain work;
+  work.products[0] = product_of(*backend.packing, problem.gemm_shape(), call.weights, call.input, call.input_stride,
+                                call.output, call.output_stride);
+  const int64_t output_halves = dtype_bytes(call.linear.dtype) / kValueBytes;
+  work.products[0].input_count = narrow(problem.m);
+  work.products[0].output_stride_bytes *= output_halves;
+  work.products[0].plain = call.linear.is_plain(problem.dtype);
+  work.products[0].linear = call.linear;
+  if (problem.op == Op::kGemm) {
+    work.schedule.dense_slots = narrow(problem.m);
+    work.schedule.dense_tile_slots = even_tile_slots(narrow(problem.m), backend.max_tile_slots);
+  } else {
+    work.schedule.list = Layout(problem, backend).list(call.workspace);
+    const GroupsParams groups{.sizes = call.group_sizes,
+                              .groups = narrow(problem.groups),
+                              .slots = narrow(problem.m),
+                              .max_tile_slots = backend.max_tile_slots,
+                              .list = work.schedule.list,
+                              .output = static_cast<uint16_t*>(call.output),
+                              .output_stride = call.output_stride * output_halves,
+                              .output_cols = narrow(problem.n * output_halves)};
+    if (const LaunchCode code = launch_list_groups(groups, device, call.stream)) return code;
+  }
+  return multiply(backend, work, problem, device, call.workspace, call.stream);
+}
+
+LaunchCode run_moe(const GemmBackend& backend, const Problem& problem, const Device& device, const MoeCall& call) {
+  const Layout layout(problem, backend);
+  const SortParams sort{.ids = call.topk_ids,
+                        .ids_dtype = call.ids_dtype,
+                        .tokens = narrow(problem.m),
+                        .top_k = narrow(problem.top_k),
+                        .experts = narrow(problem.groups),
+                        .shared_experts = narrow(problem.shared_experts),
+                        .max_tile_slots = backend.max_tile_slots,
+                        .list = layout.list(call.workspace),
+                        .slot_tokens = layout.slot_tokens(call.workspace),
+                        .pair_slots = layout.pair_slots(call.workspace)};
+  if (const LaunchCode code = launch_sort(sort, device, call.stream)) return code;
+
+  std::byte* const activated = layout.activated(call.workspace);
+  std::byte* const slot_outputs = layout.slot_outputs(call.workspace);
+  GemmChain work{.schedule = {.list = sort.list}, .product_count = 2, .swiglu = call.swiglu};
+  work.products = {
+      product_of(*backend.packing, problem.gate_up_shape(), call.gate_up, call.input, call.input_stride, activated,
+                 problem.n),
+      product_of(*backend.packing, problem.down_shape(), call.down, activated, problem.n, slot_outputs, problem.k)};
+  work.products[0].input_rows = sort.slot_tokens;
+  work.products[0].input_count = sort.tokens;
+  work.products[1].input_count = narrow(problem.m * problem.slots_per_token());
+  if (const LaunchCode code = multiply(backend, work, problem, device, call.workspace, call.stream)) return code;
+
+  const CombineParams combine{.slot_outputs = slot_outputs,
+                              .pair_slots = sort.pair_slots,
+                              .pair_weights = call.topk_weights,
+                              .output = static_cast<std::byte*>(call.output),
+                              .output_stride_bytes = call.output_stride * kValueBytes,
+                              .tokens = sort.tokens,
+                              .top_k = sort.top_k,
+                              .shared_experts = sort.shared_experts,
+                              .hidden = narrow(problem.k)};
+  return launch_combine(combine, problem.dtype, device, call.stream);
+}
+
+}  // namespace blockscale::cuda

@@ -1,0 +1,118 @@
+// A block takes a row, and a thread 16 values at a time. A scale for the whole row takes a pass of its own.
+#include "kernels/cuda/common/codes.cuh"
+#include "kernels/cuda/common/runs.cuh"
+#include "kernels/cuda/moe/quantize_rows.h"
+
+namespace blockscale::cuda {
+namespace {
+
+constexpr int kRun = 16;
+constexpr int kMostThreads = 512;
+
+using Run = std::array<float, kRun>;
+
+struct Params {
+  RowCoding coding;
+  GemmParams product;
+  std::byte* to;
+  InputScales scales;
+  ScheduleCounters* counters;
+
+  __device__ Run load(int64_t row, int col) const {
+    if (col >= product.k) return {};
+    return load_floats<kRun>(product.input + row * product.input_stride_bytes, coding.dtype, col);
+  }
+};
+
+template <class BitsOf>
+__device__ float row_amax(const Params& params, int64_t row, BitsOf bits_of) {
+  __shared__ int32_t warp_amax[kMostThreads / 32];
+  int32_t amax = 0;
+  for (unsigned col = threadIdx.x * kRun; col < static_cast<unsigned>(params.product.k); col += blockDim.x * kRun) {
+#pragma unroll
+    for (const float value : params.load(row, static_cast<int>(col))) amax = max(amax, bits_of(value));
+  }
+  amax = __reduce_max_sync(kWholeWarp, amax);
+  if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = amax;
+  __syncthreads();
+  amax = __reduce_max_sync(kWholeWarp, warp_amax[threadIdx.x % 32 % (blockDim.x / 32)]);
+  return float_from_bits(amax);
+}
+
+// Exact, unless a value was rounded up past its type's range. That one becomes the type's largest.
+template <Format kFormat, class Codes>
+__device__ Run values_of(const Codes& codes, float scale, DType dtype) {
+  const float most = dtype == DType::kF16 ? 65504 : 0x1.FEp127F;
+  Run values;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    values[i] = decode(code_at(codes.data(), i, kFormat), element_of(kFormat)) * scale;
+    if (fabsf(values[i]) > most) values[i] = copysignf(most, values[i]);
+  }
+  return values;
+}
+
+template <InputQuant kInputQuants>
+__global__ void __launch_bounds__(kMostThreads) quantize_rows(const __grid_constant__ Params params) {
+  constexpr Format kFormat = format_of(kInputQuants);
+  constexpr bool kWholeRow = kInputQuants == InputQuant::kFp8;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const RowCoding coding{kInputQuants, params.coding.dtype, params.coding.as_codes};
+  const int k = params.product.k;
+  const int64_t row = gridDim.x - 1 - blockIdx.x;  // The last rows to be written are still in L2.
+  if (params.counters != nullptr && row == 0 && threadIdx.x == 0) params.counters->tickets = 0;
+  float amax = kWholeRow ? row_amax(params, row, [](float value) { return magnitude_bits(value); }) : 0;
+  if (params.coding.fixed_amax != 0 && is_finite(amax)) amax = params.coding.fixed_amax;
+  const float global =
+      kFormat == Format::kNvfp4
+          ? nvfp4_row_scale(row_amax(params, row, [](float value) { return finite_magnitude_bits(value); }))
+          : 1;
+  std::byte* const to = params.to + row * coding.row_bytes(k);
+  for (int first = 0; first < coding.cols(k); first += static_cast<int>(blockDim.x) * kRun) {
+    const int col = first + static_cast<int>(threadIdx.x) * kRun;
+    const Run values = params.load(row, col);
+    const BlockScale scale =
+        block_scale(kFormat, usual_recipe(kFormat), kWholeRow ? amax : block_amax<kFormat>(values), global);
+    if (col >= coding.cols(k)) continue;
+    const auto codes = encode_run<kFormat>(values, scale);
+    if (!coding.as_codes) {
+      store_floats(to, coding.dtype, col,
+                   values_of<kFormat>(codes, decode_scale(scale.byte, kFormat) * global, coding.dtype));
+      continue;
+    }
+    store_run<true>(reinterpret_cast<uint8_t*>(to) + code_bytes(kFormat, col), codes);
+    if (col == 0) params.scales.rows[row] = kWholeRow ? decode_scale(scale.byte, kFormat) : global;
+    constexpr int kCodedK = InputScales::kCodedK;
+    const int64_t place = (int64_t{col / kCodedK} * params.product.input_count + row) * kCodedK + col % kCodedK;
+    if (!kWholeRow && col % block_size(kFormat) == 0) params.scales.blocks[place / block_size(kFormat)] = scale.byte;
+  }
+}
+
+auto kernel_for(InputQuant input_quant) {
+  using enum InputQuant;
+  if (input_quant == kNvfp4) return quantize_rows<kNvfp4>;
+  if (input_quant == kMxfp4) return quantize_rows<kMxfp4>;
+  return input_quant == kMxfp8 ? quantize_rows<kMxfp8> : quantize_rows<kFp8>;
+}
+
+}  // namespace
+
+LaunchCode prepare_quantize_input(InputQuant input_quant) { return reserve_shared_memory(kernel_for(input_quant), 0); }
+
+LaunchCode quantize_input(GemmChain& work, const RowCoding& coding, std::byte* staging, const Device& device,
+                          void* stream) {
+  GemmParams& product = work.products[0];
+  const int64_t rows = product.input_count;
+  if (coding.as_codes) {
+    auto* const blocks = reinterpret_cast<uint8_t*>(staging + rows * coding.row_bytes(product.k));
+    work.scales = {blocks, reinterpret_cast<float*>(blocks + rows * coding.blocks(product.k))};
+  }
+  const Params params{coding, product, staging, work.scales, work.schedule.list.counters};
+  product.input = staging;
+  product.input_stride_bytes = coding.row_bytes(product.k);
+  const auto threads = static_cast<int>(std::min<int64_t>(round_up(coding.cols(product.k) / kRun, 32), kMostThreads));
+  return launch_chained(kernel_for(coding.input_quant), {rows, threads}, device, stream, params);
+}
+
+}  // namespace blockscale::cuda

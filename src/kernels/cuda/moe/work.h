@@ -1,0 +1,108 @@
+// The work that a GPU back end is handed: one or two matrix products over rows that are grouped by expert.
+//
+// A slot is one row of that work: a (token, expert) pair of a layer, or a row of a GEMM. Slots are sorted by group,
+// and each group's slots are cut into token tiles.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/math.h"
+#include "formats/layer.h"
+#include "kernels/linear_combination.h"
+
+namespace blockscale::cuda {
+
+inline constexpr int kSlotStep = 8;  // The narrowest MMA.
+
+inline constexpr int kFewColumns = 4;  // Slots that share a pass of the few-token kernel over an expert's weights.
+
+struct alignas(16) TokenTile {
+  int32_t group;
+  int32_t first_slot;
+  int32_t slots;
+  int32_t group_tiles;  // How many tiles read this group's weights.
+};
+
+// The size of all but the last of a group's tiles: as few tiles as hold it, and as even as the MMA's step allows.
+constexpr int32_t even_tile_slots(int32_t group_slots, int32_t max_tile_slots) {
+  return round_up(ceil_div(group_slots, ceil_div(group_slots, max_tile_slots)), kSlotStep);
+}
+
+// No routing gives more tiles than this.
+constexpr int64_t most_tiles(int64_t slots, int64_t groups, int64_t max_tile_slots) {
+  return slots / max_tile_slots + (slots < groups ? slots : groups);
+}
+
+struct ScheduleCounters {
+  int32_t tiles;
+  uint32_t tickets;  // Starts at 0.
+};
+
+// In the workspace, written by the kernel that runs first.
+struct TileList {
+  ScheduleCounters* counters = nullptr;
+  TokenTile* tiles = nullptr;
+  int32_t* progress = nullptr;  // One per tile, starting at 0, for a back end that runs both products in one launch.
+};
+
+// A dense GEMM has no list: its tiles follow from its rows.
+struct Schedule {
+  TileList list;
+  int32_t dense_slots = 0;
+  int32_t dense_tile_slots = 0;
+
+  constexpr bool is_dense() const { return dense_slots != 0; }
+  constexpr int32_t tile_count() const {
+    return is_dense() ? ceil_div(dense_slots, dense_tile_slots) : list.counters->tiles;
+  }
+  constexpr TokenTile tile(int32_t index, int32_t count) const {
+    if (!is_dense()) return list.tiles[index];
+    const int32_t first = index * dense_tile_slots;
+    return {0, first, index + 1 < count ? dense_tile_slots : dense_slots - first, count};
+  }
+};
+
+// output[slot] = input[row of slot] * weights[group of slot]^T + bias, through SwiGLU if gated. The output is
+// of a 16-bit type if it is plain, and so is the input unless it has scales.
+struct GemmParams {
+  const std::byte* weights = nullptr;
+  int64_t group_bytes = 0;
+  const std::byte* input = nullptr;
+  int64_t input_stride_bytes = 0;
+  const int32_t* input_rows = nullptr;  // By slot. Null means the slot itself.
+  std::byte* output = nullptr;
+  int64_t output_stride_bytes = 0;
+  int32_t rows = 0;  // Of the weights. A gated output has half as many columns.
+  int32_t k = 0;
+  bool has_bias = false;
+  bool gated = false;
+  int32_t input_count = 0;  // Of its rows.
+  bool plain = true;        // See Blend::is_plain.
+  LinearCombination linear;
+
+  // Whether every row of a plain output is whole aligned pieces of that size.
+  bool takes_stores_of(int64_t bytes) const {
+    return plain && (reinterpret_cast<intptr_t>(output) | output_stride_bytes | int64_t{2} * rows) % bytes == 0;
+  }
+};
+
+// Beside an input of codes. Rows with blocks are padded with zeros to a multiple of kCodedK values.
+struct InputScales {
+  static constexpr int kCodedK = 128;
+
+  uint8_t* blocks = nullptr;  // [kCodedK values][row][block], so that a stage of adjacent rows is contiguous.
+  float* rows = nullptr;      // NVFP4's global scales, or FP8's only ones.
+  float hidden = 0;  // If not 0, the first product writes FP8 codes under this scale, and the second reads those.
+};
+
+struct GemmChain {
+  Schedule schedule;
+  std::array<GemmParams, 2> products;  // The second reads the first's output.
+  int product_count = 1;
+  Swiglu swiglu;
+  InputScales scales;
+};
+
+}  // namespace blockscale::cuda
