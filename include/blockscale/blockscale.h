@@ -258,9 +258,15 @@ BLOCKSCALE_API blockscale_status blockscale_gemm_run(const blockscale_plan* plan
 
 /* ---- The mixture-of-experts layer ----
  *
- * expert(x) = down(g * sigmoid(alpha * g) * (u + up_offset)), g = min(gate(x), limit), u = clamp(up(x), +-limit)
+ * expert(x) = down(f(g) * (u + up_offset)), g = min(gate(x), limit), u = clamp(up(x), +-limit)
  * output[t] = sum over j of topk_weights[t, j] * expert[topk_ids[t, j]](input[t]), plus shared(input[t])
  */
+
+/* The gate's function f. */
+typedef int32_t blockscale_activation_function;
+enum {
+  BLOCKSCALE_SILU = 0 /* g * sigmoid(alpha * g), which makes the expert a SwiGLU */
+};
 
 typedef struct blockscale_moe_desc {
   size_t size;
@@ -279,6 +285,9 @@ typedef struct blockscale_moe_desc {
   const char* kernel;          /* NULL, or the name of a kernel to force */
   blockscale_activations activations;
   int32_t batch_invariant; /* if not 0, a row's bits do not depend on the rest of its batch */
+  blockscale_activation_function
+      activation_function; /* the limit and the offset apply to any; only SiLU has an alpha */
+  int32_t reserved;        /* 0 */
 } blockscale_moe_desc;
 
 BLOCKSCALE_API blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscale_plan** plan);

@@ -65,8 +65,9 @@ blockscale_status blockscale_route(const blockscale_route_args* args) {
   return guard([&] {
     const blockscale_route_args call = read_sized(args, "args");
     const int64_t groups = call.groups != 0 ? call.groups : 1;
-    const Router router{.kind = static_cast<RouterKind>(call.router),
-                        .renormalize = call.renormalize != 0,
+    const Router preset = preset_router(static_cast<RouterKind>(call.router));
+    const Router router{.score = preset.score,
+                        .renormalize = preset.renormalize || call.renormalize != 0,
                         .groups = groups,
                         .groups_kept = call.groups_kept != 0 ? call.groups_kept : groups,
                         .scaling = call.scaling != 0 ? static_cast<float>(call.scaling) : 1};

@@ -171,14 +171,16 @@ blockscale_status blockscale_gemm_run(const blockscale_plan* plan, const blocksc
 blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscale_plan** plan) {
   return create(plan, "plan", [&] {
     const blockscale_moe_desc layer = read_sized(desc, "desc");
-    Swiglu swiglu{.up_offset = static_cast<float>(layer.swiglu_up_offset)};
-    if (layer.swiglu_alpha != 0) swiglu.alpha = static_cast<float>(layer.swiglu_alpha);
-    if (layer.swiglu_limit != 0) swiglu.limit = static_cast<float>(layer.swiglu_limit);
+    check_reserved(layer.reserved, "desc");
+    ExpertActivation activation{.up_offset = static_cast<float>(layer.swiglu_up_offset),
+                                .function = static_cast<ActivationFunction>(layer.activation_function)};
+    if (layer.swiglu_alpha != 0) activation.alpha = static_cast<float>(layer.swiglu_alpha);
+    if (layer.swiglu_limit != 0) activation.limit = static_cast<float>(layer.swiglu_limit);
     return MoePlan(device_of(layer.device),
                    {.format = static_cast<Format>(layer.format),
                     .dtype = static_cast<DType>(layer.dtype),
                     .shape = {layer.experts, layer.top_k, layer.hidden, layer.intermediate, layer.shared_intermediate},
-                    .swiglu = swiglu,
+                    .activation = activation,
                     .has_bias = layer.has_bias != 0,
                     .input_quant = static_cast<InputQuant>(layer.activations),
                     .batch_invariant = layer.batch_invariant != 0},

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <string_view>
 
+#include "formats/activation.h"
 #include "formats/dtype.h"
 #include "formats/format.h"
-#include "formats/layer.h"
 #include "formats/recipe.h"
 
 namespace blockscale {
@@ -61,12 +61,14 @@ constexpr float nvfp4_row_scale(float amax) {
   return float_from_bits(std::max((magnitude_bits(amax) >> 23) - 10, kLeastExponentField) << 23);
 }
 
-// A clamped SwiGLU bounds a layer's hidden values. With kFp8 that bound then stands for each row's largest magnitude,
-// so that they can be quantized as they are made. 0 if there is none, or it is so large that it would cost precision.
-constexpr float hidden_amax(InputQuant input_quant, const Swiglu& swiglu) {
-  const float bound = swiglu.limit * (swiglu.limit + std::max(swiglu.up_offset, -swiglu.up_offset));
-  const bool holds_below_zero = swiglu.alpha * swiglu.limit >= 1;  // There g * sigmoid(alpha * g) > -0.28 / alpha.
-  return input_quant == InputQuant::kFp8 && holds_below_zero && bound >= 1 && bound <= 112 ? bound : 0;
+// A clamp bounds a layer's hidden values. With kFp8 that bound then stands for each row's largest magnitude, so that
+// they can be quantized as they are made. Returns 0 if there is no bound, or one so large that it would cost precision.
+constexpr float hidden_amax(InputQuant input_quant, const ExpertActivation& activation) {
+  const float limit = activation.limit;
+  if (input_quant != InputQuant::kFp8 || !activation.gated || !kSigmoidGates.contains(activation.function)) return 0;
+  const float bound = limit * (limit + std::max(activation.up_offset, -activation.up_offset));
+  const bool holds_below_zero = activation.alpha * limit >= 1;  // Below zero, a sigmoid gate stays above -0.28 / alpha.
+  return holds_below_zero && bound >= 1 && bound <= 112 ? bound : 0;
 }
 
 }  // namespace blockscale

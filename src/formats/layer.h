@@ -1,27 +1,40 @@
 // What defines a mixture-of-experts layer, apart from its weights.
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <limits>
+#include <string_view>
+
+#include "formats/activation.h"
+#include "formats/input_quant.h"
 
 namespace blockscale {
 
-// g * sigmoid(alpha * g) * (u + up_offset), where g = min(gate, limit) and u = clamp(up, -limit, limit).
-struct Swiglu {
-  float alpha = 1;
-  float limit = std::numeric_limits<float>::infinity();
-  float up_offset = 0;
-};
-
-// The values are the C API's.
-enum class RouterKind : int32_t { kSoftmaxTopK = 1, kTopKSoftmax, kGroupedSigmoid };
+// How a router turns logits into the scores that weigh the experts.
+enum class ScoreFunction : uint8_t { kSoftmax, kSigmoid };
 
 struct Router {
-  RouterKind kind = RouterKind::kTopKSoftmax;
-  bool renormalize = false;
-  int64_t groups = 1;
+  ScoreFunction score = ScoreFunction::kSoftmax;
+  bool renormalize = false;  // The chosen experts' scores are divided by their sum.
+  int64_t groups = 1;        // Experts are chosen only from the best `groups_kept` of this many equal groups.
   int64_t groups_kept = 1;
   float scaling = 1;
+};
+
+// The routers that the APIs offer by name. The values are the C API's.
+enum class RouterKind : int32_t { kSoftmaxTopK = 1, kTopKSoftmax, kGroupedSigmoid };
+
+struct RouterPreset {
+  RouterKind kind;
+  std::string_view name;
+  Router router;
+};
+
+// A softmax over the chosen logits equals a softmax over all of them that is then renormalised.
+inline constexpr std::array kRouterPresets{
+    RouterPreset{RouterKind::kSoftmaxTopK, "softmax_topk", {}},
+    RouterPreset{RouterKind::kTopKSoftmax, "topk_softmax", {.renormalize = true}},
+    RouterPreset{RouterKind::kGroupedSigmoid, "grouped_sigmoid", {.score = ScoreFunction::kSigmoid}},
 };
 
 struct MoeShape {
@@ -30,6 +43,25 @@ struct MoeShape {
   int64_t hidden = 0;
   int64_t intermediate = 0;
   int64_t shared_intermediate = 0;
+};
+
+// A layer as it is planned. blockscale.h documents the fields.
+struct MoeDesc {
+  Format format = Format::kNvfp4;
+  DType dtype = DType::kBf16;
+  MoeShape shape;
+  ExpertActivation activation;
+  bool has_bias = false;
+  InputQuant input_quant = InputQuant::kAsGiven;
+  bool batch_invariant = false;
+
+  // The same layer for activations of another type.
+  constexpr MoeDesc with_input(DType type, InputQuant quant = InputQuant::kAsGiven) const {
+    MoeDesc desc = *this;
+    desc.dtype = type;
+    desc.input_quant = quant;
+    return desc;
+  }
 };
 
 }  // namespace blockscale

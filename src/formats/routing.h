@@ -39,30 +39,30 @@ struct BestTwo {
 
 // Groups of one drop nothing that could have been chosen, since at least top_k of them are kept.
 constexpr bool drops_groups(const Router& router, int64_t experts) {
-  return router.kind == RouterKind::kGroupedSigmoid && router.groups_kept < router.groups && router.groups < experts;
+  return router.groups_kept < router.groups && router.groups < experts;
 }
 
 // Whether a weight's denominator runs over every expert, and not just the chosen ones.
 constexpr bool sums_all_experts(const Router& router) {
-  return router.kind == RouterKind::kSoftmaxTopK && !router.renormalize;
+  return router.score == ScoreFunction::kSoftmax && !router.renormalize;
 }
 
 BLOCKSCALE_HOST_DEVICE inline float sigmoid_score(float logit) { return 1 / (1 + std::exp(-logit)); }
 
-// What experts are chosen by.
+// Experts are chosen by this rank. A softmax keeps the order of the logits, so they stand for it.
 BLOCKSCALE_HOST_DEVICE inline Rank choice_rank(const Router& router, float logit, float choice_bias) {
-  return rank_of(router.kind == RouterKind::kGroupedSigmoid ? sigmoid_score(logit) + choice_bias : logit);
+  return rank_of(router.score == ScoreFunction::kSigmoid ? sigmoid_score(logit) + choice_bias : logit);
 }
 
 // A weight's numerator. `best_logit` is the first chosen expert's.
 BLOCKSCALE_HOST_DEVICE inline float expert_score(const Router& router, float logit, float best_logit) {
-  return router.kind == RouterKind::kGroupedSigmoid ? sigmoid_score(logit) : std::exp(logit - best_logit);
+  return router.score == ScoreFunction::kSigmoid ? sigmoid_score(logit) : std::exp(logit - best_logit);
 }
 
 // `total` is the sum of the scores. A NaN logit ranks last, so it would vanish if it did not spoil the weights.
 constexpr float expert_weight(const Router& router, float score, float total, bool saw_nan) {
   if (saw_nan) return float_from_bits(kFloatNanBits);
-  if (router.kind != RouterKind::kGroupedSigmoid) return score / total * router.scaling;
+  if (router.score == ScoreFunction::kSoftmax) return score / total * router.scaling;
   return (router.renormalize ? score / (total + 1e-20F) : score) * router.scaling;
 }
 

@@ -48,7 +48,7 @@ float dot(std::span<const float> a, const float* b) {
 }
 
 std::vector<float> router_logits(const Layer& layer, const HiddenStates& states) {
-  const int64_t experts = layer.shape.experts;
+  const int64_t experts = layer.desc.shape.experts;
   std::vector<float> logits(states.tokens * experts);
   parallel_for(states.tokens, [&](int64_t token, int) {
     std::vector<float> state(states.hidden);
@@ -89,14 +89,14 @@ Routing seeded_routing(const MoeShape& shape, int64_t tokens, Skew skew, uint64_
 }
 
 Routing apply_router(const Layer& layer, const HiddenStates& states) {
-  const int64_t slots = states.tokens * layer.shape.top_k;
-  Routing routing{layer.shape.top_k, std::vector<int32_t>(slots, 0), std::vector<float>(slots, 1)};
+  const int64_t slots = states.tokens * layer.desc.shape.top_k;
+  Routing routing{layer.desc.shape.top_k, std::vector<int32_t>(slots, 0), std::vector<float>(slots, 1)};
   if (layer.router_weight.empty()) return routing;
   const std::vector<float> logits = router_logits(layer, states);
   route(cpu_device(), {.router = layer.router,
                        .tokens = states.tokens,
-                       .experts = layer.shape.experts,
-                       .top_k = layer.shape.top_k,
+                       .experts = layer.desc.shape.experts,
+                       .top_k = layer.desc.shape.top_k,
                        .logits = logits.data(),
                        .choice_bias = layer.choice_bias.empty() ? nullptr : layer.choice_bias.data(),
                        .topk_ids = routing.ids.data(),

@@ -45,9 +45,11 @@ std::vector<std::string> model_words(const Case& point, char without) {
   const Preset original = custom ? Preset{} : find_preset(model.name);
   std::vector<std::string> words;
   if (!custom) words.emplace_back(model.name);
-  if (point.operation == kMoe && (custom || model.format != original.format)) words.push_back(point.formats());
+  if (point.operation == kMoe && (custom || model.desc.format != original.desc.format))
+    words.push_back(point.formats());
   const auto add_changed = [&](std::string_view name, int64_t MoeShape::* size) {
-    if (model.shape.*size != original.shape.*size) words.push_back(fmt::format("{}={}", name, model.shape.*size));
+    if (model.desc.shape.*size != original.desc.shape.*size)
+      words.push_back(fmt::format("{}={}", name, model.desc.shape.*size));
   };
   add_changed("experts", &MoeShape::experts);
   add_changed("top-k", &MoeShape::top_k);
@@ -130,8 +132,8 @@ void Case::derive_problem() {
     problem = {.op = Op::kRoute,
                .dtype = problem.dtype,
                .m = size.m,
-               .groups = model.shape.experts,
-               .top_k = model.shape.top_k};
+               .groups = model.desc.shape.experts,
+               .top_k = model.desc.shape.top_k};
     size = {size.m};
   } else {
     check_blocked_length(size.k, problem.format, "k");

@@ -21,7 +21,7 @@ std::vector<Case> candidate_cases(const Needs& needs, const Device& device) {
   using enum Operation;
   const Problem operands{
       .format = first_of(needs.formats), .dtype = first_of(needs.dtypes), .input_quant = first_of(needs.input_quant)};
-  const Preset layer{kCustomName, operands.format, {5, 2, 288, 160}, kClampedSwiglu, true};
+  const Preset layer{kCustomName, gpt_oss_layer(operands.format, {5, 2, 288, 160})};
   const int64_t tall = 128 * device.cores + 9;
   std::vector<Case> cases{{.operation = kGemm, .problem = operands, .size = {137, 328, 416}},
                           {.operation = kGroupedGemm,

@@ -30,8 +30,8 @@ bool is_all_finite(const HiddenStates& states) {
 }  // namespace
 
 LayerCheck check_every_expert(const Layer& layer, const Device& device) {
-  const MoeShape& shape = layer.shape;
-  const MoeDesc desc{layer.format, DType::kBf16, shape, layer.swiglu, layer.has_bias};
+  const MoeShape& shape = layer.desc.shape;
+  const MoeDesc& desc = layer.desc;
   const MoePlan plan(device, desc);
   const PackedWeights weights = plan.pack(layer.experts);
   const std::unique_ptr<Timer> timer = make_timer(device);

@@ -100,10 +100,10 @@ Timing LayerRun::time(const MoePlan& plan, WeightCopies& copies, const Repeats& 
 }
 
 double LayerRun::flops() const {
-  const MoeShape& shape = layer_.shape;
+  const MoeShape& shape = layer_.desc.shape;
   const int64_t slots = std::ranges::count_if(routings_.front().ids, [](int32_t id) { return id >= 0; });
   const auto widths = static_cast<double>(slots * shape.intermediate + output_.tokens * shape.shared_intermediate);
-  return 2 * 3 * widths * static_cast<double>(shape.hidden);
+  return 2 * widths * static_cast<double>(matrices_per_expert(layer_.desc.activation.gated) * shape.hidden);
 }
 
 Floor LayerRun::measure_floor(WeightCopies& copies) {
@@ -122,12 +122,12 @@ Floor LayerRun::measure_floor(WeightCopies& copies) {
 
 double LayerRun::routed_experts_in_use() const {
   int64_t sum = 0;
-  for (const Routing& routing : routings_) sum += experts_in_use({&routing, 1}, layer_.shape.experts);
+  for (const Routing& routing : routings_) sum += experts_in_use({&routing, 1}, layer_.desc.shape.experts);
   return static_cast<double>(sum) / static_cast<double>(routings_.size());
 }
 
 int64_t LayerRun::bytes_in_use(double routed_experts) const {
-  const int64_t shared = layer_.shape.shared_intermediate > 0 ? source_bytes(layer_.experts.back()) : 0;
+  const int64_t shared = layer_.desc.shape.shared_intermediate > 0 ? source_bytes(layer_.experts.back()) : 0;
   return shared + std::llround(routed_experts * static_cast<double>(source_bytes(layer_.experts.front())));
 }
 
@@ -135,7 +135,7 @@ int64_t LayerRun::bytes_in_use(double routed_experts) const {
 int64_t LayerRun::make_copies(WeightCopies& copies) const {
   constexpr int64_t kMostCopies = 64;
   const ColdCachePolicy policy = timer_.cold_cache_policy();
-  const auto experts = static_cast<double>(experts_in_use(routings_, layer_.shape.experts));
+  const auto experts = static_cast<double>(experts_in_use(routings_, layer_.desc.shape.experts));
   const int64_t wanted = ceil_div(policy.bytes_between_uses, std::max<int64_t>(bytes_in_use(experts), 1));
   const int64_t room = std::max(std::ssize(copies), 1 + policy.spare_bytes / copies.front().bytes);
   const int64_t count = std::min(std::clamp(wanted, policy.least_copies, kMostCopies), room);

@@ -12,19 +12,18 @@
 namespace blockscale {
 namespace {
 
-constexpr Router kGptOssRouter{.kind = RouterKind::kTopKSoftmax};
-constexpr Router kSoftmaxRouter{.kind = RouterKind::kSoftmaxTopK, .renormalize = true};
+constexpr Router kSoftmaxRouter{.renormalize = true};
 constexpr Router kDeepSeekRouter{
-    .kind = RouterKind::kGroupedSigmoid, .renormalize = true, .groups = 8, .groups_kept = 4, .scaling = 2.5F};
+    .score = ScoreFunction::kSigmoid, .renormalize = true, .groups = 8, .groups_kept = 4, .scaling = 2.5F};
 
 // Shapes are experts, top-k, hidden, intermediate. dsv3-tp8 is one of eight ranks' share of the routed experts.
 constexpr std::array kPresets{
-    Preset{"gpt-oss-20b", Format::kMxfp4, {32, 4, 2880, 2880}, kClampedSwiglu, true, kGptOssRouter},
-    Preset{"gpt-oss-120b", Format::kMxfp4, {128, 4, 2880, 2880}, kClampedSwiglu, true, kGptOssRouter},
-    Preset{"qwen3-30b", Format::kNvfp4, {128, 8, 2048, 768}, {}, false, kSoftmaxRouter},
-    Preset{"dsv3-tp8", Format::kNvfp4, {256, 8, 7168, 256}, {}, false, kDeepSeekRouter},
-    Preset{"mixtral-8x7b", Format::kNvfp4, {8, 2, 4096, 14336}, {}, false, kSoftmaxRouter},
-    Preset{"qwen3-235b", Format::kNvfp4, {128, 8, 4096, 1536}, {}, false, kSoftmaxRouter},
+    Preset{"gpt-oss-20b", gpt_oss_layer(Format::kMxfp4, {32, 4, 2880, 2880}), kSoftmaxRouter},
+    Preset{"gpt-oss-120b", gpt_oss_layer(Format::kMxfp4, {128, 4, 2880, 2880}), kSoftmaxRouter},
+    Preset{"qwen3-30b", {.format = Format::kNvfp4, .shape = {128, 8, 2048, 768}}, kSoftmaxRouter},
+    Preset{"dsv3-tp8", {.format = Format::kNvfp4, .shape = {256, 8, 7168, 256}}, kDeepSeekRouter},
+    Preset{"mixtral-8x7b", {.format = Format::kNvfp4, .shape = {8, 2, 4096, 14336}}, kSoftmaxRouter},
+    Preset{"qwen3-235b", {.format = Format::kNvfp4, .shape = {128, 8, 4096, 1536}}, kSoftmaxRouter},
 };
 
 constexpr double kGateUpDeviation = 2.5;  // Of a product's outputs, for inputs of variance 1.
@@ -83,8 +82,8 @@ Palette scale_palette(Format format, double wanted_rms) {
 class MatrixPool {
  public:
   MatrixPool(Layer& layer, int64_t rows, int64_t cols, int64_t matrices, double deviation, uint64_t seed = 0)
-      : random_(rows + (seed << 32), layer.storage.size()), has_bias_(layer.has_bias) {
-    const Format format = layer.format;
+      : random_(rows + (seed << 32), layer.storage.size()), has_bias_(layer.desc.has_bias) {
+    const Format format = layer.desc.format;
     const double weight_rms = deviation / std::sqrt(static_cast<double>(cols));
     const Palette codes = code_palette(format);
     const Palette scales = scale_palette(format, weight_rms / codes.rms);
@@ -136,7 +135,7 @@ const Preset& find_preset(std::string_view name) {
 
 SeededMatrices seeded_matrices(Format format, int64_t rows, int64_t cols, int64_t count, double deviation,
                                uint64_t seed) {
-  Layer owner{.format = format};
+  Layer owner{.desc = {.format = format}};
   MatrixPool pool(owner, rows, cols, count, deviation * std::sqrt(static_cast<double>(cols)), seed);
   SeededMatrices matrices{std::move(owner.storage)};
   for (int64_t index = 0; index < count; ++index) matrices.linears.push_back(pool.next());
@@ -144,12 +143,8 @@ SeededMatrices seeded_matrices(Format format, int64_t rows, int64_t cols, int64_
 }
 
 Layer seeded_layer(const Preset& model) {
-  const MoeShape& shape = model.shape;
-  Layer layer{.format = model.format,
-              .shape = shape,
-              .swiglu = model.swiglu,
-              .has_bias = model.has_bias,
-              .router = model.router};
+  const MoeShape& shape = model.desc.shape;
+  Layer layer{.desc = model.desc, .router = model.router};
   MatrixPool inward(layer, shape.intermediate, shape.hidden, 2 * shape.experts, kGateUpDeviation);
   MatrixPool outward(layer, shape.hidden, shape.intermediate, shape.experts, kDownDeviation);
   for (int64_t expert = 0; expert < shape.experts; ++expert) {

@@ -10,22 +10,20 @@
 
 namespace blockscale {
 
-inline constexpr Swiglu kClampedSwiglu{.alpha = 1.702F, .limit = 7, .up_offset = 1};  // gpt-oss's.
+// gpt-oss's arithmetic has the most parts: biases, a clamp, an alpha and an offset.
+constexpr MoeDesc gpt_oss_layer(Format format, const MoeShape& shape) {
+  return {
+      .format = format, .shape = shape, .activation = {.alpha = 1.702F, .limit = 7, .up_offset = 1}, .has_bias = true};
+}
 
-// It has no shared expert.
+// No preset has a shared expert.
 struct Preset {
   std::string_view name;
-  Format format = Format::kNvfp4;
-  MoeShape shape;
-  Swiglu swiglu;
-  bool has_bias = false;
-  Router router;
+  MoeDesc desc;
+  Router router{.renormalize = true};
 
-  MoeDesc desc(DType dtype, InputQuant input_quant = {}) const {
-    return {format, dtype, shape, swiglu, has_bias, input_quant};
-  }
   Problem problem(DType dtype, int64_t tokens, InputQuant input_quant = {}) const {
-    Problem result = problem_of(desc(dtype, input_quant));
+    Problem result = problem_of(desc.with_input(dtype, input_quant));
     result.m = tokens;
     return result;
   }

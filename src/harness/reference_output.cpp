@@ -22,7 +22,7 @@ std::vector<int64_t> sample_tokens(const MoeShape& shape, int64_t tokens) {
 
 ReferenceOutput::ReferenceOutput(const Layer& layer, const HiddenStates& input, const Routing& routing,
                                  InputQuant input_quant) {
-  MoeShape shape = layer.shape;
+  MoeShape shape = layer.desc.shape;
   shape.top_k = routing.top_k;
   tokens_ = sample_tokens(shape, input.tokens);
   reference::Values states;
@@ -35,7 +35,7 @@ ReferenceOutput::ReferenceOutput(const Layer& layer, const HiddenStates& input, 
       weights.push_back(routing.weights[slot]);
     }
   }
-  values_ = reference::moe(shape, layer.swiglu, layer.experts, states, ids, weights, input_quant, input.dtype);
+  values_ = reference::moe(shape, layer.desc.activation, layer.experts, states, ids, weights, input_quant, input.dtype);
 
   reference::Values best_possible;
   for (double& value : values_) {

@@ -24,7 +24,7 @@ void attempt(SelfTest& result, const Step& step) {
 }
 
 void test_layer(const Device& device, Format format, DType dtype, InputQuant input_quant, SelfTest& result) {
-  const Preset model{.format = format, .shape = kShape, .swiglu = kClampedSwiglu, .has_bias = true};
+  const Preset model{.desc = gpt_oss_layer(format, kShape)};
   const Layer layer = seeded_layer(model);
   const std::vector<const Kernel*> kernels = supported_kernels(model.problem(dtype, kTokens, input_quant), device);
   const std::unique_ptr<Timer> timer = make_timer(device);
@@ -33,7 +33,7 @@ void test_layer(const Device& device, Format format, DType dtype, InputQuant inp
   for (const Kernel* kernel : kernels) {
     if (kernel->needs.first_use_test) continue;
     attempt(result, [&] {
-      const MoePlan plan(device, model.desc(dtype, input_quant), kernel->name);
+      const MoePlan plan(device, model.desc.with_input(dtype, input_quant), kernel->name);
       layer_run.run(plan, plan.pack(layer.experts));
       if (!layer_run.matches()) {
         fail(Status::kInternal, "{} with {} and {} has a relative error of {:.1e}, past the tolerance of {:.0e}",

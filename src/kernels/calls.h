@@ -30,13 +30,17 @@ struct Problem {
   int64_t shared_experts = 0;
   bool has_bias = false;
   InputQuant input_quant = InputQuant::kAsGiven;
-  Recipe recipe = Recipe::kMxRceil;  // The norm's.
-  EnumSet<Format> a_formats;         // Of a matmul's products; `format` is B's.
+  Recipe recipe = Recipe::kMxRceil;                         // The norm's.
+  EnumSet<Format> a_formats;                                // The formats of A in a matmul's products; `format` is B's.
+  ActivationFunction function = ActivationFunction::kSilu;  // These two describe a layer's experts.
+  bool gated = true;
 
   constexpr int64_t all_groups() const { return groups + shared_experts; }
   constexpr int64_t slots_per_token() const { return top_k + shared_experts; }
+  // How many matrices of n x k weights make one group.
+  constexpr int64_t expert_matrices() const { return op == Op::kMoe ? matrices_per_expert(gated) : 1; }
   constexpr GroupShape gemm_shape() const { return {format, dtype, n, k, has_bias, false}; }
-  constexpr GroupShape gate_up_shape() const { return {format, dtype, 2 * n, k, has_bias, true}; }
+  constexpr GroupShape gate_up_shape() const { return {format, dtype, gated ? 2 * n : n, k, has_bias, gated}; }
   constexpr GroupShape down_shape() const { return {format, dtype, k, n, has_bias, false}; }
 };
 
@@ -61,7 +65,7 @@ struct MoeCall {
   const void* topk_ids = nullptr;  // Unchecked: an id outside [0, groups) adds nothing.
   DType ids_dtype = DType::kI32;
   const float* topk_weights = nullptr;
-  Swiglu swiglu;
+  ExpertActivation activation;
   const std::byte* gate_up = nullptr;
   const std::byte* down = nullptr;
   std::byte* workspace = nullptr;

@@ -29,7 +29,9 @@ struct Needs {
   int64_t smem_bytes = 0;
   int64_t alignment_bytes = 1;  // Of each row of activations: a GEMM's input, a layer's input and output.
   EnumSet<InputQuant> input_quant{InputQuant::kAsGiven};
-  EnumSet<Format> a_formats;    // A matmul's; empty for any.
+  EnumSet<Format> a_formats;              // A matmul's; empty for any.
+  EnumSet<ActivationFunction> functions;  // The activation functions that its layers can apply.
+  bool takes_ungated_experts = false;
   bool first_use_test = false;  // The kernel has never run on hardware: see first_use.h.
 };
 

@@ -13,14 +13,21 @@
 namespace blockscale {
 namespace {
 
-void check_swiglu(const Swiglu& swiglu) {
-  if (!std::isfinite(swiglu.alpha))
-    fail(Status::kInvalidArgument, "swiglu_alpha is {}, but must be finite", swiglu.alpha);
-  if (std::isnan(swiglu.limit) || swiglu.limit <= 0) {
-    fail(Status::kInvalidArgument, "swiglu_limit is {}, but must be positive", swiglu.limit);
+void check_activation(const ExpertActivation& activation) {
+  const ActivationInfo* const info = find_activation(activation.function);
+  if (info == nullptr) {
+    fail(Status::kInvalidArgument, "activation_function is {}, which is no activation function",
+         static_cast<int>(activation.function));
   }
-  if (!std::isfinite(swiglu.up_offset)) {
-    fail(Status::kInvalidArgument, "swiglu_up_offset is {}, but must be finite", swiglu.up_offset);
+  if (!info->takes_alpha && activation.alpha != 1)
+    fail(Status::kInvalidArgument, "swiglu_alpha is {}, but {} has no alpha", activation.alpha, info->name);
+  if (!std::isfinite(activation.alpha))
+    fail(Status::kInvalidArgument, "swiglu_alpha is {}, but must be finite", activation.alpha);
+  if (std::isnan(activation.limit) || activation.limit <= 0) {
+    fail(Status::kInvalidArgument, "swiglu_limit is {}, but must be positive", activation.limit);
+  }
+  if (!std::isfinite(activation.up_offset)) {
+    fail(Status::kInvalidArgument, "swiglu_up_offset is {}, but must be finite", activation.up_offset);
   }
 }
 
@@ -49,7 +56,7 @@ Problem problem_of(const MoeDesc& desc) {
     fail(Status::kUnsupported, "shared_intermediate is {}, but must be a multiple of intermediate, {}",
          shape.shared_intermediate, shape.intermediate);
   }
-  check_swiglu(desc.swiglu);
+  check_activation(desc.activation);
   return {.op = Op::kMoe,
           .format = desc.format,
           .dtype = desc.dtype,
@@ -59,11 +66,13 @@ Problem problem_of(const MoeDesc& desc) {
           .top_k = shape.top_k,
           .shared_experts = shape.shared_intermediate / shape.intermediate,
           .has_bias = desc.has_bias,
-          .input_quant = desc.input_quant};
+          .input_quant = desc.input_quant,
+          .function = desc.activation.function,
+          .gated = desc.activation.gated};
 }
 
 MoePlan::MoePlan(const Device& device, const MoeDesc& desc, std::string_view forced_kernel)
-    : Plan(device, problem_of(desc), forced_kernel, desc.batch_invariant), swiglu_(desc.swiglu) {}
+    : Plan(device, problem_of(desc), forced_kernel, desc.batch_invariant), activation_(desc.activation) {}
 
 PackedWeights MoePlan::pack(std::span<const Expert> experts, void* storage) const {
   const Problem& layer = problem();
@@ -119,7 +128,7 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
                        static_cast<const std::byte*>(args.topk_ids) + first * layer.top_k * dtype_bytes(args.ids_dtype),
                    .ids_dtype = args.ids_dtype,
                    .topk_weights = args.topk_weights + first * layer.top_k,
-                   .swiglu = swiglu_,
+                   .activation = activation_,
                    .gate_up = weights.data,
                    .down = weights.data + layer.all_groups() * weights.packing->group_bytes(layer.gate_up_shape()),
                    .workspace = static_cast<std::byte*>(args.workspace.data),

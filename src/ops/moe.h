@@ -5,17 +5,7 @@
 
 namespace blockscale {
 
-struct MoeDesc {
-  Format format = Format::kNvfp4;
-  DType dtype = DType::kBf16;
-  MoeShape shape;
-  Swiglu swiglu;
-  bool has_bias = false;
-  InputQuant input_quant = InputQuant::kAsGiven;
-  bool batch_invariant = false;
-};
-
-// What selection sees of it, with m left at 0. Fails if it is out of range.
+// What selection sees of a layer, with m left at 0. Fails if the layer is out of range.
 Problem problem_of(const MoeDesc& desc);
 
 struct MoeArgs {
@@ -51,7 +41,7 @@ class MoePlan : public Plan {
   // 0 if no token fits.
   int64_t most_tokens_within(const Kernel& kernel, int64_t tokens, int64_t bytes) const;
 
-  Swiglu swiglu_;
+  ExpertActivation activation_;
 };
 
 }  // namespace blockscale

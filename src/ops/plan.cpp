@@ -14,7 +14,7 @@ namespace {
 // All that the packed bytes depend on. Plans that differ only in top-k or the activation function share weights.
 auto layout_key(const Problem& problem) {
   return std::tie(problem.op, problem.format, problem.dtype, problem.n, problem.k, problem.groups,
-                  problem.shared_experts, problem.has_bias);
+                  problem.shared_experts, problem.has_bias, problem.gated);
 }
 
 // FNV-1a, a word at a time.

@@ -27,10 +27,8 @@ void check_groups(const RouteArgs& args) {
 void check_router(const RouteArgs& args) {
   const Router& router = args.router;
   if (!is_finite(router.scaling)) fail(Status::kInvalidArgument, "scaling is {}, but must be finite", router.scaling);
-  if (router.kind == RouterKind::kGroupedSigmoid) {
+  if (router.score == ScoreFunction::kSigmoid) {
     check_groups(args);
-  } else if (router.kind != RouterKind::kSoftmaxTopK && router.kind != RouterKind::kTopKSoftmax) {
-    fail(Status::kInvalidArgument, "router is {}, which is no kind of router", static_cast<int>(router.kind));
   } else if (args.choice_bias != nullptr || router.groups != 1 || router.groups_kept != 1) {
     fail(Status::kInvalidArgument,
          "choice_bias, groups and groups_kept are only for the grouped sigmoid router; add a softmax router's bias to "
@@ -39,6 +37,13 @@ void check_router(const RouteArgs& args) {
 }
 
 }  // namespace
+
+Router preset_router(RouterKind kind) {
+  for (const RouterPreset& preset : kRouterPresets) {
+    if (preset.kind == kind) return preset.router;
+  }
+  fail(Status::kInvalidArgument, "router is {}, which is no kind of router", static_cast<int>(kind));
+}
 
 void route(const Device& device, const RouteArgs& args, std::string_view forced_kernel) {
   check_range(args.tokens, 0, kMaxTokens, "tokens");

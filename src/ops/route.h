@@ -25,6 +25,9 @@ struct RouteArgs {
   void* stream = nullptr;
 };
 
+// Fails if `kind` names no preset.
+Router preset_router(RouterKind kind);
+
 void route(const Device& device, const RouteArgs& args, std::string_view forced_kernel = {});
 
 }  // namespace blockscale

@@ -29,11 +29,14 @@ Place place_of(const PackedWeights& weights, int64_t index) {
     check_range(index, 0, problem.groups - 1, "index");
     return {problem.gemm_shape(), index * group_bytes(problem.gemm_shape())};
   }
-  check_range(index, 0, 3 * (problem.groups + (problem.shared_experts > 0 ? 1 : 0)) - 1, "index");
-  const int64_t expert = index / 3;
+  const int64_t matrices = problem.expert_matrices();
+  const int64_t interleaved = matrices - 1;  // All but the down matrix share a group, row by row.
+  check_range(index, 0, matrices * (problem.groups + (problem.shared_experts > 0 ? 1 : 0)) - 1, "index");
+  const int64_t expert = index / matrices;
   const int64_t pieces = expert < problem.groups ? 1 : problem.shared_experts;
   const int64_t gated_bytes = group_bytes(problem.gate_up_shape());
-  if (index % 3 < 2) return {problem.gate_up_shape(), expert * gated_bytes, pieces, index % 3, 2};
+  if (index % matrices < interleaved)
+    return {problem.gate_up_shape(), expert * gated_bytes, pieces, index % matrices, interleaved};
   return {.shape = problem.down_shape(),
           .offset_bytes = problem.all_groups() * gated_bytes + expert * group_bytes(problem.down_shape()),
           .groups = pieces,

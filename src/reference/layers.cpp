@@ -120,10 +120,16 @@ Values through_format(std::span<const double> input, size_t cols, InputQuant inp
   return output;
 }
 
-double activate(const Swiglu& swiglu, double gate, double up) {
-  const double limit = swiglu.limit;
-  const double g = std::min(gate, limit);
-  return g / (1 + std::exp(-swiglu.alpha * g)) * (std::clamp(up, -limit, limit) + swiglu.up_offset);
+double apply_function(const ExpertActivation& activation, double g) {
+  switch (activation.function) {
+    case ActivationFunction::kSilu: return g / (1 + std::exp(-activation.alpha * g));
+  }
+  fail(Status::kInternal, "the reference has no activation function {}", static_cast<int>(activation.function));
+}
+
+double activate(const ExpertActivation& activation, double gate, double up) {
+  const double limit = activation.limit;
+  return apply_function(activation, std::min(gate, limit)) * (std::clamp(up, -limit, limit) + activation.up_offset);
 }
 
 struct Use {
@@ -131,8 +137,8 @@ struct Use {
   double weight;
 };
 
-void add_expert(const Expert& expert, const Swiglu& swiglu, std::span<const Use> uses, std::span<const double> input,
-                InputQuant input_quant, DType dtype, Values& output) {
+void add_expert(const Expert& expert, const ExpertActivation& activation, std::span<const Use> uses,
+                std::span<const double> input, InputQuant input_quant, DType dtype, Values& output) {
   if (uses.empty()) return;
   const int64_t width = expert.gate.weight.cols;
   Values gathered;
@@ -142,10 +148,10 @@ void add_expert(const Expert& expert, const Swiglu& swiglu, std::span<const Use>
   }
   Values hidden = linear(expert.gate, gathered, input_quant);
   const Values up = linear(expert.up, gathered, input_quant);
-  for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = activate(swiglu, hidden[i], up[i]);
+  for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = activate(activation, hidden[i], up[i]);
   if (is_block_scaled(input_quant)) {
     for (double& value : hidden) value = round_to(dtype, static_cast<float>(value));
-    hidden = through_format(hidden, expert.down.weight.cols, input_quant, hidden_amax(input_quant, swiglu));
+    hidden = through_format(hidden, expert.down.weight.cols, input_quant, hidden_amax(input_quant, activation));
   }
   const Values down = linear(expert.down, hidden, is_block_scaled(input_quant) ? InputQuant::kAsGiven : input_quant);
   for (int64_t i = 0; i < std::ssize(uses); ++i) {
@@ -202,9 +208,9 @@ Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> 
   return output;
 }
 
-Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> experts, std::span<const double> input,
-           std::span<const int64_t> topk_ids, std::span<const double> topk_weights, InputQuant input_quant,
-           DType dtype) {
+Values moe(const MoeShape& shape, const ExpertActivation& activation, std::span<const Expert> experts,
+           std::span<const double> input, std::span<const int64_t> topk_ids, std::span<const double> topk_weights,
+           InputQuant input_quant, DType dtype) {
   const int64_t tokens = row_count(input, shape.hidden);
   const bool has_shared = shape.shared_intermediate > 0;
   if (std::ssize(experts) != shape.experts + (has_shared ? 1 : 0)) {
@@ -225,7 +231,7 @@ Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> 
   }
   Values output(input.size());
   for (size_t id = 0; id < experts.size(); ++id)
-    add_expert(experts[id], swiglu, uses[id], input, input_quant, dtype, output);
+    add_expert(experts[id], activation, uses[id], input, input_quant, dtype, output);
   return output;
 }
 

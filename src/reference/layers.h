@@ -26,9 +26,9 @@ Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> 
 
 // `experts` holds the routed experts, then the shared one if the shape has one. An id outside the layer adds nothing.
 // Block-scaled activations are made from values of `dtype`, so then the hidden ones are first rounded to it.
-Values moe(const MoeShape& shape, const Swiglu& swiglu, std::span<const Expert> experts, std::span<const double> input,
-           std::span<const int64_t> topk_ids, std::span<const double> topk_weights, InputQuant input_quant = {},
-           DType dtype = DType::kBf16);
+Values moe(const MoeShape& shape, const ExpertActivation& activation, std::span<const Expert> experts,
+           std::span<const double> input, std::span<const int64_t> topk_ids, std::span<const double> topk_weights,
+           InputQuant input_quant = {}, DType dtype = DType::kBf16);
 
 // |got - want| / |want| in the L2 norm. Infinite if `got` holds a NaN; 0 if both are all zeros.
 double relative_error(std::span<const double> got, std::span<const double> want);

@@ -44,8 +44,7 @@ void route_softmax(const Router& router, int64_t top_k, std::span<const double> 
   const Ids chosen = best(all, logits, top_k);
   std::vector<double> scores;
   for (const double logit : logits) scores.push_back(std::exp(logit - logits[chosen[0]]));
-  const bool over_chosen = router.kind == RouterKind::kTopKSoftmax || router.renormalize;
-  append(routing, chosen, scores, router.scaling / sum_at(scores, over_chosen ? chosen : all));
+  append(routing, chosen, scores, router.scaling / sum_at(scores, router.renormalize ? chosen : all));
 }
 
 void route_grouped_sigmoid(const Router& router, int64_t top_k, std::span<const double> logits,
@@ -76,7 +75,7 @@ Routing route(const Router& router, int64_t experts, int64_t top_k, std::span<co
   Routing routing;
   for (size_t first = 0; first < logits.size(); first += experts) {
     const auto token = logits.subspan(first, experts);
-    if (router.kind == RouterKind::kGroupedSigmoid) {
+    if (router.score == ScoreFunction::kSigmoid) {
       route_grouped_sigmoid(router, top_k, token, choice_bias, routing);
     } else {
       route_softmax(router, top_k, token, routing);

@@ -98,8 +98,8 @@ TEST_P(CApi, RunsAGroupedGemm) {
 TEST_P(CApi, RunsALayerWithItsDefaultsAndWithout) {
   for (const bool defaults : {true, false}) {
     Session layer;
-    const Swiglu swiglu = defaults ? Swiglu{} : Swiglu{1.5, 0.75, 1};
-    SeededMoe moe(device(), {Format::kNvfp4, DType::kBf16, {3, 2, 128, 64, 128}, swiglu, true}, Numbers::kTrained);
+    const ExpertActivation activation = defaults ? ExpertActivation{} : ExpertActivation{1.5, 0.75, 1};
+    SeededMoe moe(device(), {Format::kNvfp4, DType::kBf16, {3, 2, 128, 64, 128}, activation, true}, Numbers::kTrained);
     auto desc = sized<blockscale_moe_desc>({0, c_device(), BLOCKSCALE_NVFP4, BLOCKSCALE_BF16, 1, 3, 2, 128, 64, 128});
     if (!defaults) std::tie(desc.swiglu_alpha, desc.swiglu_limit, desc.swiglu_up_offset) = std::tuple(1.5, 0.75, 1);
     std::vector<blockscale_expert> experts;

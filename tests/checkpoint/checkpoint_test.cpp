@@ -53,7 +53,7 @@ TEST_F(Checkpoints, GptOssRowsAreInterleavedViewsOfTheFile) {
   const Checkpoint checkpoint = open(gpt_oss_layer(3, 2, 32), R"({"experts_per_token": 2, "swiglu_limit": 2.5})");
   const Layer layer = checkpoint.load_layer();
   EXPECT_EQ(layer.number, 3);
-  EXPECT_EQ(layer.swiglu.limit, 2.5F);
+  EXPECT_EQ(layer.desc.activation.limit, 2.5F);
   EXPECT_TRUE(layer.storage.empty());
   const Expert& second = layer.experts[1];
   EXPECT_EQ(second.gate.weight.scale_byte(5, 0), 64 + 10);
@@ -82,7 +82,7 @@ TEST_F(Checkpoints, ExpertsAndTopKGoToTheLimitAndNoFurther) {
   const auto load = [&](int64_t experts, int top_k) {
     return open(gpt_oss_layer(0, experts, 32), fmt::format(R"({{"num_experts_per_tok": {}}})", top_k))
         .load_layer()
-        .shape;
+        .desc.shape;
   };
   EXPECT_EQ(load(8192, 64).experts, 8192);
   EXPECT_THAT(error_from([&] { load(8193, 1); }), HasSubstr("the number of experts is 8193, past the limit of 8192"));

@@ -59,8 +59,8 @@ std::string with_true_length(std::string_view file) {
 // Touches both ends of each row, as packing will.
 void check_linear(const Linear& linear, const Layer& layer, int64_t rows, int64_t cols) {
   const ScaledMatrix& matrix = linear.weight;
-  require(matrix.format == layer.format && matrix.rows == rows && matrix.cols == cols, "a matrix fits its layer");
-  require(std::ssize(linear.bias) == (layer.has_bias ? rows : 0), "a bias fits its matrix");
+  require(matrix.format == layer.desc.format && matrix.rows == rows && matrix.cols == cols, "a matrix fits its layer");
+  require(std::ssize(linear.bias) == (layer.desc.has_bias ? rows : 0), "a bias fits its matrix");
   require(!first_row_with_nan_scale(matrix), "no scale is NaN");
   for (int64_t row = 0; row < rows; ++row) {
     [[maybe_unused]] const volatile uint32_t ends =
@@ -69,7 +69,7 @@ void check_linear(const Linear& linear, const Layer& layer, int64_t rows, int64_
 }
 
 void check_layer(const Layer& layer) {
-  const MoeShape& shape = layer.shape;
+  const MoeShape& shape = layer.desc.shape;
   require(std::ssize(layer.experts) == shape.experts + (shape.shared_intermediate > 0 ? 1 : 0), "no expert is missing");
   require(shape.top_k >= 1 && shape.top_k <= shape.experts, "there are top-k experts");
   require(layer.router_weight.empty() || std::ssize(layer.router_weight) == shape.experts * shape.hidden,

@@ -145,7 +145,7 @@ TEST(CpuSwiglu, IsWithinAFewUlpsForEveryGate) {
     const float gate = static_cast<float>(step) * 0.1093F;
     const std::array<float, 8> pairs{gate, 1, gate * 1e-6F, 1, gate * 1e30F, 1, gate * 2, 1};
     std::array<float, 4> got{};
-    cpu::apply_swiglu({}, pairs.data(), 4, got.data());
+    cpu::apply_gate<ActivationFunction::kSilu>({}, pairs.data(), 4, got.data());
     for (size_t lane = 0; lane < got.size(); ++lane) {
       const double g = pairs[2 * lane];
       const double want = g / (1 + std::exp(-g));

@@ -68,6 +68,19 @@ TEST(Select, GivesReasonsWithNumbers) {
   EXPECT_EQ(reason("wide", {.op = Op::kMoe}, gpu(90)), "no verdict");
 }
 
+TEST(Select, LetsAKernelRefuseAnExpertsArithmetic) {
+  Problem layer{.op = Op::kMoe, .m = 1, .n = 64, .k = 64, .top_k = 1, .gated = false};
+  EXPECT_REFUSED(supported_kernels(layer, cpu_device()), "only experts that have a gate");
+  layer.gated = true;
+  const auto without_functions = [] {
+    static constexpr Kernel kKernel{
+        .name = "bare", .needs = kAnyFloat, .moe = [](const Problem&, const Device&, const MoeCall&) { return 0; }};
+    return std::span<const Kernel>(&kKernel, 1);
+  };
+  const std::array files{KernelFile{"cpu/bare.cpp", "cpu", "cpu", without_functions}};
+  EXPECT_REFUSED(supported_kernels(layer, cpu_device(), {}, files), "not silu");
+}
+
 TEST(Select, SaysWhatTheBuildLacks) {
   EXPECT_EQ(select(kProblem, gpu(120), kFiles).selected, nullptr);
   EXPECT_REFUSED(supported_kernels(kProblem, gpu(120), {}, kFiles), "sm_120", "built for 80 90a",

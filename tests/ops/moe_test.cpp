@@ -13,15 +13,16 @@ namespace blockscale::test {
 namespace {
 
 // With alpha 0 the sigmoid is exactly a half.
-constexpr Swiglu kBilinear{.alpha = 0};
+constexpr ExpertActivation kBilinear{.alpha = 0};
 // gpt-oss's form, with a limit that a third of the seeded values pass.
-constexpr Swiglu kClamped{.alpha = 1.702F, .limit = 1, .up_offset = 1};
+constexpr ExpertActivation kClamped{.alpha = 1.702F, .limit = 1, .up_offset = 1};
 
 class Moe : public KernelTest {
  protected:
   // Nothing if the kernel turns the shape down.
-  std::optional<SeededMoe> make(const MoeShape& shape, Numbers numbers, const Swiglu& swiglu, bool has_bias) const {
-    const MoeDesc desc{format(), dtype(), shape, swiglu, has_bias, input_quant()};
+  std::optional<SeededMoe> make(const MoeShape& shape, Numbers numbers, const ExpertActivation& activation,
+                                bool has_bias) const {
+    const MoeDesc desc{format(), dtype(), shape, activation, has_bias, input_quant()};
     if (refuses(problem_of(desc))) return std::nullopt;
     std::optional<SeededMoe> moe(std::in_place, device(), desc, numbers, GetParam().kernel);
     if (on_fp8_cores() && numbers == Numbers::kTrained) thin_first_product(*moe);  // They truncate long sums.
@@ -190,7 +191,7 @@ TEST_P(Moe, IsExactAtEveryWidth) {
 
 TEST_P(Moe, ComputesPlainAndClampedSwiglu) {
   for (const bool clamped : {false, true}) {
-    auto moe = make({4, 2, 416, 160}, Numbers::kTrained, clamped ? kClamped : Swiglu{}, clamped);
+    auto moe = make({4, 2, 416, 160}, Numbers::kTrained, clamped ? kClamped : ExpertActivation{}, clamped);
     if (!moe) continue;
     for (const int64_t tokens : {1, 12, 100}) EXPECT_TRUE(is_right(*moe, moe->batch(tokens))) << "clamped: " << clamped;
   }

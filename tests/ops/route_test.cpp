@@ -14,7 +14,7 @@
 namespace blockscale::test {
 namespace {
 
-using enum RouterKind;
+using enum ScoreFunction;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
@@ -76,14 +76,14 @@ struct RouteTrial {
 };
 
 std::vector<Layer> layers() {
-  std::vector<Layer> all{{{kGroupedSigmoid, true, 8, 4, 2.5}, 256, 8},  // DeepSeek-V3
-                         {{kGroupedSigmoid, false, 3, 2, 1}, 21, 14},   // Every expert of the kept groups.
-                         {{kGroupedSigmoid, true, 37, 5, 1}, 111, 6},
-                         {{kGroupedSigmoid, true, 40, 9, 1}, 40, 7},  // Groups of one.
-                         {{kGroupedSigmoid, true, 2, 1, 1}, kMaxExperts, kMaxTopK},
-                         {{kGroupedSigmoid, true, kMaxExperts / 2, 40, 1}, kMaxExperts, kMaxTopK}};
-  for (const Router router : {Router{kSoftmaxTopK}, Router{kSoftmaxTopK, true},
-                              Router{.kind = kTopKSoftmax, .scaling = 3}, Router{kGroupedSigmoid}}) {
+  std::vector<Layer> all{{{kSigmoid, true, 8, 4, 2.5}, 256, 8},  // DeepSeek-V3
+                         {{kSigmoid, false, 3, 2, 1}, 21, 14},   // Every expert of the kept groups.
+                         {{kSigmoid, true, 37, 5, 1}, 111, 6},
+                         {{kSigmoid, true, 40, 9, 1}, 40, 7},  // Groups of one.
+                         {{kSigmoid, true, 2, 1, 1}, kMaxExperts, kMaxTopK},
+                         {{kSigmoid, true, kMaxExperts / 2, 40, 1}, kMaxExperts, kMaxTopK}};
+  for (const Router router :
+       {Router{kSoftmax}, Router{kSoftmax, true}, Router{.renormalize = true, .scaling = 3}, Router{kSigmoid}}) {
     for (const auto& [experts, top_k] :
          {std::pair{1, 1}, {8, 2}, {31, 31}, {33, 33}, {64, 64}, {128, 4}, {257, 32}, {3073, 5}, {8192, 64}}) {
       all.push_back({router, experts, top_k});
@@ -102,13 +102,13 @@ class Route : public KernelTest {
     return values;
   }
   Values bias(const Layer& layer) {
-    Values values(layer.router.kind == kGroupedSigmoid ? layer.experts : 0);
+    Values values(layer.router.score == kSigmoid ? layer.experts : 0);
     for (double& value : values) value = random.between(-64, 8) / 64.0;
     return values;
   }
 
   void check(const Layer& layer, const Values& values, const Values& choice_bias) const {
-    SCOPED_TRACE(fmt::format("router {}, {} experts in {} groups, top {}", static_cast<int>(layer.router.kind),
+    SCOPED_TRACE(fmt::format("router {}, {} experts in {} groups, top {}", static_cast<int>(layer.router.score),
                              layer.experts, layer.router.groups, layer.top_k));
     const RouteTrial trial(device(), dtype(), layer, values, choice_bias);
     route(device(), trial.args);
@@ -137,9 +137,9 @@ TEST_P(Route, GivesDistinctValidIdsForAnyLogits) {
   }
 }
 
-TEST_P(Route, SoftmaxDoesNotOverflow) { check({{kSoftmaxTopK}, 4, 2}, {-4096, 4096, 4096, 0}, {}); }
+TEST_P(Route, SoftmaxDoesNotOverflow) { check({{kSoftmax}, 4, 2}, {-4096, 4096, 4096, 0}, {}); }
 
-TEST_P(Route, TakesMoreTokensThanOneGridDimension) { check({{kTopKSoftmax}, 2, 1}, logits(2 * (4 * 65536 + 1)), {}); }
+TEST_P(Route, TakesMoreTokensThanOneGridDimension) { check({{kSoftmax, true}, 2, 1}, logits(2 * (4 * 65536 + 1)), {}); }
 
 TEST_P(Route, ZeroTokensNeedNoMemory) {
   EXPECT_NO_THROW(route(device(), {.experts = 8, .top_k = 2, .logits_dtype = dtype()}));
@@ -159,7 +159,7 @@ INSTANTIATE_TEST_SUITE_P(Devices, Route, testing::ValuesIn(route_cases()), [](co
 
 TEST(RouteOnGpu, ReplaysFromAGraphWithOtherLogits) {
   SKIP_WITHOUT_GPU();
-  RouteTrial trial(cuda_device(0), DType::kBf16, {{kSoftmaxTopK}, 4, 2}, {1, 2, 3, 4}, {});
+  RouteTrial trial(cuda_device(0), DType::kBf16, {{kSoftmax}, 4, 2}, {1, 2, 3, 4}, {});
   const Stream stream;
   trial.args.stream = stream.get();
   const Graph graph(stream, [&] { route(trial.device, trial.args); });
@@ -170,7 +170,7 @@ TEST(RouteOnGpu, ReplaysFromAGraphWithOtherLogits) {
 }
 
 TEST(RouteChecks, NameWhatIsWrong) {
-  const RouteTrial trial(cpu_device(), DType::kF32, {{kGroupedSigmoid, true, 4, 2}, 8, 2}, Values(16), Values(8));
+  const RouteTrial trial(cpu_device(), DType::kF32, {{kSigmoid, true, 4, 2}, 8, 2}, Values(16), Values(8));
   const auto with = [&](auto change) {
     RouteArgs args = trial.args;
     change(args);
@@ -187,8 +187,8 @@ TEST(RouteChecks, NameWhatIsWrong) {
   EXPECT_REFUSED(with([](A a) { a.router.groups = 0; }), "groups is 0");
   EXPECT_REFUSED(with([](A a) { a.router.groups_kept = 5; }), "groups_kept is 5");
   EXPECT_REFUSED(with([](A a) { a.router.scaling = kNan; }), "scaling");
-  EXPECT_REFUSED(with([](A a) { a.router.kind = {}; }), "router is 0");
-  EXPECT_REFUSED(with([](A a) { a.router = {kTopKSoftmax}; }), "choice_bias");
+  EXPECT_REFUSED(preset_router({}), "router is 0");
+  EXPECT_REFUSED(with([](A a) { a.router = {kSoftmax, true}; }), "choice_bias");
   EXPECT_REFUSED(with([](A a) { a.logits_dtype = DType::kI32; }), "logits_dtype");
   EXPECT_REFUSED(with([](A a) { a.logits_stride = 7; }), "logits", "stride of 7");
   EXPECT_REFUSED(with([](A a) { a.logits_stride = int64_t{1} << 35; }), "logits", "past the limit");

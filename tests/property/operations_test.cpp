@@ -103,7 +103,7 @@ RC_GTEST_PROP(AnyLayer, IsExactWhateverItsIds, ()) {
 RC_GTEST_PROP(AnyToken, HasTheSameBitsInAnyPlaceAndCompany, ()) {
   const KernelCase kernel = any_kernel(Op::kMoe, /*may_round_activations=*/true);
   MoeDesc desc = any_layer(kernel);
-  desc.swiglu = {};
+  desc.activation = {};
   SeededMoe moe(cpu_device(), desc, Numbers::kTrained, kernel.kernel);
   moe.random = any_random();
   const int64_t tokens = between(1, 30);
@@ -127,8 +127,8 @@ RC_GTEST_PROP(AnyToken, HasTheSameBitsInAnyPlaceAndCompany, ()) {
 }
 
 RC_GTEST_PROP(AnyLogits, ChooseDistinctExpertsOfTheLayer, ()) {
-  Router router{static_cast<RouterKind>(between(1, 3)), any_flag()};
-  if (router.kind == RouterKind::kGroupedSigmoid) router.groups = between(1, 8);
+  Router router{any_flag() ? ScoreFunction::kSoftmax : ScoreFunction::kSigmoid, any_flag()};
+  if (router.score == ScoreFunction::kSigmoid) router.groups = between(1, 8);
   router.groups_kept = between(1, router.groups);
   const int64_t group_size = between(1, 40);
   const int64_t experts = router.groups * group_size;

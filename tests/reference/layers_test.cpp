@@ -123,13 +123,12 @@ TEST_F(Reference, RoutersChooseAndWeigh) {
     EXPECT_THAT(routing.ids, ElementsAre(first, second));
     EXPECT_THAT(routing.weights, Pointwise(DoubleNear(1e-15), weights));
   };
-  using enum RouterKind;
-  expect({kSoftmaxTopK}, {}, 3, 1, {0.4, 0.3});
-  expect({kSoftmaxTopK, true}, {}, 3, 1, {4.0 / 7, 3.0 / 7});
-  expect({kTopKSoftmax}, {}, 3, 1, {4.0 / 7, 3.0 / 7});
-  expect({kGroupedSigmoid}, {}, 3, 1, {0.8, 0.75});
-  expect({kGroupedSigmoid, false, 2, 1}, {}, 3, 2, {0.8, 2.0 / 3});
-  expect({kGroupedSigmoid, true, 2, 1, 2.5}, {0.3F, 0, 0, 0}, 0, 1, {1, 1.5});
+  using enum ScoreFunction;
+  expect({kSoftmax}, {}, 3, 1, {0.4, 0.3});
+  expect({kSoftmax, true}, {}, 3, 1, {4.0 / 7, 3.0 / 7});
+  expect({kSigmoid}, {}, 3, 1, {0.8, 0.75});
+  expect({kSigmoid, false, 2, 1}, {}, 3, 2, {0.8, 2.0 / 3});
+  expect({kSigmoid, true, 2, 1, 2.5}, {0.3F, 0, 0, 0}, 0, 1, {1, 1.5});
 }
 
 }  // namespace

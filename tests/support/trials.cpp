@@ -78,7 +78,7 @@ Batch SeededMoe::resized(const Batch& batch, int64_t tokens) const {
 }
 
 Values SeededMoe::expected(const Batch& batch) const {
-  return reference::moe(desc.shape, desc.swiglu, experts, batch.input, batch.routing.ids, batch.routing.weights,
+  return reference::moe(desc.shape, desc.activation, experts, batch.input, batch.routing.ids, batch.routing.weights,
                         desc.input_quant, desc.dtype);
 }
 

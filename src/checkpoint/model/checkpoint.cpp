@@ -81,9 +81,9 @@ const LayerName& Checkpoint::find_layer(std::optional<int64_t> number) const {
 }
 
 void Checkpoint::load_router(const LayerName& name, const LayerTensors& tensors, Layer& layer) const {
-  const RoutingOptions options = read_routing(config_, *tensors.family, layer.shape.experts);
+  const RoutingOptions options = read_routing(config_, *tensors.family, layer.desc.shape.experts);
   layer.router = options.router;
-  layer.shape.top_k = options.top_k;
+  layer.desc.shape.top_k = options.top_k;
 
   const auto [weight, bias, choice_bias] = router_tensors(shards_, name, tensors);
   layer.router_weight = finite_floats(*weight);
@@ -95,14 +95,14 @@ Layer Checkpoint::load_layer(std::optional<int64_t> number, bool with_router) co
   const LayerName& name = find_layer(number);
   const LayerTensors tensors = layer_tensors(name);
   Layer layer{.number = name.number,
-              .format = common_format(tensors).value_or(Format::kNvfp4),  // Reading plain floats fails below.
-              .shape = tensors.shape,
-              .has_bias = tensors.first().bias != nullptr};
-  layer.swiglu = read_swiglu(config_, *tensors.family, layer.defaults);
+              .desc = {.format = common_format(tensors).value_or(Format::kNvfp4),  // Reading plain floats fails below.
+                       .shape = tensors.shape,
+                       .has_bias = tensors.first().bias != nullptr}};
+  layer.desc.activation = read_activation(config_, *tensors.family, layer.defaults);
   load_experts(tensors, layer);
   for (const Tensor* tensor : tensors.ignored) layer.ignored.push_back(tensor->name);
 
-  layer.shape.top_k = 1;
+  layer.desc.shape.top_k = 1;
   if (name.is_moe && with_router) load_router(name, tensors, layer);
   return layer;
 }

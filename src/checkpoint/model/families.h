@@ -26,7 +26,7 @@ struct Family {
   std::string_view shared_expert;
   std::string_view width_key = "intermediate_size";
 
-  Swiglu swiglu;
+  ExpertActivation activation;
   bool has_biases = false;   // On the router and on every expert.
   bool interleaves = false;  // A stack's even rows are gate and its odd rows up. Otherwise gate is the first half.
 };
@@ -36,19 +36,19 @@ inline constexpr std::array kFamilies{
            .markers = {"router.bias", "gate.bias", "mlp1_", "experts.gate_up_proj_blocks"},
            .markers_are_unique = true,
            .router_modules = {"router", "gate"},
-           .router = {.kind = RouterKind::kTopKSoftmax},
-           .swiglu = {.alpha = 1.702F, .limit = 7, .up_offset = 1},
+           .router = {.renormalize = true},
+           .activation = {.alpha = 1.702F, .limit = 7, .up_offset = 1},
            .has_biases = true,
            .interleaves = true},
     Family{.model_type = "granitemoe",
            .markers = {"router.layer.", "input_linear."},
            .markers_are_unique = true,
            .router_modules = {"router.layer", "router"},
-           .router = {.kind = RouterKind::kTopKSoftmax}},
+           .router = {.renormalize = true}},
     Family{.model_type = "deepseek_v3",
            .markers = {"gate.e_score_correction_bias", "shared_experts."},
            .router_modules = {"gate"},
-           .router = {.kind = RouterKind::kGroupedSigmoid, .renormalize = true},
+           .router = {.score = ScoreFunction::kSigmoid, .renormalize = true},
            .reads_norm_topk_prob = true,
            .choice_bias = "gate.e_score_correction_bias",
            .shared_expert = "shared_experts.",
@@ -56,11 +56,10 @@ inline constexpr std::array kFamilies{
     Family{.model_type = "mixtral",
            .markers = {"experts.0.w1."},
            .router_modules = {"gate"},
-           .router = {.kind = RouterKind::kSoftmaxTopK, .renormalize = true}},
+           .router = {.renormalize = true}},
     Family{.model_type = "qwen3_moe",
            .markers = {"experts.", "gate.weight"},
            .router_modules = {"gate"},
-           .router = {.kind = RouterKind::kSoftmaxTopK},
            .reads_norm_topk_prob = true,
            .width_key = "moe_intermediate_size"},
 };

@@ -13,10 +13,7 @@ namespace blockscale {
 // A dense gated MLP is the case of one expert, top-k 1 and no router.
 struct Layer {
   int64_t number = 0;
-  Format format = Format::kNvfp4;
-  MoeShape shape;
-  Swiglu swiglu;
-  bool has_bias = false;  // If so, every matrix of `experts` has one.
+  MoeDesc desc;  // If it has biases, every matrix of `experts` has one.
 
   Router router;
   std::vector<float> router_weight;  // [experts, hidden], or empty if it is dense or the caller routes.

@@ -1,5 +1,7 @@
 #include "checkpoint/model/layer_options.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -36,6 +38,15 @@ void require_if_present(const Config& config, std::string_view key, std::string_
   }
 }
 
+ActivationFunction function_named(const Config& config, std::string_view key, std::string_view name) {
+  std::vector<std::string> known;
+  for (const ActivationInfo& info : kActivationFunctions) {
+    if (!name.empty() && std::ranges::count(info.config_names, name) > 0) return info.function;
+    known.push_back(fmt::format("\"{}\"", info.config_names.front()));
+  }
+  config.refuse(key, fmt::format("only {} is supported", fmt::join(known, " or ")), Status::kUnsupported);
+}
+
 void read_groups(const Config& config, int64_t experts, RoutingOptions& options) {
   Router& router = options.router;
   require_if_present(config, "scoring_func", "sigmoid");
@@ -55,20 +66,25 @@ void read_groups(const Config& config, int64_t experts, RoutingOptions& options)
 
 }  // namespace
 
-Swiglu read_swiglu(const Config& config, const Family& family, std::vector<std::string>& defaults) {
-  Swiglu swiglu = family.swiglu;
-  const bool clamps = std::isfinite(swiglu.limit);
+ExpertActivation read_activation(const Config& config, const Family& family, std::vector<std::string>& defaults) {
+  ExpertActivation activation = family.activation;
+  const bool clamps = std::isfinite(activation.limit);
   for (const std::string_view key : kForeignOptions) {
     if (!config.find(key).is_null()) config.refuse(key, "that option is not supported", Status::kUnsupported);
   }
 
   bool names_activation = false;
   for (const std::string_view key : kActivationKeys) {
-    const std::optional<std::string> activation = config.text(key);
-    names_activation |= activation.has_value();
-    if (activation && *activation != "silu" && *activation != "swish") {
-      config.refuse(key, "only \"silu\" is supported", Status::kUnsupported);
+    const std::optional<std::string> name = config.text(key);
+    if (!name) continue;
+    const ActivationFunction function = function_named(config, key, *name);
+    // A family that clamps has its function built in, so no config can change it.
+    if ((names_activation || clamps) && function != activation.function) {
+      config.refuse(key, fmt::format("this model's activation is {}", name_of(activation.function)),
+                    Status::kUnsupported);
     }
+    activation.function = function;
+    names_activation = true;
   }
   if (!names_activation && !clamps) {
     // A dense model of some other type has its own default, which we do not know.
@@ -81,12 +97,12 @@ Swiglu read_swiglu(const Config& config, const Family& family, std::vector<std::
   constexpr std::string_view kLimit = "swiglu_limit";
   if (const std::optional<double> limit = config.number(kLimit)) {
     if (!clamps) config.refuse(kLimit, "only gpt-oss is known to clamp", Status::kUnsupported);
-    swiglu.limit = static_cast<float>(*limit);
-    if (std::isnan(swiglu.limit) || swiglu.limit <= 0) config.refuse(kLimit, "must be above 0");
+    activation.limit = static_cast<float>(*limit);
+    if (std::isnan(activation.limit) || activation.limit <= 0) config.refuse(kLimit, "must be above 0");
   } else if (clamps) {
-    defaults.push_back(fmt::format("{} {}", kLimit, swiglu.limit));
+    defaults.push_back(fmt::format("{} {}", kLimit, activation.limit));
   }
-  return swiglu;
+  return activation;
 }
 
 std::optional<int64_t> read_top_k(const Config& config, int64_t experts) {
@@ -109,7 +125,7 @@ RoutingOptions read_routing(const Config& config, const Family& family, int64_t 
   if (family.reads_norm_topk_prob) {
     options.router.renormalize = config.flag("norm_topk_prob").value_or(family.router.renormalize);
   }
-  if (family.router.kind == RouterKind::kGroupedSigmoid) read_groups(config, experts, options);
+  if (family.router.score == ScoreFunction::kSigmoid) read_groups(config, experts, options);
   return options;
 }
 

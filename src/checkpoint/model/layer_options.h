@@ -11,7 +11,7 @@
 namespace blockscale {
 
 // Adds to `defaults` what it took from the family for want of a config.
-Swiglu read_swiglu(const Config& config, const Family& family, std::vector<std::string>& defaults);
+ExpertActivation read_activation(const Config& config, const Family& family, std::vector<std::string>& defaults);
 
 // Empty if the config does not say.
 std::optional<int64_t> read_top_k(const Config& config, int64_t experts);

@@ -68,7 +68,7 @@ void describe_layer(const Checkpoint& checkpoint, LayerSummary& layer, Summary& 
   shape.top_k = layer.name.is_moe ? read_top_k(config, shape.experts).value_or(0) : 1;
   layer.format = common_format(tensors);
   std::vector<std::string> defaults;
-  read_swiglu(config, family, defaults);
+  read_activation(config, family, defaults);
   if (layer.name.is_moe) {
     read_routing(config, family, shape.experts);
     router_tensors(checkpoint.shards(), layer.name, tensors);

@@ -100,7 +100,7 @@ LayerInput load_input(const RunOptions& options, const MoeShape& shape) {
 }
 
 ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
-  LayerInput input = load_input(options, layer.shape);
+  LayerInput input = load_input(options, layer.desc.shape);
   const HiddenStates& states = input.states;
   // Opened first, so that a path that cannot be written costs no work.
   std::optional<SafetensorsWriter> writer;
@@ -110,7 +110,7 @@ ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
     writer.emplace(*options.output, std::array{spec});
   }
 
-  MoeDesc desc{layer.format, states.dtype, layer.shape, layer.swiglu, layer.has_bias, options.input_quant};
+  MoeDesc desc = layer.desc.with_input(states.dtype, options.input_quant);
   if (input.routing) desc.shape.top_k = input.routing->top_k;
   const Device device = choose_device(options.device, desc);
   const MoePlan plan(device, desc);

@@ -50,8 +50,7 @@ std::optional<LayerCheck> run_layer(const VerifyOptions& options, const Checkpoi
   });
   if (!layer) return std::nullopt;
 
-  const MoeDesc desc{layer->format, DType::kBf16, layer->shape, layer->swiglu, layer->has_bias};
-  LayerCheck check = check_every_expert(*layer, choose_device(options.device, desc));
+  LayerCheck check = check_every_expert(*layer, choose_device(options.device, layer->desc));
   for (const Tensor* tensor : checkpoint.shards().starting_with(name.prefix)) MappedFile::release(tensor->bytes);
   if (!check.is_finite) {
     findings.faults.add(

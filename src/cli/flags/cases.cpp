@@ -20,7 +20,7 @@ constexpr EnumSet<Operation> kGemms{kGemm, kGroupedGemm, kBlockScaledGemm};
 
 constexpr int64_t kDefaultSize = 1024;
 constexpr int64_t kDefaultGroups = 8;
-constexpr Preset kCustomPreset{.name = kCustomName, .shape = {kDefaultGroups, 2, kDefaultSize, kDefaultSize}};
+constexpr Preset kCustomPreset{.name = kCustomName, .desc = {.shape = {kDefaultGroups, 2, kDefaultSize, kDefaultSize}}};
 
 // Neither case nor underscores matter, so that cutlass_profiler's "blockScaledGemm" is known.
 std::string folded(std::string_view name) {
@@ -213,21 +213,21 @@ class Expansion {
       }
       point.model = find_preset(name);
     });
-    vary(groups(), [](Case& point, int64_t experts) { point.model.shape.experts = experts; });
+    vary(groups(), [](Case& point, int64_t experts) { point.model.desc.shape.experts = experts; });
     vary(read_integers("--top-k", flags_.top_k, 1, kMaxTopK),
-         [](Case& point, int64_t top_k) { point.model.shape.top_k = top_k; });
+         [](Case& point, int64_t top_k) { point.model.desc.shape.top_k = top_k; });
     if (operation == kMoe) {
-      vary(formats(), [](Case& point, Format format) { point.model.format = format; });
+      vary(formats(), [](Case& point, Format format) { point.model.desc.format = format; });
       vary(read_integers("--k", flags_.k, 1, kMaxDimension),
-           [](Case& point, int64_t hidden) { point.model.shape.hidden = hidden; });
+           [](Case& point, int64_t hidden) { point.model.desc.shape.hidden = hidden; });
       vary(read_integers("--n", flags_.n, 1, kMaxDimension),
-           [](Case& point, int64_t intermediate) { point.model.shape.intermediate = intermediate; });
+           [](Case& point, int64_t intermediate) { point.model.desc.shape.intermediate = intermediate; });
       vary(choices_named("--routing", flags_.routing, kSkews), [](Case& point, Skew skew) { point.skew = skew; });
     }
     vary_size("--tokens", flags_.m, &ProductSize::m, defaults_.tokens);
 
     for (const Case& point : cases_) {
-      const MoeShape& shape = point.model.shape;
+      const MoeShape& shape = point.model.desc.shape;
       if (shape.top_k > shape.experts) misuse("top-k is {}, but there are only {} experts", shape.top_k, shape.experts);
     }
   }

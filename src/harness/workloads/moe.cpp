@@ -12,8 +12,8 @@ constexpr int kRoutings = 4;
 
 auto weights_key(const Case& point) {
   const Preset& model = point.model;
-  const MoeShape& shape = model.shape;
-  return std::tie(point.operation, model.name, model.format, shape.experts, shape.top_k, shape.hidden,
+  const MoeShape& shape = model.desc.shape;
+  return std::tie(point.operation, model.name, model.desc.format, shape.experts, shape.top_k, shape.hidden,
                   shape.intermediate);
 }
 
@@ -34,7 +34,7 @@ class MoeWorkload final : public Workload {
   std::optional<double> experts_in_use() const override { return layer_run_->routed_experts_in_use(); }
 
   Outcome measure(const Kernel& kernel) override {
-    const MoePlan plan(settings_.device, point_.model.desc(point_.problem.dtype, point_.problem.input_quant),
+    const MoePlan plan(settings_.device, point_.model.desc.with_input(point_.problem.dtype, point_.problem.input_quant),
                        kernel.name);
     WeightCopies& copies = packed_[kernel.packing];
     if (copies.empty()) copies.push_back(plan.pack(layer_.experts));
@@ -48,7 +48,7 @@ class MoeWorkload final : public Workload {
     const Problem& problem = point.problem;
     std::vector<Routing> routings;
     for (int seed = 0; seed < kRoutings; ++seed) {
-      routings.push_back(seeded_routing(layer_.shape, problem.m, point.skew, seed));
+      routings.push_back(seeded_routing(layer_.desc.shape, problem.m, point.skew, seed));
     }
     layer_run_.emplace(layer_, settings_.device, settings_.timer, seeded_states(problem.dtype, problem.m, problem.k),
                        std::move(routings), problem.input_quant);

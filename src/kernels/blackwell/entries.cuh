@@ -41,7 +41,7 @@ struct PackedEntry {
     PackedParams params{.schedule = work.schedule,
                         .product = product,
                         .scales = work.scales,
-                        .swiglu = work.swiglu,
+                        .activation = work.activation,
                         .dtype = problem.dtype,
                         .row_copy = RowCopy::kCpAsync};
     if constexpr (Pair::kScaled) {

@@ -21,7 +21,7 @@ struct PackedParams {
   cuda::Schedule schedule;
   cuda::GemmParams product;
   cuda::InputScales scales;
-  Swiglu swiglu;
+  ExpertActivation activation;
   DType dtype;
   RowCopy row_copy;
 };
@@ -106,7 +106,7 @@ class PackedJob {
     const cuda::FragmentPlace place{group_of(params, task), task.row + row + thread() % 32 / 4 * 4,
                                     task.tile.first_slot + line, task.lines - line};
     cuda::store_fragment_tile<kCount>(
-        params.product, params.swiglu, place, [&](int pair, int j, int i) { return acc[pair][j][i]; },
+        params.product, params.activation, place, [&](int pair, int j, int i) { return acc[pair][j][i]; },
         [&](float low, float high) {
           return params.dtype == DType::kBf16 ? cuda::pack_pair<DType::kBf16>(low, high)
                                               : cuda::pack_pair<DType::kF16>(low, high);

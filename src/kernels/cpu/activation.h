@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
+#include "formats/activation.h"
 #include "formats/elements.h"
-#include "formats/layer.h"
 
 namespace blockscale::cpu {
 
@@ -33,11 +33,14 @@ constexpr float at_least(float value, float limit) {
 }
 
 // `pairs` holds gate, up, gate, up, ...
-[[gnu::always_inline]] inline void apply_swiglu(const Swiglu swiglu, const float* pairs, int64_t count, float* output) {
+template <ActivationFunction kFunction>
+[[gnu::always_inline]] inline void apply_gate(const ExpertActivation activation, const float* pairs, int64_t count,
+                                              float* output) {
   for (int64_t index = 0; index < count; ++index) {
-    const float gate = at_most(pairs[2 * index], swiglu.limit);
-    const float up = at_least(at_most(pairs[2 * index + 1], swiglu.limit), -swiglu.limit);
-    output[index] = gate / (1 + exponential(-swiglu.alpha * gate)) * (up + swiglu.up_offset);
+    const float gate = at_most(pairs[2 * index], activation.limit);
+    const float up = at_least(at_most(pairs[2 * index + 1], activation.limit), -activation.limit);
+    const float slope = sigmoid_slope<kFunction>(-activation.alpha, gate);
+    output[index] = gate / (1 + exponential(slope * gate)) * (up + activation.up_offset);
   }
 }
 

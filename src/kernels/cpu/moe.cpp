@@ -1,5 +1,5 @@
-// The MoE layer, a batch of tokens at a time: sort the slots by expert, gather, gate/up with SwiGLU, down, weighted
-// sum. A slot is one token's use of one expert.
+// The MoE layer, a batch of tokens at a time: sort the slots by expert, gather, gate/up with the activation, down,
+// weighted sum. A slot is one token's use of one expert.
 #include <cstring>
 
 #include "kernels/cpu/pipeline.h"
@@ -104,7 +104,7 @@ class Batch {
     const GroupLayout layout{problem_.gate_up_shape()};
     const auto activate = [&](const Run& run, int64_t slab, const float* results) {
       const int64_t col = slab * kSlabRows / 2;
-      routines.activate(call_.swiglu, results, run.rows, col % kChunk, layout.slab_width(slab) / 2,
+      routines.activate(call_.activation, results, run.rows, col % kChunk, layout.slab_width(slab) / 2,
                         workspace_.intermediate.at(run, col / kChunk));
     };
     multiply_runs(routines, layout, call_.gate_up, runs, workspace_.inputs(), activate);

@@ -25,7 +25,7 @@ struct CoreRates {
 inline double estimate_us(const CoreRates& rates, const Problem& problem, const Device& device) {
   const bool moe = problem.op == Op::kMoe;
   const int64_t rows = problem.m * (moe ? problem.slots_per_token() : 1);
-  const auto weights = static_cast<double>(problem.n * problem.k * (moe ? 3 : 1));
+  const auto weights = static_cast<double>(problem.n * problem.k * problem.expert_matrices());
   const auto decodes = static_cast<double>(max_runs(rows, problem.all_groups()));
   return weights * (decodes / rates.decode + static_cast<double>(rows) / rates.multiply) / device.cores;
 }

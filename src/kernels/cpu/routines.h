@@ -49,11 +49,19 @@ class RoutinesFor {
     set_blocks(*reinterpret_cast<Chunk*>(chunk), 0, cols, values.data());
   }
 
-  BLOCKSCALE_CPU_TARGET static void activate(const Swiglu& swiglu, const float* results, int64_t rows,
-                                             int64_t first_col, int64_t cols, std::byte* chunks) {
+  static void activate(const ExpertActivation& activation, const float* results, int64_t rows, int64_t first_col,
+                       int64_t cols, std::byte* chunks) {
+    with_activation(activation.function, [&](auto function) {
+      activate_with<function()>(activation, results, rows, first_col, cols, chunks);
+    });
+  }
+
+  template <ActivationFunction kFunction>
+  BLOCKSCALE_CPU_TARGET static void activate_with(const ExpertActivation& activation, const float* results,
+                                                  int64_t rows, int64_t first_col, int64_t cols, std::byte* chunks) {
     constexpr int64_t kCols = kSlabRows / 2;
     alignas(64) std::array<float, kMaxRunRows * kCols> values;
-    apply_swiglu(swiglu, results, rows * kCols, values.data());
+    apply_gate<kFunction>(activation, results, rows * kCols, values.data());
     for (int64_t row = 0; row < rows; ++row) {
       set_blocks(reinterpret_cast<Chunk*>(chunks)[row], first_col, cols, &values[row * kCols]);
     }
@@ -83,6 +91,7 @@ template <class Isa>
 constexpr Kernel describe(std::string_view name, EnumSet<Feature> features) {
   Needs needs = Isa::Chunk::kNeeds;
   needs.features = features;
+  needs.functions = kSigmoidGates;
   Kernel kernel{
       .name = name,
       .needs = needs,

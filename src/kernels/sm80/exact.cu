@@ -23,7 +23,7 @@ constexpr int kTileSlots = kMmas * cuda::kSlotStep;
 struct Params {
   cuda::Schedule schedule;
   cuda::GemmParams product;
-  Swiglu swiglu;
+  ExpertActivation activation;
   Format format;
 };
 
@@ -95,7 +95,7 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
     const float odd = finish(acc[i / 2][2 + i % 2], 1);
     if (product.gated) {
       cuda::store_if<2>(true, product.output + (tile.first_slot + slot) * product.output_stride_bytes + row,
-                        cuda::pack_pair<kType>(cuda::apply_swiglu(params.swiglu, even, odd), 0));
+                        cuda::pack_pair<kType>(cuda::apply_gate(params.activation, even, odd), 0));
     } else {
       cuda::store_general(product, true, tile.first_slot + slot, row, {even, odd});
     }
@@ -127,7 +127,7 @@ LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Dev
   constexpr int kCtasPerSm = 3;
   const auto kernel = problem.dtype == DType::kBf16 ? exact_product<DType::kBf16> : exact_product<DType::kF16>;
   for (int i = 0; i < work.product_count; ++i) {
-    const Params params{work.schedule, work.products[i], work.swiglu, problem.format};
+    const Params params{work.schedule, work.products[i], work.activation, problem.format};
     const cuda::Grid grid{int64_t{device.cores} * kCtasPerSm, kThreads};
     if (const LaunchCode code = cuda::launch_chained(kernel, grid, device, stream, params)) return code;
   }

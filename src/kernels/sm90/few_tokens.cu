@@ -218,8 +218,8 @@ __device__ __forceinline__ void activate(const Params& params, Shared& shared, c
       }
     }
     const float activated =
-        cuda::apply_swiglu(params.swiglu, pair.x * shared.gate_up.multipliers[0] + shared.biases[value].x,
-                           pair.y * shared.gate_up.multipliers[1] + shared.biases[value].y);
+        cuda::apply_gate(params.activation, pair.x * shared.gate_up.multipliers[0] + shared.biases[value].x,
+                         pair.y * shared.gate_up.multipliers[1] + shared.biases[value].y);
     reinterpret_cast<uint16_t*>(shared.hidden[column])[value] =
         n_slice * kChunkK + value < params.intermediate ? static_cast<uint16_t>(cuda::pack_pair<kType>(activated, 0))
                                                         : 0;
@@ -343,7 +343,7 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
         .ids = static_cast<const std::byte*>(call.topk_ids) + first * part.top_k * dtype_bytes(call.ids_dtype),
         .weights = call.topk_weights + first * part.top_k,
         .ids_dtype = call.ids_dtype,
-        .swiglu = call.swiglu,
+        .activation = call.activation,
         .hidden = static_cast<int32_t>(part.k),
         .intermediate = static_cast<int32_t>(part.n),
         .tokens = static_cast<int32_t>(part.m),
@@ -385,7 +385,8 @@ Kernel describe(std::string_view name) {
                     .dtypes = {kType},
                     .features = {Feature::kMmaSync, Feature::kBulkCopy, Feature::kClusters, Feature::kDependentLaunch},
                     .smem_bytes = kMostSmemBytes,
-                    .alignment_bytes = 16},
+                    .alignment_bytes = 16,
+                    .functions = kSigmoidGates},
           .packing = &kPacking,
           .bits_depend_on_batch = true,
           .refuse = refuse,

@@ -47,7 +47,7 @@ struct Phase {
 struct Params {
   cuda::Schedule schedule;
   std::array<Phase, 2> phases;  // A GEMM's second has no tasks.
-  Swiglu swiglu;
+  ExpertActivation activation;
   cuda::InputScales scales;  // If the tokens are E4M3.
 };
 

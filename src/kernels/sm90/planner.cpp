@@ -60,7 +60,8 @@ double packed_bytes(const Problem& problem, double weights) {
 double dram_bytes(const Load& load, const Problem& problem) {
   const double matrix_bytes = packed_bytes(problem, load.groups * static_cast<double>(problem.n * problem.k));
   if (problem.op != Op::kMoe) return matrix_bytes;
-  return 3 * matrix_bytes + 5.2 * load.token_tiles * load.tile_slots * static_cast<double>(problem.k);
+  return static_cast<double>(problem.expert_matrices()) * matrix_bytes +
+         5.2 * load.token_tiles * load.tile_slots * static_cast<double>(problem.k);
 }
 
 // The slower of the two sets the time, and they hinder each other where they are close.
@@ -122,7 +123,7 @@ Phase plan_phase(const Tiling& tiling, const cuda::GemmParams& product, Format f
 }
 
 Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, const Problem& problem, const Device& device) {
-  Params params{.schedule = work.schedule, .swiglu = work.swiglu, .scales = work.scales};
+  Params params{.schedule = work.schedule, .activation = work.activation, .scales = work.scales};
   for (int i = 0; i < work.product_count; ++i) params.phases[i] = plan_phase(tiling, work.products[i], problem.format);
   if (params.schedule.is_dense()) params.schedule.dense_tile_slots = best_dense_tiles(tiling, problem, device).slots;
   return params;
@@ -164,7 +165,8 @@ double few_tokens_estimate_us(const Problem& problem, const Device& device) {
   constexpr double kLatencyUs = 5.3;
   constexpr double kScatter = 1.16;  // DRAM is this much slower on single chunks.
   const Load load = expected_load(problem, cuda::kFewColumns);
-  const double chunks = load.token_tiles * 3 * static_cast<double>(problem.n * problem.k) / (kBandRows * kChunkK);
+  const double chunks = load.token_tiles * static_cast<double>(problem.expert_matrices()) *
+                        static_cast<double>(problem.n * problem.k) / (kBandRows * kChunkK);
   // A second wave of CTAs is too thin to keep DRAM busy, for about half of the time that a CTA takes.
   const bool one_wave =
       problem.m * problem.slots_per_token() * ceil_div(problem.n, kChunkK) <= int64_t{kCtasPerSm} * device.cores;

@@ -52,8 +52,8 @@ __device__ __forceinline__ void store(const Params& params, const Phase& phase, 
   const cuda::GemmParams& product = phase.product;
   const int row = entry.task.first_band * kBandRows + task_row;
   const auto activate = [&](const Values& values) {
-    const float high = C::kPairs == 2 ? cuda::apply_swiglu(params.swiglu, values[kRows - 2], values[kRows - 1]) : 0;
-    return cuda::pack_pair<C::kType>(cuda::apply_swiglu(params.swiglu, values[0], values[1]), high);
+    const float high = C::kPairs == 2 ? cuda::apply_gate(params.activation, values[kRows - 2], values[kRows - 1]) : 0;
+    return cuda::pack_pair<C::kType>(cuda::apply_gate(params.activation, values[0], values[1]), high);
   };
   const bool gated = C::kTokenThreads != 0 && product.gated;
   if (C::kFp8 && gated && params.scales.hidden != 0) {

@@ -38,7 +38,7 @@ struct Params {
   const void* ids;
   const float* weights;
   DType ids_dtype;
-  Swiglu swiglu;
+  ExpertActivation activation;
   int32_t hidden;
   int32_t intermediate;
   int32_t tokens;

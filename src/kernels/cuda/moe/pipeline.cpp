@@ -83,7 +83,7 @@ LaunchCode multiply_under_bound(const GemmBackend& backend, GemmChain work, cons
   second.input = first.output = Layout(problem, backend).hidden_codes(workspace);
   second.input_stride_bytes = first.output_stride_bytes = second.k;
   work.scales.hidden = decode_e8m0(
-      mx_scale_byte(hidden_amax(problem.input_quant, work.swiglu), e4m3(), usual_recipe(Format::kMxfp8E4m3)));
+      mx_scale_byte(hidden_amax(problem.input_quant, work.activation), e4m3(), usual_recipe(Format::kMxfp8E4m3)));
   return backend.launch(work, problem, device, stream);
 }
 
@@ -91,12 +91,12 @@ LaunchCode multiply(const GemmBackend& backend, const GemmChain& work, const Pro
                     std::byte* workspace, void* stream) {
   if (!is_block_scaled(problem.input_quant)) return backend.launch(work, problem, device, stream);
   RowCoding coding = coding_of(backend, problem);
-  const float bound = hidden_amax(problem.input_quant, work.swiglu);
+  const float bound = hidden_amax(problem.input_quant, work.activation);
   if (bound != 0 && coding.is_fp8_codes())
     return multiply_under_bound(backend, work, problem, device, workspace, stream);
   for (int index = 0; index < work.product_count; ++index) {
     coding.fixed_amax = index == 0 ? 0 : bound;
-    GemmChain one{.schedule = work.schedule, .products = {work.products[index]}, .swiglu = work.swiglu};
+    GemmChain one{.schedule = work.schedule, .products = {work.products[index]}, .activation = work.activation};
     if (const LaunchCode code = quantize_input(one, coding, workspace, device, stream)) return code;
     if (const LaunchCode code = backend.launch(one, problem, device, stream)) return code;
   }
@@ -113,7 +113,7 @@ double relative_cost(const TaskModel& task, const Problem& problem, const Device
   const int64_t group_slots = ceil_div(slots, groups);
   const int64_t group_tiles = ceil_div(group_slots, task.slots);
   const int64_t width = std::max<int64_t>(round_up(ceil_div(group_slots, group_tiles), 16), task.least_slots);
-  const int64_t tasks = groups * group_tiles * ceil_div(problem.n * (moe ? 2 : 1), task.rows);
+  const int64_t tasks = groups * group_tiles * ceil_div(moe ? problem.gate_up_shape().rows : problem.n, task.rows);
   return static_cast<double>(ceil_div(tasks, device.cores) * task.rows) / 64 *
          (task.weight_cost * kWeightCost + task.slot_cost * static_cast<double>(width));
 }
@@ -187,7 +187,7 @@ LaunchCode run_moe(const GemmBackend& backend, const Problem& problem, const Dev
 
   std::byte* const activated = layout.activated(call.workspace);
   std::byte* const slot_outputs = layout.slot_outputs(call.workspace);
-  GemmChain work{.schedule = {.list = sort.list}, .product_count = 2, .swiglu = call.swiglu};
+  GemmChain work{.schedule = {.list = sort.list}, .product_count = 2, .activation = call.activation};
   work.products = {
       product_of(*backend.packing, problem.gate_up_shape(), call.gate_up, call.input, call.input_stride, activated,
                  problem.n),

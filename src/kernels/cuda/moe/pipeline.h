@@ -44,6 +44,7 @@ template <const GemmBackend& kBackend>
 constexpr Kernel describe(std::string_view name, Needs needs, double (*estimate_us)(const Problem&, const Device&),
                           std::string_view sum_order = {}) {
   needs.alignment_bytes = 16;
+  needs.functions = kSigmoidGates;
   return {.name = name,
           .needs = needs,
           .packing = kBackend.packing,

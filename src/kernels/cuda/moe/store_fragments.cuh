@@ -16,7 +16,7 @@ struct FragmentPlace {
 // A thread has two adjacent pairs of rows, of slots 8j + 2t and 8j + 2t + 1. sum(pair, j, i) is register i of an MMA's
 // result, and pack(low, high) rounds to the output's type.
 template <int kSlots, class Sum, class Pack>
-__device__ __forceinline__ void store_fragment_tile(const GemmParams& product, const Swiglu& swiglu,
+__device__ __forceinline__ void store_fragment_tile(const GemmParams& product, const ExpertActivation& activation,
                                                     const FragmentPlace& place, Sum sum, Pack pack) {
   const int row = place.row;
   if (row >= product.rows) return;
@@ -38,7 +38,8 @@ __device__ __forceinline__ void store_fragment_tile(const GemmParams& product, c
   };
   if (product.gated) {
     for_each_slot([&](bool live, int slot, float4 y) {
-      store_if<4>(live, output + slot * stride, pack(apply_swiglu(swiglu, y.x, y.y), apply_swiglu(swiglu, y.z, y.w)));
+      store_if<4>(live, output + slot * stride,
+                  pack(apply_gate(activation, y.x, y.y), apply_gate(activation, y.z, y.w)));
     });
   } else if (product.plain && row + 4 <= product.rows && (reinterpret_cast<uintptr_t>(output) | stride) % 8 == 0) {
     for_each_slot([&](bool live, int slot, float4 y) {

@@ -101,7 +101,7 @@ struct GemmChain {
   Schedule schedule;
   std::array<GemmParams, 2> products;  // The second reads the first's output.
   int product_count = 1;
-  Swiglu swiglu;
+  ExpertActivation activation;
   InputScales scales;
 };
 
