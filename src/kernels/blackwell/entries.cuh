@@ -38,12 +38,8 @@ struct PackedEntry {
 
   static PackedParams params_of(const cuda::GemmChain& work, const cuda::GemmParams& product, const Problem& problem,
                                 const Device& device) {
-    PackedParams params{.schedule = work.schedule,
-                        .product = product,
-                        .scales = work.scales,
-                        .activation = work.activation,
-                        .dtype = problem.dtype,
-                        .row_copy = RowCopy::kCpAsync};
+    PackedParams params{
+        .schedule = work.schedule, .product = product, .scales = work.scales, .row_copy = RowCopy::kCpAsync};
     if constexpr (Pair::kScaled) {
       const TileLayout layout{Pair::kA, product.rows, product.k, product.has_bias};
       const cuda::MappedRows lines{.data = product.weights + layout.codes_offset(0),

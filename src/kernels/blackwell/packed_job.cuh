@@ -21,8 +21,6 @@ struct PackedParams {
   cuda::Schedule schedule;
   cuda::GemmParams product;
   cuda::InputScales scales;
-  ExpertActivation activation;
-  DType dtype;
   RowCopy row_copy;
 };
 
@@ -105,12 +103,9 @@ class PackedJob {
     }
     const cuda::FragmentPlace place{group_of(params, task), task.row + row + thread() % 32 / 4 * 4,
                                     task.tile.first_slot + line, task.lines - line};
-    cuda::store_fragment_tile<kCount>(
-        params.product, params.activation, place, [&](int pair, int j, int i) { return acc[pair][j][i]; },
-        [&](float low, float high) {
-          return params.dtype == DType::kBf16 ? cuda::pack_pair<DType::kBf16>(low, high)
-                                              : cuda::pack_pair<DType::kF16>(low, high);
-        });
+    // One kernel serves both 16-bit types, so the epilogue reads the type at run time.
+    cuda::store_fragment_tile<kCount, DType{}>(params.product, place,
+                                               [&](int pair, int j, int i) { return acc[pair][j][i]; });
   }
 
  private:

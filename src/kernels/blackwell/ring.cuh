@@ -1,51 +1,41 @@
-// A position in the ring of stages. Every role walks the ring with its own copy.
+// Where a Blackwell kernel's stages and their barriers lie in shared memory.
 #pragma once
 
 #include "kernels/blackwell/operands.h"
 #include "kernels/blackwell/ptx.cuh"
+#include "kernels/cuda/common/ring.cuh"
 
 namespace blockscale::blackwell {
 
 using namespace cuda::ptx;
 
 template <class Layout>
-class Ring {
+class Ring : public cuda::RingPosition<Layout::kStages> {
  public:
   static constexpr int kStages = Layout::kStages;
+  using cuda::RingPosition<kStages>::stage;
+  using cuda::RingPosition<kStages>::parity;
 
-  // One thread, before anything else. The barriers of the back end's own are for it to set.
+  // One thread calls this before anything else. The back end initialises its own barriers itself.
   __device__ static void init(int producers, int consumers) {
-    for (Ring ring; ring.phase_ == 0; ring.advance()) {
+    for (Ring ring; ring.parity() == 0; ring.advance()) {
       barrier_init(ring.full(), producers);
       barrier_init(ring.empty(), consumers);
     }
   }
   __device__ static uint32_t own_barrier(int index) { return barrier(2 * kStages + index); }
 
-  __device__ int stage() const { return stage_; }
-  __device__ uint32_t phase() const { return phase_; }
-  __device__ uint32_t b() const { return base() + stage_ * Layout::kBBytes; }
-  __device__ uint32_t a() const { return base() + kStages * Layout::kBBytes + stage_ * Layout::kABytes; }
+  __device__ uint32_t b() const { return base() + stage() * Layout::kBBytes; }
+  __device__ uint32_t a() const { return base() + kStages * Layout::kBBytes + stage() * Layout::kABytes; }
   __device__ uint32_t a_scales() const {
-    return base() + kStages * (Layout::kABytes + Layout::kBBytes) + stage_ * 2 * Layout::kScaleBytes;
+    return base() + kStages * (Layout::kABytes + Layout::kBBytes) + stage() * 2 * Layout::kScaleBytes;
   }
   __device__ uint32_t b_scales() const { return a_scales() + Layout::kScaleBytes; }
-  __device__ uint32_t full() const { return barrier(stage_); }
-  __device__ uint32_t empty() const { return barrier(kStages + stage_); }
+  __device__ uint32_t full() const { return barrier(stage()); }
+  __device__ uint32_t empty() const { return barrier(kStages + stage()); }
 
-  __device__ void wait_until_full() const { barrier_wait(full(), phase_); }
-  __device__ void wait_until_empty() const { barrier_wait(empty(), phase_ ^ 1); }
-
-  __device__ void advance() {
-    if (++stage_ < kStages) return;
-    stage_ = 0;
-    phase_ ^= 1;
-  }
-  __device__ void skip(uint32_t stages) {
-    const uint32_t position = stage_ + stages;
-    stage_ = static_cast<int>(position % kStages);
-    phase_ ^= position / kStages % 2;
-  }
+  __device__ void wait_until_full() const { barrier_wait(full(), parity()); }
+  __device__ void wait_until_empty() const { barrier_wait(empty(), parity() ^ 1); }
 
  private:
   __device__ static uint32_t base() {
@@ -53,9 +43,6 @@ class Ring {
     return shared_address(stages);
   }
   __device__ static uint32_t barrier(int index) { return base() + kStages * Layout::kStageBytes + 8 * index; }
-
-  int stage_ = 0;
-  uint32_t phase_ = 0;
 };
 
 // A box of kOwn codes, which meet kOther's.

@@ -114,7 +114,7 @@ class Cta {
     Job::for_each_task(params, [&](const Task& task) {
 #pragma unroll 1
       for (int left = task.stages; left > 0; --left, ring.advance()) {
-        if (ring.stage() % kDecoders != decoder) continue;
+        if (static_cast<int>(ring.stage() % kDecoders) != decoder) continue;
         // A stage is refilled only after its last MMA, so its columns are free too.
         ring.wait_until_full();
         fence_after_barrier();
@@ -144,7 +144,7 @@ class Cta {
 #pragma unroll 1
       for (int stage = 0; stage < task.stages; ++stage, ring.advance()) {
         ring.wait_until_full();
-        if (!Pair::kScaled) barrier_wait(decoded(ring.stage()), ring.phase());
+        if (!Pair::kScaled) barrier_wait(decoded(ring.stage()), ring.parity());
         if (Job::threads_copy(params)) fence_async_proxy();
         fence_after_barrier();
         if (issues()) {

@@ -8,7 +8,6 @@
 #include "kernels/cuda/common/mma.cuh"
 #include "kernels/cuda/moe/epilogue.cuh"
 #include "kernels/cuda/moe/pipeline.h"
-#include "kernels/cuda/moe/store_general.cuh"
 #include "kernels/sm80/exact_packing.h"
 
 namespace blockscale::sm80 {
@@ -23,7 +22,6 @@ constexpr int kTileSlots = kMmas * cuda::kSlotStep;
 struct Params {
   cuda::Schedule schedule;
   cuda::GemmParams product;
-  ExpertActivation activation;
   Format format;
 };
 
@@ -87,19 +85,18 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
   const auto finish = [&](float sum, int parity) {
     return static_cast<float>(sum * multipliers[parity]) + (product.has_bias ? biases[rows[parity]] : 0);
   };
+  if (row >= product.rows) return;
+  constexpr cuda::EpilogueTraits kTraits{.rows = 2, .type = kType, .gates = true, .quantizes = false};
+  cuda::run_epilogue<kTraits>(product, row, false, [&](int offset, auto store) {
 #pragma unroll
-  for (int i = 0; i < 2 * kMmas; ++i) {
-    const int slot = i / 2 * 8 + 2 * t + i % 2;
-    if (slot >= tile.slots || row >= product.rows) continue;
-    const float even = finish(acc[i / 2][i % 2], 0);
-    const float odd = finish(acc[i / 2][2 + i % 2], 1);
-    if (product.gated) {
-      cuda::store_if<2>(true, product.output + (tile.first_slot + slot) * product.output_stride_bytes + row,
-                        cuda::pack_pair<kType>(cuda::apply_gate(params.activation, even, odd), 0));
-    } else {
-      cuda::store_general(product, true, tile.first_slot + slot, row, {even, odd});
+    for (int i = 0; i < 2 * kMmas; ++i) {
+      const int in_tile = i / 2 * 8 + 2 * t + i % 2;
+      if (in_tile >= tile.slots) continue;
+      const int slot = tile.first_slot + in_tile;
+      const float values[2]{finish(acc[i / 2][i % 2], 0), finish(acc[i / 2][2 + i % 2], 1)};
+      store(true, product.output + slot * product.output_stride_bytes + offset, values, slot);
     }
-  }
+  });
 }
 
 template <DType kType>
@@ -127,7 +124,7 @@ LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Dev
   constexpr int kCtasPerSm = 3;
   const auto kernel = problem.dtype == DType::kBf16 ? exact_product<DType::kBf16> : exact_product<DType::kF16>;
   for (int i = 0; i < work.product_count; ++i) {
-    const Params params{work.schedule, work.products[i], work.activation, problem.format};
+    const Params params{work.schedule, work.products[i], problem.format};
     const cuda::Grid grid{int64_t{device.cores} * kCtasPerSm, kThreads};
     if (const LaunchCode code = cuda::launch_chained(kernel, grid, device, stream, params)) return code;
   }

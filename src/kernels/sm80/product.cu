@@ -38,7 +38,6 @@ constexpr std::array kTilings{Tiling{16, 1, 2, 4, 3, 4}, Tiling{64, 2, 1, 1, 4, 
 struct Params {
   cuda::Schedule schedule;
   cuda::GemmParams product;
-  ExpertActivation activation;
   int32_t grid_tiles;
 };
 
@@ -207,9 +206,8 @@ class Task {
   __device__ void store(int half) const {
     const cuda::FragmentPlace place{group_, (first_band_ + band()) * kBandRows + 2 * first_pair(half), tile_.first_slot,
                                     tile_.slots};
-    cuda::store_fragment_tile<kSlots>(
-        product_, params_.activation, place, [&](int pair, int j, int i) { return acc_[2 * half + pair][j][i]; },
-        [](float low, float high) { return cuda::pack_pair<kType>(low, high); });
+    cuda::store_fragment_tile<kSlots, kType>(product_, place,
+                                             [&](int pair, int j, int i) { return acc_[2 * half + pair][j][i]; });
   }
 
   const Params& params_;
@@ -271,8 +269,7 @@ struct Entry {
     for (int index = 0; index < work.product_count; ++index) {
       const cuda::GemmParams& product = work.products[index];
       const int64_t row_tasks = ceil_div(product.rows, kTiling.bands * kBandRows);
-      const Params params{work.schedule, product, work.activation,
-                          grid_tiles(kTiling, work.schedule, row_tasks, problem, device)};
+      const Params params{work.schedule, product, grid_tiles(kTiling, work.schedule, row_tasks, problem, device)};
       const cuda::Grid grid{params.grid_tiles * row_tasks, kTiling.threads(), kTiling.smem_bytes(kFormat)};
       if (const LaunchCode code = cuda::launch_chained(kKernel, grid, device, stream, params)) return code;
     }

@@ -6,6 +6,7 @@
 
 #include "arch/table.h"
 #include "kernels/cuda/common/dispatch.cuh"
+#include "kernels/cuda/common/ring.cuh"
 #include "kernels/sm90/params.h"
 #include "kernels/sm90/ptx.cuh"
 
@@ -85,39 +86,34 @@ struct Config : Shape<kFormat, kType, kTiling> {
 
 // One warp's place in the ring of stages.
 template <class C>
-class StageCursor {
+class StageCursor : public cuda::RingPosition<kStages> {
  public:
   __device__ explicit StageCursor(typename C::Shared& shared) : shared_(shared) {}
 
-  __device__ uint32_t data() const { return shared_address(&shared_ + 1) + index() * C::kStageBytes; }
-  __device__ uint32_t full() const { return shared_address(shared_.stage_full + index()); }
-  __device__ uint32_t empty() const { return shared_address(shared_.stage_empty + index()); }
+  __device__ uint32_t data() const { return shared_address(&shared_ + 1) + stage() * C::kStageBytes; }
+  __device__ uint32_t full() const { return shared_address(shared_.stage_full + stage()); }
+  __device__ uint32_t empty() const { return shared_address(shared_.stage_empty + stage()); }
   __device__ void wait_until_full() const { barrier_wait(full(), parity()); }
   __device__ void wait_until_empty() const { barrier_wait(empty(), parity() ^ 1); }
-  // Until the stage that many before this one is full, if there is one.
+  // Waits until the stage that many before this one is full, if there is one.
   __device__ void wait_until_earlier_full(uint32_t stages) const {
     StageCursor earlier = *this;
-    earlier.count_ -= stages;
+    earlier.step_back(stages);
     earlier.wait_until_full();
   }
-  __device__ void next() { ++count_; }
 
  private:
-  __device__ uint32_t index() const { return count_ % kStages; }
-  __device__ uint32_t parity() const { return count_ / kStages % 2; }
-
   typename C::Shared& shared_;
-  uint32_t count_ = 0;
 };
 
 // One warp's place in the ring of tasks. A task is posted, then scaled (with FP8, its slots' scales are there), then
 // done (stored), then retired (its entry is free).
 template <class C>
-class TaskCursor {
+class TaskCursor : public cuda::RingPosition<kTasks> {
  public:
   __device__ explicit TaskCursor(typename C::Shared& shared) : shared_(shared) {}
 
-  __device__ int index() const { return count_ % kTasks; }
+  __device__ int index() const { return static_cast<int>(stage()); }
   __device__ typename C::TaskEntry& entry() const { return shared_.entries[index()]; }
 
   __device__ void post(const Task& task) const {
@@ -136,13 +132,9 @@ class TaskCursor {
   __device__ void mark_done() const { barrier_arrive(shared_address(shared_.task_done + index())); }
   __device__ void wait_until_done() const { barrier_wait(shared_address(shared_.task_done + index()), parity()); }
   __device__ void retire() const { barrier_arrive(shared_address(shared_.task_retired + index())); }
-  __device__ void next() { ++count_; }
 
  private:
-  __device__ uint32_t parity() const { return count_ / kTasks % 2; }
-
   typename C::Shared& shared_;
-  uint32_t count_ = 0;
 };
 
 template <class C>

@@ -19,7 +19,7 @@ namespace blockscale::sm90 {
 // Releases stages that hold nothing for this warp.
 template <class C>
 __device__ __forceinline__ void skip_stages(int count, StageCursor<C>& stage) {
-  for (; count > 0; --count, stage.next()) {
+  for (; count > 0; --count, stage.advance()) {
     stage.wait_until_full();
     barrier_arrive(stage.empty());
   }
@@ -63,7 +63,7 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
                         .first_pair = static_cast<int>(threadIdx.x / 4 * C::kPairs % 32),
                         .k_part = warp / 4 % C::kKWays};
   StageCursor<C> stage(shared);
-  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.mark_done(), tasks.next()) {
+  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.mark_done(), tasks.advance()) {
     const Task& task = tasks.entry().task;
     const Phase& phase = params.phases[uniform(task.phase)];
     const int slots = uniform(task.slots);
@@ -82,7 +82,7 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
     });
     if constexpr (C::kKWays > 1) add_k_parts(tasks, work.k_part, acc[0]);
     if constexpr (C::kFp8) tasks.wait_until_scaled();
-    if (work.k_part == 0) store<C>(params, phase, tasks.entry(), work.band * kBandRows + 2 * work.first_pair, acc);
+    if (work.k_part == 0) store<C>(phase, tasks.entry(), work.band * kBandRows + 2 * work.first_pair, acc);
   }
 }
 

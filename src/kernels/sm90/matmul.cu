@@ -3,6 +3,7 @@
 // A CTA has its own 128 rows of A, and both tiles of B: it loads one of them, and multicasts it to both CTAs.
 // Roles: one producer thread fills the ring; two consumer warpgroups multiply 64 rows each, and store from registers.
 // Invariant: a stage is refilled only after every consumer warp of both CTAs has released it.
+#include "kernels/cuda/common/ring.cuh"
 #include "kernels/cuda/matmul/tasks.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
@@ -21,28 +22,20 @@ constexpr int kBarrierBytes = 2 * sizeof(uint64_t);
 constexpr int kStages = kSm90.smem_per_block / (kStageBytes + kBarrierBytes);
 constexpr int kSmemBytes = kStages * (kStageBytes + kBarrierBytes);
 
-class Ring {
+class Ring : public cuda::RingPosition<kStages> {
  public:
   __device__ Ring() {
     extern __shared__ __align__(1024) std::byte stages[];
     base_ = shared_address(stages);
   }
 
-  __device__ uint32_t a() const { return base_ + stage_ * kStageBytes; }
+  __device__ uint32_t a() const { return base_ + stage() * kStageBytes; }
   __device__ uint32_t b() const { return a() + kTileBytes; }
-  __device__ uint32_t full() const { return base_ + kStages * kStageBytes + stage_ * kBarrierBytes; }
+  __device__ uint32_t full() const { return base_ + kStages * kStageBytes + stage() * kBarrierBytes; }
   __device__ uint32_t empty() const { return full() + sizeof(uint64_t); }
-  __device__ uint32_t parity() const { return parity_; }
-  __device__ void next() {
-    if (++stage_ < kStages) return;
-    stage_ = 0;
-    parity_ ^= 1;
-  }
 
  private:
   uint32_t base_;
-  uint32_t stage_ = 0;
-  uint32_t parity_ = 0;
 };
 
 template <class Visit>
@@ -61,7 +54,7 @@ __device__ void load_stages(const cuda::MatmulBatch& batch) {
     const std::byte* a = task.a_tiles(task.row + rank() * kTileLines);
     const std::byte* b = task.b_tiles(task.col + rank() * kTileLines);
 #pragma unroll 1
-    for (int left = task.product.k_tiles; left > 0; --left, a += kTileBytes, b += kTileBytes, ring.next()) {
+    for (int left = task.product.k_tiles; left > 0; --left, a += kTileBytes, b += kTileBytes, ring.advance()) {
       barrier_wait(ring.empty(), ring.parity() ^ 1);
       barrier_arrive_expecting(ring.full(), kStageBytes);
       copy_bulk(ring.a(), a, kTileBytes, ring.full(), policy);
@@ -85,7 +78,7 @@ __device__ void multiply_and_store(const cuda::MatmulBatch& batch, int warp) {
     for (float& sum : acc) pin(sum = 0);
     uint32_t in_use = 0;
 #pragma unroll 1
-    for (int tile = 0; tile < task.product.k_tiles; ++tile, ring.next()) {
+    for (int tile = 0; tile < task.product.k_tiles; ++tile, ring.advance()) {
       const uint64_t a = descriptor_of(ring.a() + warp / 4 * (kTileBytes / 2));
       const uint64_t b = descriptor_of(ring.b());
       barrier_wait(ring.full(), ring.parity());
@@ -113,7 +106,7 @@ __device__ void multiply_and_store(const cuda::MatmulBatch& batch, int warp) {
 __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_constant__ cuda::MatmulBatch batch) {
   if (threadIdx.x == 0) {
     Ring ring;
-    for (int stage = 0; stage < kStages; ++stage, ring.next()) {
+    for (int stage = 0; stage < kStages; ++stage, ring.advance()) {
       barrier_init(ring.full(), 1);
       barrier_init(ring.empty(), kClusterCtas * kConsumerWarps);
     }

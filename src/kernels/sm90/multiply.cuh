@@ -63,7 +63,7 @@ class MainLoop {
         }
       }
       const uint32_t finished = stage_.empty();
-      stage_.next();
+      stage_.advance();
       chunks -= kStageChunks;
       // Two things here steer ptxas. The decode sits in a branch, or it sinks below the last wait. And no wgmma is in
       // flight across the back edge, or a kernel with many widths has them all serialised (C7512).
@@ -91,7 +91,7 @@ class MainLoop {
       wgmma_wait<0>();
     }
     barrier_arrive(stage_.empty());
-    stage_.next();
+    stage_.advance();
   }
 
   __device__ __forceinline__ void open_stage() {

@@ -47,8 +47,7 @@ struct Phase {
 struct Params {
   cuda::Schedule schedule;
   std::array<Phase, 2> phases;  // A GEMM's second has no tasks.
-  ExpertActivation activation;
-  cuda::InputScales scales;  // If the tokens are E4M3.
+  cuda::InputScales scales;     // If the tokens are E4M3.
 };
 
 struct BoxParams : Params {

@@ -123,7 +123,7 @@ Phase plan_phase(const Tiling& tiling, const cuda::GemmParams& product, Format f
 }
 
 Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, const Problem& problem, const Device& device) {
-  Params params{.schedule = work.schedule, .activation = work.activation, .scales = work.scales};
+  Params params{.schedule = work.schedule, .scales = work.scales};
   for (int i = 0; i < work.product_count; ++i) params.phases[i] = plan_phase(tiling, work.products[i], problem.format);
   if (params.schedule.is_dense()) params.schedule.dense_tile_slots = best_dense_tiles(tiling, problem, device).slots;
   return params;

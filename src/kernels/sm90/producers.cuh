@@ -37,7 +37,7 @@ __device__ __forceinline__ void stream_task(const typename C::Launch& params, co
   const int chunk_bytes = bands * C::kChunkBytes + (C::kTokenThreads == 0 ? C::slot_bytes(task.slots) : 0);
 
   for (int chunk = 0; chunk < phase.chunks;
-       chunk += stage_chunks, stage.next(), from += stage_chunks * C::kChunkBytes) {
+       chunk += stage_chunks, stage.advance(), from += stage_chunks * C::kChunkBytes) {
     const int chunks = min(stage_chunks, phase.chunks - chunk);
     // A dense GEMM has no tickets or tiles to load, and fills its ring while the kernel before finishes.
     if (C::kTokenThreads != 0 && !params.schedule.is_dense()) stage.wait_until_earlier_full(kStagesInFlight);
@@ -75,7 +75,7 @@ __device__ __forceinline__ void stream_weights(const typename C::Launch& params,
   uint32_t number = next_task(blockIdx.x);
   const int32_t token_tiles = uniform(schedule.tile_count());
   for (; (number = uniform(static_cast<int>(number))) < task_count(params, token_tiles);
-       number = next_task(number + gridDim.x), tasks.next()) {
+       number = next_task(number + gridDim.x), tasks.advance()) {
     const TaskPlace place = task_at(params, token_tiles, number);
     const cuda::TokenTile loaded = schedule.tile(place.token_tile, token_tiles);
     const cuda::TokenTile tile{uniform(loaded.group), loaded.first_slot, uniform(loaded.slots),
@@ -122,7 +122,7 @@ __device__ __forceinline__ void gather_in_passes(const Phase& phase, const Task&
     for (int pass = 0; pass < kPasses; ++pass) rows_16[pass] = 16 * pass * kPassSlots;
   }
 
-  for (int k_left = phase.input_halves; k_left > 0; stage.next()) {
+  for (int k_left = phase.input_halves; k_left > 0; stage.advance()) {
     uint32_t to = stage.data() + row * kTokenChunkBytes + (piece ^ row % 8) * 16;
     const int k_left_after = max(k_left - stage_chunks * kChunkK, 0);
     stage.wait_until_empty();
@@ -171,7 +171,7 @@ template <class C>
 __device__ __forceinline__ void gather_tokens(const Params& params, typename C::Shared& shared) {
   StageCursor<C> stage(shared);
   int32_t acquired_tile = -1;
-  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.next()) {
+  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.advance()) {
     const Task& task = tasks.entry().task;
     if (task.phase == 1 && task.token_tile != acquired_tile) {
       acquired_tile = task.token_tile;
@@ -189,7 +189,7 @@ __device__ __forceinline__ void load_slot_scales(const Params& params, const Tas
 #pragma unroll 1
   for (auto slot = static_cast<int>(threadIdx.x % 32); slot < task.slots; slot += 32) {
     if (task.phase == 1) {
-      tasks.entry().slot_scales[slot] = params.scales.hidden;
+      tasks.entry().slot_scales[slot] = params.phases[0].product.epilogue.code_scale;
       continue;
     }
     const int32_t row = rows != nullptr ? rows[task.first_slot + slot] : task.first_slot + slot;
@@ -202,7 +202,7 @@ __device__ __forceinline__ void load_slot_scales(const Params& params, const Tas
 // A release waits until the CTA's stores have reached L2. This warp does that in place of the multiplying ones.
 template <class C>
 __device__ __forceinline__ void retire_tasks(const Params& params, typename C::Shared& shared) {
-  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.next()) {
+  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.advance()) {
     const Task task = tasks.entry().task;
     if constexpr (C::kFp8) load_slot_scales<C>(params, tasks);
     tasks.wait_until_done();

@@ -6,8 +6,8 @@
 #include <bit>
 
 #include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/moe/epilogue.cuh"
 #include "kernels/cuda/moe/pipeline.h"
-#include "kernels/cuda/moe/store_general.cuh"
 #include "kernels/sm90/multiply.cuh"
 #include "kernels/sm90/planner.h"
 #include "kernels/sm90/producers.cuh"
@@ -91,7 +91,7 @@ __device__ __forceinline__ void stream_weights(const Params& params, const Part&
     cuda::let_next_kernel_start();
   };
   StageCursor<C> stage(shared);
-  for (int left = part.chunks; left > 0; left -= stage_chunks, stage.next(), from += stage_chunks * C::kChunkBytes) {
+  for (int left = part.chunks; left > 0; left -= stage_chunks, stage.advance(), from += stage_chunks * C::kChunkBytes) {
     if (left <= kLeadChunks && part.chunks - left >= kStages * stage_chunks) let_next_start();
     const int bytes = min(left, stage_chunks) * C::kChunkBytes;
     stage.wait_until_empty();
@@ -144,9 +144,10 @@ __device__ __forceinline__ float4 operator+(const float4& a, const float4& b) {
 template <DType kType>
 __device__ __forceinline__ void store(const Phase& phase, int slot, int row, const float (&values)[4]) {
   const cuda::GemmParams& product = phase.product;
-  if (!phase.vector_stores) return cuda::store_general(product, true, slot, row, values);
-  store_if<8>(row < product.rows, product.output + slot * product.output_stride_bytes + 2 * row,
-              cuda::pack_pair<kType>(values[0], values[1]), cuda::pack_pair<kType>(values[2], values[3]));
+  constexpr cuda::EpilogueTraits kTraits{.rows = 4, .type = kType, .gates = false, .quantizes = false};
+  cuda::run_epilogue<kTraits>(product, row, phase.vector_stores, [&](int offset, auto write) {
+    write(row < product.rows, product.output + slot * product.output_stride_bytes + offset, values, slot);
+  });
 }
 
 // The CTAs finish the slots in turn. Each is sent all CTAs' accumulators for its own, and adds them in a fixed order.

@@ -1,8 +1,8 @@
-// The epilogue. A thread's rows are adjacent, so with two pairs a warp stores whole sectors straight from registers.
+// Hopper's walk over its accumulators. A thread's rows are adjacent, so with two pairs a warp stores whole sectors
+// straight from registers.
 #pragma once
 
-#include "kernels/cuda/common/codes.cuh"
-#include "kernels/cuda/moe/store_general.cuh"
+#include "kernels/cuda/moe/epilogue.cuh"
 #include "kernels/sm90/cta.cuh"
 
 namespace blockscale::sm90 {
@@ -43,39 +43,16 @@ __device__ __forceinline__ void for_each_slot(const cuda::GemmParams& product, c
   }
 }
 
-// `task_row` is the thread's first row, counted from the task's.
+// `task_row` is the thread's first row, counted from the task's. Only a kernel that gathers its tokens runs layers.
 template <class C>
-__device__ __forceinline__ void store(const Params& params, const Phase& phase, const typename C::TaskEntry& entry,
-                                      int task_row, const typename C::Accumulators& acc) {
-  constexpr int kRows = 2 * C::kPairs;
-  using Values = float[kRows];
-  const cuda::GemmParams& product = phase.product;
+__device__ __forceinline__ void store(const Phase& phase, const typename C::TaskEntry& entry, int task_row,
+                                      const typename C::Accumulators& acc) {
+  constexpr cuda::EpilogueTraits kTraits{
+      .rows = 2 * C::kPairs, .type = C::kType, .gates = C::kTokenThreads != 0, .quantizes = C::kFp8};
   const int row = entry.task.first_band * kBandRows + task_row;
-  const auto activate = [&](const Values& values) {
-    const float high = C::kPairs == 2 ? cuda::apply_gate(params.activation, values[kRows - 2], values[kRows - 1]) : 0;
-    return cuda::pack_pair<C::kType>(cuda::apply_gate(params.activation, values[0], values[1]), high);
-  };
-  const bool gated = C::kTokenThreads != 0 && product.gated;
-  if (C::kFp8 && gated && params.scales.hidden != 0) {
-    const float factor = __uint_as_float((254U << 23) - __float_as_uint(params.scales.hidden));
-    for_each_slot<C>(product, entry, task_row, row / 2, acc, [&](bool live, std::byte* to, const Values& values, int) {
-      const float2 rounded = cuda::unpack_pair<C::kType>(activate(values));
-      store_if<C::kPairs>(live, to, cuda::encode_pair<Format::kMxfp8E4m3>(rounded.x * factor, rounded.y * factor));
-    });
-  } else if (gated) {
-    for_each_slot<C>(product, entry, task_row, row, acc, [&](bool live, std::byte* to, const Values& values, int) {
-      store_if<kRows>(live, to, activate(values));
-    });
-  } else if (phase.vector_stores) {
-    for_each_slot<C>(product, entry, task_row, 2 * row, acc, [&](bool live, std::byte* to, const Values& values, int) {
-      store_if<2 * kRows>(live, to, cuda::pack_pair<C::kType>(values[0], values[1]),
-                          cuda::pack_pair<C::kType>(values[kRows - 2], values[kRows - 1]));
-    });
-  } else {
-    for_each_slot<C>(product, entry, task_row, 0, acc, [&](bool live, std::byte*, const Values& values, int own_slot) {
-      cuda::store_general(product, live, own_slot, row, values);
-    });
-  }
+  cuda::run_epilogue<kTraits>(phase.product, row, phase.vector_stores, [&](int offset, auto write) {
+    for_each_slot<C>(phase.product, entry, task_row, offset, acc, write);
+  });
 }
 
 }  // namespace blockscale::sm90

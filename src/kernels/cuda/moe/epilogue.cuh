@@ -1,10 +1,15 @@
-// Arithmetic that GPU back ends share after their MMAs.
+// The epilogue of every product with packed weights: from a thread's scaled and biased values to its stores.
+//
+// Each kernel keeps its own walk over its accumulators, since that is what is tuned. What happens to the values is
+// chosen here, once, outside of that unrolled walk.
 #pragma once
 
 #include <cstdint>
 
-#include "formats/layer.h"
+#include "kernels/cuda/common/codes.cuh"
 #include "kernels/cuda/common/pairs.cuh"
+#include "kernels/cuda/common/ptx.cuh"
+#include "kernels/cuda/moe/work.h"
 
 namespace blockscale::cuda {
 
@@ -23,6 +28,90 @@ __device__ __forceinline__ float apply_gate(const ExpertActivation& activation, 
 __device__ __forceinline__ float apply_gate(const ExpertActivation& activation, float gate, float up) {
   return with_activation(activation.function,
                          [&](auto function) { return apply_gate<function()>(activation, gate, up); });
+}
+
+// Stores adjacent values of a slot, from the weights' `row` on, in any type and at any alignment. It has no branch, so
+// that later slots' loads can run ahead.
+template <int kRows>
+__device__ __forceinline__ void store_general(const GemmParams& product, bool live, int slot, int row,
+                                              const float (&values)[kRows]) {
+  const LinearCombination& linear = product.epilogue.linear;
+  const bool wide = linear.dtype == DType::kF32;
+  const bool bf16 = linear.dtype == DType::kBf16;
+  const int bytes = wide ? 4 : 2;
+  const std::byte* from = static_cast<const std::byte*>(linear.c) + (slot * linear.c_stride + row) * bytes;
+  std::byte* to = product.output + slot * product.output_stride_bytes + row * bytes;
+#pragma unroll
+  for (int i = 0; i < kRows; ++i, from += bytes, to += bytes) {
+    const bool exists = live && row + i < product.rows;
+    const uint32_t bits = load_once_if(exists && linear.beta != 0, wide, from);
+    const float c = wide || bf16 ? __uint_as_float(bits << (wide ? 0 : 16)) : unpack_pair<DType::kF16>(bits).x;
+    const float value = linear.alpha * values[i] + linear.beta * c;
+    store_if<4>(exists && wide, to, __float_as_uint(value));
+    store_if<2>(exists && !wide, to, bf16 ? pack_pair<DType::kBf16>(value, 0) : pack_pair<DType::kF16>(value, 0));
+  }
+}
+
+// What a kernel's epilogue can be asked for. The rest is not compiled.
+struct EpilogueTraits {
+  int rows;        // A thread holds this many adjacent rows of the weights: 2 or 4.
+  DType type;      // The activations' type, or DType{} if it is known only at run time.
+  bool gates;      // It runs the first product of a layer.
+  bool quantizes;  // It takes OutputKind::kFp8Codes.
+};
+
+template <DType kType>
+__device__ __forceinline__ uint32_t round_pair(const Epilogue& epilogue, float low, float high) {
+  if constexpr (kType != DType{}) {
+    return pack_pair<kType>(low, high);
+  } else {
+    return epilogue.linear.dtype == DType::kBf16 ? pack_pair<DType::kBf16>(low, high)
+                                                 : pack_pair<DType::kF16>(low, high);
+  }
+}
+
+// Calls walk(offset, store) once. `offset` is the byte within an output row at which the thread's values start. For
+// each of its slots the kernel then calls store(live, address, values, slot), which writes nothing unless `live`.
+//
+// `row` is the thread's first row of the weights. `takes_vectors` says that the output is 16-bit, and that all of the
+// thread's rows exist and are aligned for one store.
+template <EpilogueTraits kTraits, class Walk>
+__device__ __forceinline__ void run_epilogue(const GemmParams& product, int row, bool takes_vectors, Walk walk) {
+  constexpr int kRows = kTraits.rows;
+  constexpr DType kType = kTraits.type;
+  using Values = float[kRows];
+  const Epilogue& epilogue = product.epilogue;
+  static_assert(!kTraits.quantizes || kType != DType{}, "quantizing rounds to a type that is known");
+  if (kTraits.gates && epilogue.gated) {
+    const ExpertActivation activation = epilogue.activation;
+    with_activation(activation.function, [&](auto function) {
+      constexpr ActivationFunction kFunction = decltype(function)::value;
+      const auto activate = [&](const Values& values) {
+        const float high = kRows == 4 ? apply_gate<kFunction>(activation, values[kRows - 2], values[kRows - 1]) : 0;
+        return round_pair<kType>(epilogue, apply_gate<kFunction>(activation, values[0], values[1]), high);
+      };
+      if (kTraits.quantizes && epilogue.kind == OutputKind::kFp8Codes) {
+        const float inverse_scale = __uint_as_float((254U << 23) - __float_as_uint(epilogue.code_scale));
+        walk(row / 2, [&](bool live, std::byte* to, const Values& values, int) {
+          const float2 rounded = unpack_pair<kType>(activate(values));
+          store_if<kRows / 2>(live, to,
+                              encode_pair<Format::kMxfp8E4m3>(rounded.x * inverse_scale, rounded.y * inverse_scale));
+        });
+      } else {
+        walk(row,
+             [&](bool live, std::byte* to, const Values& values, int) { store_if<kRows>(live, to, activate(values)); });
+      }
+    });
+  } else if (takes_vectors) {
+    walk(2 * row, [&](bool live, std::byte* to, const Values& values, int) {
+      store_if<2 * kRows>(live, to, round_pair<kType>(epilogue, values[0], values[1]),
+                          round_pair<kType>(epilogue, values[kRows - 2], values[kRows - 1]));
+    });
+  } else {
+    walk(0, [&](bool live, std::byte*, const Values& values, int slot) {
+      store_general(product, live, slot, row, values);
+    });
+  }
 }
 
 }  // namespace blockscale::cuda

@@ -24,8 +24,8 @@ RowCoding coding_of(const GemmBackend& backend, const Problem& problem) {
 class Layout {
  public:
   Layout(const Problem& problem, const GemmBackend& backend) {
-    if (is_block_scaled(problem.input_quant)) {  // First in the workspace. The products' inputs have it in turn, but
-                                                 // FP8 codes may be needed at once.
+    // Quantized inputs come first. The two products take turns in that space, but FP8 codes may be needed at once.
+    if (is_block_scaled(problem.input_quant)) {
       const int64_t hidden_rows = problem.op == Op::kMoe ? problem.m * problem.slots_per_token() : 0;
       const RowCoding coding = coding_of(backend, problem);
       const int64_t input_bytes = coding.bytes(problem.m, problem.k);
@@ -75,32 +75,32 @@ class Layout {
   int64_t slot_outputs_ = 0;
 };
 
-// One launch, whose first product quantizes the second's input.
-LaunchCode multiply_under_bound(const GemmBackend& backend, GemmChain work, const Problem& problem,
-                                const Device& device, std::byte* workspace, void* stream) {
-  if (const LaunchCode code = quantize_input(work, coding_of(backend, problem), workspace, device, stream)) return code;
+// Where a clamp bounds the hidden values, the first product's epilogue quantizes them, and both products are one
+// launch.
+void fuse_hidden_quantizing(GemmChain& work, const RowCoding& coding, std::byte* hidden_codes) {
   auto& [first, second] = work.products;
-  second.input = first.output = Layout(problem, backend).hidden_codes(workspace);
+  const float bound = hidden_amax(coding.input_quant, first.epilogue.activation);
+  if (bound == 0 || !coding.is_fp8_codes()) return;
+  second.input = first.output = hidden_codes;
   second.input_stride_bytes = first.output_stride_bytes = second.k;
-  work.scales.hidden = decode_e8m0(
-      mx_scale_byte(hidden_amax(problem.input_quant, work.activation), e4m3(), usual_recipe(Format::kMxfp8E4m3)));
-  return backend.launch(work, problem, device, stream);
+  first.epilogue.kind = OutputKind::kFp8Codes;
+  first.epilogue.code_scale = decode_e8m0(mx_scale_byte(bound, e4m3(), usual_recipe(Format::kMxfp8E4m3)));
 }
 
+// Runs the products, and before each of them quantizes its input, unless the epilogue before it has done so.
 LaunchCode multiply(const GemmBackend& backend, const GemmChain& work, const Problem& problem, const Device& device,
                     std::byte* workspace, void* stream) {
   if (!is_block_scaled(problem.input_quant)) return backend.launch(work, problem, device, stream);
   RowCoding coding = coding_of(backend, problem);
-  const float bound = hidden_amax(problem.input_quant, work.activation);
-  if (bound != 0 && coding.is_fp8_codes())
-    return multiply_under_bound(backend, work, problem, device, workspace, stream);
-  for (int index = 0; index < work.product_count; ++index) {
-    coding.fixed_amax = index == 0 ? 0 : bound;
-    GemmChain one{.schedule = work.schedule, .products = {work.products[index]}, .activation = work.activation};
-    if (const LaunchCode code = quantize_input(one, coding, workspace, device, stream)) return code;
-    if (const LaunchCode code = backend.launch(one, problem, device, stream)) return code;
-  }
-  return 0;
+  const auto quantize_and_launch = [&](GemmChain part) {
+    const LaunchCode code = quantize_input(part, coding, workspace, device, stream);
+    return code != 0 ? code : backend.launch(part, problem, device, stream);
+  };
+  const auto& [first, second] = work.products;
+  if (work.product_count == 1 || first.epilogue.kind == OutputKind::kFp8Codes) return quantize_and_launch(work);
+  if (const LaunchCode code = quantize_and_launch({.schedule = work.schedule, .products = {first}})) return code;
+  coding.fixed_amax = hidden_amax(problem.input_quant, first.epilogue.activation);
+  return quantize_and_launch({.schedule = work.schedule, .products = {second}});
 }
 
 }  // namespace
@@ -129,8 +129,7 @@ GemmParams product_of(const Packing& packing, const GroupShape& shape, const std
           .rows = narrow(shape.rows),
           .k = narrow(shape.k),
           .has_bias = shape.has_bias,
-          .gated = shape.gated,
-          .linear = {.dtype = shape.dtype}};
+          .epilogue = {.gated = shape.gated, .linear = {.dtype = shape.dtype}}};
 }
 
 int64_t workspace_bytes(const GemmBackend& backend, const Problem& problem) { return Layout(problem, backend).bytes(); }
@@ -151,8 +150,8 @@ LaunchCode run_gemm(const GemmBackend& backend, const Problem& problem, const De
   const int64_t output_halves = dtype_bytes(call.linear.dtype) / kValueBytes;
   work.products[0].input_count = narrow(problem.m);
   work.products[0].output_stride_bytes *= output_halves;
-  work.products[0].plain = call.linear.is_plain(problem.dtype);
-  work.products[0].linear = call.linear;
+  work.products[0].epilogue = {.kind = call.linear.is_plain(problem.dtype) ? OutputKind::k16Bit : OutputKind::kGeneral,
+                               .linear = call.linear};
   if (problem.op == Op::kGemm) {
     work.schedule.dense_slots = narrow(problem.m);
     work.schedule.dense_tile_slots = even_tile_slots(narrow(problem.m), backend.max_tile_slots);
@@ -187,7 +186,7 @@ LaunchCode run_moe(const GemmBackend& backend, const Problem& problem, const Dev
 
   std::byte* const activated = layout.activated(call.workspace);
   std::byte* const slot_outputs = layout.slot_outputs(call.workspace);
-  GemmChain work{.schedule = {.list = sort.list}, .product_count = 2, .activation = call.activation};
+  GemmChain work{.schedule = {.list = sort.list}, .product_count = 2};
   work.products = {
       product_of(*backend.packing, problem.gate_up_shape(), call.gate_up, call.input, call.input_stride, activated,
                  problem.n),
@@ -195,6 +194,8 @@ LaunchCode run_moe(const GemmBackend& backend, const Problem& problem, const Dev
   work.products[0].input_rows = sort.slot_tokens;
   work.products[0].input_count = sort.tokens;
   work.products[1].input_count = narrow(problem.m * problem.slots_per_token());
+  work.products[0].epilogue.activation = call.activation;
+  fuse_hidden_quantizing(work, coding_of(backend, problem), layout.hidden_codes(call.workspace));
   if (const LaunchCode code = multiply(backend, work, problem, device, call.workspace, call.stream)) return code;
 
   const CombineParams combine{.slot_outputs = slot_outputs,

@@ -1,23 +1,24 @@
-// From the accumulators of packed weights times slots to the output: the global scale, the bias, SwiGLU and the stores.
+// The walk over mma.sync accumulators that the portable and the Blackwell kernels share.
 #pragma once
 
-#include "kernels/cuda/moe/store_general.cuh"
+#include "kernels/cuda/moe/epilogue.cuh"
 #include "kernels/cuda/weights/band_layout.h"
 
 namespace blockscale::cuda {
 
 struct FragmentPlace {
   const std::byte* group;  // It starts with a bands::Header and the biases.
-  int row;                 // The first of this thread's four.
+  int row;                 // This thread's four rows start here.
   int first_slot;
-  int slots;  // That exist, from there on.
+  int slots;  // This many slots exist, from the first on.
 };
 
-// A thread has two adjacent pairs of rows, of slots 8j + 2t and 8j + 2t + 1. sum(pair, j, i) is register i of an MMA's
-// result, and pack(low, high) rounds to the output's type.
-template <int kSlots, class Sum, class Pack>
-__device__ __forceinline__ void store_fragment_tile(const GemmParams& product, const ExpertActivation& activation,
-                                                    const FragmentPlace& place, Sum sum, Pack pack) {
+// A thread has two adjacent pairs of rows, of slots 8j + 2t and 8j + 2t + 1. acc(pair, j, i) is register i of an MMA's
+// result.
+template <int kSlots, DType kType, class Accumulator>
+__device__ __forceinline__ void store_fragment_tile(const GemmParams& product, const FragmentPlace& place,
+                                                    Accumulator acc) {
+  constexpr EpilogueTraits kTraits{.rows = 4, .type = kType, .gates = true, .quantizes = false};
   const int row = place.row;
   if (row >= product.rows) return;
   const auto own_slot = static_cast<int>(threadIdx.x % 4 * 2);
@@ -25,31 +26,20 @@ __device__ __forceinline__ void store_fragment_tile(const GemmParams& product, c
   const float4 bias =
       product.has_bias ? reinterpret_cast<const float4*>(place.group + bands::kHeaderBytes)[row / 4] : float4{};
   const int64_t stride = product.output_stride_bytes;
-  std::byte* const output = product.output + (place.first_slot + own_slot) * stride + (product.gated ? 1 : 2) * row;
-  const auto for_each_slot = [&](auto write) {
+  std::byte* const output = product.output + (place.first_slot + own_slot) * stride;
+  const bool takes_vectors = product.epilogue.kind == OutputKind::k16Bit && row + 4 <= product.rows &&
+                             (reinterpret_cast<uintptr_t>(product.output) | stride) % 8 == 0;
+  run_epilogue<kTraits>(product, row, takes_vectors, [&](int offset, auto store) {
 #pragma unroll
     for (int index = 0; index < kSlots / 4; ++index) {
       const int j = index / 2;
       const int i = index % 2;
-      write(8 * j + i + own_slot < place.slots, 8 * j + i,
-            float4{sum(0, j, i) * multipliers[0] + bias.x, sum(0, j, 2 + i) * multipliers[1] + bias.y,
-                   sum(1, j, i) * multipliers[0] + bias.z, sum(1, j, 2 + i) * multipliers[1] + bias.w});
+      const float values[4]{acc(0, j, i) * multipliers[0] + bias.x, acc(0, j, 2 + i) * multipliers[1] + bias.y,
+                            acc(1, j, i) * multipliers[0] + bias.z, acc(1, j, 2 + i) * multipliers[1] + bias.w};
+      store(8 * j + i + own_slot < place.slots, output + offset + (8 * j + i) * stride, values,
+            place.first_slot + own_slot + 8 * j + i);
     }
-  };
-  if (product.gated) {
-    for_each_slot([&](bool live, int slot, float4 y) {
-      store_if<4>(live, output + slot * stride,
-                  pack(apply_gate(activation, y.x, y.y), apply_gate(activation, y.z, y.w)));
-    });
-  } else if (product.plain && row + 4 <= product.rows && (reinterpret_cast<uintptr_t>(output) | stride) % 8 == 0) {
-    for_each_slot([&](bool live, int slot, float4 y) {
-      store_if<8>(live, output + slot * stride, pack(y.x, y.y), pack(y.z, y.w));
-    });
-  } else {
-    for_each_slot([&](bool live, int slot, float4 y) {
-      store_general(product, live, place.first_slot + own_slot + slot, row, {y.x, y.y, y.z, y.w});
-    });
-  }
+  });
 }
 
 }  // namespace blockscale::cuda

@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "base/math.h"
-#include "formats/layer.h"
+#include "formats/activation.h"
 #include "kernels/linear_combination.h"
 
 namespace blockscale::cuda {
@@ -64,45 +64,57 @@ struct Schedule {
   }
 };
 
-// output[slot] = input[row of slot] * weights[group of slot]^T + bias, through SwiGLU if gated. The output is
-// of a 16-bit type if it is plain, and so is the input unless it has scales.
+enum class OutputKind : uint8_t {
+  k16Bit,    // The values are only rounded to the activations' type, so they can be stored as vectors.
+  kGeneral,  // They pass through a linear combination, into any float type.
+  kFp8Codes  // They are rounded to the activations' type, then quantized to E4M3 under one scale.
+};
+
+// What becomes of a product's scaled and biased accumulators. epilogue.cuh carries it out.
+struct Epilogue {
+  OutputKind kind = OutputKind::k16Bit;
+  bool gated = false;  // Each pair of rows is a gate and its up, and gives one column through `activation`.
+  ExpertActivation activation;
+  LinearCombination linear;  // Its type is the activations' unless the kind is kGeneral.
+  float code_scale = 0;      // The scale of kFp8Codes, a power of two.
+};
+
+// output[slot] = epilogue(input[row of slot] * weights[group of slot]^T + bias). The input is of a 16-bit type unless
+// it has InputScales.
 struct GemmParams {
   const std::byte* weights = nullptr;
   int64_t group_bytes = 0;
   const std::byte* input = nullptr;
   int64_t input_stride_bytes = 0;
-  const int32_t* input_rows = nullptr;  // By slot. Null means the slot itself.
+  const int32_t* input_rows = nullptr;  // Each slot's row of the input. Null means the slot itself.
   std::byte* output = nullptr;
   int64_t output_stride_bytes = 0;
-  int32_t rows = 0;  // Of the weights. A gated output has half as many columns.
+  int32_t rows = 0;  // The weights have this many. A gated output has half as many columns.
   int32_t k = 0;
+  int32_t input_count = 0;  // The input has this many rows.
   bool has_bias = false;
-  bool gated = false;
-  int32_t input_count = 0;  // Of its rows.
-  bool plain = true;        // See Blend::is_plain.
-  LinearCombination linear;
+  Epilogue epilogue;
 
-  // Whether every row of a plain output is whole aligned pieces of that size.
+  // Whether the output is 16-bit, and each of its rows is whole aligned pieces of that size.
   bool takes_stores_of(int64_t bytes) const {
-    return plain && (reinterpret_cast<intptr_t>(output) | output_stride_bytes | int64_t{2} * rows) % bytes == 0;
+    return epilogue.kind == OutputKind::k16Bit &&
+           (reinterpret_cast<intptr_t>(output) | output_stride_bytes | int64_t{2} * rows) % bytes == 0;
   }
 };
 
-// Beside an input of codes. Rows with blocks are padded with zeros to a multiple of kCodedK values.
+// The scales of an input that has been quantized. Rows with blocks are padded with zeros to a multiple of kCodedK.
 struct InputScales {
   static constexpr int kCodedK = 128;
 
   uint8_t* blocks = nullptr;  // [kCodedK values][row][block], so that a stage of adjacent rows is contiguous.
-  float* rows = nullptr;      // NVFP4's global scales, or FP8's only ones.
-  float hidden = 0;  // If not 0, the first product writes FP8 codes under this scale, and the second reads those.
+  float* rows = nullptr;      // Each row has NVFP4's global scale here, or FP8's only one.
 };
 
 struct GemmChain {
   Schedule schedule;
   std::array<GemmParams, 2> products;  // The second reads the first's output.
   int product_count = 1;
-  ExpertActivation activation;
-  InputScales scales;
+  InputScales scales;  // They belong to the first product's input.
 };
 
 }  // namespace blockscale::cuda
