@@ -66,6 +66,11 @@ EnumSet<Feature> cpu_features() { return {}; }
 
 #endif
 
+Device with_default_rates(Device gpu) {
+  gpu.rates = default_rates(gpu);
+  return gpu;
+}
+
 Device query_gpu(int ordinal) {
   const cuda::Properties chip = cuda::properties(ordinal);
   const Arch* arch = nearest_arch(chip.sm);
@@ -74,14 +79,15 @@ Device query_gpu(int ordinal) {
          chip.name, chip.sm, kArchs.front().sm, kArchs.back().sm);
   }
   constexpr double kTransfersPerClock = 2;
-  return {.ordinal = ordinal,
-          .name = chip.name,
-          .arch = arch,
-          .features = arch->features,
-          .cores = chip.multiprocessors,
-          .clock_mhz = chip.clock_khz / 1e3,
-          .dram_bytes_per_us = chip.memory_clock_khz / 1e3 * kTransfersPerClock * chip.memory_bus_bits / 8,
-          .l2_bytes = chip.l2_bytes};
+  return with_default_rates(
+      {.ordinal = ordinal,
+       .name = chip.name,
+       .arch = arch,
+       .features = arch->features,
+       .cores = chip.multiprocessors,
+       .clock_mhz = chip.clock_khz / 1e3,
+       .dram_bytes_per_us = chip.memory_clock_khz / 1e3 * kTransfersPerClock * chip.memory_bus_bits / 8,
+       .l2_bytes = chip.l2_bytes});
 }
 
 // Round figures for the first device that each row of the table names. They only order estimates.
@@ -108,6 +114,16 @@ static_assert(std::ranges::equal(kTypicalChips, kArchs, {}, &TypicalChip::sm, &A
 
 }  // namespace
 
+// The two shares and the launch are an H100's.
+CostRates default_rates(const Device& gpu) {
+  if (gpu.is_cpu()) return {};
+  return {.sm_cycles_per_us = 0.9 * gpu.clock_mhz,
+          .dram_bytes_per_us = 0.95 * gpu.dram_bytes_per_us,
+          .mma_flops_per_cycle = gpu.arch->mma_flops_per_cycle,
+          .launch_us = 3,
+          .fitted = gpu.arch->evidence == Evidence::kRunOnHardware};
+}
+
 Device cpu_device() {
   static const Device chip{.name = cpu_name(), .features = cpu_features()};
   Device device = chip;
@@ -131,14 +147,14 @@ const Device& cuda_device(int ordinal) {
 
 Device nominal_device(const Arch& arch) {
   const TypicalChip& chip = *std::ranges::find(kTypicalChips, arch.sm, &TypicalChip::sm);
-  return {.ordinal = kNominalOrdinal,
-          .name = fmt::format("a typical sm_{} GPU", arch.sm),
-          .arch = &arch,
-          .features = arch.features,
-          .cores = chip.multiprocessors,
-          .clock_mhz = chip.clock_mhz,
-          .dram_bytes_per_us = chip.dram_gb_per_s * 1e3,
-          .l2_bytes = chip.l2_mib << 20};
+  return with_default_rates({.ordinal = kNominalOrdinal,
+                             .name = fmt::format("a typical sm_{} GPU", arch.sm),
+                             .arch = &arch,
+                             .features = arch.features,
+                             .cores = chip.multiprocessors,
+                             .clock_mhz = chip.clock_mhz,
+                             .dram_bytes_per_us = chip.dram_gb_per_s * 1e3,
+                             .l2_bytes = chip.l2_mib << 20});
 }
 
 }  // namespace blockscale

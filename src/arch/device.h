@@ -11,6 +11,15 @@ namespace blockscale {
 inline constexpr int kCpuOrdinal = -1;
 inline constexpr int kNominalOrdinal = -2;
 
+// What turns a kernel's counts of work into time on a GPU. See kernels/cost.h.
+struct CostRates {
+  double sm_cycles_per_us = 0;     // The clock that an SM sustains under load.
+  double dram_bytes_per_us = 0;    // The rate that streaming kernels reach.
+  double mma_flops_per_cycle = 0;  // One SM's rate with 16-bit mma.sync.
+  double launch_us = 0;            // A launch takes this long to fill the GPU and to drain it.
+  bool fitted = false;             // The cost models of this GPU's own kernels were fitted to measurements.
+};
+
 struct Device {
   int ordinal = kCpuOrdinal;  // CUDA's.
   std::string name;
@@ -20,10 +29,14 @@ struct Device {
   double clock_mhz = 0;          // GPU only: the highest clock.
   double dram_bytes_per_us = 0;  // GPU only: the bus's peak.
   int64_t l2_bytes = 0;          // GPU only.
+  CostRates rates;               // GPU only: default_rates(), unless better ones are known.
 
   bool is_cpu() const { return arch == nullptr; }
   bool is_nominal() const { return ordinal == kNominalOrdinal; }
 };
+
+// They follow from the architecture table and the chip's clocks alone, so they are the same in every process.
+CostRates default_rates(const Device& gpu);
 
 Device cpu_device();
 

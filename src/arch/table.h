@@ -44,6 +44,7 @@ struct Arch {
   std::string_view target;  // The nvcc target whose code runs there.
   int64_t smem_per_block;
   int64_t smem_per_sm;
+  double mma_flops_per_cycle;  // One SM's rate with 16-bit mma.sync, as a round figure for the cost models.
   EnumSet<Feature> features;
   Evidence evidence;
 };
@@ -57,19 +58,20 @@ inline constexpr EnumSet<Feature> kBlackwell{kMmaSync,   kTcgen05, kBulkCopy, kC
 inline constexpr EnumSet<Feature> kBlackwellRtx{kMmaSync, kBlockScaledMmaSync, kBulkCopy, kGather4, kDependentLaunch};
 }  // namespace arch_features
 
-inline constexpr Arch kSm90{90, "H100, H200", "90a", 232448, 233472, arch_features::kHopper, Evidence::kRunOnHardware};
+inline constexpr Arch kSm90{
+    90, "H100, H200", "90a", 232448, 233472, 2560, arch_features::kHopper, Evidence::kRunOnHardware};
 
 inline constexpr std::array kArchs{
-    Arch{80, "A100", "80", 166912, 167936, arch_features::kAmpere, Evidence::kCompiledOnly},
-    Arch{86, "RTX 30, A10, A40", "80", 101376, 102400, arch_features::kAmpere, Evidence::kCompiledOnly},
-    Arch{89, "RTX 40, L4, L40", "80", 101376, 102400, arch_features::kAmpere, Evidence::kCompiledOnly},
+    Arch{80, "A100", "80", 166912, 167936, 2048, arch_features::kAmpere, Evidence::kCompiledOnly},
+    Arch{86, "RTX 30, A10, A40", "80", 101376, 102400, 1024, arch_features::kAmpere, Evidence::kCompiledOnly},
+    Arch{89, "RTX 40, L4, L40", "80", 101376, 102400, 1024, arch_features::kAmpere, Evidence::kCompiledOnly},
     kSm90,
-    Arch{100, "B200, GB200", "100f", 232448, 233472, arch_features::kBlackwell, Evidence::kRunAsShadowBuild},
-    Arch{103, "B300, GB300", "100f", 232448, 233472, arch_features::kBlackwell, Evidence::kRunAsShadowBuild},
-    Arch{110, "Jetson Thor", "110f", 232448, 233472, arch_features::kBlackwell, Evidence::kRunAsShadowBuild},
-    Arch{120, "RTX 50, RTX PRO 6000", "120f", 101376, 102400, arch_features::kBlackwellRtx,
+    Arch{100, "B200, GB200", "100f", 232448, 233472, 2048, arch_features::kBlackwell, Evidence::kRunAsShadowBuild},
+    Arch{103, "B300, GB300", "100f", 232448, 233472, 2048, arch_features::kBlackwell, Evidence::kRunAsShadowBuild},
+    Arch{110, "Jetson Thor", "110f", 232448, 233472, 2048, arch_features::kBlackwell, Evidence::kRunAsShadowBuild},
+    Arch{120, "RTX 50, RTX PRO 6000", "120f", 101376, 102400, 1024, arch_features::kBlackwellRtx,
          Evidence::kRunAsShadowBuild},
-    Arch{121, "DGX Spark", "120f", 101376, 102400, arch_features::kBlackwellRtx, Evidence::kRunAsShadowBuild},
+    Arch{121, "DGX Spark", "120f", 101376, 102400, 1024, arch_features::kBlackwellRtx, Evidence::kRunAsShadowBuild},
 };
 
 // Null if the table has no such row.

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "base/text.h"
 
@@ -50,11 +49,12 @@ bool is_portable(const Kernel& kernel) {
   });
 }
 
-bool is_modelled(double estimate) { return estimate > 0 && estimate < std::numeric_limits<double>::max(); }
+std::optional<double> competing_us(const Estimate& estimate) {
+  return estimate.tier == Tier::kTuned ? estimate.us : std::nullopt;
+}
 
-std::optional<double> as_time_us(double estimate, const Device& device) {
-  const bool fitted = device.is_cpu() || device.arch->evidence == Evidence::kRunOnHardware;
-  return fitted && is_modelled(estimate) ? std::optional(estimate) : std::nullopt;
+std::optional<double> quotable_us(const Estimate& estimate, const Device& device) {
+  return device.is_cpu() || device.rates.fitted ? competing_us(estimate) : std::nullopt;
 }
 
 std::string_view label(Evidence evidence) {

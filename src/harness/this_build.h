@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/kernel.h"
+#include "kernels/ranking.h"
 
 namespace blockscale {
 
@@ -23,10 +23,10 @@ std::vector<const Kernel*> first_use_kernels(const Device& device);
 // Whether a GPU kernel serves several generations, and so uses none's own tensor instructions.
 bool is_portable(const Kernel& kernel);
 
-// False without a cost model, and for a fallback, which gives the largest number or infinity so as to come last.
-bool is_modelled(double estimate);
-// Cost models are fitted to measurements. For a GPU that nothing was measured on, they only order the kernels.
-std::optional<double> as_time_us(double estimate, const Device& device);
+// The time by which a kernel competes. A fallback, which is ranked by its tier, has none.
+std::optional<double> competing_us(const Estimate& estimate);
+// The same, but only where the cost models were fitted to measurements. Elsewhere they only order the kernels.
+std::optional<double> quotable_us(const Estimate& estimate, const Device& device);
 
 std::string_view label(Evidence evidence);
 

@@ -64,7 +64,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 blockscale_kernels(cpu/portable.cpp TARGETS cpu)
 
-target_sources(blockscale_core PRIVATE first_use.cpp registry.cpp)
+target_sources(blockscale_core PRIVATE first_use.cpp ranking.cpp registry.cpp)
 
 # A first-use record holds only for the sources that it tested, and so for all that those kernels compile in.
 file(GLOB_RECURSE tested CONFIGURE_DEPENDS blackwell/* sm100/* sm120/* cuda/* ../arch/*.h ../arch/tma/* ../formats/*)

@@ -15,6 +15,8 @@ namespace blockscale {
 
 enum class Op : uint8_t { kGemm, kGroupedGemm, kMoe, kRoute, kQuantize, kDequantize, kMatmul, kNorm, kNormBackward };
 
+constexpr bool has_packed_weights(Op op) { return op == Op::kGemm || op == Op::kGroupedGemm || op == Op::kMoe; }
+
 // Everything that selection and the workspace's size may depend on.
 struct Problem {
   Op op = Op::kGemm;

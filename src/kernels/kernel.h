@@ -8,6 +8,7 @@
 #include "arch/device.h"
 #include "base/enum_set.h"
 #include "kernels/calls.h"
+#include "kernels/cost.h"
 
 namespace blockscale {
 
@@ -43,15 +44,16 @@ struct Kernel {
   std::string_view name;  // Starts with the back end.
   Needs needs;
   const Packing* packing = nullptr;
-  // Kernels with the same one give a row the same bits, whatever its batch. Empty for an order of its own.
+  // Kernels that name the same order of sums give a row the same bits, whatever its batch. Empty means its own order.
   std::string_view sum_order;
   bool bits_depend_on_batch = false;
+  Tier tier = Tier::kTuned;
 
   // An odd rule that `needs` cannot state: a sentence, or null to accept. It must not depend on problem.m.
   const char* (*refuse)(const Problem&, const Device&) = nullptr;
   // Never smaller for a larger problem.m. Null means none.
   int64_t (*workspace_bytes)(const Problem&, const Device&) = nullptr;
-  // In proportion to time. Infinity or the largest double marks a last resort.
+  // The time of one call. Null where the table's order alone ranks an operation's kernels.
   double (*estimate_us)(const Problem&, const Device&) = nullptr;
   // Run when a plan is made, with its device current: loads the code and sets its attributes. May be null.
   LaunchCode (*prepare)(const Problem&) = nullptr;

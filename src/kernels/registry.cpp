@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <mutex>
 
-#include "base/environment.h"
 #include "base/error.h"
 #include "kernels/first_use.h"
 
@@ -194,12 +193,6 @@ bool serves(const Kernel& kernel, Op op) {
   return false;
 }
 
-bool all_plans_are_batch_invariant() { return is_switched_on("BLOCKSCALE_BATCH_INVARIANT"); }
-
-double estimate_us(const Kernel& kernel, const Problem& problem, const Device& device) {
-  return kernel.estimate_us != nullptr ? kernel.estimate_us(problem, device) : 0;
-}
-
 Selection select(const Problem& problem, const Device& device, std::span<const KernelFile> files) {
   Selection selection;
   std::vector<const Kernel*> supported;
@@ -212,13 +205,13 @@ Selection select(const Problem& problem, const Device& device, std::span<const K
       const Obstacle obstacle = find_obstacle(file, kernel, problem, device);
       Verdict verdict{kernel.name, &kernel, explain(obstacle, file, kernel, problem, device)};
       if (obstacle == Obstacle::kNone) {
-        verdict.estimate_us = estimate_us(kernel, problem, device);
+        verdict.estimate = estimate_of(kernel, problem, device);
         supported.push_back(&kernel);
       }
       selection.verdicts.push_back(std::move(verdict));
     }
   }
-  if (!supported.empty()) selection.selected = &fastest(supported, problem, device);
+  if (!supported.empty()) selection.selected = &preferred(supported, problem, device);
   return selection;
 }
 
@@ -237,19 +230,6 @@ std::vector<const Kernel*> supported_kernels(const Problem& problem, const Devic
   if (!supported.empty()) return supported;
   if (!forced.empty()) refuse_forced(problem, device, forced, files);
   refuse_all(problem, device, files);
-}
-
-const Kernel& fastest(std::span<const Kernel* const> kernels, const Problem& problem, const Device& device) {
-  const Kernel* best = kernels.front();
-  double best_us = estimate_us(*best, problem, device);
-  for (const Kernel* kernel : kernels.subspan(1)) {
-    const double us = estimate_us(*kernel, problem, device);
-    if (us < best_us) {
-      best = kernel;
-      best_us = us;
-    }
-  }
-  return *best;
 }
 
 }  // namespace blockscale

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <limits>
-#include <utility>
+#include <optional>
 
 #include "base/checked.h"
 #include "base/limits.h"
@@ -144,17 +143,17 @@ Chunks MoePlan::chunks_within(const PackedWeights& weights, int64_t tokens, int6
 
   const auto kernels = readers_of(weights);
   Chunks best{std::ranges::min(kernels, {}, [&](const Kernel* kernel) { return workspace_of(*kernel, 1); }), 1};
-  // Time, then the number of chunks: a kernel of last resort has no finite estimate.
-  std::pair best_cost{std::numeric_limits<double>::infinity(), std::numeric_limits<int64_t>::max()};
+  std::optional<Estimate> least;
   for (const Kernel* kernel : kernels) {
     const int64_t most = most_tokens_within(*kernel, tokens, bytes);
     if (most == 0) continue;
     const int64_t count = ceil_div(tokens, most);
     const int64_t each = ceil_div(tokens, count);
-    const double us = static_cast<double>(count) * estimate_us(*kernel, problem_at(each), device());
-    if (const std::pair cost{us, count}; cost < best_cost) {
+    Estimate estimate = estimate_of(*kernel, problem_at(each), device());
+    if (estimate.us) *estimate.us *= static_cast<double>(count);
+    if (!least || estimate < *least) {
       best = {kernel, each};
-      best_cost = cost;
+      least = estimate;
     }
   }
   return best;

@@ -1,7 +1,6 @@
 #include "ops/plan.h"
 
 #include <algorithm>
-#include <cmath>
 #include <tuple>
 
 #include "base/checked.h"
@@ -71,33 +70,17 @@ int64_t PackedWeights::tag() const { return tag_of(problem, *packing); }
 Plan::Plan(const Device& device, const Problem& problem, std::string_view forced_kernel, bool batch_invariant)
     : device_(device), problem_(problem) {
   const bool invariant = batch_invariant || all_plans_are_batch_invariant();
-  for (const Kernel* kernel : supported_kernels(problem_at(1), device_, forced_kernel)) {
-    if (invariant && kernel->bits_depend_on_batch) {
-      if (forced_kernel.empty()) continue;
-      fail(Status::kUnsupported, "kernel '{}' is not batch-invariant, and the plan must be", forced_kernel);
-    }
+  std::vector<const Kernel*> kernels = supported_kernels(problem_at(1), device_, forced_kernel);
+  if (invariant) std::erase_if(kernels, [](const Kernel* kernel) { return kernel->bits_depend_on_batch; });
+  if (kernels.empty())
+    fail(Status::kUnsupported, "kernel '{}' is not batch-invariant, and the plan must be", forced_kernel);
+  for (const Kernel* kernel : kernels) {
     if (!device_.is_nominal()) prepare(*kernel, problem_, device_);
     alignment_bytes_ = std::max(alignment_bytes_, kernel->needs.alignment_bytes);
-    const std::string_view order = !invariant ? "" : kernel->sum_order.empty() ? kernel->name : kernel->sum_order;
-    auto set = std::ranges::find_if(
-        kernel_sets_, [&](const KernelSet& one) { return one.packing == kernel->packing && one.sum_order == order; });
-    if (set == kernel_sets_.end()) set = kernel_sets_.insert(set, {kernel->packing, order, {}});
-    set->kernels.push_back(kernel);
     if (kernel->workspace_bytes != nullptr) workspace_users_.push_back(kernel);
   }
-  sort_kernel_sets();
-}
-
-// One packing serves every batch size, so they are ranked by the geometric mean of their best estimates over a range.
-void Plan::sort_kernel_sets() {
-  std::ranges::stable_sort(kernel_sets_, {}, [&](const KernelSet& set) {
-    double log_sum = 0;
-    for (const int64_t m : {1, 16, 256, 4096}) {
-      const Problem problem = problem_at(m);
-      log_sum += std::log(estimate_us(fastest(set.kernels, problem, device_), problem, device_));
-    }
-    return log_sum;
-  });
+  for (KernelSet& set : ranked_kernel_sets(kernels, problem_at(1), device_, invariant))
+    kernel_sets_.push_back({std::move(set)});
 }
 
 // Kernels are never asked about an empty problem.
@@ -153,7 +136,7 @@ Operand Plan::checked_workspace(const Workspace& workspace, int64_t m, int64_t l
   return {"workspace", workspace.data, 1, 1, written_bytes, 0, kBufferAlignment};
 }
 
-const Plan::KernelSet& Plan::kernel_set_of(const PackedWeights& weights) const {
+const Plan::PlannedSet& Plan::kernel_set_of(const PackedWeights& weights) const {
   if (weights.packing == nullptr) fail(Status::kInvalidArgument, "the weights have not been packed");
   if (layout_key(weights.problem) != layout_key(problem_) || weights.ordinal != device_.ordinal) {
     fail(Status::kInvalidArgument, "the weights were packed for another plan: {}, where this one is {}",
@@ -168,7 +151,7 @@ const Plan::KernelSet& Plan::kernel_set_of(const PackedWeights& weights) const {
 }
 
 const Kernel& Plan::kernel_for(const PackedWeights& weights, int64_t m) const {
-  const KernelSet& set = kernel_set_of(weights);
+  const PlannedSet& set = kernel_set_of(weights);
   const Problem problem = problem_at(m);
   return *set.kernels[set.quickest.get(problem.m, [&] {
     return std::ranges::find(set.kernels, &fastest(set.kernels, problem, device_)) - set.kernels.begin();

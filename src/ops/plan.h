@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "arch/buffer.h"
-#include "kernels/kernel.h"
+#include "kernels/ranking.h"
 #include "ops/group.h"
 #include "ops/last_choice.h"
 #include "ops/operand.h"
@@ -37,6 +37,8 @@ class Plan {
   const Problem& problem() const { return problem_; }
   const Device& device() const { return device_; }
 
+  // The packing that weights get, unless it cannot hold their values exactly.
+  const Packing& preferred_packing() const { return *kernel_sets_.front().packing; }
   // Room for whichever packing the weights turn out to need.
   int64_t packed_bytes() const;
   // Enough for any call of up to m rows or tokens.
@@ -69,24 +71,19 @@ class Plan {
   Operand checked_workspace(const Workspace& workspace, int64_t m, int64_t least_bytes) const;
 
  private:
-  // The kernels that read one packing, and in a batch-invariant plan add in one order. Weights take the first for
-  // theirs.
-  struct KernelSet {
-    const Packing* packing;
-    std::string_view sum_order;
-    std::vector<const Kernel*> kernels;
+  // Weights take the first set that reads their packing.
+  struct PlannedSet : KernelSet {
     LastChoice quickest;
   };
 
-  void sort_kernel_sets();
-  const KernelSet& kernel_set_of(const PackedWeights& weights) const;
+  const PlannedSet& kernel_set_of(const PackedWeights& weights) const;
   const Packing& exact_packing(std::span<const Group> groups) const;
   int64_t packed_bytes(const Packing& packing) const;
   void check_storage(const void* storage) const;
 
   Device device_;
   Problem problem_;
-  std::vector<KernelSet> kernel_sets_;  // The fastest first.
+  std::vector<PlannedSet> kernel_sets_;  // The fastest first.
   std::vector<const Kernel*> workspace_users_;
   LastChoice hungriest_;
   int64_t alignment_bytes_ = 1;

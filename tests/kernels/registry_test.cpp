@@ -8,6 +8,8 @@
 #include <set>
 
 #include "base/limits.h"
+#include "harness/known_answers.h"
+#include "ops/gemm.h"
 #include "ops/moe.h"
 #include "support/kernel_cases.h"
 
@@ -52,7 +54,7 @@ TEST(Select, TakesTheLowestEstimateAndThenTheEarlierRow) {
   problem.m = 12;
   const Selection selection = select(problem, gpu(90), kFiles);
   EXPECT_EQ(selection.selected->name, "wide");
-  EXPECT_EQ(selection.verdicts.at(0).estimate_us, 121);
+  EXPECT_EQ(selection.verdicts.at(0).estimate.us, 121);
 }
 
 TEST(Select, GivesReasonsWithNumbers) {
@@ -97,6 +99,35 @@ TEST(Select, HoldsAForcedKernelToTheSameChecks) {
   EXPECT_REFUSED(supported_kernels(kProblem, gpu(86), "rooomy", kFiles), "'rooomy'", "narrow, wide, wide_twin");
 }
 
+TEST(Select, RanksByTierBeforeTime) {
+  const auto pick = [](Tier tier, const Device& device) {
+    Kernel quick = made_up<1, 0>("quick");
+    quick.tier = tier;
+    const Kernel slow = made_up<9, 0>("slow");
+    return fastest(std::array<const Kernel*, 2>{&quick, &slow}, kProblem, device).name;
+  };
+  EXPECT_EQ(pick(Tier::kLastResort, gpu(100)), "slow");
+  EXPECT_EQ(pick(Tier::kPortable, gpu(90)), "slow");
+  EXPECT_EQ(pick(Tier::kPortable, gpu(100)), "quick");
+}
+
+TEST(Select, RanksABatchInvariantPlansKernelsByTheDefaultRates) {
+  Kernel reader = made_up<0, 0>("reader");
+  reader.estimate_us = [](const Problem&, const Device& device) { return time_us({.dram_bytes = 1e6}, device.rates); };
+  const Packing other{};
+  Kernel fixed = made_up<1, 0>("fixed");
+  fixed.packing = &other;
+  Device slow_memory = gpu(90);
+  slow_memory.rates.dram_bytes_per_us /= 100;
+  const auto first = [&](bool invariant) {
+    return ranked_kernel_sets(std::array<const Kernel*, 2>{&reader, &fixed}, kProblem, slow_memory, invariant)[0]
+        .kernels[0]
+        ->name;
+  };
+  EXPECT_EQ(first(false), "fixed");
+  EXPECT_EQ(first(true), "reader");
+}
+
 // ---- The real table ----
 
 TEST(Registry, HasSoundEntries) {
@@ -135,6 +166,73 @@ TEST(Registry, RunsEveryOperationInEveryFormatOnEveryArchitectureBuilt) {
         if (planned.gpu == device.is_cpu()) continue;
         const Problem problem{op, planned.format, planned.dtype, 5, 96, 160, op == Op::kGemm ? 1 : 4, 2};
         EXPECT_NO_THROW(supported_kernels(problem, device)) << device.name << ": " << name_of(op) << ", " << planned;
+      }
+    }
+  }
+}
+
+template <class AnyPlan>
+void expect_to_run_what_is_selected(const AnyPlan& plan) {
+  const Device& device = plan.device();
+  Problem problem = plan.problem();
+  const PackedWeights weights{problem, device.ordinal, &plan.preferred_packing()};
+  for (problem.m = 1; problem.m <= 16384; problem.m += 1 + problem.m) {
+    ASSERT_EQ(select(problem, device).selected->name, plan.kernel_for(weights, problem.m).name)
+        << name_of(problem.op) << " of " << problem.m << " x " << problem.n << " x " << problem.k << ", "
+        << name_of(problem.format) << " with " << name_of(problem.input_quant) << " on " << device.name;
+  }
+}
+
+// `explain` prints what `select` gives.
+TEST(Registry, SelectsWhatPlansRun) {
+  for (const char* invariant : {"0", "1"}) {
+    setenv("BLOCKSCALE_BATCH_INVARIANT", invariant, 1);
+    for (const Device& device : built_devices()) {
+      for (const Format format : kFormats) {
+        for (const InputQuant quant : kInputQuants) {
+          const Problem kind{.format = format, .m = 1, .n = 32, .k = 32, .input_quant = quant};
+          if (!suits(quant, format) || select(kind, device).selected == nullptr) continue;
+          for (const auto& [n, k] : {std::pair{256, 7168}, {2880, 2880}}) {
+            expect_to_run_what_is_selected(GemmPlan(device, {.format = format, .n = n, .k = k, .input_quant = quant}));
+            expect_to_run_what_is_selected(
+                GemmPlan(device, {.format = format, .n = n, .k = k, .groups = 8, .input_quant = quant}));
+            expect_to_run_what_is_selected(
+                MoePlan(device, {.format = format, .shape = {128, 4, k, n}, .input_quant = quant}));
+          }
+        }
+      }
+    }
+  }
+  unsetenv("BLOCKSCALE_BATCH_INVARIANT");
+}
+
+// A kernel without an estimate would be ranked before every kernel of its tier that has one.
+TEST(Registry, GivesAllOrNoneOfATiersKernelsAnEstimate) {
+  for (const Device& device : built_devices()) {
+    for (const Op op : {Op::kGemm, Op::kGroupedGemm, Op::kMoe, Op::kMatmul, Op::kNorm}) {
+      std::map<Tier, bool> has_estimates;
+      for (const Verdict& verdict : select({op, Format::kMxfp4, DType::kBf16, 5, 96, 160, 1, 1}, device).verdicts) {
+        if (!verdict.supported()) continue;
+        const auto& [tier, us] = verdict.estimate;
+        EXPECT_EQ(has_estimates.try_emplace(tier, us.has_value()).first->second, us.has_value()) << verdict.name;
+        EXPECT_TRUE(!us || (std::isfinite(*us) && *us > 0)) << verdict.name;
+      }
+    }
+  }
+}
+
+// Hopper's kernels stand in for those of a new GPU: one serves only layers, and one only dense products.
+TEST(Registry, GivesEveryKernelAFirstUseTestThatItAccepts) {
+  for (const Device& device : built_devices()) {
+    for (const KernelFile& file : kernel_files()) {
+      if (device.is_cpu() || file.built_targets.find(device.arch->target) == std::string_view::npos) continue;
+      for (const Kernel& kernel : file.kernels()) {
+        if (!kernel.needs.first_use_test && kernel.packing == nullptr) continue;
+        const std::vector<Case> cases = first_use_cases(kernel, device);
+        EXPECT_EQ(std::ranges::count(cases, Operation::kMoe, &Case::operation), kernel.moe != nullptr ? 1 : 0)
+            << kernel.name;
+        for (const Case& point : cases)
+          EXPECT_NO_THROW(supported_kernels(point.problem, device, kernel.name)) << kernel.name;
       }
     }
   }
@@ -212,7 +310,7 @@ void expect_growing_workspace(Problem problem, const Device& device) {
     if (problem.m > kMaxTokens / 4 * 3) problem.m = kMaxTokens;
     for (const Kernel* kernel : supported_kernels(problem, device)) {
       const int64_t bytes = kernel->workspace_bytes != nullptr ? kernel->workspace_bytes(problem, device) : 0;
-      const double us = estimate_us(*kernel, problem, device);
+      const double us = estimate_of(*kernel, problem, device).us.value_or(1);
       ASSERT_TRUE(bytes >= last_bytes[kernel->name] && us > 0)
           << kernel->name << " on " << device.name << ", " << name_of(problem.op) << " with m = " << problem.m
           << ", n = " << problem.n << ": " << bytes << " bytes after " << last_bytes[kernel->name] << ", " << us
@@ -267,7 +365,7 @@ TEST(Registry, CutsALongBatchRatherThanTakeASlowFrugalKernel) {
       const PackedWeights weights{problem, device.ordinal, select(problem, device).selected->packing};
       const auto estimate = [&](const Kernel& kernel, int64_t tokens) {
         problem.m = tokens;
-        return estimate_us(kernel, problem, device);
+        return estimate_of(kernel, problem, device).us.value();
       };
       for (const int64_t tokens : {4096, 8191, 1 << 24}) {
         SCOPED_TRACE(fmt::format("{} x {} on {}", tokens, shape.hidden, device.name));
@@ -288,7 +386,7 @@ TEST(Registry, CutsALongBatchRatherThanTakeASlowFrugalKernel) {
   }
 }
 
-// The exact kernel's estimate is infinite, and on Hopper a portable kernel's is the largest double.
+// The exact kernel has no estimate, and on Hopper a portable kernel is ranked by its tier.
 TEST(Registry, CutsABatchIntoFewChunksOnAKernelOfLastResort) {
   constexpr int64_t kTokens = 4096;
   for (const Device& device : built_devices()) {

@@ -138,7 +138,7 @@ class Sweep {
         row.kernel = kernel;
         row.selected = kernel == selected;
         if (point.a_format && point.groups > 1) continue;  // Selection sees only the first product.
-        row.estimate_us = as_time_us(estimate_us(*kernel, point.problem, settings_.device), settings_.device);
+        row.estimate_us = quotable_us(estimate_of(*kernel, point.problem, settings_.device), settings_.device);
       }
     }
     if (rows_.empty()) filter.refuse(cases_.front(), settings_.device);

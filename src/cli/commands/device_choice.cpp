@@ -25,12 +25,9 @@ std::optional<int> cuda_ordinal(std::string_view flag) {
   return whole && ordinal >= 0 ? std::optional(ordinal) : std::nullopt;
 }
 
-bool has_packed_weights(const Problem& problem) {
-  return problem.op == Op::kGemm || problem.op == Op::kGroupedGemm || problem.op == Op::kMoe;
-}
-
 Device first_gpu_or_cpu(const Problem& problem) {
-  if (cuda::device_count() == 0 || (problem.dtype == DType::kF32 && has_packed_weights(problem))) return cpu_device();
+  if (cuda::device_count() == 0 || (problem.dtype == DType::kF32 && has_packed_weights(problem.op)))
+    return cpu_device();
   try {
     const Device& gpu = cuda_device(0);
     if (const std::string why = why_no_code(gpu); !why.empty()) fail(Status::kUnsupported, "{}", why);
@@ -55,7 +52,7 @@ Device named_device(std::string_view flag) {
 
 Device choose_device(std::string_view flag, const Problem& problem) {
   if (flag == "auto") return first_gpu_or_cpu(problem);
-  if (flag != "cpu" && problem.dtype == DType::kF32 && has_packed_weights(problem)) {
+  if (flag != "cpu" && problem.dtype == DType::kF32 && has_packed_weights(problem.op)) {
     fail(Status::kUnsupported, "the activations are F32, which only the CPU takes; use --device cpu, or BF16 or F16");
   }
   Device device = named_device(flag);

@@ -2,7 +2,6 @@
 #include "cli/commands/explain.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "arch/cuda.h"
 #include "cli/commands/device_choice.h"
@@ -23,9 +22,10 @@ Device device_of(const ExplainOptions& options) {
 
 // Its estimate over the selected kernel's.
 std::optional<double> relative_cost(const Verdict& verdict, const Selection& selection) {
-  if (!is_modelled(verdict.estimate_us)) return std::nullopt;
-  const double best = std::ranges::find(selection.verdicts, selection.selected, &Verdict::kernel)->estimate_us;
-  return is_modelled(best) ? std::optional(verdict.estimate_us / best) : std::nullopt;
+  const std::optional<double> own = competing_us(verdict.estimate);
+  if (!own) return std::nullopt;
+  const auto best = competing_us(std::ranges::find(selection.verdicts, selection.selected, &Verdict::kernel)->estimate);
+  return best ? std::optional(*own / *best) : std::nullopt;
 }
 
 Json or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
@@ -37,7 +37,7 @@ Json as_json(const Device& device, const Case& point, const Selection& selection
                                       {"supported", verdict.supported()},
                                       {"reason", verdict.reason},
                                       {"smem_bytes", verdict.kernel != nullptr ? verdict.kernel->needs.smem_bytes : 0},
-                                      {"estimate_us", or_null(as_time_us(verdict.estimate_us, device))},
+                                      {"estimate_us", or_null(quotable_us(verdict.estimate, device))},
                                       {"relative_cost", or_null(relative_cost(verdict, selection))}});
   }
   const Kernel* const selected = selection.selected;
@@ -58,14 +58,19 @@ std::string describe(const Verdict& verdict, const Selection& selection, const D
   if (!verdict.supported()) return "no: " + verdict.reason;
   const bool selected = verdict.kernel == selection.selected;
   const std::string_view status = selected ? "selected" : "can run";
-  if (const auto us = as_time_us(verdict.estimate_us, device))
-    return fmt::format("{}: estimated at {:.1f} us", status, *us);
-  if (const auto cost = relative_cost(verdict, selection)) {
+  const std::optional<double> cost = relative_cost(verdict, selection);
+  // A plan keeps to one set of kernels, so one outside of it can be quicker at this size.
+  const std::string_view why_not =
+      cost && *cost < 1 ? ", but other kernels suit the whole range of batch sizes better" : "";
+  if (const auto us = quotable_us(verdict.estimate, device))
+    return fmt::format("{}: estimated at {:.1f} us{}", status, *us, why_not);
+  if (cost) {
     return selected ? "selected: the lowest estimate"
-                    : fmt::format("can run: estimated to take {:.2f} times as long", *cost);
+                    : fmt::format("can run: estimated to take {:.2f} times as long{}", *cost, why_not);
   }
-  if (std::isinf(verdict.estimate_us)) return fmt::format("{}: the last resort", status);
-  if (verdict.estimate_us > 0) return fmt::format("{}: a fallback, ranked after those with an estimate", status);
+  if (verdict.estimate.tier == Tier::kLastResort) return fmt::format("{}: the last resort", status);
+  if (verdict.estimate.tier == Tier::kPortable)
+    return fmt::format("{}: a fallback, ranked after this GPU's own kernels", status);
   return selected ? "selected: the first that can run" : "can run: it comes later in the order of preference";
 }
 
@@ -89,8 +94,7 @@ void print_text(const Device& device, const Case& point, const Selection& select
   }
 
   std::vector<Verdict> verdicts = selection.verdicts;
-  std::ranges::stable_sort(verdicts, {},
-                           [](const Verdict& one) { return std::pair(!one.supported(), one.estimate_us); });
+  std::ranges::stable_sort(verdicts, {}, [](const Verdict& one) { return std::pair(!one.supported(), one.estimate); });
   size_t width = 0;
   for (const Verdict& verdict : verdicts) width = std::max(width, verdict.name.size());
   fmt::print("{:<{}}  {:>10}  verdict\n", "kernel", width, "smem_bytes");

@@ -38,7 +38,7 @@ bool KernelFilter::passes(std::string_view name) const {
 std::vector<const Kernel*> KernelFilter::kernels_for(const Problem& problem, const Device& device) const {
   std::vector<const Kernel*> kernels = supported_kernels(problem, device);
   std::erase_if(kernels, [&](const Kernel* kernel) { return !passes(kernel->name); });
-  if (globs_.empty() && !kernels.empty()) return {&fastest(kernels, problem, device)};
+  if (globs_.empty() && !kernels.empty()) return {&preferred(kernels, problem, device)};
   return kernels;
 }
 

@@ -81,7 +81,7 @@ struct PackedEntry {
                                .least_slots = 16,
                                .slot_cost = Compiled::kSlotCost * Pair::kLineBytes / (2 * Pair::kStageK),
                                .weight_cost = Pair::kScaled ? 0.5 : 0.75};
-    return cuda::relative_cost(task, problem, device);
+    return time_us(cuda::count_work(task, problem, device), device.rates);
   }
 
   static const char* refuse(const Problem& problem, const Device& /*device*/) {
@@ -109,17 +109,17 @@ class Entries {
                 .features = Compiled::kFeatures,
                 .smem_bytes = Compiled::kSmemBytes,
                 .first_use_test = true};
-    std::string_view input_quant;
+    std::string_view input_type;
     if constexpr (Pair::kScaled) {
       needs.dtypes = {DType::kBf16, DType::kF16};
       needs.input_quant = {input_quant_of(Pair::kB)};
-      input_quant = name_of(Pair::kB);
+      input_type = name_of(Pair::kB);
     } else {
       needs.dtypes = {Pair::kType};
-      input_quant = name_of(Pair::kType);
+      input_type = name_of(Pair::kType);
     }
-    add<PackedEntry<Compiled, true>>(name({name_of(Pair::kA), input_quant, schedule, "gather4"}), needs);
-    add<PackedEntry<Compiled, false>>(name({name_of(Pair::kA), input_quant, schedule, "cpasync"}), needs);
+    add<PackedEntry<Compiled, true>>(name({name_of(Pair::kA), input_type, schedule, "gather4"}), needs);
+    add<PackedEntry<Compiled, false>>(name({name_of(Pair::kA), input_type, schedule, "cpasync"}), needs);
   }
 
   // BACKEND_matmul_A_B_SCHEDULE. None has an estimate, so the first that can run does.
@@ -146,8 +146,11 @@ class Entries {
  private:
   template <class Entry>
   void add(std::string_view full_name, const Needs& needs) {
-    kernels_.emplace_back(cuda::describe<Entry::kBackend>(full_name, needs, Entry::estimate, back_end_)).refuse =
-        Entry::refuse;
+    kernels_.push_back(cuda::describe<Entry::kBackend>({.name = full_name,
+                                                        .needs = needs,
+                                                        .sum_order = back_end_,
+                                                        .refuse = Entry::refuse,
+                                                        .estimate_us = Entry::estimate}));
   }
 
   std::string_view name(std::initializer_list<std::string_view> words) {

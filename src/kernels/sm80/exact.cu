@@ -2,8 +2,6 @@
 //
 // The MMA sees bare elements, which BF16 and FP16 hold exactly. Each k16 step's sum is then multiplied by its block's
 // scale in FP32, so no scale has to fit a 16-bit type. A warp takes 16 weight rows by 32 slots.
-#include <limits>
-
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/mma.cuh"
 #include "kernels/cuda/moe/epilogue.cuh"
@@ -136,22 +134,18 @@ LaunchCode prepare() {
   return cuda::reserve_shared_memory(exact_product<DType::kF16>, 0);
 }
 
-// The last resort: any kernel that can hold the weights comes first.
-double estimate_us(const Problem&, const Device&) { return std::numeric_limits<double>::infinity(); }
-
 constexpr cuda::GemmBackend kBackend{&kExactPacking, kTileSlots, launch, prepare};
 
 }  // namespace
 
 std::span<const Kernel> exact_kernels() {
-  static const std::array kKernels{
-      cuda::describe<kBackend>("sm80_exact",
-                               {.formats = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3, Format::kMxfp8E5m2},
-                                .dtypes = {DType::kBf16, DType::kF16},
-                                .features = {Feature::kMmaSync},
-                                .smem_bytes = sizeof(Tables),
-                                .input_quant = cuda::kAsGivenOrRounded},
-                               estimate_us)};
+  static const std::array kKernels{cuda::describe<kBackend>({.name = "sm80_exact",
+                                                             .needs = {.formats = kAnyFormatAndFloat.formats,
+                                                                       .dtypes = {DType::kBf16, DType::kF16},
+                                                                       .features = {Feature::kMmaSync},
+                                                                       .smem_bytes = sizeof(Tables),
+                                                                       .input_quant = cuda::kAsGivenOrRounded},
+                                                             .tier = Tier::kLastResort})};
   return kKernels;
 }
 

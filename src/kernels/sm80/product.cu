@@ -3,8 +3,6 @@
 // The weights are the MMA's A operand, decoded in registers, and the slots are B. A task is a token tile times a few
 // bands. A warp takes half a band and all the slots; with few slots, a whole band and a part of K.
 // Every thread fills the ring by cp.async, and one barrier a stage both publishes it and frees the one before.
-#include <limits>
-
 #include "kernels/cuda/common/dispatch.cuh"
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/mma.cuh"
@@ -253,13 +251,6 @@ int32_t grid_tiles(const Tiling& tiling, const cuda::Schedule& schedule, int64_t
   return static_cast<int32_t>(std::min(tiles, ceil_div(kMostWaves * device.cores * tiling.ctas_per_sm, row_tasks)));
 }
 
-// Hopper has kernels of its own.
-double estimate(const Tiling& tiling, const Problem& problem, const Device& device) {
-  if (device.features.contains(Feature::kWgmma)) return std::numeric_limits<double>::max();
-  return cuda::relative_cost({.rows = tiling.bands * kBandRows, .slots = tiling.slots, .least_slots = tiling.slots / 2},
-                             problem, device);
-}
-
 template <Format kFormat, DType kType, int kTilingIndex>
 struct Entry {
   static constexpr Tiling kTiling = kTilings[kTilingIndex];
@@ -278,16 +269,22 @@ struct Entry {
   static LaunchCode prepare() { return cuda::reserve_shared_memory(kKernel, kTiling.smem_bytes(kFormat)); }
   static constexpr cuda::GemmBackend kBackend{&kPacking, kTiling.slots, launch, prepare};
 
+  static double estimate_us(const Problem& problem, const Device& device) {
+    constexpr cuda::TaskModel kTask{
+        .rows = kTiling.bands * kBandRows, .slots = kTiling.slots, .least_slots = kTiling.slots / 2};
+    return time_us(cuda::count_work(kTask, problem, device), device.rates);
+  }
+
   static Kernel describe(std::string_view name) {
-    return cuda::describe<kBackend>(
-        name,
-        {.formats = {kFormat},
-         .dtypes = {kType},
-         .features = {Feature::kMmaSync},
-         .smem_bytes = kTiling.smem_bytes(kFormat),
-         .input_quant = cuda::kAsGivenOrRounded},
-        [](const Problem& problem, const Device& device) { return estimate(kTiling, problem, device); },
-        kTiling.k_parts == 1 ? "mma.sync along K" : "");
+    return cuda::describe<kBackend>({.name = name,
+                                     .needs = {.formats = {kFormat},
+                                               .dtypes = {kType},
+                                               .features = {Feature::kMmaSync},
+                                               .smem_bytes = kTiling.smem_bytes(kFormat),
+                                               .input_quant = cuda::kAsGivenOrRounded},
+                                     .sum_order = kTiling.k_parts == 1 ? "mma.sync along K" : "",
+                                     .tier = Tier::kPortable,
+                                     .estimate_us = estimate_us});
   }
 };
 

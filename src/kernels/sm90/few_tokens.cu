@@ -20,7 +20,6 @@ using cuda::few::Params;  // The persistent kernel has one of its own.
 
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kCtasPerSm = 3;
 constexpr int kMostClusterCtas = 8;
 constexpr int kColumnBytes = kTokenChunkBytes + 16;  // The 16 keeps ldmatrix free of bank conflicts.
 constexpr int64_t kMostPartialBytes = 24 << 20;      // Of one launch. They should stay in L2.
@@ -228,7 +227,7 @@ __device__ __forceinline__ void activate(const Params& params, Shared& shared, c
 }
 
 template <Format kFormat, DType kType>
-__global__ void __launch_bounds__(kThreads, kCtasPerSm) few_tokens(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, kFewCtasPerSm) few_tokens(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) std::byte dynamic_shared[];
   auto& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
@@ -316,7 +315,7 @@ Problem one_launch(Problem problem) {
 
 // As many as still let every CTA start at once. A cluster must fit within one group of SMs, which wastes some room.
 int cluster_ctas(const Problem& problem, const Device& device) {
-  const int64_t room = int64_t{device.cores} * kCtasPerSm * 15 / 16 / (problem.m * token_clusters(problem));
+  const int64_t room = int64_t{device.cores} * kFewCtasPerSm * 15 / 16 / (problem.m * token_clusters(problem));
   return static_cast<int>(std::bit_floor(static_cast<uint32_t>(std::clamp<int64_t>(room, 1, kMostClusterCtas))));
 }
 

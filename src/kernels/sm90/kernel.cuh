@@ -148,10 +148,12 @@ struct Entry {
                       .features = {Feature::kWgmma, Feature::kBulkCopy, Feature::kDependentLaunch},
                       .smem_bytes = C::kSmemBytes,
                       .input_quant = C::kFp8 ? EnumSet{InputQuant::kFp8} : cuda::kAsGivenOrRounded};
-    Kernel kernel = cuda::describe<kBackend>(name, needs, estimate, kTiling.k_ways == 1 ? "wgmma along K" : "");
-    if (C::kTokenThreads == 0) kernel.moe = nullptr;
-    if (C::kFp8) kernel.refuse = refuse_long_fp8_sums;
-    return kernel;
+    // Only a kernel with token warps can gather a layer's rows.
+    return cuda::describe<kBackend, C::kTokenThreads != 0>({.name = name,
+                                                            .needs = needs,
+                                                            .sum_order = kTiling.k_ways == 1 ? "wgmma along K" : "",
+                                                            .refuse = C::kFp8 ? refuse_long_fp8_sums : nullptr,
+                                                            .estimate_us = estimate});
   }
 };
 

@@ -7,10 +7,43 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/cost.h"
 #include "kernels/sm90/fp8_layout.h"
 
 namespace blockscale::sm90 {
 namespace {
+
+// The persistent kernel. A pass is one chunk for each of four bands.
+constexpr double kDecodeCycles = 420;     // Issuing a pass's decode takes this long,
+constexpr double kFp8DecodeCycles = 640;  // or this long for FP8, whose chunks are twice as deep.
+constexpr double kIssueCyclesPerSlot = 5.2;
+constexpr double kPairedIssueCyclesPerSlot = 5.5;  // This holds where a thread has two pairs of rows.
+constexpr double kGatherCycles = 54;               // Where K is split, gathering a pass's tokens sets the pace.
+constexpr double kGatherCyclesPerSlot = 33;
+constexpr double kTensorCycles = 131;
+constexpr double kTensorCyclesPerSlot = 8;
+constexpr double kTaskCycles = 1600;  // Each task pays this to start and to finish.
+constexpr double kStoreCyclesPerSlot = 45;
+constexpr double kTailWaves = 0.3;         // Uneven tasks lengthen each product by this many waves.
+constexpr double kIdleDramWaves = 0.33;    // DRAM idles for this part of the last wave, which favours small tasks.
+constexpr double kSlotOutputBytes = 5.2;   // A layer writes each value of a slot's output and reads it back.
+constexpr double kSortAndCombineUs = 9.6;  // This includes the launches.
+
+// The skinny kernel.
+constexpr double kSkinnyFp4ChunkCycles = 121;
+constexpr double kSkinnyFp8ChunkCycles = 187;
+constexpr double kSkinnyChunkCyclesPerSlot = 2.6;
+constexpr double kSkinnyStoreCyclesPerSlot = 22;
+constexpr double kSkinnyPairedGain = 0.11;  // Two CTAs on one SM hide this share of each other's cycles.
+constexpr double kSkinnyLaunchUs = 0.8;     // It is short, since the kernel overlaps the one before.
+constexpr double kSkinnyUsPerCta = 1;       // Each CTA of the busiest SM leaves the next kernel less room.
+constexpr double kSkinnyUsPerClusterDoubling = 0.1;
+
+// The few-token kernel.
+constexpr double kFewChunkCycles = 130;
+constexpr double kFewLatencyUs = 5.3;           // This includes the launches and the final sum.
+constexpr double kFewDramSlowdown = 1.16;       // DRAM is this much slower on single chunks.
+constexpr double kFewThinWaveUsPerChunk = 0.2;  // A second wave is too thin to keep DRAM busy.
 
 // What uniformly random routing would give. The real one is known only on the device.
 struct Load {
@@ -44,12 +77,14 @@ int32_t input_halves(const Tiling& tiling, int64_t k) { return static_cast<int32
 // each has its own chunk of tokens too, and the warps that gather them set the pace.
 double task_cycles(const Tiling& tiling, double slots, int64_t k) {
   const double width = std::max<double>(slots, tiling.slot_step());
-  const double fours = tiling.warpgroups * tiling.pairs / 4.0;
-  const double decode = tiling.fp8 ? 640 : 420;
-  const double issue = tiling.k_ways > 1 ? 54 + 33 * width : fours * (decode + (tiling.pairs == 2 ? 5.5 : 5.2) * width);
-  const double tensor = fours * (131 + 8 * width);
+  const double band_fours = tiling.warpgroups * tiling.pairs / 4.0;
+  const double decode = tiling.fp8 ? kFp8DecodeCycles : kDecodeCycles;
+  const double slot_issue = tiling.pairs == 2 ? kPairedIssueCyclesPerSlot : kIssueCyclesPerSlot;
+  const double issue =
+      tiling.k_ways > 1 ? kGatherCycles + kGatherCyclesPerSlot * width : band_fours * (decode + slot_issue * width);
+  const double tensor = band_fours * (kTensorCycles + kTensorCyclesPerSlot * width);
   const double passes = static_cast<double>(ceil_div(input_halves(tiling, k), kChunkK)) / tiling.k_ways;
-  return passes * std::max(issue, tensor) + 1600 + fours * 45 * width;
+  return passes * std::max(issue, tensor) + kTaskCycles + band_fours * kStoreCyclesPerSlot * width;
 }
 
 double packed_bytes(const Problem& problem, double weights) {
@@ -61,15 +96,7 @@ double dram_bytes(const Load& load, const Problem& problem) {
   const double matrix_bytes = packed_bytes(problem, load.groups * static_cast<double>(problem.n * problem.k));
   if (problem.op != Op::kMoe) return matrix_bytes;
   return static_cast<double>(problem.expert_matrices()) * matrix_bytes +
-         5.2 * load.token_tiles * load.tile_slots * static_cast<double>(problem.k);
-}
-
-// The slower of the two sets the time, and they hinder each other where they are close.
-double overlapped_us(double sm_cycles, double bytes, const Device& device) {
-  const double sm_us = sm_cycles / (0.9 * device.clock_mhz);
-  const double dram_us = bytes / (0.95 * device.dram_bytes_per_us);
-  const auto eighth_power = [](double x) { return x * x * x * x * (x * x * x * x); };
-  return std::sqrt(std::sqrt(std::sqrt(eighth_power(sm_us) + eighth_power(dram_us))));
+         kSlotOutputBytes * load.token_tiles * load.tile_slots * static_cast<double>(problem.k);
 }
 
 struct DenseTiles {
@@ -90,20 +117,22 @@ DenseTiles best_dense_tiles(const Tiling& tiling, const Problem& problem, const 
   return best;
 }
 
-// The busiest SM sets the time. Two CTAs on one hide some of each other's latency, and leave the next kernel no room.
+// The busiest SM sets the time.
 double skinny_us(const Problem& problem, const Device& device, int ctas) {
   const int64_t tiles = ceil_div(problem.m, kSkinny.max_slots);
   const auto width = static_cast<double>(cuda::even_tile_slots(static_cast<int32_t>(problem.m), kSkinny.max_slots));
   const int cores = ctas > 2 ? ceil_div(device.cores * 13, 14) : device.cores;  // Large clusters leave some unused.
   const int64_t sm_ctas = ceil_div(tiles * tasks_per_tile(kSkinny, problem.n) * ctas, cores);
   const auto load = static_cast<double>(sm_ctas);
-  const double hidden = 0.11 * static_cast<double>(sm_ctas - sm_ctas % 2);
+  const double hidden = kSkinnyPairedGain * static_cast<double>(sm_ctas - sm_ctas % 2);
   const auto chunks = static_cast<double>(ceil_div(ceil_div(problem.k, kChunkK), ctas));
-  const double chunk_cycles = (is_fp4(problem.format) ? 121 : 187) + 2.6 * width;
-  const double cycles = chunks * chunk_cycles * (load - hidden) + 22 * width * load;
+  const double chunk_cycles =
+      (is_fp4(problem.format) ? kSkinnyFp4ChunkCycles : kSkinnyFp8ChunkCycles) + kSkinnyChunkCyclesPerSlot * width;
+  const double cycles = chunks * chunk_cycles * (load - hidden) + kSkinnyStoreCyclesPerSlot * width * load;
   const double bytes = packed_bytes(problem, static_cast<double>(problem.n * problem.k));
-  const double latency_us = 0.8 + load + 0.1 * std::countr_zero(static_cast<unsigned>(ctas));
-  return latency_us + overlapped_us(cycles, bytes, device);
+  const double latency_us = kSkinnyLaunchUs + kSkinnyUsPerCta * load +
+                            kSkinnyUsPerClusterDoubling * std::countr_zero(static_cast<unsigned>(ctas));
+  return time_us({.sm_cycles = cycles, .dram_bytes = bytes, .latency_us = latency_us}, device.rates);
 }
 
 }  // namespace
@@ -132,23 +161,22 @@ Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, const Prob
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device) {
   const Load load = expected_load(problem, tiling.max_slots);
   if (problem.op == Op::kGemm) {
-    constexpr double kLaunchUs = 3;
-    return kLaunchUs +
-           overlapped_us(best_dense_tiles(tiling, problem, device).cycles, dram_bytes(load, problem), device);
+    const double cycles = best_dense_tiles(tiling, problem, device).cycles;
+    return time_us({.sm_cycles = cycles, .dram_bytes = dram_bytes(load, problem), .launches = 1}, device.rates);
   }
   const auto cycles_of = [&](const GroupShape& shape) {
     const double waves = load.token_tiles * tasks_per_tile(tiling, shape.rows) / device.cores;
     const double mean_padding = (tiling.slot_step() - 1) / 2.0;
-    return std::max(waves + 0.3, 1.0) * task_cycles(tiling, load.tile_slots + mean_padding, shape.k);
+    return std::max(waves + kTailWaves, 1.0) * task_cycles(tiling, load.tile_slots + mean_padding, shape.k);
   };
   const bool layer = problem.op == Op::kMoe;
   const GroupShape last = layer ? problem.down_shape() : problem.gemm_shape();
   const double cycles = cycles_of(last) + (layer ? cycles_of(problem.gate_up_shape()) : 0);
-  // DRAM idles for part of the last wave, which favours small tasks.
   const double idle_bytes =
-      packed_bytes(problem, 0.33 * device.cores * tiling.bands() * kBandRows * static_cast<double>(last.k));
-  constexpr double kSortAndSumUs = 9.6;
-  return kSortAndSumUs + overlapped_us(cycles, dram_bytes(load, problem) + idle_bytes, device);
+      packed_bytes(problem, kIdleDramWaves * device.cores * tiling.bands() * kBandRows * static_cast<double>(last.k));
+  return time_us(
+      {.sm_cycles = cycles, .dram_bytes = dram_bytes(load, problem) + idle_bytes, .latency_us = kSortAndCombineUs},
+      device.rates);
 }
 
 SkinnySplit skinny_split(const Problem& problem, const Device& device) {
@@ -160,19 +188,16 @@ SkinnySplit skinny_split(const Problem& problem, const Device& device) {
 }
 
 double few_tokens_estimate_us(const Problem& problem, const Device& device) {
-  constexpr double kCyclesPerChunk = 130;
-  constexpr int kCtasPerSm = 3;
-  constexpr double kLatencyUs = 5.3;
-  constexpr double kScatter = 1.16;  // DRAM is this much slower on single chunks.
   const Load load = expected_load(problem, cuda::kFewColumns);
   const double chunks = load.token_tiles * static_cast<double>(problem.expert_matrices()) *
                         static_cast<double>(problem.n * problem.k) / (kBandRows * kChunkK);
-  // A second wave of CTAs is too thin to keep DRAM busy, for about half of the time that a CTA takes.
   const bool one_wave =
-      problem.m * problem.slots_per_token() * ceil_div(problem.n, kChunkK) <= int64_t{kCtasPerSm} * device.cores;
-  const double thin_us = one_wave ? 0 : 0.2 * static_cast<double>(ceil_div(problem.k, kChunkK));
-  return kLatencyUs + thin_us +
-         overlapped_us(chunks * kCyclesPerChunk / device.cores, kScatter * dram_bytes(load, problem), device);
+      problem.m * problem.slots_per_token() * ceil_div(problem.n, kChunkK) <= int64_t{kFewCtasPerSm} * device.cores;
+  const double thin_us = one_wave ? 0 : kFewThinWaveUsPerChunk * static_cast<double>(ceil_div(problem.k, kChunkK));
+  return time_us({.sm_cycles = chunks * kFewChunkCycles / device.cores,
+                  .dram_bytes = kFewDramSlowdown * dram_bytes(load, problem),
+                  .latency_us = kFewLatencyUs + thin_us},
+                 device.rates);
 }
 
 }  // namespace blockscale::sm90

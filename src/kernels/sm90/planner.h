@@ -21,7 +21,9 @@ Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, const Prob
 
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device);
 
-// One launch of the few-token kernel, for all of the problem's tokens.
+inline constexpr int kFewCtasPerSm = 3;
+
+// The time of one launch of the few-token kernel, for all of the problem's tokens.
 double few_tokens_estimate_us(const Problem& problem, const Device& device);
 
 inline constexpr Tiling kSkinny{.warpgroups = 2, .pairs = 1, .k_ways = 2, .max_slots = 32, .token_warps = 2};

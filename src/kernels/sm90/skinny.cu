@@ -220,6 +220,10 @@ __global__ void __launch_bounds__(kThreads, 2) skinny_product(const __grid_const
   cluster_wait();
 }
 
+const char* refuse_groups(const Problem& problem, const Device& /*device*/) {
+  return problem.op == Op::kGemm ? nullptr : "takes no groups";
+}
+
 template <Format kFormat, DType kType>
 struct Entry {
   using C = Config<kFormat, kType>;
@@ -250,13 +254,8 @@ struct Entry {
         .features = {Feature::kWgmma, Feature::kBulkCopy, Feature::kClusters, Feature::kDependentLaunch},
         .smem_bytes = kSmemBytes,
         .input_quant = {InputQuant::kAsGiven, InputQuant::kNvfp4, InputQuant::kMxfp4, InputQuant::kMxfp8}};
-    Kernel kernel = cuda::describe<kBackend>(name, needs, estimate);
-    kernel.bits_depend_on_batch = true;
-    kernel.moe = nullptr;
-    kernel.refuse = [](const Problem& problem, const Device&) {
-      return problem.op == Op::kGemm ? nullptr : "takes no groups";
-    };
-    return kernel;
+    return cuda::describe<kBackend, false>(
+        {.name = name, .needs = needs, .bits_depend_on_batch = true, .refuse = refuse_groups, .estimate_us = estimate});
   }
 };
 

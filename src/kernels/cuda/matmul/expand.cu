@@ -121,11 +121,11 @@ __global__ void __launch_bounds__(kThreads) expand(const __grid_constant__ Param
 
 constexpr int64_t k_tiles_of(int64_t k) { return std::max<int64_t>(ceil_div(k, kTileK), 1); }
 
-constexpr int64_t tiles_of(const MatmulBackend& multiplier, int64_t lines, int64_t k) {
-  return round_up(lines, multiplier.task_side) / kTileLines * k_tiles_of(k);
+constexpr int64_t tiles_of(const MatmulBackend& backend, int64_t lines, int64_t k) {
+  return round_up(lines, backend.task_side) / kTileLines * k_tiles_of(k);
 }
 
-LaunchCode run_batch(const MatmulBackend& multiplier, std::span<const MatmulOperands> products, DType dtype,
+LaunchCode run_batch(const MatmulBackend& backend, std::span<const MatmulOperands> products, DType dtype,
                      const Device& device, const MatmulCall& call) {
   Params params{};
   MatmulBatch batch{.dtype = dtype};
@@ -134,29 +134,29 @@ LaunchCode run_batch(const MatmulBackend& multiplier, std::span<const MatmulOper
     const auto k_tiles = static_cast<int32_t>(k_tiles_of(product.k()));
     const auto place = [&](const InputMatrix& matrix, bool is_b) {
       std::byte* const tiles = call.workspace + params.tiles * kTileBytes;
-      params.tiles += tiles_of(multiplier, matrix.lines(), product.k());
+      params.tiles += tiles_of(backend, matrix.lines(), product.k());
       params.operands[2 * index + (is_b ? 1 : 0)] = {matrix, tiles, k_tiles, is_b, params.tiles};
       return tiles;
     };
-    batch.tasks += ceil_div(product.m(), multiplier.task_side) * ceil_div(product.n(), multiplier.task_side);
+    batch.tasks += ceil_div(product.m(), backend.task_side) * ceil_div(product.n(), backend.task_side);
     const std::byte* const a_tiles = place(product.a, false);
     batch.products[index] = tiled_product(product, a_tiles, place(product.b, true), k_tiles, batch.tasks);
   }
   const Grid grid{std::min<int64_t>(params.tiles, std::numeric_limits<int32_t>::max()), kThreads};
   if (const LaunchCode code = launch_chained(expand, grid, device, call.stream, params)) return code;
-  return multiplier.launch(batch, device, call.stream);
+  return backend.launch(batch, device, call.stream);
 }
 
 }  // namespace
 
-int64_t expanded_bytes(const MatmulBackend& multiplier, const Problem& problem) {
-  return (tiles_of(multiplier, problem.m, problem.k) + tiles_of(multiplier, problem.n, problem.k)) * kTileBytes;
+int64_t expanded_bytes(const MatmulBackend& backend, const Problem& problem) {
+  return (tiles_of(backend, problem.m, problem.k) + tiles_of(backend, problem.n, problem.k)) * kTileBytes;
 }
 
-LaunchCode expand_and_multiply(const MatmulBackend& multiplier, const Problem& problem, const Device& device,
+LaunchCode expand_and_multiply(const MatmulBackend& backend, const Problem& problem, const Device& device,
                                const MatmulCall& call) {
   return for_each_batch(call.products, [&](std::span<const MatmulOperands> products) {
-    return run_batch(multiplier, products, problem.dtype, device, call);
+    return run_batch(backend, products, problem.dtype, device, call);
   });
 }
 

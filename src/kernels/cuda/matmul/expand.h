@@ -19,11 +19,11 @@ struct MatmulBackend {
   LaunchCode (*launch)(const MatmulBatch&, const Device&, void* stream);
 };
 
-int64_t expanded_bytes(const MatmulBackend& multiplier, const Problem& problem);
-LaunchCode expand_and_multiply(const MatmulBackend& multiplier, const Problem& problem, const Device& device,
+int64_t expanded_bytes(const MatmulBackend& backend, const Problem& problem);
+LaunchCode expand_and_multiply(const MatmulBackend& backend, const Problem& problem, const Device& device,
                                const MatmulCall& call);
 
-// The registry entry of a multiplier. None has an estimate, so the table's order decides.
+// The registry entry of a back end. None has an estimate, so the table's order decides.
 template <const MatmulBackend& kBackend>
 constexpr Kernel describe(std::string_view name, EnumSet<Feature> features, int64_t smem_bytes,
                           LaunchCode (*prepare)(const Problem&)) {

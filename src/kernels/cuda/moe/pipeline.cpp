@@ -105,17 +105,28 @@ LaunchCode multiply(const GemmBackend& backend, const GemmChain& work, const Pro
 
 }  // namespace
 
-double relative_cost(const TaskModel& task, const Problem& problem, const Device& device) {
-  constexpr double kWeightCost = 40;  // Of reading and decoding 64 rows.
+WorkCounts count_work(const TaskModel& task, const Problem& problem, const Device& device) {
+  constexpr double kSlotsPerDecode = 40;  // Reading and decoding a weight takes as long as the MMAs of this many slots.
   const bool moe = problem.op == Op::kMoe;
   const int64_t slots = std::max<int64_t>(problem.m * (moe ? problem.slots_per_token() : 1), 1);
   const int64_t groups = std::min(slots, problem.all_groups());
   const int64_t group_slots = ceil_div(slots, groups);
   const int64_t group_tiles = ceil_div(group_slots, task.slots);
   const int64_t width = std::max<int64_t>(round_up(ceil_div(group_slots, group_tiles), 16), task.least_slots);
-  const int64_t tasks = groups * group_tiles * ceil_div(moe ? problem.gate_up_shape().rows : problem.n, task.rows);
-  return static_cast<double>(ceil_div(tasks, device.cores) * task.rows) / 64 *
-         (task.weight_cost * kWeightCost + task.slot_cost * static_cast<double>(width));
+  const int64_t rows = moe ? problem.gate_up_shape().rows : problem.n;
+  const int64_t waves = ceil_div(groups * group_tiles * ceil_div(rows, task.rows), device.cores);
+  const double slot_rows = static_cast<double>(waves * task.rows) *
+                           (task.weight_cost * kSlotsPerDecode + task.slot_cost * static_cast<double>(width));
+  // A layer's second product is taken to fill the SMs as well as its first.
+  const auto weights = static_cast<double>(problem.expert_matrices() * problem.n * problem.k);
+  const double flops_per_slot_row = 2 * weights / static_cast<double>(rows);
+  const int block = block_size(problem.format);
+  const double weight_bytes = static_cast<double>(code_bytes(problem.format, block) + 1) / block;
+  return {.sm_cycles = slot_rows * (flops_per_slot_row / device.rates.mma_flops_per_cycle),
+          .dram_bytes = static_cast<double>(groups) * weights * weight_bytes,
+          .launches = moe                              ? 4.0
+                      : problem.op == Op::kGroupedGemm ? 2.0
+                                                       : 1.0};
 }
 
 GemmParams product_of(const Packing& packing, const GroupShape& shape, const std::byte* weights, const void* input,

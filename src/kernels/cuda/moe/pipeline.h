@@ -6,6 +6,7 @@
 
 namespace blockscale::cuda {
 
+// What a back end gives the pipeline: one kernel for products with packed weights.
 struct GemmBackend {
   const Packing* packing;
   int32_t max_tile_slots;
@@ -15,20 +16,20 @@ struct GemmBackend {
   bool takes_codes = false;  // Else block-scaled activations reach it as the 16-bit values that they stand for.
 };
 
-// What any multiplier of 16-bit values can take, if it launches one product at a time.
+// What any back end that multiplies 16-bit values can take, if it launches one product at a time.
 inline constexpr EnumSet<InputQuant> kAsGivenOrRounded{InputQuant::kAsGiven, InputQuant::kNvfp4, InputQuant::kMxfp4,
                                                        InputQuant::kMxfp8, InputQuant::kFp8};
 
+// A rough cost model, for kernels that have not been timed on their GPU.
 struct TaskModel {
-  int rows;
-  int slots;
-  int least_slots;       // That a task pays for, however few it has.
-  double slot_cost = 1;  // Relative to 16-bit mma.sync.
-  double weight_cost = 1;
+  int rows;                // A task takes this many rows of the weights,
+  int slots;               // and at most this many slots.
+  int least_slots;         // It pays for this many slots, however few it has.
+  double slot_cost = 1;    // The time of its MMAs, relative to 16-bit mma.sync.
+  double weight_cost = 1;  // The time to read and decode its weights, relative to the portable kernels'.
 };
 
-// Orders kernels that have not been timed on the device. The unit is one slot's MMAs on 64 rows.
-double relative_cost(const TaskModel& task, const Problem& problem, const Device& device);
+WorkCounts count_work(const TaskModel& task, const Problem& problem, const Device& device);
 
 // Strides are in elements.
 GemmParams product_of(const Packing& packing, const GroupShape& shape, const std::byte* weights, const void* input,
@@ -39,23 +40,23 @@ LaunchCode prepare(const GemmBackend& backend, const Problem& problem);
 LaunchCode run_gemm(const GemmBackend& backend, const Problem& problem, const Device& device, const GemmCall& call);
 LaunchCode run_moe(const GemmBackend& backend, const Problem& problem, const Device& device, const MoeCall& call);
 
-// The registry entry of a multiplier.
-template <const GemmBackend& kBackend>
-constexpr Kernel describe(std::string_view name, Needs needs, double (*estimate_us)(const Problem&, const Device&),
-                          std::string_view sum_order = {}) {
-  needs.alignment_bytes = 16;
-  needs.functions = kSigmoidGates;
-  return {.name = name,
-          .needs = needs,
-          .packing = kBackend.packing,
-          .sum_order = sum_order,
-          .workspace_bytes = [](const Problem& problem, const Device&) { return workspace_bytes(kBackend, problem); },
-          .estimate_us = estimate_us,
-          .prepare = [](const Problem& problem) { return prepare(kBackend, problem); },
-          .gemm = [](const Problem& problem, const Device& device,
-                     const GemmCall& call) { return run_gemm(kBackend, problem, device, call); },
-          .moe = [](const Problem& problem, const Device& device,
-                    const MoeCall& call) { return run_moe(kBackend, problem, device, call); }};
+// Completes a back end's registry entry. `kernel` has its name, needs and estimate, and whatever else is its own.
+template <const GemmBackend& kBackend, bool kRunsLayers = true>
+constexpr Kernel describe(Kernel kernel) {
+  kernel.needs.alignment_bytes = 16;
+  kernel.packing = kBackend.packing;
+  kernel.workspace_bytes = [](const Problem& problem, const Device&) { return workspace_bytes(kBackend, problem); };
+  kernel.prepare = [](const Problem& problem) { return prepare(kBackend, problem); };
+  kernel.gemm = [](const Problem& problem, const Device& device, const GemmCall& call) {
+    return run_gemm(kBackend, problem, device, call);
+  };
+  if constexpr (kRunsLayers) {
+    kernel.needs.functions = kSigmoidGates;
+    kernel.moe = [](const Problem& problem, const Device& device, const MoeCall& call) {
+      return run_moe(kBackend, problem, device, call);
+    };
+  }
+  return kernel;
 }
 
 }  // namespace blockscale::cuda

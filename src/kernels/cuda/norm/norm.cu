@@ -3,7 +3,6 @@
 // One kernel takes a row to a block, and reads it again from cache for each pass. A second quantizes down the columns,
 // from the statistics that the first one stored. norm_bf16.cu has the one-pass kernels of the usual case.
 #include <array>
-#include <limits>
 
 #include "kernels/cuda/common/codes.cuh"
 #include "kernels/cuda/common/runs.cuh"
@@ -178,14 +177,12 @@ LaunchCode launch(const Problem& problem, const Device& device, const NormCall& 
   return zero_scale_padding(call, device);
 }
 
-// Any kernel that makes one pass comes first.
-double estimate_us(const Problem&, const Device&) { return std::numeric_limits<double>::infinity(); }
-
 }  // namespace
 
+// Any kernel that makes one pass comes first.
 std::span<const Kernel> norm_kernels() {
   static constexpr std::array kKernels{
-      Kernel{.name = "cuda_norm", .needs = kAnyFormatAndFloat, .estimate_us = estimate_us, .norm = launch}};
+      Kernel{.name = "cuda_norm", .needs = kAnyFormatAndFloat, .tier = Tier::kLastResort, .norm = launch}};
   return kKernels;
 }
 
