@@ -83,19 +83,23 @@ Device device_of(blockscale_device device) {
   return device == BLOCKSCALE_CPU ? cpu_device() : cuda_device(device - BLOCKSCALE_CUDA(0));
 }
 
-ScaledMatrix matrix_of(const blockscale_matrix& matrix) {
+OutputMatrix view_of(const blockscale_matrix& matrix) {
   return {.format = static_cast<Format>(matrix.format),
           .rows = matrix.rows,
           .cols = matrix.cols,
-          .codes = static_cast<const uint8_t*>(matrix.codes),
+          .codes = static_cast<uint8_t*>(matrix.codes),
           .codes_stride_bytes = matrix.codes_stride_bytes,
-          .scales = static_cast<const uint8_t*>(matrix.scales),
+          .scales = static_cast<uint8_t*>(matrix.scales),
           .scales_stride_bytes = matrix.scales_stride_bytes,
           .scale_layout = static_cast<ScaleLayout>(matrix.scale_layout),
-          .global_scale = {.divides = matrix.global_scale_divides != 0}};
+          .global_scale = {matrix.global_scale, matrix.global_scale_divides != 0}};
 }
 
-HostOutput output_of(const blockscale_matrix& matrix) { return {matrix_of(matrix), matrix.global_scale}; }
+ScaledMatrix matrix_of(const blockscale_matrix& matrix) {
+  return view_as<ScaledMatrix>(view_of(matrix), {.divides = matrix.global_scale_divides != 0});
+}
+
+HostOutput output_of(const blockscale_matrix& matrix) { return HostOutput(view_of(matrix)); }
 
 }  // namespace blockscale::capi
 

@@ -64,20 +64,14 @@ T read_element(const T* array, int64_t index, std::string_view array_name, std::
 
 void check_reserved(int32_t value, std::string_view owner);
 
+OutputMatrix view_of(const blockscale_matrix& matrix);
+
+// Matrix is InputMatrix or OutputMatrix.
 template <class Matrix>
 Matrix oriented(const blockscale_matrix* theirs, bool columnwise, std::string_view name) {
-  const blockscale_matrix matrix = read_sized(theirs, name);
-  return {.format = static_cast<Format>(matrix.format),
-          .columnwise = columnwise,
-          .rows = matrix.rows,
-          .cols = matrix.cols,
-          .codes = static_cast<uint8_t*>(matrix.codes),
-          .codes_stride_bytes = matrix.codes_stride_bytes,
-          .scales = static_cast<uint8_t*>(matrix.scales),
-          .scales_stride_bytes = matrix.scales_stride_bytes,
-          .scale_layout = static_cast<ScaleLayout>(matrix.scale_layout),
-          .global_scale = matrix.global_scale,
-          .global_scale_divides = matrix.global_scale_divides != 0};
+  OutputMatrix matrix = view_of(read_sized(theirs, name));
+  matrix.columnwise = columnwise;
+  return view_as<Matrix>(matrix, {matrix.global_scale.address, matrix.global_scale.divides});
 }
 
 ScaledOutput scaled_output_of(const blockscale_matrix* theirs, blockscale_recipe recipe, size_t product = 0);

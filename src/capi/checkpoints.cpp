@@ -33,7 +33,7 @@ Weight block_scaled_weight(const blockscale_checkpoint* checkpoint, const char* 
 }
 
 void check_window(const Weight& weight, const blockscale_read_args& call, const RowRange& rows,
-                  const ScaledMatrix& output) {
+                  const OutputMatrix& output) {
   if (output.format != weight.format) {
     fail(Status::kInvalidArgument, "output is {}, but '{}' is {}", name_of(output.format), weight.name,
          name_of(*weight.format));
@@ -68,7 +68,7 @@ blockscale_status blockscale_checkpoint_describe(const blockscale_checkpoint* ch
     const blockscale_stored_weight stored{
         .size = size,
         .format = static_cast<blockscale_format>(*found.format),
-        .global_scale_divides = found.format == Format::kNvfp4 && found.spelling->global_scale_divides ? 1 : 0,
+        .global_scale_divides = has_global_scale(*found.format) && found.spelling->global_scale_divides ? 1 : 0,
         .stack = found.stack.empty() ? 0 : found.count(),
         .rows = found.rows,
         .cols = found.cols,
@@ -85,7 +85,7 @@ blockscale_status blockscale_checkpoint_read(const blockscale_checkpoint* checkp
     const blockscale_read_args call = read_sized(args, "args");
     const Weight weight = block_scaled_weight(checkpoint, call.name);
     const HostOutput output = output_of(read_sized(call.output, "output"));
-    const ScaledMatrix& shape = output.matrix();
+    const OutputMatrix& shape = output.matrix();
     const RowRange rows{call.first_row, call.row_step != 0 ? call.row_step : 1, shape.rows};
     check_window(weight, call, rows, shape);
 
@@ -94,8 +94,8 @@ blockscale_status blockscale_checkpoint_read(const blockscale_checkpoint* checkp
     for (int64_t row = 0; row < shape.rows; ++row) {
       std::copy_n(source.row_codes(row) + code_bytes(shape.format, call.first_col),
                   code_bytes(shape.format, shape.cols), output.codes(row, 0));
-      std::copy_n(source.scales + source.scale_offset(row, call.first_col / block_size(shape.format)),
-                  shape.blocks_per_row(), output.scales(row, 0));
+      std::copy_n(source.scales + source.scale_offset(row, call.first_col / block_size(shape.format)), shape.blocks(),
+                  output.scales(row, 0));
     }
     output.set_multiplier(source.global_scale.multiplier());
     MappedFile::release(weight.element_rows(call.index).slice(rows).extent());

@@ -13,31 +13,21 @@ blockscale_status blockscale_matrix_bytes(const blockscale_matrix* matrix, int64
     const ScaledMatrix shape = matrix_of(read_sized(matrix, "matrix"));
     check_matrix_shape(shape);
     required(codes_bytes, "codes_bytes") = shape.rows * code_bytes(shape.format, shape.cols);
-    required(scales_bytes, "scales_bytes") = scale_bytes(shape.scale_layout, shape.rows, shape.blocks_per_row());
+    required(scales_bytes, "scales_bytes") = scale_bytes(shape.scale_layout, shape.rows, shape.blocks());
   });
 }
 
 blockscale_status blockscale_quantize(const blockscale_quantize_args* args) {
   return guard([&] {
     const blockscale_quantize_args call = read_sized(args, "args");
-    const blockscale_matrix output = read_sized(call.output, "output");
+    const auto output = oriented<OutputMatrix>(call.output, false, "output");
     const auto recipe = static_cast<Recipe>(call.recipe);
-    if (call.recipe <= BLOCKSCALE_NVFP4_TRANSFORMER_ENGINE && is_nvfp4_recipe(recipe)) {
-      check_global_scale_sense(recipe, output.global_scale, output.global_scale_divides != 0);
-    }
-    quantize(device_of(call.device), {.format = static_cast<Format>(output.format),
+    if (is_nvfp4_recipe(recipe)) check_global_scale_sense(recipe, output.global_scale);
+    quantize(device_of(call.device), {.output = output,
                                       .recipe = recipe,
                                       .dtype = static_cast<DType>(call.dtype),
-                                      .rows = output.rows,
-                                      .cols = output.cols,
                                       .input = call.input,
                                       .input_stride = call.input_stride,
-                                      .codes = static_cast<uint8_t*>(output.codes),
-                                      .codes_stride_bytes = output.codes_stride_bytes,
-                                      .scales = static_cast<uint8_t*>(output.scales),
-                                      .scales_stride_bytes = output.scales_stride_bytes,
-                                      .scale_layout = static_cast<ScaleLayout>(output.scale_layout),
-                                      .global_scale = output.global_scale,
                                       .compute_global_scale = call.compute_global_scale != 0,
                                       .stream = call.stream});
   });
@@ -46,14 +36,12 @@ blockscale_status blockscale_quantize(const blockscale_quantize_args* args) {
 blockscale_status blockscale_dequantize(const blockscale_dequantize_args* args) {
   return guard([&] {
     const blockscale_dequantize_args call = read_sized(args, "args");
-    const blockscale_matrix input = read_sized(call.input, "input");
-    const auto format = static_cast<Format>(input.format);
-    check_format(format, "format");
-    if (format != Format::kNvfp4 && input.global_scale != nullptr) {
-      fail(Status::kInvalidArgument, "{} has no global scale, so global_scale must be null", name_of(format));
+    const auto input = oriented<InputMatrix>(call.input, false, "input");
+    check_format(input.format, "format");
+    if (!has_global_scale(input.format) && input.global_scale.address != nullptr) {
+      fail(Status::kInvalidArgument, "{} has no global scale, so global_scale must be null", name_of(input.format));
     }
-    dequantize(device_of(call.device), {.input = matrix_of(input),
-                                        .global_scale = input.global_scale,
+    dequantize(device_of(call.device), {.input = input,
                                         .dtype = static_cast<DType>(call.dtype),
                                         .output = call.output,
                                         .output_stride = call.output_stride,

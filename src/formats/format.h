@@ -1,6 +1,7 @@
 // The block-scaled formats and the two layouts of their scales.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string_view>
@@ -16,43 +17,72 @@ enum class ScaleLayout : int32_t { kLinear, kTiled128x4 };
 
 inline constexpr std::array kFormats{Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3, Format::kMxfp8E5m2};
 
-constexpr bool is_fp4(Format format) { return format == Format::kNvfp4 || format == Format::kMxfp4; }
-constexpr int block_size(Format format) { return format == Format::kNvfp4 ? 16 : 32; }
-constexpr int64_t code_bytes(Format format, int64_t elements) { return is_fp4(format) ? elements / 2 : elements; }
+enum class ScaleType : uint8_t { kE8m0, kE4m3 };
 
-constexpr Element element_of(Format format) {
-  if (is_fp4(format)) return e2m1();
-  return format == Format::kMxfp8E4m3 ? e4m3() : e5m2();
+// All that defines a format. One scale serves a block of block_rows x block_cols elements.
+struct FormatInfo {
+  const char* name;
+  Element element;
+  int block_rows;
+  int block_cols;
+  ScaleType scale_type;
+  bool has_global_scale;  // One float multiplies the whole matrix.
+
+  constexpr int bits() const { return 1 + element.exponent_bits + element.mantissa_bits; }
+};
+
+// The table of formats. It is a function, because device code cannot refer to a constant of class type.
+constexpr FormatInfo info_of(Format format) {
+  switch (format) {
+    case Format::kNvfp4: return {"nvfp4", e2m1(), 1, 16, ScaleType::kE4m3, true};
+    case Format::kMxfp4: return {"mxfp4", e2m1(), 1, 32, ScaleType::kE8m0, false};
+    case Format::kMxfp8E4m3: return {"mxfp8", e4m3(), 1, 32, ScaleType::kE8m0, false};
+    case Format::kMxfp8E5m2: return {"mxfp8_e5m2", e5m2(), 1, 32, ScaleType::kE8m0, false};
+  }
+  return {"unknown", e4m3(), 1, 32, ScaleType::kE8m0, false};  // An error may have to name a caller's bad value.
 }
 
-// Calls visit(std::integral_constant<Format, format>{}), to turn a run-time format into a template argument.
+// A row that breaks this needs more than the table: MatrixView addresses a byte of scale for each block of one row.
+static_assert(std::ranges::all_of(kFormats, [](Format format) {
+  return info_of(format).block_rows == 1 && (info_of(format).bits() == 4 || info_of(format).bits() == 8);
+}));
+
+constexpr std::string_view name_of(Format format) { return info_of(format).name; }
+constexpr Element element_of(Format format) { return info_of(format).element; }
+constexpr int block_size(Format format) { return info_of(format).block_cols; }
+constexpr ScaleType scale_type_of(Format format) { return info_of(format).scale_type; }
+constexpr bool has_global_scale(Format format) { return info_of(format).has_global_scale; }
+constexpr bool is_fp4(Format format) { return info_of(format).bits() == 4; }
+constexpr int64_t code_bytes(Format format, int64_t elements) { return is_fp4(format) ? elements / 2 : elements; }
+
+// Calls visit(std::integral_constant<Format, format>{}), to turn a checked run-time format into a template argument.
 template <class Visit>
 constexpr auto with_format(Format format, Visit visit) {
   switch (format) {
     case Format::kNvfp4: return visit(std::integral_constant<Format, Format::kNvfp4>{});
     case Format::kMxfp4: return visit(std::integral_constant<Format, Format::kMxfp4>{});
     case Format::kMxfp8E4m3: return visit(std::integral_constant<Format, Format::kMxfp8E4m3>{});
-    default: return visit(std::integral_constant<Format, Format::kMxfp8E5m2>{});
+    case Format::kMxfp8E5m2: return visit(std::integral_constant<Format, Format::kMxfp8E5m2>{});
   }
+  __builtin_unreachable();
+}
+
+// How many blocks cover `length` elements. Each divisor is a constant, since a GPU divides slowly by any other.
+constexpr int64_t blocks_in(Format format, int64_t length) {
+  return with_format(format, [&](auto known) { return ceil_div(length, block_size(decltype(known)::value)); });
 }
 
 constexpr float decode_scale(uint32_t byte, Format format) {
-  return format == Format::kNvfp4 ? decode(byte, e4m3()) : decode_e8m0(byte);
+  switch (scale_type_of(format)) {
+    case ScaleType::kE8m0: return decode_e8m0(byte);
+    case ScaleType::kE4m3: return decode(byte, e4m3());
+  }
+  __builtin_unreachable();
 }
 
 // FP4 keeps element 2j in the low nibble of byte j.
 constexpr uint32_t code_at(const uint8_t* row, int64_t col, Format format) {
   return is_fp4(format) ? row[col / 2] >> (col % 2 * 4) & 0xFU : row[col];
-}
-
-constexpr std::string_view name_of(Format format) {
-  switch (format) {
-    case Format::kNvfp4: return "nvfp4";
-    case Format::kMxfp4: return "mxfp4";
-    case Format::kMxfp8E4m3: return "mxfp8";
-    case Format::kMxfp8E5m2: return "mxfp8_e5m2";
-  }
-  return "unknown";
 }
 
 // The tiled layout is what Blackwell's tensor cores read: 512-byte tiles of 128 rows by 4 blocks, padded with zeros.

@@ -19,23 +19,31 @@ enum class InputQuant : int32_t { kAsGiven, kInt8, kNvfp4, kMxfp4, kMxfp8, kFp8 
 inline constexpr std::array kInputQuants{InputQuant::kAsGiven, InputQuant::kInt8,  InputQuant::kNvfp4,
                                          InputQuant::kMxfp4,   InputQuant::kMxfp8, InputQuant::kFp8};
 
-constexpr bool is_block_scaled(InputQuant input_quant) { return input_quant >= InputQuant::kNvfp4; }
+struct InputQuantInfo {
+  const char* name;
+  Format format;  // Block-scaled activations have this format. The others have Format{}.
+};
 
-// Of block-scaled activations.
-constexpr Format format_of(InputQuant input_quant) {
-  if (input_quant == InputQuant::kNvfp4) return Format::kNvfp4;
-  return input_quant == InputQuant::kMxfp4 ? Format::kMxfp4 : Format::kMxfp8E4m3;
+constexpr InputQuantInfo info_of(InputQuant input_quant) {
+  switch (input_quant) {
+    case InputQuant::kAsGiven: return {"as-given", {}};
+    case InputQuant::kInt8: return {"int8", {}};
+    case InputQuant::kNvfp4: return {"nvfp4", Format::kNvfp4};
+    case InputQuant::kMxfp4: return {"mxfp4", Format::kMxfp4};
+    case InputQuant::kMxfp8: return {"mxfp8", Format::kMxfp8E4m3};
+    case InputQuant::kFp8: return {"fp8", Format::kMxfp8E4m3};
+  }
+  return {"unknown", {}};
 }
 
+constexpr std::string_view name_of(InputQuant input_quant) { return info_of(input_quant).name; }
+constexpr Format format_of(InputQuant input_quant) { return info_of(input_quant).format; }
+constexpr bool is_block_scaled(InputQuant input_quant) { return format_of(input_quant) != Format{}; }
+
+// The first mode that quantizes to `format`, or kAsGiven if none does.
 constexpr InputQuant input_quant_of(Format format) {
-  if (format == Format::kNvfp4) return InputQuant::kNvfp4;
-  return format == Format::kMxfp4 ? InputQuant::kMxfp4 : InputQuant::kMxfp8;
-}
-
-constexpr std::string_view name_of(InputQuant input_quant) {
-  if (input_quant == InputQuant::kAsGiven) return "as-given";
-  if (input_quant == InputQuant::kFp8) return "fp8";
-  return input_quant == InputQuant::kInt8 ? "int8" : name_of(format_of(input_quant));
+  const auto found = std::ranges::find(kInputQuants, format, format_of);
+  return found != kInputQuants.end() ? *found : InputQuant::kAsGiven;
 }
 
 // The type in which activations of `dtype` are multiplied.
@@ -46,7 +54,7 @@ constexpr std::string_view name_of(DType dtype, InputQuant input_quant) {
 // Block-scaled activations have the weights' kind of scale, and no fewer bits.
 constexpr bool suits(InputQuant input_quant, Format weights) {
   if (input_quant == InputQuant::kFp8) return weights == Format::kMxfp4;
-  if (input_quant == InputQuant::kMxfp8) return weights != Format::kNvfp4;
+  if (input_quant == InputQuant::kMxfp8) return scale_type_of(weights) == ScaleType::kE8m0;
   return !is_block_scaled(input_quant) || format_of(input_quant) == weights;
 }
 

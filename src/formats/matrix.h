@@ -1,4 +1,4 @@
-// Views of block-scaled weights as checkpoints hold them. They own nothing but biases.
+// Views of block-scaled matrices. They own nothing but biases.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace blockscale {
 
-// Kept as stored: a divisor's reciprocal would round.
+// It is kept as it was stored, since a divisor's reciprocal would round.
 struct GlobalScale {
   float value = 1;
   bool divides = false;
@@ -16,25 +16,74 @@ struct GlobalScale {
   constexpr double multiplier() const { return divides ? 1.0 / value : value; }
 };
 
-// [rows, cols] with blocks along a row. No pointer need be aligned.
-struct ScaledMatrix {
+// A global scale that lies in the same memory as its matrix's codes, so that only that device may read it.
+template <class Float>
+struct StoredGlobalScale {
+  Float* address = nullptr;  // Null means 1.
+  bool divides = false;
+
+  constexpr GlobalScale read() const { return {address != nullptr ? *address : 1, divides}; }
+};
+
+// A matrix of [rows, cols]. No pointer need be aligned.
+//
+// A line is what blocks lie along: a row, or with `columnwise` a column, whose last block may be short.
+template <class Byte, class Global>
+struct MatrixView {
   Format format = Format::kNvfp4;
   int64_t rows = 0;
   int64_t cols = 0;
-  const uint8_t* codes = nullptr;
+  Byte* codes = nullptr;
   int64_t codes_stride_bytes = 0;
-  const uint8_t* scales = nullptr;
-  int64_t scales_stride_bytes = 0;  // Linear layout only.
+  Byte* scales = nullptr;
+  int64_t scales_stride_bytes = 0;  // Only the linear layout has one.
   ScaleLayout scale_layout = ScaleLayout::kLinear;
-  GlobalScale global_scale;
+  Global global_scale;
+  bool columnwise = false;  // Only training's MXFP8 operands set it.
 
-  constexpr int64_t blocks_per_row() const { return cols / block_size(format); }
-  constexpr const uint8_t* row_codes(int64_t row) const { return codes + row * codes_stride_bytes; }
-  constexpr int64_t scale_offset(int64_t row, int64_t block) const {
-    return blockscale::scale_offset(scale_layout, scales_stride_bytes, row, block, blocks_per_row());
+  constexpr int64_t lines() const { return columnwise ? cols : rows; }
+  constexpr int64_t length() const { return columnwise ? rows : cols; }
+  constexpr int64_t blocks() const { return blocks_in(format, length()); }
+
+  constexpr Byte* row_codes(int64_t row) const { return codes + row * codes_stride_bytes; }
+  constexpr Byte* codes_at(int64_t row, int64_t col) const { return row_codes(row) + code_bytes(format, col); }
+  constexpr uint32_t code(int64_t line, int64_t at) const {
+    return columnwise ? *codes_at(at, line) : code_at(row_codes(line), at, format);
   }
-  constexpr uint8_t scale_byte(int64_t row, int64_t block) const { return scales[scale_offset(row, block)]; }
+
+  // Linear scales have the codes' own orientation. Tiled ones always go by line, as the tensor cores want them.
+  constexpr int64_t scale_offset(int64_t line, int64_t block) const {
+    if (scale_layout != ScaleLayout::kLinear) return tiled_scale_offset(line, block, blocks());
+    return columnwise ? block * scales_stride_bytes + line : line * scales_stride_bytes + block;
+  }
+  constexpr Byte& scale(int64_t line, int64_t block) const { return scales[scale_offset(line, block)]; }
 };
+
+// Weights in host memory, as checkpoints hold them.
+using ScaledMatrix = MatrixView<const uint8_t, GlobalScale>;
+// The operands of a call, in its device's memory.
+using InputMatrix = MatrixView<const uint8_t, StoredGlobalScale<const float>>;
+using OutputMatrix = MatrixView<uint8_t, StoredGlobalScale<float>>;
+
+// The same bytes under another kind of view. The caller sets the global scale.
+template <class To, class From>
+constexpr To view_as(const From& from, decltype(To::global_scale) global_scale = {}) {
+  return {from.format,
+          from.rows,
+          from.cols,
+          from.codes,
+          from.codes_stride_bytes,
+          from.scales,
+          from.scales_stride_bytes,
+          from.scale_layout,
+          global_scale,
+          from.columnwise};
+}
+
+// An operand for the CPU. It points into `matrix`.
+constexpr InputMatrix as_input(const ScaledMatrix& matrix) {
+  return view_as<InputMatrix>(matrix, {&matrix.global_scale.value, matrix.global_scale.divides});
+}
 
 // y = x * weight^T + bias
 struct Linear {

@@ -34,29 +34,39 @@ inline constexpr std::array kRecipes{Recipe::kMxFloor,
                                      Recipe::kTorchao,
                                      Recipe::kTransformerEngine};
 
-constexpr std::string_view name_of(Recipe recipe) {
+struct RecipeInfo {
+  const char* name;
+  ScaleType scale_type;  // It serves the formats that have this kind of scale.
+  bool global_scale_divides = false;
+};
+
+constexpr RecipeInfo info_of(Recipe recipe) {
   switch (recipe) {
-    case Recipe::kMxFloor: return "floor";
-    case Recipe::kMxRceil: return "rceil";
-    case Recipe::kMxEven: return "even";
-    case Recipe::kMxEven175: return "even175";
-    case Recipe::kMxCeil: return "ceil";
-    case Recipe::kModelOpt: return "modelopt";
-    case Recipe::kCompressedTensors: return "compressed_tensors";
-    case Recipe::kCompressedTensorsBf16: return "compressed_tensors_bf16";
-    case Recipe::kTorchao: return "torchao";
-    case Recipe::kTransformerEngine: return "transformer_engine";
+    case Recipe::kMxFloor: return {"floor", ScaleType::kE8m0};
+    case Recipe::kMxRceil: return {"rceil", ScaleType::kE8m0};
+    case Recipe::kMxEven: return {"even", ScaleType::kE8m0};
+    case Recipe::kMxEven175: return {"even175", ScaleType::kE8m0};
+    case Recipe::kMxCeil: return {"ceil", ScaleType::kE8m0};
+    case Recipe::kModelOpt: return {"modelopt", ScaleType::kE4m3};
+    case Recipe::kCompressedTensors: return {"compressed_tensors", ScaleType::kE4m3, true};
+    case Recipe::kCompressedTensorsBf16: return {"compressed_tensors_bf16", ScaleType::kE4m3, true};
+    case Recipe::kTorchao: return {"torchao", ScaleType::kE4m3};
+    case Recipe::kTransformerEngine: return {"transformer_engine", ScaleType::kE4m3, true};
   }
-  return "unknown";
+  return {"unknown", ScaleType::kE8m0};
 }
 
-// Activations are quantized by it.
-constexpr Recipe usual_recipe(Format format) { return format == Format::kNvfp4 ? Recipe::kModelOpt : Recipe::kMxRceil; }
+constexpr std::string_view name_of(Recipe recipe) { return info_of(recipe).name; }
+constexpr bool is_nvfp4_recipe(Recipe recipe) { return info_of(recipe).scale_type == ScaleType::kE4m3; }
+constexpr bool global_scale_divides(Recipe recipe) { return info_of(recipe).global_scale_divides; }
 
-constexpr bool is_nvfp4_recipe(Recipe recipe) { return recipe >= Recipe::kModelOpt; }
-
-constexpr bool global_scale_divides(Recipe recipe) {
-  return is_nvfp4_recipe(recipe) && recipe != Recipe::kModelOpt && recipe != Recipe::kTorchao;
+// Activations are quantized by this recipe.
+constexpr Recipe usual_recipe(Format format) {
+  switch (scale_type_of(format)) {
+    case ScaleType::kE8m0: return Recipe::kMxRceil;
+    case ScaleType::kE4m3: return Recipe::kModelOpt;
+  }
+  __builtin_unreachable();
 }
 
 }  // namespace blockscale

@@ -86,8 +86,11 @@ constexpr BlockScale nvfp4_block_scale(float amax, float global, Recipe recipe) 
 
 // A block that holds NaN or infinity gets the NaN scale: FP4 has no other place to keep it.
 constexpr BlockScale block_scale(Format format, Recipe recipe, float amax, float global) {
-  return format == Format::kNvfp4 ? nvfp4_block_scale(amax, global, recipe)
-                                  : mx_block_scale(amax, element_of(format), recipe);
+  switch (scale_type_of(format)) {
+    case ScaleType::kE8m0: return mx_block_scale(amax, element_of(format), recipe);
+    case ScaleType::kE4m3: return nvfp4_block_scale(amax, global, recipe);
+  }
+  __builtin_unreachable();
 }
 
 // What a value adds to a tensor's amax, as magnitude_bits. One NaN should spoil its block, not the whole tensor.

@@ -55,7 +55,7 @@ SquaredError quantizing_error(const InputMatrix& got, Recipe recipe,
         values[i] = got.columnwise ? value(first + i, line) : value(line, first + i);
         amax = std::max(amax, std::abs(values[i]));
       }
-      const BlockScale scale = block_scale(format, recipe, amax, got.read_global_scale().value);
+      const BlockScale scale = block_scale(format, recipe, amax, got.global_scale.read().value);
       const double wanted_scale = decode_scale(scale.byte, format);
       const double found_scale = decode_scale(got.scale(line, block), format);
       for (int64_t i = 0; i < count; ++i) {

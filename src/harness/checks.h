@@ -7,7 +7,7 @@
 
 #include "checkpoint/tools/squared_error.h"
 #include "formats/dtype.h"
-#include "formats/oriented_matrix.h"
+#include "formats/matrix.h"
 #include "formats/recipe.h"
 #include "reference/layers.h"
 

@@ -36,7 +36,7 @@ bool holds_poison(const HiddenStates& states) {
 int64_t source_bytes(const Expert& expert) {
   int64_t bytes = 0;
   for (const ScaledMatrix& matrix : {expert.gate.weight, expert.up.weight, expert.down.weight}) {
-    bytes += matrix.rows * (code_bytes(matrix.format, matrix.cols) + matrix.blocks_per_row());
+    bytes += matrix.rows * (code_bytes(matrix.format, matrix.cols) + matrix.blocks());
   }
   return bytes;
 }

@@ -72,7 +72,7 @@ Palette code_palette(Format format) {
 // Four binades. NVFP4's are E4M3's highest, as quantizers leave them; the others' lie around `wanted_rms`.
 Palette scale_palette(Format format, double wanted_rms) {
   const auto value = [&](uint32_t byte) { return decode_scale(byte, format); };
-  if (format == Format::kNvfp4) return make_palette({e4m3().max_code - 31}, 32, value);
+  if (scale_type_of(format) == ScaleType::kE4m3) return make_palette({e4m3().max_code - 31}, 32, value);
   const double rms_from_one = make_palette({127}, 4, value).rms;
   return make_palette({static_cast<uint32_t>(127 + std::lround(std::log2(wanted_rms / rms_from_one)))}, 4, value);
 }
@@ -87,20 +87,20 @@ class MatrixPool {
     const double weight_rms = deviation / std::sqrt(static_cast<double>(cols));
     const Palette codes = code_palette(format);
     const Palette scales = scale_palette(format, weight_rms / codes.rms);
-    if (format == Format::kNvfp4) global_scale_ = static_cast<float>(weight_rms / (codes.rms * scales.rms));
+    if (has_global_scale(format)) global_scale_ = static_cast<float>(weight_rms / (codes.rms * scales.rms));
     const auto keep = [&](const Palette& palette, int64_t row_bytes) {
       return layer.storage.emplace_back(palette.draw(rows * row_bytes + matrices * kStepBytes, random_)).data();
     };
     next_ = {.format = format, .rows = rows, .cols = cols};
     next_.codes_stride_bytes = code_bytes(format, cols);
     next_.codes = keep(codes, next_.codes_stride_bytes);
-    next_.scales_stride_bytes = next_.blocks_per_row();
+    next_.scales_stride_bytes = next_.blocks();
     next_.scales = keep(scales, next_.scales_stride_bytes);
   }
 
   Linear next() {
     Linear linear{next_, std::vector<float>(has_bias_ ? next_.rows : 0)};
-    if (next_.format == Format::kNvfp4)
+    if (has_global_scale(next_.format))
       linear.weight.global_scale.value = global_scale_ * (0.75F + random_.uniform() / 2);
     for (float& bias : linear.bias) bias = bf16_to_float(float_to_bf16(kBiasDeviation * random_.bell()));
     next_.codes += kStepBytes;

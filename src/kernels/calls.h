@@ -85,35 +85,21 @@ struct RouteCall {
   void* stream = nullptr;
 };
 
-// An [m, k] matrix. It may be empty if compute_global_scale is set, since the global scale must still be written.
+// The matrix is [m, k]. It may be empty if compute_global_scale is set, since the global scale must still be written.
 struct QuantizeCall {
   const void* input = nullptr;
   int64_t input_stride = 0;
-  uint8_t* codes = nullptr;
-  int64_t codes_stride_bytes = 0;
-  uint8_t* scales = nullptr;
-  int64_t scales_stride_bytes = 0;
-  ScaleLayout scale_layout = ScaleLayout::kLinear;
+  OutputMatrix output;  // Its global scale is in the recipe's own sense.
   Recipe recipe = Recipe::kMxFloor;
-  float* global_scale = nullptr;  // NVFP4, in the recipe's own sense. Null means 1.
   bool compute_global_scale = false;
   void* stream = nullptr;
-
-  constexpr uint8_t& scale_at(int64_t row, int64_t block, int64_t blocks_per_row) const {
-    return scales[scale_offset(scale_layout, scales_stride_bytes, row, block, blocks_per_row)];
-  }
 };
 
 struct DequantizeCall {
-  ScaledMatrix input;
-  const float* global_scale = nullptr;  // If given, it replaces input.global_scale.value; it lies beside the codes.
+  InputMatrix input;
   void* output = nullptr;
   int64_t output_stride = 0;
   void* stream = nullptr;
-
-  constexpr GlobalScale read_global_scale() const {
-    return {global_scale != nullptr ? *global_scale : input.global_scale.value, input.global_scale.divides};
-  }
 };
 
 }  // namespace blockscale

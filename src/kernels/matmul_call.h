@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "formats/oriented_matrix.h"
+#include "formats/matrix.h"
 
 namespace blockscale {
 
@@ -26,7 +26,7 @@ struct MatmulOperands {
   constexpr int64_t k() const { return a.length(); }
   // What the sums of elements times block scales are multiplied by.
   constexpr double factor() const {
-    return alpha * a.read_global_scale().multiplier() * b.read_global_scale().multiplier();
+    return alpha * a.global_scale.read().multiplier() * b.global_scale.read().multiplier();
   }
 };
 

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats/matrix.h"
 #include "formats/norm.h"
-#include "formats/oriented_matrix.h"
 
 namespace blockscale {
 

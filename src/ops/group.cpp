@@ -13,7 +13,7 @@ namespace {
 // In a ScaledMatrix, as everywhere, a stride of 0 means contiguous.
 ScaledMatrix with_explicit_strides(ScaledMatrix matrix) {
   if (matrix.codes_stride_bytes == 0) matrix.codes_stride_bytes = code_bytes(matrix.format, matrix.cols);
-  if (matrix.scales_stride_bytes == 0) matrix.scales_stride_bytes = matrix.blocks_per_row();
+  if (matrix.scales_stride_bytes == 0) matrix.scales_stride_bytes = matrix.blocks();
   return matrix;
 }
 
@@ -23,7 +23,7 @@ void check_global_scale(const ScaledMatrix& weight, std::string_view name) {
     fail(Status::kInvalidArgument, "{} has a global scale of {}, but it must come to a positive, finite float", name,
          scale.value);
   }
-  if (weight.format != Format::kNvfp4 && scale.value != 1) {
+  if (!has_global_scale(weight.format) && scale.value != 1) {
     fail(Status::kInvalidArgument, "{} has a global scale of {}, but {} has none", name, scale.value,
          name_of(weight.format));
   }
@@ -58,7 +58,7 @@ void check_linear(const Linear& linear, const LinearSpec& spec, const Device& de
   check_scale_layout(weight.scale_layout, fmt::format("{}.scale_layout", name));
   check_source_array(fmt::format("{}.codes", name), weight.codes, weight.rows, code_bytes(weight.format, weight.cols),
                      weight.codes_stride_bytes, device);
-  check_source_array(fmt::format("{}.scales", name), weight.scales, weight.rows, weight.blocks_per_row(),
+  check_source_array(fmt::format("{}.scales", name), weight.scales, weight.rows, weight.blocks(),
                      tiled ? 0 : weight.scales_stride_bytes, device);
   check_global_scale(weight, name);
   if (linear.bias.empty()) return;
@@ -103,10 +103,10 @@ GroupSource::Half Group::half(const Window& window, int64_t rows, uint8_t* until
     part.scales_stride_bytes *= window.row_step;
   } else {
     part.scales = untiled;
-    part.scales_stride_bytes = part.blocks_per_row();
+    part.scales_stride_bytes = part.blocks();
     for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t block = 0; block < part.blocks_per_row(); ++block) {
-        *untiled++ = whole.scale_byte(window.first_row + row * window.row_step, first_block + block);
+      for (int64_t block = 0; block < part.blocks(); ++block) {
+        *untiled++ = whole.scale(window.first_row + row * window.row_step, first_block + block);
       }
     }
   }

@@ -71,8 +71,9 @@ const OutputMatrix& check_outputs(const NormArgs& args, NormCall& call) {
   if (!args.rowwise && !args.columnwise) {
     fail(Status::kInvalidArgument, "rowwise and columnwise are both null, but at least one is needed");
   }
-  if (!args.rowwise) call.rowwise = {};
-  if (!args.columnwise) call.columnwise = {};
+  constexpr OutputMatrix kAbsent{.format = Format::kMxfp8E4m3};  // It must pass the checks in either orientation.
+  if (!args.rowwise) call.rowwise = kAbsent;
+  if (!args.columnwise) call.columnwise = kAbsent;
   call.rowwise.columnwise = false;
   call.columnwise.columnwise = true;
   const OutputMatrix& rows = call.rowwise;
@@ -86,7 +87,7 @@ const OutputMatrix& check_outputs(const NormArgs& args, NormCall& call) {
   }
   const OutputMatrix& output = args.rowwise ? rows : cols;
   check_recipe(args.recipe, output.format);
-  check_global_scale_sense(args.recipe, output.global_scale, output.global_scale_divides);
+  check_global_scale_sense(args.recipe, output.global_scale);
   return output;
 }
 
@@ -135,7 +136,7 @@ void norm(const Device& device, const NormArgs& args, std::string_view forced_ke
   check_range(output.cols, block_size(output.format), kMaxDimension, "cols");
   if (output.rows == 0) return;
   check_pointers({device, args.dtype, output.rows, output.cols}, call);
-  if (device.is_cpu() && output.global_scale != nullptr) check_given_global_scale(*output.global_scale);
+  if (device.is_cpu() && output.global_scale.address != nullptr) check_given_global_scale(*output.global_scale.address);
 
   const Problem problem{.op = Op::kNorm,
                         .format = output.format,

@@ -6,11 +6,10 @@
 
 namespace blockscale {
 
-template <class Byte>
-void check_oriented_shape(const OrientedMatrix<Byte>& matrix, std::string_view name) {
+template <class Matrix>
+void check_oriented_shape(const Matrix& matrix, std::string_view name) {
   try {
-    check_matrix_shape(
-        {.format = matrix.format, .rows = matrix.rows, .cols = matrix.cols, .scale_layout = matrix.scale_layout});
+    check_matrix_shape(view_as<ScaledMatrix>(matrix));
   } catch (const Error& error) {
     fail(error.status(), "{}.{}", name, error.what());
   }
@@ -18,14 +17,14 @@ void check_oriented_shape(const OrientedMatrix<Byte>& matrix, std::string_view n
     fail(Status::kUnsupported, "{} is {}, but only MXFP8 can have its blocks down columns", name,
          name_of(matrix.format));
   }
-  if (matrix.format != Format::kNvfp4 && matrix.global_scale != nullptr) {
+  if (!has_global_scale(matrix.format) && matrix.global_scale.address != nullptr) {
     fail(Status::kInvalidArgument, "{} is {}, which has no global scale, so its global_scale must be null", name,
          name_of(matrix.format));
   }
 }
 
-template <class Byte>
-OrientedOperand check_oriented(OrientedMatrix<Byte>& matrix, const MatrixNames& names, int64_t codes_alignment_bytes) {
+template <class Matrix>
+OrientedOperand check_oriented(Matrix& matrix, const MatrixNames& names, int64_t codes_alignment_bytes) {
   check_oriented_shape(matrix, names.matrix);
   const int64_t scale_rows = matrix.columnwise ? matrix.blocks() : matrix.rows;
   const int64_t scale_cols = matrix.columnwise ? matrix.cols : matrix.blocks();
@@ -36,7 +35,8 @@ OrientedOperand check_oriented(OrientedMatrix<Byte>& matrix, const MatrixNames& 
           ? Operand(names.scales, matrix.scales, 1, scale_rows, scale_cols, matrix.scales_stride_bytes)
           : Operand(names.scales, matrix.scales, 1, 1,
                     scale_bytes(matrix.scale_layout, matrix.lines(), matrix.blocks())),
-      Operand(names.global_scale, matrix.global_scale, sizeof(float), 1, matrix.global_scale != nullptr ? 1 : 0)};
+      Operand(names.global_scale, matrix.global_scale.address, sizeof(float), 1,
+              matrix.global_scale.address != nullptr ? 1 : 0)};
   matrix.codes_stride_bytes = operand.codes.stride();
   matrix.scales_stride_bytes = operand.scales.stride();
   return operand;

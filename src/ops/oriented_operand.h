@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "formats/oriented_matrix.h"
+#include "formats/matrix.h"
 #include "ops/operand.h"
 
 namespace blockscale {
@@ -22,13 +22,12 @@ struct OrientedOperand {
   Operand global_scale;
 };
 
-template <class Byte>
-void check_oriented_shape(const OrientedMatrix<Byte>& matrix, std::string_view name);
+template <class Matrix>
+void check_oriented_shape(const Matrix& matrix, std::string_view name);
 
 // Also makes the strides explicit.
-template <class Byte>
-OrientedOperand check_oriented(OrientedMatrix<Byte>& matrix, const MatrixNames& names,
-                               int64_t codes_alignment_bytes = 1);
+template <class Matrix>
+OrientedOperand check_oriented(Matrix& matrix, const MatrixNames& names, int64_t codes_alignment_bytes = 1);
 
 // Fails if it is smaller than `needed_bytes`, which `query` gives.
 Operand check_workspace(const void* workspace, int64_t bytes, int64_t needed_bytes, std::string_view query);

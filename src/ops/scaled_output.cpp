@@ -13,7 +13,7 @@ void check_scaled_shape(const ScaledOutput& scaled, int64_t m, int64_t n) {
          m, n);
   }
   check_recipe(scaled.recipe, matrix.format);
-  check_global_scale_sense(scaled.recipe, matrix.global_scale, matrix.global_scale_divides);
+  check_global_scale_sense(scaled.recipe, matrix.global_scale);
 }
 
 QuantizeArgs checked_quantizing(ScaledOutput scaled, const PlainOutput& plain, const Operand& workspace,
@@ -25,20 +25,12 @@ QuantizeArgs checked_quantizing(ScaledOutput scaled, const PlainOutput& plain, c
   codes.check_apart_from({scales, global_scale, output, workspace});
   scales.check_apart_from({global_scale, output, workspace});
   global_scale.check_apart_from({output, workspace});
-  if (device.is_cpu() && matrix.global_scale != nullptr) check_given_global_scale(*matrix.global_scale);
-  return {.format = matrix.format,
+  if (device.is_cpu() && matrix.global_scale.address != nullptr) check_given_global_scale(*matrix.global_scale.address);
+  return {.output = matrix,
           .recipe = scaled.recipe,
           .dtype = plain.dtype,
-          .rows = matrix.rows,
-          .cols = matrix.cols,
           .input = plain.data,
           .input_stride = plain.stride,
-          .codes = matrix.codes,
-          .codes_stride_bytes = matrix.codes_stride_bytes,
-          .scales = matrix.scales,
-          .scales_stride_bytes = matrix.scales_stride_bytes,
-          .scale_layout = matrix.scale_layout,
-          .global_scale = const_cast<float*>(matrix.global_scale),
           .stream = stream};
 }
 

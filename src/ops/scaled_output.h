@@ -1,7 +1,7 @@
 // A product's output, quantized by a launch that follows it.
 #pragma once
 
-#include "formats/oriented_matrix.h"
+#include "formats/matrix.h"
 #include "ops/operand.h"
 #include "ops/quantize.h"
 

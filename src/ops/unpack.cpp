@@ -63,39 +63,30 @@ void unpack_group(const Packing& packing, const Place& place, int64_t piece, con
 
 }  // namespace
 
-HostOutput::HostOutput(const ScaledMatrix& matrix, float* global_scale) : matrix_(matrix), global_scale_(global_scale) {
-  check_matrix_shape(matrix);
+HostOutput::HostOutput(const OutputMatrix& matrix) : matrix_(matrix) {
+  check_matrix_shape(view_as<ScaledMatrix>(matrix));
   if (matrix.scale_layout != ScaleLayout::kLinear) fail(Status::kUnsupported, "output must have linear scales");
-  if (matrix.format == Format::kNvfp4 && global_scale == nullptr) {
-    fail(Status::kInvalidArgument, "output.global_scale is null, but nvfp4 has one");
+  if (has_global_scale(matrix.format) && matrix.global_scale.address == nullptr) {
+    fail(Status::kInvalidArgument, "output.global_scale is null, but {} has one", name_of(matrix.format));
   }
   const Operand codes("output.codes", matrix.codes, 1, matrix.rows, code_bytes(matrix.format, matrix.cols),
                       matrix.codes_stride_bytes);
-  const Operand scales("output.scales", matrix.scales, 1, matrix.rows, matrix.blocks_per_row(),
-                       matrix.scales_stride_bytes);
+  const Operand scales("output.scales", matrix.scales, 1, matrix.rows, matrix.blocks(), matrix.scales_stride_bytes);
   codes.check_apart_from({scales});
   matrix_.codes_stride_bytes = codes.stride();
   matrix_.scales_stride_bytes = scales.stride();
 }
 
-uint8_t* HostOutput::codes(int64_t row, int64_t col) const {
-  return const_cast<uint8_t*>(matrix_.row_codes(row)) + code_bytes(matrix_.format, col);
-}
-
-uint8_t* HostOutput::scales(int64_t row, int64_t col) const {
-  return const_cast<uint8_t*>(matrix_.scales) + matrix_.scale_offset(row, col / block_size(matrix_.format));
-}
-
 // A double's two reciprocals lose far less than half of a float's last place, so a divisor comes back as it was.
 void HostOutput::set_multiplier(double multiplier) const {
   const auto value = static_cast<float>(matrix_.global_scale.divides ? 1 / multiplier : multiplier);
-  if (global_scale_ != nullptr) std::memcpy(global_scale_, &value, sizeof value);
+  if (matrix_.global_scale.address != nullptr) std::memcpy(matrix_.global_scale.address, &value, sizeof value);
 }
 
 void unpack(const PackedWeights& weights, int64_t index, const HostOutput& output, float* bias) {
   const Packing& packing = *weights.packing;
   const Place place = place_of(weights, index);
-  const ScaledMatrix& matrix = output.matrix();
+  const OutputMatrix& matrix = output.matrix();
   if (matrix.format != place.shape.format || matrix.rows != place.rows() || matrix.cols != place.cols()) {
     fail(Status::kInvalidArgument, "output is {} [{}, {}], but matrix {} is {} [{}, {}]", name_of(matrix.format),
          matrix.rows, matrix.cols, index, name_of(place.shape.format), place.rows(), place.cols());

@@ -10,17 +10,16 @@ namespace blockscale {
 // A caller's matrix in host memory, to be written a row at a time.
 class HostOutput {
  public:
-  HostOutput(const ScaledMatrix& matrix, float* global_scale);
+  explicit HostOutput(const OutputMatrix& matrix);
 
-  const ScaledMatrix& matrix() const { return matrix_; }
-  uint8_t* codes(int64_t row, int64_t col) const;
-  uint8_t* scales(int64_t row, int64_t col) const;
+  const OutputMatrix& matrix() const { return matrix_; }
+  uint8_t* codes(int64_t row, int64_t col) const { return matrix_.codes_at(row, col); }
+  uint8_t* scales(int64_t row, int64_t col) const { return &matrix_.scale(row, col / block_size(matrix_.format)); }
   // In the matrix's own sense, which may be the other one.
   void set_multiplier(double multiplier) const;
 
  private:
-  ScaledMatrix matrix_;
-  float* global_scale_;
+  OutputMatrix matrix_;
 };
 
 // blockscale_weights_unpack documents the arguments.

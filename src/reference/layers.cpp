@@ -26,8 +26,8 @@ class RowDecoder {
     const Format format = matrix_.format;
     const uint8_t* codes = matrix_.row_codes(row);
     const int64_t size = block_size(format);
-    for (int64_t block = 0; block < matrix_.blocks_per_row(); ++block) {
-      const double scale = decode_scale(matrix_.scale_byte(row, block), format);
+    for (int64_t block = 0; block < matrix_.blocks(); ++block) {
+      const double scale = decode_scale(matrix_.scale(row, block), format);
       for (int64_t col = block * size; col < (block + 1) * size; ++col) {
         values[col] = elements_[code_at(codes, col, format)] * scale;
       }
@@ -105,7 +105,7 @@ Values through_format(std::span<const double> input, size_t cols, InputQuant inp
   Values output(input.begin(), input.end());
   float global = 1;
   for (size_t first = 0; first < output.size(); first += block_cols) {
-    if (format == Format::kNvfp4 && first % cols == 0) {
+    if (has_global_scale(format) && first % cols == 0) {
       global = nvfp4_row_scale(amax_of(input.subspan(first, cols), finite_magnitude_bits));
     }
     const std::span block(&output[first], block_cols);

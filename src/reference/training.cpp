@@ -8,7 +8,7 @@
 namespace blockscale::reference {
 
 Values dequantize_lines(const InputMatrix& matrix) {
-  const double global = matrix.read_global_scale().multiplier();
+  const double global = matrix.global_scale.read().multiplier();
   Values values;
   values.reserve(matrix.lines() * matrix.length());
   for (int64_t line = 0; line < matrix.lines(); ++line) {

@@ -3,8 +3,8 @@
 
 #include <span>
 
+#include "formats/matrix.h"
 #include "formats/norm.h"
-#include "formats/oriented_matrix.h"
 #include "reference/layers.h"
 
 namespace blockscale::reference {

@@ -129,7 +129,7 @@ void expect_unpacked(const blockscale_weights* weights, int64_t index, const Lin
   const ScaledMatrix& want = source.weight;
   const int64_t stride = code_bytes(want.format, want.cols) + 3;
   std::vector<uint8_t> codes(want.rows * stride, 0xAB);
-  std::vector<uint8_t> scales(want.rows * want.blocks_per_row());
+  std::vector<uint8_t> scales(want.rows * want.blocks());
   std::vector<float> bias(want.rows);
   float global_scale = 0;
   auto output = sized<blockscale_matrix>({0, static_cast<int32_t>(want.format), 0, want.rows, want.cols, codes.data(),
@@ -140,8 +140,8 @@ void expect_unpacked(const blockscale_weights* weights, int64_t index, const Lin
   for (int64_t row = 0; row < want.rows; ++row) {
     ASSERT_TRUE(std::equal(want.row_codes(row), want.row_codes(row) + stride - 3, &codes[row * stride])) << row;
     ASSERT_EQ(codes[row * stride + stride - 3], 0xAB);
-    for (int64_t block = 0; block < want.blocks_per_row(); ++block) {
-      ASSERT_EQ(scales[row * want.blocks_per_row() + block], want.scale_byte(row, block)) << row;
+    for (int64_t block = 0; block < want.blocks(); ++block) {
+      ASSERT_EQ(scales[row * want.blocks() + block], want.scale(row, block)) << row;
     }
   }
   --output.rows;

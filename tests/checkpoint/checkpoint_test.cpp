@@ -56,9 +56,9 @@ TEST_F(Checkpoints, GptOssRowsAreInterleavedViewsOfTheFile) {
   EXPECT_EQ(layer.desc.activation.limit, 2.5F);
   EXPECT_TRUE(layer.storage.empty());
   const Expert& second = layer.experts[1];
-  EXPECT_EQ(second.gate.weight.scale_byte(5, 0), 64 + 10);
-  EXPECT_EQ(second.up.weight.scale_byte(5, 0), 64 + 11);
-  EXPECT_EQ(second.down.weight.scale_byte(5, 0), 32 + 5);
+  EXPECT_EQ(second.gate.weight.scale(5, 0), 64 + 10);
+  EXPECT_EQ(second.up.weight.scale(5, 0), 64 + 11);
+  EXPECT_EQ(second.down.weight.scale(5, 0), 32 + 5);
   EXPECT_EQ(second.up.bias[5],
             checkpoint.shards().at("model.layers.3.mlp.experts.gate_up_proj_bias").floats()[64 + 11]);
 }
@@ -73,7 +73,7 @@ TEST_F(Checkpoints, AStackMayHaveAGlobalScaleForEachExpert) {
   const Checkpoint checkpoint = open(specs, "{}");
   const Layer layer = checkpoint.load_layer(0, /*with_router=*/false);
   const ScaledMatrix& up = layer.experts[1].up.weight;
-  EXPECT_EQ(up.scale_byte(3, 0), 32 + 16 + 3);
+  EXPECT_EQ(up.scale(3, 0), 32 + 16 + 3);
   EXPECT_EQ(float_bits(up.global_scale.value), 0x07060504U);
   EXPECT_TRUE(up.global_scale.divides);
 }

@@ -19,16 +19,16 @@ class Dequantize : public KernelTest {
     matrix.scales.write(scales);
     Tensor global_value(device(), DType::kF32, 1, 1);
     global_value.write(Values{global.value});
-    ScaledMatrix host = matrix.view;
+    auto host = view_as<ScaledMatrix>(matrix.view);
     host.codes = codes.data();
     host.codes_stride_bytes = code_bytes(format(), host.cols);
     host.scales = scales.data();
-    host.scales_stride_bytes = host.blocks_per_row();
+    host.scales_stride_bytes = host.blocks();
     host.global_scale = global;
 
     const Tensor output(device(), dtype(), host.rows, host.cols, Poison::kNoise, placement);
-    DequantizeArgs args{matrix.view, global_value.as<float>(), dtype(), output.data(), output.stride()};
-    args.input.global_scale.divides = global.divides;
+    DequantizeArgs args{matrix.view, dtype(), output.data(), output.stride()};
+    args.input.global_scale = {global_value.as<float>(), global.divides};
     Device one_thread = device();
     one_thread.cores = 1;
     {
@@ -52,7 +52,7 @@ TEST_P(Dequantize, EveryCodeUnderEveryScale) {
   Bytes scales;
   for (int scale = 0; scale < 256; ++scale) {
     for (int byte = 0; byte < 256; ++byte) codes.push_back(byte);
-    scales.insert(scales.end(), matrix.view.blocks_per_row(), scale);
+    scales.insert(scales.end(), matrix.view.blocks(), scale);
   }
   check(matrix, codes, scales, {});
   if (format() != Format::kNvfp4) return;

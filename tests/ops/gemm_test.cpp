@@ -388,7 +388,7 @@ TEST_P(Gemm, ScalesBeforeItRounds) {
   ScaledMatrix& weight = gemm->linears[0].weight;
   const bool nvfp4 = format() == Format::kNvfp4;
   for (int64_t row = 0; row < weight.rows; ++row) {
-    for (int64_t at = 0; at < weight.blocks_per_row(); ++at) set_scale(weight, row, at, nvfp4 ? 0x7E : 110);
+    for (int64_t at = 0; at < weight.blocks(); ++at) set_scale(weight, row, at, nvfp4 ? 0x7E : 110);
   }
   weight.global_scale = {nvfp4 ? 0x1p-25F : 1};
   gemm->weights = gemm->plan.pack(gemm->linears);

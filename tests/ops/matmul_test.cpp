@@ -53,7 +53,7 @@ HostMatrix seeded_side(Random& random, Numbers numbers, const Side& side, int64_
     }
   }
   matrix.global_scale = exact ? std::ldexp(1.0F, random.between(-1, 1)) : 0.5F + random.uniform();
-  matrix.shape.global_scale_divides = random.between(0, 1) == 1;
+  matrix.shape.global_scale.divides = random.between(0, 1) == 1;
   return matrix;
 }
 
@@ -211,16 +211,10 @@ TEST_P(Matmul, QuantizesItsOutputAsTheQuantizerWould) {
 
     const Values output = kept.output.read("the output");
     const std::vector<float> values(output.begin(), output.end());
-    quantize(cpu_device(), {.format = to,
+    quantize(cpu_device(), {.output = want.view<OutputMatrix>(),
                             .recipe = usual_recipe(to),
                             .dtype = DType::kF32,
-                            .rows = 37,
-                            .cols = 96,
-                            .input = values.data(),
-                            .codes = want.codes.data(),
-                            .scales = want.scales.data(),
-                            .scale_layout = layout,
-                            .global_scale = to == Format::kNvfp4 ? &want.global_scale : nullptr});
+                            .input = values.data()});
     for (const DeviceMatrix& matrix : got) {
       const HostMatrix bytes = matrix.download("the scaled output");
       EXPECT_EQ(bytes.codes, want.codes) << name_of(to);
@@ -328,7 +322,7 @@ TEST(MatmulChecks, NameWhatIsWrong) {
   EXPECT_REFUSED(with([](P p) { p.a.cols = 48; }), "a.cols is 48");
   EXPECT_REFUSED(with([](P p) { p.b.format = Format::kMxfp4; }), "b is mxfp4", "first product's");
   EXPECT_REFUSED(with([](P p) { p.a.format = Format::kMxfp4, p.a.columnwise = true; }), "only MXFP8");
-  EXPECT_REFUSED(with([](P p) { p.a.global_scale = &p.alpha; }), "no global scale");
+  EXPECT_REFUSED(with([](P p) { p.a.global_scale.address = &p.alpha; }), "no global scale");
   EXPECT_REFUSED(with([](P p) { p.a.scales = nullptr; }), "a.scales is null");
   EXPECT_REFUSED(with([](P p) { p.beta = 1, p.c = nullptr; }), "c is null");
   EXPECT_REFUSED(with([](P p) { p.beta = 1, p.c = static_cast<char*>(p.output) + 2; }), "output overlaps c");

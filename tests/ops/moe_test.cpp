@@ -418,7 +418,7 @@ TEST_P(PlannedMoe, PassesOverKernelsThatNeedMoreWorkspace) {
 TEST_P(PlannedMoe, TakesOneOutlyingScale) {
   auto moe = make_trained({3, 2, 128, 64, 128});
   const ScaledMatrix& down = moe->experts.back().down.weight;
-  set_scale(down, down.rows - 1, down.blocks_per_row() - 1, format() == Format::kNvfp4 ? 0xFE : 0);
+  set_scale(down, down.rows - 1, down.blocks() - 1, format() == Format::kNvfp4 ? 0xFE : 0);
   moe->weights = moe->plan.pack(moe->experts);
   EXPECT_TRUE(is_right(*moe, moe->batch(30)));
 }

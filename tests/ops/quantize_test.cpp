@@ -73,21 +73,14 @@ struct QuantizeTrial {
         rows(std::ssize(values) / job.cols),
         input(device, job.dtype, rows, job.cols, Poison::kNoise, job.placement),
         output(device, job.format, job.layout, rows, job.cols, job.placement),
-        args{.format = job.format,
+        args{.output = output.output,
              .recipe = job.recipe,
              .dtype = job.dtype,
-             .rows = rows,
-             .cols = job.cols,
              .input = input.data(),
-             .input_stride = input.stride(),
-             .codes = output.codes.data(),
-             .codes_stride_bytes = output.codes.stride(),
-             .scales = output.scales.data(),
-             .scales_stride_bytes = output.scales.stride(),
-             .scale_layout = job.layout} {
+             .input_stride = input.stride()} {
     input.write(values);
     if (job.format != Format::kNvfp4) return;
-    args.global_scale = output.global_scale.as<float>();
+    args.output.global_scale.address = output.global_scale.as<float>();
     args.compute_global_scale = !job.given_global_scale;
     if (job.given_global_scale) output.global_scale.write(Values{*job.given_global_scale});
   }
@@ -198,10 +191,10 @@ TEST_P(Quantize, NanAndInfinitySpoilTheirOwnBlockAlone) {
     values[2 * block()] = -std::numeric_limits<double>::infinity();
     const QuantizeTrial trial(device(), job, values);
     quantize(device(), trial.args, GetParam().kernel);
-    ScaledMatrix matrix = trial.output.view;
-    matrix.global_scale.divides = global_scale_divides(job.recipe);
+    InputMatrix matrix = trial.output.view;
+    matrix.global_scale = {trial.args.output.global_scale.address, global_scale_divides(job.recipe)};
     const Tensor back(device(), DType::kBf16, 1, job.cols);
-    dequantize(device(), {.input = matrix, .global_scale = trial.args.global_scale, .output = back.data()});
+    dequantize(device(), {.input = matrix, .output = back.data()});
     const Values got = back.read("the output");
     for (int64_t i = 0; i < job.cols; ++i) ASSERT_TRUE(i / block() == 1 ? got[i] == 1.5 : std::isnan(got[i])) << i;
   }
@@ -209,16 +202,14 @@ TEST_P(Quantize, NanAndInfinitySpoilTheirOwnBlockAlone) {
 
 TEST_P(Quantize, AnEmptyMatrixNeedsNoMemoryButStillGetsItsGlobalScale) {
   for (const auto& [rows, cols] : {std::pair{0, 64}, {5, 0}}) {
-    QuantizeArgs args{.format = format(),
-                      .recipe = jobs(0)[0].recipe,
-                      .dtype = dtype(),
-                      .rows = rows,
-                      .cols = cols,
-                      .scale_layout = ScaleLayout::kTiled128x4};
+    QuantizeArgs args{
+        .output = {.format = format(), .rows = rows, .cols = cols, .scale_layout = ScaleLayout::kTiled128x4},
+        .recipe = jobs(0)[0].recipe,
+        .dtype = dtype()};
     EXPECT_NO_THROW(quantize(device(), args, GetParam().kernel));
     if (format() != Format::kNvfp4) continue;
     const Tensor global_scale(device(), DType::kF32, 1, 1);
-    args.global_scale = global_scale.as<float>();
+    args.output.global_scale.address = global_scale.as<float>();
     args.compute_global_scale = true;
     quantize(device(), args, GetParam().kernel);
     EXPECT_EQ(global_scale.read("the global scale")[0], 1);
@@ -278,21 +269,21 @@ TEST(QuantizeChecks, NameWhatIsWrong) {
     quantize(cpu_device(), args);
   };
   using A = QuantizeArgs&;
-  EXPECT_REFUSED(with([](A a) { a.rows = kMaxTokens + 1; }), "rows is 16777217", "16777216");
-  EXPECT_REFUSED(with([](A a) { a.cols = kMaxDimension + 16; }), "cols is 1048592", "1048576");
-  EXPECT_REFUSED(with([](A a) { a.cols = 24; }), "cols is 24", "16");
-  EXPECT_REFUSED(with([](A a) { a.format = {}; }), "format is 0");
+  EXPECT_REFUSED(with([](A a) { a.output.rows = kMaxTokens + 1; }), "rows is 16777217", "16777216");
+  EXPECT_REFUSED(with([](A a) { a.output.cols = kMaxDimension + 16; }), "cols is 1048592", "1048576");
+  EXPECT_REFUSED(with([](A a) { a.output.cols = 24; }), "cols is 24", "16");
+  EXPECT_REFUSED(with([](A a) { a.output.format = {}; }), "format is 0");
   EXPECT_REFUSED(with([](A a) { a.dtype = DType::kI32; }), "dtype");
-  EXPECT_REFUSED(with([](A a) { a.scale_layout = ScaleLayout{2}; }), "scale_layout is 2");
+  EXPECT_REFUSED(with([](A a) { a.output.scale_layout = ScaleLayout{2}; }), "scale_layout is 2");
   EXPECT_REFUSED(with([](A a) { a.recipe = {}; }), "recipe is 0");
   EXPECT_REFUSED(with([](A a) { a.recipe = Recipe::kMxFloor; }), "'floor'", "nvfp4");
-  EXPECT_REFUSED(with([](A a) { a.format = Format::kMxfp4; }), "'modelopt'", "mxfp4");
-  EXPECT_REFUSED(with([](A a) { a.format = Format::kMxfp4, a.recipe = Recipe::kMxFloor; }), "no global scale");
-  EXPECT_REFUSED(with([](A a) { a.global_scale = nullptr; }), "global_scale is null");
+  EXPECT_REFUSED(with([](A a) { a.output.format = Format::kMxfp4; }), "'modelopt'", "mxfp4");
+  EXPECT_REFUSED(with([](A a) { a.output.format = Format::kMxfp4, a.recipe = Recipe::kMxFloor; }), "no global scale");
+  EXPECT_REFUSED(with([](A a) { a.output.global_scale.address = nullptr; }), "global_scale is null");
   EXPECT_REFUSED(with([](A a) { a.compute_global_scale = false; }), "global_scale is", "positive and finite");
-  EXPECT_REFUSED(with([](A a) { a.codes_stride_bytes = 31; }), "codes", "stride of 31");
-  EXPECT_REFUSED(with([](A a) { a.scales = nullptr; }), "scales is null");
-  EXPECT_REFUSED(with([](A a) { a.input = a.codes; }), "codes overlaps input");
+  EXPECT_REFUSED(with([](A a) { a.output.codes_stride_bytes = 31; }), "codes", "stride of 31");
+  EXPECT_REFUSED(with([](A a) { a.output.scales = nullptr; }), "scales is null");
+  EXPECT_REFUSED(with([](A a) { a.input = a.output.codes; }), "codes overlaps input");
   EXPECT_REFUSED(with([](A a) { a.input = static_cast<const char*>(a.input) + 1; }), "input", "aligned");
   EXPECT_TRUE(trial.output.global_scale.is_unchanged());
 }

@@ -19,14 +19,8 @@ Values use_every_operation() {
   SeededMoe moe(cpu, {Format::kMxfp4, DType::kF32, kShape}, Numbers::kTrained);
   const MoeTrial trial(moe, moe.batch(kTokens));
   const GuardedMatrix rounded(cpu, Format::kMxfp4, ScaleLayout::kLinear, kTokens, kShape.hidden);
-  quantize(cpu, {.format = Format::kMxfp4,
-                 .recipe = Recipe::kMxFloor,
-                 .dtype = DType::kF32,
-                 .rows = kTokens,
-                 .cols = kShape.hidden,
-                 .input = trial.input.data(),
-                 .codes = rounded.codes.data(),
-                 .scales = rounded.scales.data()});
+  quantize(cpu,
+           {.output = rounded.output, .recipe = Recipe::kMxFloor, .dtype = DType::kF32, .input = trial.input.data()});
   dequantize(cpu, {.input = rounded.view, .dtype = DType::kF32, .output = trial.input.data()});
   route(cpu, {.tokens = kTokens,
               .experts = kShape.experts,

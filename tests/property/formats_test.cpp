@@ -39,30 +39,30 @@ struct Quantized {
   Quantized(Format format, Recipe recipe, const Floats& values, int64_t rows = 1, ScaleLayout layout = {})
       : codes(code_bytes(format, std::ssize(values))),
         scales(scale_bytes(layout, rows, std::ssize(values) / rows / block_size(format))),
-        args{.format = format,
+        args{.output = {.format = format,
+                        .rows = rows,
+                        .cols = std::ssize(values) / rows,
+                        .codes = codes.data(),
+                        .scales = scales.data(),
+                        .scale_layout = layout,
+                        .global_scale = {format == Format::kNvfp4 ? &global_scale : nullptr}},
              .recipe = recipe,
              .dtype = DType::kF32,
-             .rows = rows,
-             .cols = std::ssize(values) / rows,
              .input = values.data(),
-             .codes = codes.data(),
-             .scales = scales.data(),
-             .scale_layout = layout,
-             .global_scale = format == Format::kNvfp4 ? &global_scale : nullptr,
              .compute_global_scale = format == Format::kNvfp4} {
     quantize(cpu_device(), args);
   }
   Quantized(const Quantized&) = delete;
 
   reference::Values values() const {
-    return reference::dequantize({args.format,
-                                  args.rows,
-                                  args.cols,
+    return reference::dequantize({args.output.format,
+                                  args.output.rows,
+                                  args.output.cols,
                                   codes.data(),
-                                  code_bytes(args.format, args.cols),
+                                  code_bytes(args.output.format, args.output.cols),
                                   scales.data(),
-                                  args.cols / block_size(args.format),
-                                  args.scale_layout,
+                                  args.output.cols / block_size(args.output.format),
+                                  args.output.scale_layout,
                                   {global_scale, global_scale_divides(args.recipe)}});
   }
 

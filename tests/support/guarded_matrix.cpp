@@ -43,6 +43,7 @@ GuardedMatrix::GuardedMatrix(const Device& device, Format format, ScaleLayout la
       scales(device, layout == ScaleLayout::kLinear ? rows : 1,
              scale_bytes(layout, layout == ScaleLayout::kLinear ? 1 : rows, cols / block_size(format)), placement),
       global_scale(device, DType::kF32, 1, 1),
-      view{format, rows, cols, codes.data(), codes.stride(), scales.data(), scales.stride(), layout} {}
+      output{format, rows, cols, codes.data(), codes.stride(), scales.data(), scales.stride(), layout},
+      view(view_as<InputMatrix>(output)) {}
 
 }  // namespace blockscale::test

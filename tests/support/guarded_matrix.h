@@ -41,7 +41,9 @@ struct GuardedMatrix {
   GuardedBytes codes;
   GuardedBytes scales;  // Tiled scales are one row.
   Tensor global_scale;
-  ScaledMatrix view;
+  // Neither view has a global scale until a test gives it one.
+  OutputMatrix output;
+  InputMatrix view;
 };
 
 }  // namespace blockscale::test

@@ -3,7 +3,7 @@
 namespace blockscale::test {
 
 HostMatrix::HostMatrix(Format format, bool columnwise, ScaleLayout layout, int64_t rows, int64_t cols)
-    : shape{.format = format, .columnwise = columnwise, .rows = rows, .cols = cols, .scale_layout = layout},
+    : shape{.format = format, .rows = rows, .cols = cols, .scale_layout = layout, .columnwise = columnwise},
       scale_cols(scale_bytes(layout, shape.lines(), shape.blocks())),
       codes(rows * code_bytes(format, cols)),
       scales(scale_cols) {

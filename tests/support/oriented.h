@@ -1,7 +1,7 @@
-// An OrientedMatrix on a device, between guard bands, beside a copy of its bytes on the host.
+// A MatrixView on a device, between guard bands, beside a copy of its bytes on the host.
 #pragma once
 
-#include "formats/oriented_matrix.h"
+#include "formats/matrix.h"
 #include "support/guarded_matrix.h"
 
 namespace blockscale::test {
@@ -13,14 +13,13 @@ struct HostMatrix {
   template <class Matrix = InputMatrix>
   Matrix view() const {
     return placed<Matrix>(const_cast<uint8_t*>(codes.data()), code_bytes(shape.format, shape.cols),
-                          const_cast<uint8_t*>(scales.data()), scale_cols, &global_scale);
+                          const_cast<uint8_t*>(scales.data()), scale_cols, const_cast<float*>(&global_scale));
   }
 
   template <class Matrix>
   Matrix placed(uint8_t* code_data, int64_t code_stride, uint8_t* scale_data, int64_t scale_stride,
-                const float* global) const {
+                float* global) const {
     return {shape.format,
-            shape.columnwise,
             shape.rows,
             shape.cols,
             code_data,
@@ -28,8 +27,8 @@ struct HostMatrix {
             scale_data,
             scale_stride,
             shape.scale_layout,
-            shape.format == Format::kNvfp4 ? global : nullptr,
-            shape.global_scale_divides};
+            {has_global_scale(shape.format) ? global : nullptr, shape.global_scale.divides},
+            shape.columnwise};
   }
 
   InputMatrix shape;

@@ -26,7 +26,7 @@ void fill_codes(Random& random, Numbers numbers, const ScaledMatrix& matrix) {
 
 template <class Draw>
 void fill_scales(const ScaledMatrix& matrix, Draw draw) {
-  std::generate_n(const_cast<uint8_t*>(matrix.scales), matrix.rows * matrix.blocks_per_row(), draw);
+  std::generate_n(const_cast<uint8_t*>(matrix.scales), matrix.rows * matrix.blocks(), draw);
 }
 
 void make_trained(Random& random, ScaledMatrix& matrix) {
@@ -59,7 +59,7 @@ void make_sparse(Random& random, ScaledMatrix& matrix) {
     for (int entry = 0; entry < 2; ++entry) {
       const int col = random.between(0, static_cast<int>(matrix.cols) - 1);
       const auto value = static_cast<float>(random.between(1, 2) * (2 * random.between(0, 1) - 1));
-      const float scale = decode_scale(matrix.scale_byte(row, col / block_size(format)), format);
+      const float scale = decode_scale(matrix.scale(row, col / block_size(format)), format);
       set_code(matrix, row, col, encode(value / scale, element_of(format)));
     }
   }
@@ -151,8 +151,7 @@ Linear WeightStore::scattered(const Linear& linear, ScaleLayout layout) {
   to.scales = allocate(1 + scale_bytes(ScaleLayout::kTiled128x4, to.rows, to.scales_stride_bytes), kNan) + 1;
   for (int64_t row = 0; row < to.rows; ++row) {
     std::memcpy(codes + row * to.codes_stride_bytes, from.row_codes(row), code_bytes(to.format, to.cols));
-    for (int64_t block = 0; block < to.blocks_per_row(); ++block)
-      set_scale(to, row, block, from.scale_byte(row, block));
+    for (int64_t block = 0; block < to.blocks(); ++block) set_scale(to, row, block, from.scale(row, block));
   }
   return result;
 }

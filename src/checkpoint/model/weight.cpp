@@ -165,7 +165,7 @@ void measure(Weight& weight, Format format) {
 }
 
 void check_global_scale(const Shards& shards, const Weight& weight, Format format) {
-  if (format != Format::kNvfp4) {
+  if (!has_global_scale(format)) {
     if (weight.global_scale != nullptr)
       fail_tensor(*weight.global_scale, "is a global scale, but {} has none", name_of(format));
     return;
@@ -353,7 +353,8 @@ void Weight::decode(int64_t index, const RowRange& range, DType dtype, std::vect
   if (format) {
     static const Device kCpu = cpu_device();
     std::vector<std::vector<uint8_t>> storage;
-    dequantize(kCpu, {.input = read(index, range, storage), .dtype = dtype, .output = values.data()});
+    const ScaledMatrix matrix = read(index, range, storage);
+    dequantize(kCpu, {.input = as_input(matrix), .dtype = dtype, .output = values.data()});
     if (scales != elements) MappedFile::release(scales->bytes);
   } else {
     MappedFile::prefetch(source.extent());
@@ -368,12 +369,11 @@ void Weight::decode(int64_t index, const RowRange& range, DType dtype, std::vect
 
 std::optional<int64_t> first_row_with_nan_scale(const ScaledMatrix& matrix) {
   // E4M3 has a NaN of either sign.
-  const uint8_t sign = matrix.format == Format::kNvfp4 ? 0x80 : 0;
+  const uint8_t sign = scale_type_of(matrix.format) == ScaleType::kE4m3 ? 0x80 : 0;
   for (int64_t row = 0; row < matrix.rows; ++row) {
     const uint8_t* bytes = matrix.scales + row * matrix.scales_stride_bytes;
     uint8_t highest = 0;
-    for (int64_t block = 0; block < matrix.blocks_per_row(); ++block)
-      highest = std::max<uint8_t>(highest, bytes[block] | sign);
+    for (int64_t block = 0; block < matrix.blocks(); ++block) highest = std::max<uint8_t>(highest, bytes[block] | sign);
     if (highest == 0xFF) return row;
   }
   return std::nullopt;

@@ -78,7 +78,7 @@ class BlockCensus {
       const std::string sentence =
           fmt::format("holds a zero scale over codes that are not zero {}", erased_.describe(weight_));
       // E8M0's byte 0 is 2^-127, which a few vanishing weights can really need.
-      if (weight_.format == Format::kNvfp4 || !has_scale_) fail_tensor(scales, "{}", sentence);
+      if (has_global_scale(*weight_.format) || !has_scale_) fail_tensor(scales, "{}", sentence);
       findings.warnings.add(fmt::format("{} {}", where(scales), sentence));
     } else if (!has_scale_ && !scales.bytes.empty()) {
       findings.warnings.add(fmt::format("{} is all zeros", where(codes)));
@@ -100,7 +100,7 @@ class BlockCensus {
       is_ordinary[byte] =
           byte != 0 && scales[byte] > 0 && scales[byte] * largest(element_of(matrix.format)) <= kLargestF16;
     }
-    const int64_t blocks = matrix.blocks_per_row();
+    const int64_t blocks = matrix.blocks();
     for (int64_t row = 0; row < matrix.rows; ++row) {
       const bool has_special_code = holds_special_code(matrix, row);
       const uint8_t* bytes = matrix.scales + row * matrix.scales_stride_bytes;

@@ -63,13 +63,13 @@ template <Format kFormat>
 SearchErrors search_block(const QuantizeArgs& args, int64_t index, double global) {
   // A smaller scale clips the largest value to serve the rest. E4M3 has eight steps to a binade, and five or six up
   // put the largest value on 4, where E2M1's steps are finer than at 6.
-  constexpr bool kNvfp4 = kFormat == Format::kNvfp4;
-  constexpr int kStepsDown = kNvfp4 ? 2 : 1;
-  constexpr int kStepsUp = kNvfp4 ? 6 : 1;
-  constexpr int kLowest = kNvfp4 ? 1 : 0;
-  constexpr int kHighest = kNvfp4 ? e4m3().max_code : kE8m0Nan - 1;
+  constexpr bool kFineScales = scale_type_of(kFormat) == ScaleType::kE4m3;
+  constexpr int kStepsDown = kFineScales ? 2 : 1;
+  constexpr int kStepsUp = kFineScales ? 6 : 1;
+  constexpr int kLowest = kFineScales ? 1 : 0;
+  constexpr int kHighest = kFineScales ? e4m3().max_code : kE8m0Nan - 1;
 
-  const int given = args.scales[index];
+  const int given = args.output.scales[index];
   const double scale = decode_scale(given, kFormat);
   const double unit = scale * global;
   const Block<kFormat> block(args, index, unit);
@@ -83,11 +83,11 @@ SearchErrors search_block(const QuantizeArgs& args, int64_t index, double global
     if (const float error = block.error_at(ratio); error < best_error) {
       best_error = error;
       best_ratio = ratio;
-      args.scales[index] = byte;
+      args.output.scales[index] = byte;
     }
   }
   if (best_error < given_error)
-    block.write_codes(best_ratio, args.codes + index * code_bytes(kFormat, block_size(kFormat)));
+    block.write_codes(best_ratio, args.output.codes + index * code_bytes(kFormat, block_size(kFormat)));
   const double signal = block.signal() * unit * unit;
   return {{given_error * unit * unit, signal}, {best_error * unit * unit, signal}};
 }
@@ -96,15 +96,14 @@ SearchErrors search_block(const QuantizeArgs& args, int64_t index, double global
 
 SearchErrors search_scales(const QuantizeArgs& done) {
   constexpr int64_t kBlocksPerTask = 1024;
-  const double global = done.global_scale == nullptr
-                            ? 1
-                            : GlobalScale{*done.global_scale, global_scale_divides(done.recipe)}.multiplier();
-  const int64_t blocks = done.rows * done.cols / block_size(done.format);
+  const double global =
+      GlobalScale{done.output.global_scale.read().value, global_scale_divides(done.recipe)}.multiplier();
+  const int64_t blocks = done.output.rows * done.output.cols / block_size(done.output.format);
   std::vector<SearchErrors> by_task(ceil_div(blocks, kBlocksPerTask));
   parallel_for(std::ssize(by_task), [&](int64_t task, int /*thread*/) {
     const IeeeScope ieee;
     SearchErrors sums;
-    with_format(done.format, [&](auto format) {
+    with_format(done.output.format, [&](auto format) {
       for (int64_t index = task * kBlocksPerTask; index < std::min(blocks, (task + 1) * kBlocksPerTask); ++index) {
         sums += search_block<format()>(done, index, global);
       }

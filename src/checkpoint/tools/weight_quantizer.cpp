@@ -58,31 +58,32 @@ float amax_of(ScaleGroup& group) {
 void write_quantized(const PlainMatrix& matrix, const Quantization& how, ScaleGroup& group, const Append& append) {
   const Format format = how.format;
   const DType dtype = matrix.tensor->float_dtype();
-  QuantizeArgs args{
-      .format = format, .recipe = recipe_for(how.dialect, format, dtype), .dtype = dtype, .cols = matrix.values.cols};
+  QuantizeArgs args{.output = {.format = format, .cols = matrix.values.cols},
+                    .recipe = recipe_for(how.dialect, format, dtype),
+                    .dtype = dtype};
   float global_scale = 1;
-  if (format == Format::kNvfp4) {
+  if (has_global_scale(format)) {
     const IeeeScope ieee;
     global_scale = nvfp4_global_scale(amax_of(group), args.recipe);
-    args.global_scale = &global_scale;
+    args.output.global_scale.address = &global_scale;
     append(kGlobalScale, &global_scale, sizeof(global_scale));
   }
 
   static const Device kCpu = cpu_device();
-  const int64_t blocks = args.cols / block_size(format);
+  const int64_t blocks = args.output.cols / block_size(format);
   std::vector<uint8_t> codes;
   std::vector<uint8_t> scales;
   for_each_chunk(matrix.values, [&](int64_t first_row, const Strided& chunk) {
-    codes.resize(chunk.rows * code_bytes(format, args.cols));
+    codes.resize(chunk.rows * code_bytes(format, args.output.cols));
     scales.resize(chunk.rows * blocks);
-    args.rows = chunk.rows;
+    args.output.rows = chunk.rows;
     args.input = chunk.data;
-    args.codes = codes.data();
-    args.scales = scales.data();
+    args.output.codes = codes.data();
+    args.output.scales = scales.data();
     quantize(kCpu, args);
     const std::optional<int64_t> bad_row = first_row_with_nan_scale({.format = format,
                                                                      .rows = chunk.rows,
-                                                                     .cols = args.cols,
+                                                                     .cols = args.output.cols,
                                                                      .scales = scales.data(),
                                                                      .scales_stride_bytes = blocks});
     if (bad_row) {
@@ -102,9 +103,9 @@ void list_quantized(const std::string& name, int64_t rows, int64_t cols, const Q
   const char* fp8 = format == Format::kMxfp8E5m2 ? "F8_E5M2" : "F8_E4M3";
   visit({name + std::string(spelling.codes), is_fp4(format) ? "U8" : fp8, {rows, code_bytes(format, cols)}});
   visit({name + std::string(spelling.scales),
-         format == Format::kNvfp4 ? "F8_E4M3" : "U8",
+         scale_type_of(format) == ScaleType::kE4m3 ? "F8_E4M3" : "U8",
          {rows, cols / block_size(format)}});
-  if (format != Format::kNvfp4) return;
+  if (!has_global_scale(format)) return;
   visit({name + std::string(spelling.global_scale), "F32", how.dialect == Dialect::kModelOpt ? Shape{} : Shape{1}});
 }
 

@@ -25,17 +25,11 @@ class QuantizeWorkload final : public Workload {
   Outcome measure(const Kernel& kernel) override {
     const Recipe recipe = usual_recipe(problem_.format);
     const TimedCall call = [&](int64_t copy, void* stream) {
-      const OutputMatrix output = output_.output(copy);
       quantize(settings_.device,
-               {.format = problem_.format,
+               {.output = output_.output(copy),
                 .recipe = recipe,
                 .dtype = problem_.dtype,
-                .rows = problem_.m,
-                .cols = problem_.k,
                 .input = arena_.at(input_, copy),
-                .codes = output.codes,
-                .scales = output.scales,
-                .global_scale = output_.global_scale(copy),
                 .stream = stream},
                kernel.name);
     };
@@ -68,11 +62,10 @@ class DequantizeWorkload final : public Workload {
 
   Outcome measure(const Kernel& kernel) override {
     const TimedCall call = [&](int64_t copy, void* stream) {
-      DequantizeArgs args{
-          .input = source_, .dtype = problem_.dtype, .output = arena_.at(output_, copy), .stream = stream};
-      args.input.codes = input_.input(copy).codes;
-      args.input.scales = input_.input(copy).scales;
-      dequantize(settings_.device, args, kernel.name);
+      dequantize(
+          settings_.device,
+          {.input = input_.input(copy), .dtype = problem_.dtype, .output = arena_.at(output_, copy), .stream = stream},
+          kernel.name);
     };
     return arena_.measure({call, [&] { return error(); }, tolerance_of(problem_.dtype)});
   }

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "formats/oriented_matrix.h"
+#include "formats/matrix.h"
 #include "formats/scaling.h"
 #include "harness/workloads/arena.h"
 
@@ -13,7 +13,7 @@ class ScaledArrays {
  public:
   // An output, for seeded values of variance 1.
   ScaledArrays(Arena& arena, Format format, int64_t rows, int64_t cols, bool columnwise = false)
-      : ScaledArrays(arena, {.format = format, .columnwise = columnwise, .rows = rows, .cols = cols},
+      : ScaledArrays(arena, {.format = format, .rows = rows, .cols = cols, .columnwise = columnwise},
                      nvfp4_global_scale(kSeededAmax, usual_recipe(format))) {}
 
   // An input.
@@ -22,25 +22,27 @@ class ScaledArrays {
                      source.global_scale.value) {
     std::memcpy(arena.initial(codes_), source.codes, source.rows * source.codes_stride_bytes);
     auto* const scales = reinterpret_cast<uint8_t*>(arena.initial(scales_));
-    const int64_t blocks = source.blocks_per_row();
+    const int64_t blocks = source.blocks();
     for (int64_t row = 0; row < source.rows; ++row) {
       for (int64_t block = 0; block < blocks; ++block)
-        scales[scale_offset(layout, blocks, row, block, blocks)] = source.scale_byte(row, block);
+        scales[scale_offset(layout, blocks, row, block, blocks)] = source.scale(row, block);
     }
   }
 
   OutputMatrix output(int64_t copy) const {
-    return view(arena_->at<uint8_t>(codes_, copy), arena_->at<uint8_t>(scales_, copy), global_scale(copy));
+    return view<OutputMatrix>(arena_->at<uint8_t>(codes_, copy), arena_->at<uint8_t>(scales_, copy),
+                              global_scale(copy));
   }
   InputMatrix input(int64_t copy) const {
-    return view(arena_->at<const uint8_t>(codes_, copy), arena_->at<const uint8_t>(scales_, copy), global_scale(copy));
+    return view<InputMatrix>(arena_->at<const uint8_t>(codes_, copy), arena_->at<const uint8_t>(scales_, copy),
+                             global_scale(copy));
   }
   InputMatrix result() const {
-    return view(arena_->result<uint8_t>(codes_), arena_->result<uint8_t>(scales_),
-                shape_.format == Format::kNvfp4 ? arena_->result<float>(global_scale_) : nullptr);
+    return view<InputMatrix>(arena_->result<uint8_t>(codes_), arena_->result<uint8_t>(scales_),
+                             has_global_scale(shape_.format) ? arena_->result<float>(global_scale_) : nullptr);
   }
   float* global_scale(int64_t copy) const {
-    return shape_.format == Format::kNvfp4 ? arena_->at<float>(global_scale_, copy) : nullptr;
+    return has_global_scale(shape_.format) ? arena_->at<float>(global_scale_, copy) : nullptr;
   }
 
  private:
@@ -53,10 +55,9 @@ class ScaledArrays {
         scales_(arena.add(scale_bytes(shape.scale_layout, shape.lines(), shape.blocks()))),
         global_scale_(arena.add(&global_scale, sizeof global_scale)) {}
 
-  template <class Byte>
-  OrientedMatrix<Byte> view(Byte* codes, Byte* scales, const float* global) const {
+  template <class Matrix, class Byte, class Address>
+  Matrix view(Byte* codes, Byte* scales, Address global) const {
     return {.format = shape_.format,
-            .columnwise = shape_.columnwise,
             .rows = shape_.rows,
             .cols = shape_.cols,
             .codes = codes,
@@ -64,7 +65,8 @@ class ScaledArrays {
             .scales = scales,
             .scales_stride_bytes = shape_.columnwise ? shape_.cols : shape_.blocks(),
             .scale_layout = shape_.scale_layout,
-            .global_scale = global};
+            .global_scale = {global},
+            .columnwise = shape_.columnwise};
   }
 
   const Arena* arena_;

@@ -13,7 +13,7 @@ void check_host_memory(const Case& point) {
   constexpr double kHostCopies = 3;  // The seeded data, what is sent to the device, and what comes back.
   const Problem& problem = point.problem;
   const auto value_bytes = static_cast<double>(dtype_bytes(problem.dtype));
-  const double weight_bytes = (is_fp4(problem.format) ? 0.5 : 1) * (problem.op == Op::kMoe ? problem.groups : 1);
+  const double weight_bytes = info_of(problem.format).bits() / 8.0 * (problem.op == Op::kMoe ? problem.groups : 1);
   double bytes = 0;
   for (const auto [m, n, k] : point.products()) {
     const int64_t row_values = problem.op == Op::kRoute ? problem.groups : n + k;

@@ -29,9 +29,9 @@ void dequantize_strip(DType dtype, const DequantizeCall& call, Strip strip) {
   for (int64_t i = 0; i < code_bytes(kFormat, strip.cols); ++i)
     next = std::ranges::copy(kByteValues<kFormat>[codes[i]], next).out;
 
-  const GlobalScale global = call.read_global_scale();
+  const GlobalScale global = call.input.global_scale.read();
   for (int first = 0; first < strip.cols; first += kBlock) {
-    const float scale = decode_scale(call.input.scale_byte(strip.row, (strip.col + first) / kBlock), kFormat);
+    const float scale = decode_scale(call.input.scale(strip.row, (strip.col + first) / kBlock), kFormat);
 #pragma omp simd
     for (int i = first; i < first + kBlock; ++i) values[i] = dequantized(values[i], scale, global);
   }

@@ -94,7 +94,7 @@ void run_task(const Problem& problem, const NormCall& call, int64_t first_row) {
     if (call.residual != nullptr) add_residual(problem, call, row);
     write_statistics(problem, call, row);
   }
-  const float global = call.rowwise.read_global_scale().value;
+  const float global = call.rowwise.global_scale.read().value;
   for_each_strip_of_row(first_row, problem.k, [&](Strip strip) {
     for (int i = 0; i < std::ssize(rows); ++i) {
       rows[i] = load_strip(call.x(), problem.dtype, call.x_stride(), {first_row + i, strip.col, strip.cols});

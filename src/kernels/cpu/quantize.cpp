@@ -18,22 +18,22 @@ void write_global_scale(const Problem& problem, const QuantizeCall& call) {
     }
   });
   const IeeeScope ieee;
-  *call.global_scale = nvfp4_global_scale(float_from_bits(amax), call.recipe);
+  *call.output.global_scale.address = nvfp4_global_scale(float_from_bits(amax), call.recipe);
 }
 
 LaunchCode launch(const Problem& problem, const Device& /*device*/, const QuantizeCall& call) {
   if (call.compute_global_scale) write_global_scale(problem, call);
-  const float global = call.global_scale != nullptr ? *call.global_scale : 1;
+  const float global = call.output.global_scale.read().value;
   const int64_t blocks = problem.k / block_size(problem.format);
   with_format(problem.format, [&](auto format) {
     for_each_strip(problem.m, problem.k, [&](Strip strip) {
       encode_strip<format()>(load_strip(call.input, problem.dtype, call.input_stride, strip), strip, call.recipe,
-                             global, call.codes + strip.row * call.codes_stride_bytes + code_bytes(format, strip.col),
-                             [&](int64_t block, uint32_t byte) { call.scale_at(strip.row, block, blocks) = byte; });
+                             global, call.output.row_codes(strip.row) + code_bytes(format, strip.col),
+                             [&](int64_t block, uint32_t byte) { call.output.scale(strip.row, block) = byte; });
     });
   });
-  for_each_padding_scale(call.scale_layout, problem.m, blocks,
-                         [&](int64_t row, int64_t block) { call.scale_at(row, block, blocks) = 0; });
+  for_each_padding_scale(call.output.scale_layout, problem.m, blocks,
+                         [&](int64_t row, int64_t block) { call.output.scale(row, block) = 0; });
   return 0;
 }
 

@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kMostRowThreads) norm_rows(const __grid_consta
   }
   if (!call.has_rowwise()) return;
 
-  const float global = call.rowwise.read_global_scale().value;
+  const float global = call.rowwise.global_scale.read().value;
   for (int64_t first = 0; first < params.problem.k; first += blockDim.x * kRun) {
     const int64_t col = first + threadIdx.x * kRun;
     const bool inside = col < params.problem.k;

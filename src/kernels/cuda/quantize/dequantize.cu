@@ -21,12 +21,12 @@ template <Format kFormat>
 __global__ void __launch_bounds__(RunGrid::kThreads) dequantize(const __grid_constant__ DequantizeParams params) {
   const DequantizeCall& call = params.call;
   wait_for_previous_kernel();
-  const GlobalScale global = call.read_global_scale();
+  const GlobalScale global = call.input.global_scale.read();
   params.grid.for_each([&](int64_t row, int64_t run) {
     if (row >= params.grid.rows) return;
     const int64_t col = run * kRun;
     const auto codes = load_run<code_bytes(kFormat, kRun)>(call.input.row_codes(row) + code_bytes(kFormat, col));
-    const float scale = decode_scale(call.input.scale_byte(row, col / block_size(kFormat)), kFormat);
+    const float scale = decode_scale(call.input.scale(row, col / block_size(kFormat)), kFormat);
     std::array<float, kRun> values;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {

@@ -45,12 +45,12 @@ __global__ void __launch_bounds__(RunGrid::kThreads) collect_amax(const __grid_c
   amax = __reduce_max_sync(kWholeWarp, amax);
   if (threadIdx.x % warpSize == 0) atomicMax(&cta_amax, amax);
   __syncthreads();
-  if (threadIdx.x == 0) atomicMax(reinterpret_cast<int32_t*>(call.global_scale), cta_amax);
+  if (threadIdx.x == 0) atomicMax(reinterpret_cast<int32_t*>(call.output.global_scale.address), cta_amax);
 }
 
 __global__ void amax_to_global_scale(QuantizeCall call) {
   wait_for_previous_kernel();
-  *call.global_scale = nvfp4_global_scale(*call.global_scale, call.recipe);
+  *call.output.global_scale.address = nvfp4_global_scale(*call.output.global_scale.address, call.recipe);
 }
 
 template <Format kFormat>
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(RunGrid::kThreads) quantize(const __grid_const
   const QuantizeCall& call = params.call;
   constexpr int kRunsPerBlock = block_size(kFormat) / kRun;
   wait_for_previous_kernel();
-  const float global = call.global_scale != nullptr ? *call.global_scale : 1;
+  const float global = call.output.global_scale.read().value;
   params.grid.for_each([&](int64_t row, int64_t run) {
     const int64_t col = run * kRun;
     const bool inside = row < problem.m && col < problem.k;
@@ -69,18 +69,18 @@ __global__ void __launch_bounds__(RunGrid::kThreads) quantize(const __grid_const
     BlockScale scale;
     if (inside) {
       scale = block_scale(kFormat, call.recipe, amax, global);
-      store_run(call.codes + row * call.codes_stride_bytes + code_bytes(kFormat, col),
-                encode_run<kFormat>(values, scale));
+      store_run(call.output.row_codes(row) + code_bytes(kFormat, col), encode_run<kFormat>(values, scale));
     }
     if (row < params.grid.rows && run % kRunsPerBlock == 0) {
-      call.scale_at(row, run / kRunsPerBlock, problem.k / block_size(kFormat)) = scale.byte;
+      call.output.scale(row, run / kRunsPerBlock) = scale.byte;
     }
   });
 }
 
 LaunchCode write_global_scale(const Problem& problem, const Device& device, const QuantizeCall& call) {
   constexpr int64_t kCtasPerSm = 8;  // Few, since each ends with an atomic on the same word.
-  if (const LaunchCode code = launch_chained(clear_amax, {1, 1}, device, call.stream, call.global_scale)) return code;
+  if (const LaunchCode code = launch_chained(clear_amax, {1, 1}, device, call.stream, call.output.global_scale.address))
+    return code;
   if (const RunGrid runs{problem.m, problem.k / kRun}; runs.count() > 0) {
     const Grid grid = runs.launch_grid(device.cores * kCtasPerSm);
     if (const LaunchCode code = launch_chained(collect_amax, grid, device, call.stream, {runs, problem, call}))
@@ -94,8 +94,8 @@ LaunchCode launch(const Problem& problem, const Device& device, const QuantizeCa
     if (const LaunchCode code = write_global_scale(problem, device, call)) return code;
   }
   const int block = block_size(problem.format);
-  const RunGrid padded{padded_rows(call.scale_layout, problem.m),
-                       padded_blocks(call.scale_layout, problem.k / block) * (block / kRun)};
+  const RunGrid padded{padded_rows(call.output.scale_layout, problem.m),
+                       padded_blocks(call.output.scale_layout, problem.k / block) * (block / kRun)};
   if (padded.count() == 0) return cudaSuccess;
   const auto kernel = with_format(problem.format, [](auto format) { return &quantize<format()>; });
   return launch_chained(kernel, padded.launch_grid(), device, call.stream, {padded, problem, call});
