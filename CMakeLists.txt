@@ -6,6 +6,7 @@ option(BLOCKSCALE_PYTHON "Build the Python package's shim, which needs PyTorch's
 option(BLOCKSCALE_BOUNDED_WAITS "Make a GPU wait that never ends trap, for tests" OFF)
 option(BLOCKSCALE_SYSTEM_DEPS "Find the header libraries on this system, and download nothing" OFF)
 option(BLOCKSCALE_WERROR "Treat warnings as errors" OFF)
+option(BLOCKSCALE_THIS_MACHINE "Unless targets are named, build only for the GPUs that are present, if any" OFF)
 set(BLOCKSCALE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (if there is an nvcc)")
 set(BLOCKSCALE_TARGETS "" CACHE STRING "The GPUs to build for; if empty, CMAKE_CUDA_ARCHITECTURES or all")
 

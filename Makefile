@@ -10,6 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export BLOCKSCALE_COMMAND := $(abspath $(BUILD))/bin/blockscale
 
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja -DPython3_EXECUTABLE=$(abspath $(VENV))/bin/python $(CMAKE_OPTIONS)
+EVERY_GPU = -DBLOCKSCALE_THIS_MACHINE=OFF
 COMPILE = cmake --build $(BUILD) --parallel $(JOBS)
 CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 PYTEST = $(VENV)/bin/python -m pytest
@@ -20,10 +21,13 @@ INSTALL_PREBUILT = install --quiet --disable-pip-version-check --no-build-isolat
 .NOTPARALLEL:
 
 build: $(VENV)/build.stamp
-	$(CONFIGURE) -DBLOCKSCALE_BOUNDED_WAITS=OFF
+	$(CONFIGURE) $(EVERY_GPU) -DBLOCKSCALE_BOUNDED_WAITS=OFF
 	$(COMPILE) --target blockscale blockscale_command
 
-run: build
+# A new folder is built for this machine alone. One that exists keeps its targets, so that nothing is compiled twice.
+run: $(VENV)/build.stamp
+	$(CONFIGURE) $(if $(wildcard $(BUILD)/CMakeCache.txt),,-DBLOCKSCALE_THIS_MACHINE=ON)
+	$(COMPILE) --target blockscale blockscale_command
 	$(BUILD)/bin/blockscale run --model gpt-oss-20b
 
 # Into the virtual environment, from the build folder's own objects.
@@ -75,7 +79,7 @@ clean:
 
 configure-tests: $(VENV)/dev.stamp
 	tools/debian-packages.sh libgtest-dev libgmock-dev
-	$(CONFIGURE) -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_PYTHON=ON -DBLOCKSCALE_BOUNDED_WAITS=ON
+	$(CONFIGURE) $(EVERY_GPU) -DBLOCKSCALE_TESTS=ON -DBLOCKSCALE_PYTHON=ON -DBLOCKSCALE_BOUNDED_WAITS=ON
 
 build-tests: configure-tests
 	$(COMPILE)

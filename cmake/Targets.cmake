@@ -1,7 +1,8 @@
 # From GPU architectures, as people and other build systems write them, to the targets whose code runs there.
 
-# Sets `out` to the compute capabilities of this machine's GPUs.
-function(blockscale_native_architectures out what)
+# Sets `out` to the compute capabilities of this machine's GPUs, which may be none.
+function(blockscale_native_architectures out)
+  set(${out} "" PARENT_SCOPE)
   cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH toolkit)
   foreach(command "nvidia-smi;--query-gpu=compute_cap;--format=csv,noheader" "${toolkit}/__nvcc_device_query")
     execute_process(COMMAND ${command} OUTPUT_VARIABLE found RESULT_VARIABLE failed ERROR_QUIET)
@@ -11,7 +12,6 @@ function(blockscale_native_architectures out what)
       return()
     endif()
   endforeach()
-  message(FATAL_ERROR "${what} holds 'native', but no GPU was found. Name an architecture instead, such as 120.")
 endfunction()
 
 # Sets `out` to the targets for `architectures`, each once and in rising order. Errors call the list `what`.
@@ -21,7 +21,10 @@ function(blockscale_targets_for out what architectures)
   string(TOLOWER "${architectures}" words)
   string(REGEX MATCHALL "[^;, \t\n]+" words "${words}")
   if("native" IN_LIST words)
-    blockscale_native_architectures(native ${what})
+    blockscale_native_architectures(native)
+    if(NOT native)
+      message(FATAL_ERROR "${what} holds 'native', but no GPU was found. Name an architecture instead, such as 120.")
+    endif()
     list(REMOVE_ITEM words native)
     list(APPEND words ${native})
   endif()
@@ -55,16 +58,24 @@ function(blockscale_targets_for out what architectures)
   set(${out} ${chosen} PARENT_SCOPE)
 endfunction()
 
-# Sets BLOCKSCALE_TARGETS from itself, else from CMAKE_CUDA_ARCHITECTURES, else to all.
+# Sets BLOCKSCALE_TARGETS from itself, else from CMAKE_CUDA_ARCHITECTURES, else to all. With BLOCKSCALE_THIS_MACHINE,
+# all means those of this machine's GPUs, which may be none.
 function(blockscale_choose_targets)
   if(NOT "${BLOCKSCALE_TARGETS}" STREQUAL "")
     blockscale_targets_for(chosen BLOCKSCALE_TARGETS "${BLOCKSCALE_TARGETS}")
   elseif(CMAKE_CUDA_ARCHITECTURES)
     blockscale_targets_for(chosen CMAKE_CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+  elseif(BLOCKSCALE_THIS_MACHINE)
+    blockscale_native_architectures(present)
+    list(FILTER present INCLUDE REGEX "^([89]|1[0-2])\\.?[0-9]$")
+    set(chosen "")
+    if(present)
+      blockscale_targets_for(chosen "This machine" "${present}")
+    endif()
   else()
     blockscale_targets_for(chosen BLOCKSCALE_TARGETS all)
   endif()
-  set(BLOCKSCALE_TARGETS ${chosen} PARENT_SCOPE)
+  set(BLOCKSCALE_TARGETS "${chosen}" PARENT_SCOPE)
 endfunction()
 
 # Leaves in BLOCKSCALE_TARGETS those that this nvcc knows.

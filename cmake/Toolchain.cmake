@@ -22,7 +22,12 @@ if(BLOCKSCALE_CUDA)
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
+    if(NOT BLOCKSCALE_CUDA STREQUAL "AUTO")  # Whoever insists on CUDA gets it, with or without a GPU.
+      set(BLOCKSCALE_THIS_MACHINE OFF)
+    endif()
     blockscale_choose_targets()
+  endif()
+  if(CMAKE_CUDA_COMPILER AND BLOCKSCALE_TARGETS)
     # CMake 3.25 knows neither family targets nor C++20 for CUDA, so both are passed as plain options.
     set(CMAKE_CUDA_ARCHITECTURES OFF)
     enable_language(CUDA)

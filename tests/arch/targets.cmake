@@ -63,3 +63,11 @@ pretend(__nvcc_device_query "printf 110")
 expect_of_both(native <110f>)
 pretend(nvidia-smi "echo 12.1; echo 8.6")
 expect_of_both("native;90" "<80 90a 120f>")
+
+# `make run` builds for what is present, unless targets are named.
+expect(BLOCKSCALE_THIS_MACHINE ON "<80 120f>")
+expect(BLOCKSCALE_THIS_MACHINE ON <90a> -DBLOCKSCALE_TARGETS=90)
+pretend(nvidia-smi "echo 7.5")
+expect(BLOCKSCALE_THIS_MACHINE ON "chose <>")
+file(REMOVE ${programs}/nvidia-smi ${programs}/__nvcc_device_query)
+expect(BLOCKSCALE_THIS_MACHINE ON "chose <>")
