@@ -39,6 +39,11 @@ BLOCKSCALE_API const char* blockscale_last_error(void);
 /* "MAJOR.MINOR.PATCH" */
 BLOCKSCALE_API const char* blockscale_version(void);
 
+/* The library's tables as one JSON object, for bindings: the formats, recipes, routers and the like, each with its
+ * name, its value in this header and its facts. Later releases only add keys and rows. The text lives as long as the
+ * library. */
+BLOCKSCALE_API blockscale_status blockscale_tables(const char** json);
+
 /* ---- Devices and types ---- */
 
 typedef int32_t blockscale_device;

@@ -1,10 +1,11 @@
 """Block-scaled (NVFP4, MXFP4, MXFP8) layers for PyTorch, on NVIDIA GPUs and the CPU."""
 
 from . import _library, distributed, nn
+from ._activations import Swiglu
 from ._checkpoint import Checkpoint
 from ._formats import Expert, Quantized
 from ._models import from_pretrained, quantize_model
-from ._modules import GroupedLinear, MoE, QuantLinear, Swiglu
+from ._modules import GroupedLinear, MoE, QuantLinear
 from ._ops import dequantize, quantize, route
 
 __all__ = [

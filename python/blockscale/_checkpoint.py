@@ -33,8 +33,15 @@ class StoredMatrix:
 
     def to(self, device: Device) -> Quantized:
         matrix = empty_matrix(self.format, len(self.rows), len(self.cols), self.divides)
-        window = self.index, self.rows.start if self.rows else 0, self.rows.step, self.cols.start
-        c.checkpoint_read(self._files, c.ReadArgs(self.name.encode(), *window, ctypes.pointer(c_matrix(matrix))))
+        args = c.ReadArgs(
+            name=self.name.encode(),
+            index=self.index,
+            first_row=self.rows.start if self.rows else 0,
+            row_step=self.rows.step,
+            first_col=self.cols.start,
+            output=ctypes.pointer(c_matrix(matrix)),
+        )
+        c.checkpoint_read(self._files, args)
         return matrix.to(device)
 
 

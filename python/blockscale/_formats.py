@@ -7,23 +7,39 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from ._library import TABLES
+
 Device = torch.device | str | int
 T = TypeVar("T")
 
 
 class Format(NamedTuple):
-    number: int  # The C API's.
+    number: int  # Its value in the C API.
     block: int
     per_byte: int
     code_dtype: torch.dtype
     scale_dtype: torch.dtype
+    has_global_scale: bool
+    usual_recipe: str
 
 
-FORMATS = {
-    "nvfp4": Format(1, 16, 2, torch.float4_e2m1fn_x2, torch.float8_e4m3fn),
-    "mxfp4": Format(2, 32, 2, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu),
-    "mxfp8": Format(3, 32, 1, torch.float8_e4m3fn, torch.float8_e8m0fnu),
-    "mxfp8_e5m2": Format(4, 32, 1, torch.float8_e5m2, torch.float8_e8m0fnu),
+_TORCH_TYPES = {
+    "e2m1": torch.float4_e2m1fn_x2,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e8m0": torch.float8_e8m0fnu,
+}
+FORMATS: dict[str, Format] = {
+    row["name"]: Format(
+        number=row["value"],
+        block=row["block_cols"],
+        per_byte=8 // row["bits"],
+        code_dtype=_TORCH_TYPES[row["element"]],
+        scale_dtype=_TORCH_TYPES[row["scale_type"]],
+        has_global_scale=row["has_global_scale"],
+        usual_recipe=row["usual_recipe"],
+    )
+    for row in TABLES["formats"]
 }
 FORMAT_NAMES = {layout.number: name for name, layout in FORMATS.items()}
 
@@ -119,6 +135,6 @@ def empty_matrix(format: str, rows: int, cols: int, divides: bool) -> Quantized:
         format,
         torch.empty(rows, cols // layout.per_byte, dtype=torch.uint8, device="cpu"),
         torch.empty(rows, cols // layout.block, dtype=torch.uint8, device="cpu"),
-        torch.empty((), dtype=torch.float32, device="cpu") if format == "nvfp4" else None,
+        torch.empty((), dtype=torch.float32, device="cpu") if layout.has_global_scale else None,
         divides,
     )

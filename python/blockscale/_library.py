@@ -1,6 +1,7 @@
 """Loads the two shared libraries, and declares the part of the C API that takes host memory."""
 
 import ctypes
+import json
 import os
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
@@ -23,8 +24,12 @@ _shim = ctypes.CDLL(str(FOLDER / "lib/libblockscale_torch.so"))
 
 
 class Sized(ctypes.Structure):
-    def __init__(self, *fields: Any, **named: Any) -> None:
-        super().__init__(ctypes.sizeof(self), *fields, **named)
+    """A struct of the C API. Its fields are given by name, since the header may gain more."""
+
+    def __init__(self, **fields: Any) -> None:
+        if unknown := fields.keys() - {field[0] for field in self._fields_}:  # ctypes would keep them as attributes.
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
+        super().__init__(size=ctypes.sizeof(self), **fields)
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -67,7 +72,7 @@ class MoeDesc(Sized):
         (c_int64, "experts top_k hidden intermediate shared_intermediate"),
         (c_double, "swiglu_alpha swiglu_limit swiglu_up_offset"),
         (c_char_p, "kernel"),
-        (c_int32, "activations batch_invariant"),
+        (c_int32, "activations batch_invariant activation_function reserved"),
     )
 
 
@@ -126,6 +131,16 @@ checkpoint_open = _checked("checkpoint_open", c_char_p, _OUT)
 checkpoint_names = _checked("checkpoint_names", Handle, POINTER(POINTER(c_char_p)))
 checkpoint_describe = _checked("checkpoint_describe", Handle, c_char_p, POINTER(StoredWeight))
 checkpoint_read = _checked("checkpoint_read", Handle, POINTER(ReadArgs))
+
+
+def _tables() -> dict[str, Any]:
+    text = c_char_p()
+    _checked("tables", POINTER(c_char_p))(text)
+    tables: dict[str, Any] = json.loads(text.value or b"")
+    return tables
+
+
+TABLES = _tables()
 
 
 def declare(key: int, desc: GemmDesc | MoeDesc, tag: int) -> None:

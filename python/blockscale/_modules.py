@@ -3,15 +3,16 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
 
-from ._formats import Device, Expert, Matrix, Part, Quantized
+from ._activations import FUNCTIONS, Swiglu
+from ._formats import Device, Expert, Matrix, Part, Quantized, choose
 from ._ops import OPS, quantize
 from ._packed_module import PackedModule, common_fields
-from ._packing import GemmSpec, MoeSpec, make_plan
+from ._packing import GemmSpec, MoeSpec, by_expert, make_plan
 
 _linear, _linear_no_grad = OPS.linear.default, OPS.linear.no_grad
 _moe, _moe_no_grad = OPS.moe.default, OPS.moe.no_grad
@@ -79,7 +80,7 @@ class QuantLinear(PackedModule):
         dialect: str | None = None,
     ) -> None:
         in_features, out_features = _size(in_features, "in_features"), _size(out_features, "out_features")
-        spec = GemmSpec(*common_fields(format, dtype, bias, activations), out_features, in_features, 0)
+        spec = GemmSpec(**common_fields(format, dtype, bias, activations), n=out_features, k=in_features, groups=0)
         super().__init__(spec, [""], device, dialect)
         self.in_features, self.out_features = in_features, out_features
 
@@ -146,7 +147,7 @@ class GroupedLinear(PackedModule):
         in_features, out_features = _size(in_features, "in_features"), _size(out_features, "out_features")
         if (groups := _size(groups, "groups")) < 1:
             raise ValueError(f"groups is {groups}, but must be at least 1")
-        spec = GemmSpec(*common_fields(format, dtype, bias, activations), out_features, in_features, groups)
+        spec = GemmSpec(**common_fields(format, dtype, bias, activations), n=out_features, k=in_features, groups=groups)
         make_plan(spec, torch.device("cpu"))  # Before anything of that length is made.
         super().__init__(spec, [f"{group}." for group in range(groups)], device, dialect)
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
@@ -188,14 +189,6 @@ class GroupedLinear(PackedModule):
         return f"{shape}, bias={self._spec.has_bias}, format={self.format!r}"
 
 
-class Swiglu(NamedTuple):
-    """`g * sigmoid(alpha * g) * (u + up_offset)`, with `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`."""
-
-    alpha: float = 1.0
-    limit: float = math.inf
-    up_offset: float = 0.0
-
-
 def _as_swiglu(swiglu: Any) -> Swiglu:
     """A plain tuple serves too."""
     values = swiglu if isinstance(swiglu, tuple | list) else [getattr(swiglu, name, None) for name in Swiglu._fields]
@@ -216,6 +209,7 @@ class MoE(PackedModule):
         *,
         format: str,
         shared_intermediate: int = 0,
+        activation_function: str = "silu",
         swiglu: Swiglu = Swiglu(),  # noqa: B008 (It is immutable.)
         device: Device | None = None,
         dtype: torch.dtype = torch.bfloat16,
@@ -231,14 +225,27 @@ class MoE(PackedModule):
         swiglu = _as_swiglu(swiglu)
         if swiglu.alpha == 0 or not swiglu.limit > 0:
             raise ValueError(f"swiglu is {swiglu}, but alpha may not be 0, and the limit must be above it")
-        gate = float(swiglu.alpha), 0.0 if swiglu.limit == math.inf else float(swiglu.limit), float(swiglu.up_offset)
-        fields = common_fields(format, dtype, bias, activations)
-        spec = MoeSpec(*fields, experts, hidden, intermediate, shared_intermediate, *gate)
+        spec = MoeSpec(
+            **common_fields(format, dtype, bias, activations),
+            experts=experts,
+            hidden=hidden,
+            intermediate=intermediate,
+            shared_intermediate=shared_intermediate,
+            alpha=float(swiglu.alpha),
+            limit=0.0 if swiglu.limit == math.inf else float(swiglu.limit),
+            up_offset=float(swiglu.up_offset),
+            function=choose(FUNCTIONS, activation_function, "activation_function"),
+        )
         make_plan(spec, torch.device("cpu"))  # Before anything of that length is made.
         owners = [*map(str, range(experts)), *["shared"] * (shared_intermediate > 0)]
         super().__init__(spec, [f"{owner}.{part}." for owner in owners for part in part_names], device, dialect)
         self.experts, self.hidden, self.intermediate = experts, hidden, intermediate
         self.shared_intermediate, self.swiglu = shared_intermediate, swiglu
+
+    @property
+    def activation_function(self) -> str:
+        assert isinstance(self._spec, MoeSpec)
+        return self._spec.function
 
     @classmethod
     def from_weights(cls, experts: Sequence[Expert], shared: Expert | None = None, **options: Any) -> "MoE":
@@ -271,8 +278,7 @@ class MoE(PackedModule):
 
     def get_weights(self) -> tuple[list[Expert], Expert | None]:
         """Copies of the routed experts and of the shared one, on the CPU."""
-        parts = self._parts()
-        triples = zip(parts[0::3], parts[1::3], parts[2::3], strict=True)
+        triples = by_expert(self._parts())
         every = [Expert(gate[0], up[0], down[0], gate[1], up[1], down[1]) for gate, up, down in triples]
         return every[: self.experts], every[-1] if self.shared_intermediate else None
 
@@ -289,4 +295,5 @@ class MoE(PackedModule):
     def extra_repr(self) -> str:
         shape = f"{self.experts}, {self.hidden}, {self.intermediate}, bias={self._spec.has_bias}"
         shared = f", shared_intermediate={self.shared_intermediate}" if self.shared_intermediate else ""
-        return f"{shape}, format={self.format!r}{shared}"
+        function = f", activation_function={self.activation_function!r}" if self.activation_function != "silu" else ""
+        return f"{shape}, format={self.format!r}{shared}{function}"

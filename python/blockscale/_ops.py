@@ -6,26 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _library  # noqa: F401 (It defines the ops.)
 from ._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
+from ._library import TABLES
 
 OPS = torch.ops.blockscale
 _quantize, _quantize_no_grad = OPS.quantize.default, OPS.quantize.no_grad
 
-RECIPES = {
-    "floor": 1,
-    "rceil": 2,
-    "even": 3,
-    "even175": 4,
-    "ceil": 5,
-    "modelopt": 6,
-    "compressed_tensors": 7,
-    "compressed_tensors_bf16": 8,
-    "torchao": 9,
-    "transformer_engine": 10,
-}
-DIVIDING_RECIPES = ("compressed_tensors", "compressed_tensors_bf16", "transformer_engine")
-ROUTERS = {"softmax_topk": 1, "topk_softmax": 2, "grouped_sigmoid": 3}
+RECIPES: dict[str, int] = {row["name"]: row["value"] for row in TABLES["recipes"]}
+DIVIDING_RECIPES = tuple(row["name"] for row in TABLES["recipes"] if row["global_scale_divides"])
+ROUTERS: dict[str, int] = {row["name"]: row["value"] for row in TABLES["routers"]}
+_ROUTER_PRESETS = {row["value"]: row for row in TABLES["routers"]}
 
 
 def register(
@@ -48,8 +38,9 @@ def quantize(
     input: Tensor, format: str, *, recipe: str | None = None, global_scale: Tensor | None = None, tiled: bool = False
 ) -> Quantized:
     """Quantizes along the last dimension, by default as ModelOpt does. NVFP4 computes a missing global scale."""
-    number = format_of(format).number
-    recipe = choose(RECIPES, recipe, "recipe") if recipe else "modelopt" if format == "nvfp4" else "rceil"
+    layout = format_of(format)
+    number = layout.number
+    recipe = choose(RECIPES, recipe, "recipe") if recipe else layout.usual_recipe
     divides = recipe in DIVIDING_RECIPES
     tracked = _needs_grad(input, "input") or (global_scale is not None and _needs_grad(global_scale, "global_scale"))
     op = _quantize if tracked else _quantize_no_grad
@@ -140,11 +131,12 @@ def _route_backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | 
     values, ids = logits.float(), ids.long()
     to_log = grad * weights
     total = to_log.sum(-1, keepdim=True)
-    over_chosen = ctx.renormalize or ctx.router == ROUTERS["topk_softmax"]
+    preset = _ROUTER_PRESETS[ctx.router]
+    over_chosen = ctx.renormalize or preset["renormalize"]
     if over_chosen:
         to_log = to_log - total * weights / ctx.scaling
     result = torch.zeros_like(values).scatter(-1, ids, to_log)
-    if ctx.router == ROUTERS["grouped_sigmoid"]:
+    if preset["score"] == "sigmoid":
         result = result * torch.sigmoid(-values)
     elif not over_chosen:
         result = result - total * values.softmax(-1)

@@ -14,10 +14,10 @@ from ._products import forget_unpacked
 Module = TypeVar("Module", bound="PackedModule")
 
 
-def common_fields(
-    format: str, dtype: torch.dtype, bias: bool, activations: str | None
-) -> tuple[int, torch.dtype, bool, int]:
-    return format_of(format).number, dtype, bool(bias), ACTIVATIONS[choose(ACTIVATIONS, activations, "activations")]
+def common_fields(format: str, dtype: torch.dtype, bias: bool, activations: str | None) -> dict[str, Any]:
+    """The fields that both kinds of spec have."""
+    number, input_quant = format_of(format).number, ACTIVATIONS[choose(ACTIVATIONS, activations, "activations")]
+    return {"format": number, "dtype": dtype, "has_bias": bool(bias), "activations": input_quant}
 
 
 class PackedModule(torch.nn.Module):
@@ -81,7 +81,7 @@ class PackedModule(torch.nn.Module):
             raise ValueError("the module is on the meta device; call to_empty first")
         senses = {getattr(part.weight, "divides", False) for part in parts}
         dialect = self.dialect or dialect or ("compressed-tensors" if True in senses else "modelopt")
-        if self.format == "nvfp4" and senses != {DIALECTS[dialect].divides}:
+        if format_of(self.format).has_global_scale and senses != {DIALECTS[dialect].divides}:
             wanted = "divide" if DIALECTS[dialect].divides else "multiply"
             raise ValueError(f"dialect is {dialect!r}, so every global scale must {wanted}; choose its recipe")
         if self._has_weights():
@@ -94,7 +94,7 @@ class PackedModule(torch.nn.Module):
 
     def _parts(self) -> list[tuple[Quantized, Tensor | None]]:
         weights = self._weights()
-        divides = self.format == "nvfp4" and DIALECTS[self.dialect or "modelopt"].divides
+        divides = format_of(self.format).has_global_scale and DIALECTS[self.dialect or "modelopt"].divides
         parts = (weights.unpack(index, divides) for index in range(len(self._prefixes)))
         return [(weight, None if bias is None else bias.to(self._bias_dtype)) for weight, bias in parts]
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import hashlib
+import math
 import mmap
 import os
 from collections.abc import Sequence
@@ -14,13 +15,18 @@ import torch
 from torch import Tensor
 
 from . import _library as c
-from ._formats import FORMAT_NAMES, Part, Quantized, choose, describe, empty_matrix, format_of
-from ._proofs import prove_once
+from ._activations import FUNCTIONS, ExpertActivation, Swiglu
+from ._first_use import test_at_first_use
+from ._formats import FORMAT_NAMES, Part, Quantized, T, choose, describe, empty_matrix, format_of
 
 DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-ACTIVATIONS = {None: 0, "int8": 1, "nvfp4": 2, "mxfp4": 3, "mxfp8": 4, "fp8": 5}
+# The values of the modules' `activations` option. None leaves the input as it is given.
+ACTIVATIONS = {row["name"] if row["value"] else None: row["value"] for row in c.TABLES["activations"]}
+_BLOCK_SCALED_ACTIVATIONS = {row["value"] for row in c.TABLES["activations"] if row["block_scaled"]}
+MATRICES_PER_EXPERT = 3  # An expert has a gate, an up and a down matrix, in that order.
 
 
+# Pickled modules hold both kinds of spec by position, so a new field goes last and has a default.
 class GemmSpec(NamedTuple):
     format: int
     dtype: torch.dtype
@@ -46,6 +52,10 @@ class MoeSpec(NamedTuple):
     alpha: float
     limit: float  # 0 for none.
     up_offset: float
+    function: str = "silu"
+
+    def activation(self) -> ExpertActivation:
+        return ExpertActivation(self.function, Swiglu(self.alpha, self.limit or math.inf, self.up_offset))
 
     def shapes(self) -> list[tuple[int, int]]:
         widths = [self.intermediate] * self.experts + [self.shared_intermediate] * (self.shared_intermediate > 0)
@@ -56,6 +66,10 @@ class MoeSpec(NamedTuple):
 Spec = GemmSpec | MoeSpec
 
 
+def by_expert(matrices: Sequence[T]) -> list[Sequence[T]]:
+    return [matrices[at : at + MATRICES_PER_EXPERT] for at in range(0, len(matrices), MATRICES_PER_EXPERT)]
+
+
 def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None = None) -> c.GemmDesc | c.MoeDesc:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device is {device}, but must be a CPU or a CUDA device")
@@ -63,17 +77,33 @@ def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None =
     if device.type == "cuda" and spec.dtype == torch.float32:
         raise ValueError("dtype is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16")
     if device.type == "cuda":
-        prove_once(device.index)
-    common = (0 if device.type == "cpu" else 1 + device.index, spec.format, dtype, spec.has_bias)
+        test_at_first_use(device.index)
     # A module passes through the CPU or the meta device on its way to a GPU, which alone takes block-scaled input.
-    waits_for_gpu = device.type == "cpu" and spec.activations >= ACTIVATIONS["nvfp4"]
-    # The library reads it too, but the shim keeps plans by description, and may hold one from before it was set.
-    invariant = os.environ.get("BLOCKSCALE_BATCH_INVARIANT") == "1"
-    last = (kernel and kernel.encode(), 0 if waits_for_gpu else spec.activations, invariant)
+    waits_for_gpu = device.type == "cpu" and spec.activations in _BLOCK_SCALED_ACTIVATIONS
+    common = dict(
+        device=0 if device.type == "cpu" else 1 + device.index,
+        format=spec.format,
+        dtype=dtype,
+        has_bias=spec.has_bias,
+        kernel=kernel and kernel.encode(),
+        activations=0 if waits_for_gpu else spec.activations,
+        # The library reads it too, but the shim keeps plans by description, and may hold one from before it was set.
+        batch_invariant=os.environ.get("BLOCKSCALE_BATCH_INVARIANT") == "1",
+    )
     if isinstance(spec, GemmSpec):
-        return c.GemmDesc(*common, spec.n, spec.k, spec.groups, *last)
-    shape = (spec.experts, top_k, spec.hidden, spec.intermediate, spec.shared_intermediate)
-    return c.MoeDesc(*common, *shape, spec.alpha, spec.limit, spec.up_offset, *last)
+        return c.GemmDesc(**common, n=spec.n, k=spec.k, groups=spec.groups)
+    return c.MoeDesc(
+        **common,
+        experts=spec.experts,
+        top_k=top_k,
+        hidden=spec.hidden,
+        intermediate=spec.intermediate,
+        shared_intermediate=spec.shared_intermediate,
+        swiglu_alpha=spec.alpha,
+        swiglu_limit=spec.limit,
+        swiglu_up_offset=spec.up_offset,
+        activation_function=FUNCTIONS[spec.function],
+    )
 
 
 def make_plan(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None = None) -> c.Handle:
@@ -98,10 +128,12 @@ def declare(spec: Spec, device: torch.device, tag: int) -> int:
 
 def c_matrix(matrix: Quantized) -> c.Matrix:
     """It points into the tensors, which must be contiguous and on the CPU."""
+    rows, cols = matrix.shape
     return c.Matrix(
-        format_of(matrix.format).number,
-        matrix.tiled,
-        *matrix.shape,
+        format=format_of(matrix.format).number,
+        scale_layout=matrix.tiled,
+        rows=rows,
+        cols=cols,
         codes=matrix.codes.data_ptr(),
         scales=matrix.scales.data_ptr(),
         global_scale=None if matrix.global_scale is None else matrix.global_scale.data_ptr(),
@@ -179,7 +211,7 @@ def _wait_for(device: torch.device) -> None:
 def _pack_into(storage: Tensor, plan: c.Handle, spec: Spec, parts: Sequence[Part], names: Sequence[str]) -> int:
     sources = _all_on_host(spec, parts, names)
     linears = [
-        c.Linear(ctypes.pointer(c_matrix(weight)), None if bias is None else bias.data_ptr())
+        c.Linear(weight=ctypes.pointer(c_matrix(weight)), bias=None if bias is None else bias.data_ptr())
         for weight, bias in sources
     ]
     weights = c.Handle("weights_destroy")
@@ -187,7 +219,8 @@ def _pack_into(storage: Tensor, plan: c.Handle, spec: Spec, parts: Sequence[Part
     if isinstance(spec, GemmSpec):
         c.gemm_pack(plan, (c.Linear * len(linears))(*linears), len(linears), storage.data_ptr(), weights)
     else:
-        experts = [c.Expert(*map(ctypes.pointer, linears[at : at + 3])) for at in range(0, len(linears), 3)]
+        triples = by_expert([ctypes.pointer(linear) for linear in linears])
+        experts = [c.Expert(gate=gate, up=up, down=down) for gate, up, down in triples]
         c.moe_pack(plan, (c.Expert * len(experts))(*experts), len(experts), storage.data_ptr(), weights)
     tag = ctypes.c_int64()
     c.weights_tag(weights, tag)

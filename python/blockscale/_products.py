@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._formats import Quantized
 from ._ops import OPS, dequantize, register
-from ._packing import DECLARED, MoeSpec, Packed, Spec
+from ._packing import DECLARED, MATRICES_PER_EXPERT, MoeSpec, Packed, Spec
 
 # No GPU kernel multiplies by a packed matrix's transpose. So a GPU keeps each matrix that a backward pass has used a
 # second time, in the checkpoint's layout and at the same few bits a value.
@@ -63,17 +63,14 @@ def _expert_backward(
     raw_g, raw_u = (input @ gate.T).float(), (input @ up.T).float()
     if gate_bias is not None and up_bias is not None:
         raw_g, raw_u = raw_g + gate_bias, raw_u + up_bias
-    limit = spec.limit or float("inf")
-    g, u = raw_g.clamp(max=limit), raw_u.clamp(-limit, limit) + spec.up_offset
-    sigmoid = torch.sigmoid(spec.alpha * g)
+    activation = spec.activation()
 
-    to_activated = (grad @ down).float()
-    to_factors = (to_activated * g * sigmoid * u).sum(-1)
+    to_hidden = (grad @ down).float()
+    to_factors = (to_hidden * activation.apply(raw_g, raw_u)).sum(-1)
     if down_bias is not None:
         to_factors += grad.float() @ down_bias
-    to_activated *= factors[:, None]
-    to_g = to_activated * u * sigmoid * (1 + spec.alpha * g * (1 - sigmoid)) * (raw_g <= limit)
-    to_u = to_activated * g * sigmoid * (raw_u.abs() <= limit)
+    to_hidden *= factors[:, None]
+    to_g, to_u = (to_hidden * derivative for derivative in activation.derivatives(raw_g, raw_u))
     return (to_g.to(input.dtype) @ gate).float() + (to_u.to(input.dtype) @ up).float(), to_factors
 
 
@@ -89,7 +86,7 @@ def _moe_backward(
     to_factors = factors.new_zeros(factors.shape)
 
     def through(expert: int, tokens: Tensor | slice, weights: Tensor) -> tuple[Tensor, Tensor]:
-        matrices = [decode(3 * expert + part) for part in range(3)]
+        matrices = [decode(MATRICES_PER_EXPERT * expert + part) for part in range(MATRICES_PER_EXPERT)]
         with torch.autocast(input.device.type, enabled=False):
             return _expert_backward(spec, matrices, rows[tokens], grad_rows[tokens], weights)
 

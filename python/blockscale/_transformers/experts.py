@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 import torch
-from transformers.activations import SiLUActivation
+from transformers.activations import ACT2FN
 from transformers.integrations.moe import _default_apply_gate
 
-from .._modules import Swiglu
+from .._activations import FUNCTION_OF_CONFIG_NAME, ExpertActivation, Swiglu
 
 # Gate, up and down, where each expert has tensors of its own.
 PART_NAMES = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
@@ -17,7 +17,7 @@ class Experts(NamedTuple):
     hidden: int
     intermediate: int
     has_bias: bool
-    swiglu: Swiglu
+    activation: ExpertActivation
     gate_rows: slice  # Of a matrix of `gate_up_proj` that is [out, in].
     up_rows: slice
 
@@ -27,17 +27,21 @@ def is_experts(module: torch.nn.Module) -> bool:
     return isinstance(stack, torch.Tensor) and stack.dim() == 3
 
 
-def _swiglu_of(module: Any) -> Swiglu | None:
+def _activation_of(module: Any) -> ExpertActivation | None:
     if type(module).__name__ == "GptOssExperts":
-        return Swiglu(module.alpha, getattr(module.config, "swiglu_limit", None) or module.limit, 1.0)
-    is_plain = getattr(type(module), "_apply_gate", None) is _default_apply_gate and module.has_gate
-    return Swiglu() if is_plain and isinstance(module.act_fn, torch.nn.SiLU | SiLUActivation) else None
+        limit = getattr(module.config, "swiglu_limit", None) or module.limit
+        return ExpertActivation(swiglu=Swiglu(module.alpha, limit, 1.0))
+    if getattr(type(module), "_apply_gate", None) is not _default_apply_gate or not module.has_gate:
+        return None
+    functions = {type(ACT2FN[name]): function for name, function in FUNCTION_OF_CONFIG_NAME.items() if name in ACT2FN}
+    function = functions.get(type(module.act_fn))
+    return None if function is None else ExpertActivation(function)
 
 
 def describe_experts(module: Any, name: str) -> Experts:
-    swiglu = _swiglu_of(module)
-    if swiglu is None:
-        raise NotImplementedError(f"{name} is a {type(module).__name__}, whose activation is not a supported SwiGLU")
+    activation = _activation_of(module)
+    if activation is None:
+        raise NotImplementedError(f"{name} is a {type(module).__name__}, whose activation is not supported")
     count, hidden, width = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
     halves = (slice(width), slice(width, None)) if module.is_concatenated else (slice(0, None, 2), slice(1, None, 2))
-    return Experts(count, hidden, width, module.has_bias, swiglu, *halves)
+    return Experts(count, hidden, width, module.has_bias, activation, *halves)

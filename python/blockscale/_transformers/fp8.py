@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._activations import ExpertActivation
 from .._formats import describe
-from .._modules import Swiglu
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 TILE = 128
@@ -74,18 +74,19 @@ class Fp8Linear(torch.nn.Module):
 class Fp8Experts(torch.nn.ModuleList):
     """Runs one expert at a time."""
 
-    def __init__(self, experts: Sequence[Mapping[str, torch.nn.Module]], swiglu: Swiglu) -> None:
+    activation_function = "silu"  # A module that was pickled without one has this.
+
+    def __init__(self, experts: Sequence[Mapping[str, torch.nn.Module]], activation: ExpertActivation) -> None:
         super().__init__(torch.nn.ModuleDict(parts) for parts in experts)
-        self.swiglu = swiglu
+        self.activation_function, self.swiglu = activation
 
     def forward(self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        alpha, limit, up_offset = self.swiglu
+        activation = ExpertActivation(self.activation_function, self.swiglu)
         output = torch.zeros_like(input, dtype=torch.float32)
         for id in topk_ids.unique().tolist():
             if 0 <= id < len(self):
                 gate, up, down = self[id].children()
                 tokens, slots = torch.where(topk_ids == id)
-                g, u = gate(input[tokens]).clamp(max=limit), up(input[tokens]).clamp(-limit, limit)
-                rows = down(g * torch.sigmoid(alpha * g) * (u + up_offset))
+                rows = down(activation.apply(gate(input[tokens]), up(input[tokens])))
                 output.index_add_(0, tokens, rows.float() * topk_weights[tokens, slots, None])
         return output.to(input.dtype)

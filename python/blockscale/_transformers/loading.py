@@ -22,10 +22,10 @@ from .._checkpoint import Checkpoint
 from .._formats import Device, choose
 from .._modules import MoE, QuantLinear
 from .._packing import DTYPES
-from .claims import Claim, Claims, Fp8Claim, LinearClaim, MoeClaim
-from .leftovers import sort_leftovers
+from .module_mapping import Claim, Claims, Fp8Claim, LinearClaim, MoeClaim
 from .saving import MODELOPT_CONFIG_NAME, Extras, declare_as_modelopt, refuse_to_save, save_with
 from .structure import MLP_NAMES, is_elementwise_mlp
+from .unused_tensors import sort_leftovers
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 PARALLEL_EXPERTS: dict[str, Callable[..., torch.nn.Module]] = {
@@ -136,7 +136,7 @@ def _build(claim: Claim, role: str | None, parallel: str | None, group: Any, **o
             return distributed.ColumnParallelLinear(claim.weight, claim.bias, gather=not role, group=group, **options)
         packed = QuantLinear.from_weights(claim.weight, claim.bias, **options)
     else:
-        options.update(swiglu=claim.swiglu, part_names=claim.part_names)
+        options.update(claim.activation.options(), part_names=claim.part_names)
         if parallel:
             return PARALLEL_EXPERTS[parallel](claim.experts, group=group, **options)
         packed = MoE.from_weights(claim.experts, **options)

@@ -109,7 +109,7 @@ def _quantize_experts(module: Any, name: str, format: str, **options: Any) -> Mo
         down = quantized(module.down_proj, id)
         experts.append(Expert(gate_up.part(shape.gate_rows), gate_up.part(shape.up_rows), down, *biases))
     stack = module.down_proj
-    return MoE.from_weights(experts, swiglu=shape.swiglu, device=stack.device, dtype=stack.dtype, **options)
+    return MoE.from_weights(experts, device=stack.device, dtype=stack.dtype, **shape.activation.options(), **options)
 
 
 def _warning_for_experts(format: str, reads_one_by_one: bool) -> str | None:

@@ -8,22 +8,27 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
+from .._activations import FUNCTION_OF_CONFIG_NAME, ExpertActivation, Swiglu
 from .._formats import FORMATS, Expert, describe
-from .._modules import MoE, Swiglu
+from .._modules import MoE
 from .staging import ACTIVATION_SCALES, Scheme, take
 
 # Where gate, up and down lie in the two stacks. Gate and up alternate, as in gpt-oss's files.
 PLACES = {"w1": ("w13", slice(0, None, 2)), "w3": ("w13", slice(1, None, 2)), "w2": ("w2", slice(None))}
 
 
-def _swiglu_of(layer: Any) -> Swiglu:
+def _activation_of(layer: Any) -> ExpertActivation:
     activation, limit, alpha, beta = layer.activation.value, layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
     if layer.apply_router_weight_on_input:
         raise NotImplementedError(f"{layer.layer_name} weighs its experts' inputs, which blockscale cannot")
     if activation == "swigluoai":
-        return Swiglu(1.702 if alpha is None else alpha, limit or 7.0, 1.0 if beta is None else beta)
-    if activation == "silu" and alpha is None and beta is None:
-        return Swiglu(limit=limit or math.inf)
+        return ExpertActivation(
+            swiglu=Swiglu(1.702 if alpha is None else alpha, limit or 7.0, 1.0 if beta is None else beta)
+        )
+    function = FUNCTION_OF_CONFIG_NAME.get(activation)
+    # vLLM clamps only SiLU.
+    if function is not None and alpha is None and beta is None and (function == "silu" or not limit):
+        return ExpertActivation(function, Swiglu(limit=limit or math.inf))
     raise NotImplementedError(f"{layer.layer_name} has the activation {activation}, which blockscale does not")
 
 
@@ -54,7 +59,7 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        self._swiglu, self._dtype, self._count = _swiglu_of(layer), params_dtype, num_experts
+        self._activation, self._dtype, self._count = _activation_of(layer), params_dtype, num_experts
         width = intermediate_size_per_partition
         for stack, rows, cols, parts in [("w13", 2 * width, hidden_size, 2), ("w2", hidden_size, width, 1)]:
             tensors = self.scheme.zeros(num_experts, rows, cols)
@@ -133,7 +138,7 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
 
         experts = [expert(id) for id in range(self._count)]
         if self.experts is None:
-            self.experts = MoE.from_weights(experts, swiglu=self._swiglu, device=device, dtype=self._dtype)
+            self.experts = MoE.from_weights(experts, device=device, dtype=self._dtype, **self._activation.options())
         else:
             self.experts.set_weights(experts)
 

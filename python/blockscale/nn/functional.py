@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._first_use import test_at_first_use
 from .._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
 from .._ops import DIVIDING_RECIPES, OPS, RECIPES, register
-from .._proofs import prove_once
 
 __all__ = ["ColumnQuantized", "Normalized", "matmul", "norm_backward", "norm_quantize"]
 
@@ -102,7 +102,7 @@ def matmul(
     """alpha * a @ b.T + beta * c + bias. Sums run along blocks, so a column-wise operand counts as transposed."""
     left = _operand(a, "a")
     if a.codes.is_cuda:
-        prove_once(a.codes.device.index)
+        test_at_first_use(a.codes.device.index)
     output: Tensor = OPS.matmul.no_grad(*left, *_operand(b, "b"), *_detached(bias, c), alpha, beta, dtype)
     return output
 

@@ -1,10 +1,12 @@
 """The package has the command test a Blackwell's kernels once. tests/emulator has the command's own side."""
 
+import json
 import subprocess
 
 import pytest
 import torch
-from blockscale import _proofs
+from blockscale import _first_use
+from command import attempt
 
 
 @pytest.fixture
@@ -13,15 +15,23 @@ def commands(monkeypatch):
     started = []
     monkeypatch.delenv("BLOCKSCALE_UNPROVEN_KERNELS", raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: [(9, 0), (12, 0)][index])
-    monkeypatch.setattr(_proofs, "_run", started.append)
-    _proofs._prove.cache_clear()
+    monkeypatch.setattr(_first_use, "_TESTED_MAJORS", {12})  # This build may have no kernels for it.
+    monkeypatch.setattr(_first_use, "_run", started.append)
+    _first_use._test.cache_clear()
     yield started
-    _proofs._prove.cache_clear()
+    _first_use._test.cache_clear()
+
+
+def test_the_library_says_which_gpus_are_tested():
+    for sm in (80, 90, 100, 110, 120):
+        report = json.loads(attempt("explain", f"--arch={sm}", "--operation=moe", "--json").stdout)
+        has_own_kernels = report["selected"] is not None and report["evidence"] == "run as a shadow build"
+        assert (sm // 10 in _first_use._TESTED_MAJORS) == has_own_kernels
 
 
 def test_only_a_blackwell_is_tested_and_only_once(commands):
     for index in (0, 1, 1):
-        _proofs.prove_once(index)
+        _first_use.test_at_first_use(index)
     (command,) = commands
     assert command[1:] == ["doctor", "--prove=cuda:1"]
     assert "--prove" in subprocess.check_output([command[0], "doctor", "--help"], text=True)
@@ -30,7 +40,7 @@ def test_only_a_blackwell_is_tested_and_only_once(commands):
 def test_a_compiled_graph_has_it_done_while_tracing(commands):
     @torch.compile(fullgraph=True, backend="eager")
     def double(input):
-        _proofs.prove_once(1)
+        _first_use.test_at_first_use(1)
         return 2 * input
 
     assert double(torch.ones(1)).item() == 2

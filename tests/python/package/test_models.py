@@ -215,7 +215,7 @@ WHOLE_EXPERT = dict.fromkeys(f"{EXPERT}.weight{suffix}" for suffix in ("", "_sca
         ({"model.norm.weight": torch.ones(1)}, None, r"model.norm.weight is \[1\]"),
         (None, {"n_routed_experts": 4}, "more than the 4 experts"),
         (None, {"moe_intermediate_size": 32}, r"is \[64, 128\], but the model's config needs \[32, 128\]"),
-        (None, {"hidden_act": "gelu"}, "not a supported SwiGLU"),
+        (None, {"hidden_act": "gelu"}, "activation is not supported"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(damaged, tensors, config, words):

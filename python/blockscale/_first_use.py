@@ -8,7 +8,10 @@ import warnings
 
 import torch
 
-_FIRST_UNPROVEN_MAJOR = 10
+from ._library import TABLES
+
+# Code for one chip also runs on the later minor versions of its major.
+_TESTED_MAJORS = {row["sm"] // 10 for row in TABLES["architectures"] if row["has_first_use_test"]}
 
 
 def _command() -> str:
@@ -22,9 +25,9 @@ def _run(command: list[str]) -> None:
 
 
 @functools.cache
-def _prove(index: int) -> None:
+def _test(index: int) -> None:
     trusted = os.environ.get("BLOCKSCALE_UNPROVEN_KERNELS") == "1"
-    if trusted or torch.cuda.get_device_capability(index)[0] < _FIRST_UNPROVEN_MAJOR:
+    if trusted or torch.cuda.get_device_capability(index)[0] not in _TESTED_MAJORS:
         return
     try:
         _run([_command(), "doctor", f"--prove=cuda:{index}"])
@@ -32,10 +35,10 @@ def _prove(index: int) -> None:
         warnings.warn(f"blockscale's command did not start, so the portable kernels will run: {error}", stacklevel=2)
 
 
-def prove_once(index: int) -> None:
+def test_at_first_use(index: int) -> None:
     """Call it before the library first chooses a kernel on that GPU."""
-    _prove(index)
+    _test(index)
 
 
 # A compiler then calls it while it traces. Its own decorator would import the compiler, which takes seconds.
-prove_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
+test_at_first_use._dynamo_marked_constant = True  # type: ignore[attr-defined]

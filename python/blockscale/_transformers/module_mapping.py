@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from .._activations import ExpertActivation
 from .._checkpoint import Checkpoint, StoredMatrix
 from .._dialects import CARRIED
 from .._formats import FORMATS, Expert, Matrix, describe
-from .._modules import Swiglu
 from .._ops import dequantize
 from .experts import PART_NAMES, Experts, describe_experts, is_experts
 from .fp8 import FP8_DTYPES, SCALE_NAMES, Fp8Experts, Fp8Linear
@@ -31,7 +31,7 @@ class LinearClaim(NamedTuple):
 
 class MoeClaim(NamedTuple):
     experts: list[Expert]
-    swiglu: Swiglu
+    activation: ExpertActivation
     part_names: tuple[str, str, str]
     dialect: str
     carried: dict[str, Tensor]
@@ -195,7 +195,9 @@ class Claims:
 
             def build(device: torch.device) -> Fp8Experts:
                 linears = (build_one(device) for build_one in builds)
-                return Fp8Experts([{name: next(linears) for name in names} for _ in range(layer.experts)], layer.swiglu)
+                return Fp8Experts(
+                    [{name: next(linears) for name in names} for _ in range(layer.experts)], layer.activation
+                )
 
             self.by_module[path] = Fp8Claim(build, size)
             return
@@ -204,7 +206,7 @@ class Claims:
         flat = list(packed.values())
         triples = zip(flat[0::3], flat[1::3], flat[2::3], strict=True)
         experts = [Expert(g.weight, u.weight, d.weight, g.bias, u.bias, d.bias) for g, u, d in triples]
-        self.by_module[path] = MoeClaim(experts, layer.swiglu, names, flat[0].dialect, carried, size)
+        self.by_module[path] = MoeClaim(experts, layer.activation, names, flat[0].dialect, carried, size)
 
     def _stack(self, name: str, layer: Experts, rows: int, cols: int) -> tuple[list[StoredMatrix], Any, str]:
         matrices, codes = self._take_matrices(name, (layer.experts, rows, cols))
@@ -234,4 +236,4 @@ class Claims:
         else:
             self.dropped += [f"{path}.{key}" for key in carried]
             carried = {}
-        return MoeClaim(experts, layer.swiglu, PART_NAMES[0], dialect, carried, _bytes_of(*gate_up, *down))
+        return MoeClaim(experts, layer.activation, PART_NAMES[0], dialect, carried, _bytes_of(*gate_up, *down))
