@@ -270,7 +270,8 @@ BLOCKSCALE_API blockscale_status blockscale_gemm_run(const blockscale_plan* plan
 /* The gate's function f. */
 typedef int32_t blockscale_activation_function;
 enum {
-  BLOCKSCALE_SILU = 0 /* g * sigmoid(alpha * g), which makes the expert a SwiGLU */
+  BLOCKSCALE_SILU = 0,     /* g * sigmoid(alpha * g), which makes the expert a SwiGLU */
+  BLOCKSCALE_GELU_TANH = 1 /* g / 2 * (1 + tanh(sqrt(2 / pi) * (g + 0.044715 * g^3))), which makes it a GeGLU */
 };
 
 typedef struct blockscale_moe_desc {

@@ -30,6 +30,15 @@ def _silu_derivative(g: Tensor, alpha: float) -> Tensor:
     return sigmoid * (1 + alpha * g * (1 - sigmoid))
 
 
+def _gelu_tanh(g: Tensor, _: float) -> Tensor:
+    return torch.nn.functional.gelu(g, approximate="tanh")
+
+
+def _gelu_tanh_derivative(g: Tensor, _: float) -> Tensor:
+    derivative: Tensor = torch.ops.aten.gelu_backward(torch.ones_like(g), g, approximate="tanh")
+    return derivative
+
+
 class _Function(NamedTuple):
     value: Callable[[Tensor, float], Tensor]
     derivative: Callable[[Tensor, float], Tensor]
@@ -37,6 +46,7 @@ class _Function(NamedTuple):
 
 _ARITHMETIC = {
     "silu": _Function(_silu, _silu_derivative),
+    "gelu_tanh": _Function(_gelu_tanh, _gelu_tanh_derivative),
 }
 
 FUNCTIONS: dict[str, int] = {row["name"]: row["value"] for row in TABLES["activation_functions"]}

@@ -12,7 +12,7 @@
 namespace blockscale {
 
 // The values are the C API's.
-enum class ActivationFunction : int32_t { kSilu };
+enum class ActivationFunction : int32_t { kSilu, kGeluTanh };
 
 struct ActivationInfo {
   ActivationFunction function;
@@ -23,6 +23,8 @@ struct ActivationInfo {
 
 inline constexpr std::array kActivationFunctions{
     ActivationInfo{ActivationFunction::kSilu, "silu", {"silu", "swish"}, true},
+    ActivationInfo{
+        ActivationFunction::kGeluTanh, "gelu_tanh", {"gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_tanh"}},
 };
 
 // Returns null if the value is no function's.
@@ -41,18 +43,25 @@ constexpr auto with_activation(ActivationFunction function, Visit visit) {
   using enum ActivationFunction;
   switch (function) {
     case kSilu: return visit(std::integral_constant<ActivationFunction, kSilu>{});
+    case kGeluTanh: return visit(std::integral_constant<ActivationFunction, kGeluTanh>{});
   }
   __builtin_unreachable();
 }
 
 // These functions are g * sigmoid(slope * g), where the slope may depend on g. A back end that has a sigmoid has all
 // of them.
-inline constexpr EnumSet<ActivationFunction> kSigmoidGates{ActivationFunction::kSilu};
+inline constexpr EnumSet<ActivationFunction> kSigmoidGates{ActivationFunction::kSilu, ActivationFunction::kGeluTanh};
 
 // Returns that slope, times any constant that the caller has folded into `alpha`.
 template <ActivationFunction kFunction>
 constexpr float sigmoid_slope(float alpha, [[maybe_unused]] float g) {
-  return alpha;
+  if constexpr (kFunction == ActivationFunction::kGeluTanh) {
+    // GELU is g * (1 + tanh(z)) / 2 = g * sigmoid(2z), where z = sqrt(2 / pi) * (g + 0.044715 * g^3).
+    constexpr float kLinear = 1.5957691216F;
+    return alpha * kLinear + alpha * (kLinear * 0.044715F) * (g * g);
+  } else {
+    return alpha;
+  }
 }
 
 // A gated expert's hidden value is function(g) * (u + up_offset), where g = min(gate, limit) and

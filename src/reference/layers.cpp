@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "base/error.h"
 #include "base/parallel.h"
@@ -123,6 +124,8 @@ Values through_format(std::span<const double> input, size_t cols, InputQuant inp
 double apply_function(const ExpertActivation& activation, double g) {
   switch (activation.function) {
     case ActivationFunction::kSilu: return g / (1 + std::exp(-activation.alpha * g));
+    case ActivationFunction::kGeluTanh:
+      return g / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g)));
   }
   fail(Status::kInternal, "the reference has no activation function {}", static_cast<int>(activation.function));
 }

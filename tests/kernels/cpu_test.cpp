@@ -154,5 +154,20 @@ TEST(CpuSwiglu, IsWithinAFewUlpsForEveryGate) {
   }
 }
 
+// At 1e30 the cube overflows, and the gate must still pass or shut.
+TEST(CpuGelu, IsTheTanhFormForEveryGate) {
+  for (int step = -100; step <= 100; ++step) {
+    const float gate = static_cast<float>(step) * 0.1093F;
+    const std::array<float, 6> pairs{gate, 1, gate * 1e-6F, 1, gate * 1e30F, 1};
+    std::array<float, 3> got{};
+    cpu::apply_gate<ActivationFunction::kGeluTanh>({}, pairs.data(), 3, got.data());
+    for (size_t lane = 0; lane < got.size(); ++lane) {
+      const double g = pairs[2 * lane];
+      const double want = g / 2 * (1 + std::tanh(0.7978845608028654 * (g + 0.044715 * g * g * g)));
+      ASSERT_NEAR(got[lane], want, 3e-7 * std::max(std::abs(want), std::min(std::abs(g), 1.0))) << g;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace blockscale::test

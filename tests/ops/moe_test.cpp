@@ -197,6 +197,16 @@ TEST_P(Moe, ComputesPlainAndClampedSwiglu) {
   }
 }
 
+TEST_P(Moe, ComputesAGeluGate) {
+  constexpr ExpertActivation kPlainGelu{.function = ActivationFunction::kGeluTanh};
+  constexpr ExpertActivation kClampedGelu{.limit = 2, .up_offset = 1, .function = ActivationFunction::kGeluTanh};
+  for (const bool clamped : {false, true}) {
+    auto moe = make({4, 2, 128, 96}, Numbers::kTrained, clamped ? kClampedGelu : kPlainGelu, clamped);
+    if (!moe) continue;
+    for (const int64_t tokens : {1, 40}) EXPECT_TRUE(is_right(*moe, moe->batch(tokens))) << "clamped: " << clamped;
+  }
+}
+
 // The gate reaches some hundreds on either side, where a careless sigmoid gives infinity over infinity.
 TEST_P(Moe, SaturatesOnLargeInputs) {
   auto moe = make({2, 2, 128, 64}, Numbers::kTrained, {.alpha = 1.702F, .limit = 7, .up_offset = 1}, true);

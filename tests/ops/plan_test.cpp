@@ -53,6 +53,11 @@ TEST(Planning, RefusesWhatMakesNoSense) {
   EXPECT_REFUSED(plan_moe(&MoeShape::shared_intermediate, 48), "shared_intermediate is 48", "32");
   EXPECT_REFUSED(MoePlan(cpu_device(), with(kMoe, &MoeDesc::activation, {.limit = -1})), "swiglu_limit is -1");
   EXPECT_REFUSED(MoePlan(cpu_device(), with(kMoe, &MoeDesc::activation, {.alpha = NAN})), "swiglu_alpha is nan");
+  EXPECT_REFUSED(MoePlan(cpu_device(), with(kMoe, &MoeDesc::activation, {.function = ActivationFunction{77}})),
+                 "activation_function is 77");
+  EXPECT_REFUSED(
+      MoePlan(cpu_device(), with(kMoe, &MoeDesc::activation, {.alpha = 2, .function = ActivationFunction::kGeluTanh})),
+      "gelu_tanh has no alpha");
   EXPECT_REFUSED(MoePlan(cpu_device(), kMoe, "cpu_abacus"), "'cpu_abacus'", "cpu_portable");
   EXPECT_REFUSED(MoePlan(nominal_device(kSm90), with(kMoe, &MoeDesc::dtype, DType::kF32)), "no kernel", "f32", "sm_90");
 }

@@ -53,13 +53,15 @@ def grouped_linear(input, sizes, weights):
     return torch.cat([*map(linear, pieces[:-1], weights), rest])
 
 
-def moe(input, ids, factors, experts, shared=None, swiglu=None):
+def moe(input, ids, factors, experts, shared=None, swiglu=None, function=None):
     alpha, limit, offset = swiglu or blockscale.Swiglu()
 
     def through(expert):
         g = linear(input, expert.gate, expert.gate_bias).clamp(max=limit)
         u = linear(input, expert.up, expert.up_bias).clamp(-limit, limit)
-        return linear(g * torch.sigmoid(alpha * g) * (u + offset), expert.down, expert.down_bias)
+        return linear(
+            (function(g) if function else g * torch.sigmoid(alpha * g)) * (u + offset), expert.down, expert.down_bias
+        )
 
     shares = [(factors.cpu().double() * (ids.cpu() == id)).sum(-1, keepdim=True) for id in range(len(experts))]
     routed = sum(share * through(expert) for share, expert in zip(shares, experts, strict=True))

@@ -41,6 +41,16 @@ def test_moe_before_and_after_its_weights_are_replaced(target, format):
         assert_same_gradients(layer(input, ids, factors), want, inputs)
 
 
+def test_a_gelu_gate_has_pytorchs_values_and_gradients(target):
+    device, dtype = target
+    experts = seeded_experts("nvfp4")
+    layer = blockscale.MoE.from_weights(experts, activation_function="gelu_tanh", device=device, dtype=dtype)
+    input, ids, factors = seeded_batch(40, device, dtype)
+    inputs = [input.requires_grad_(), factors.requires_grad_()]
+    want = layers.moe(input, ids, factors, experts, function=torch.nn.GELU(approximate="tanh"))
+    assert_same_gradients(layer(input, ids, factors), want, inputs)
+
+
 def test_replacing_weights_before_the_backward_pass_is_an_error():
     layer = blockscale.QuantLinear.from_weights(seeded_weight(8, 32))
     output = layer(torch.ones(1, 32, dtype=torch.bfloat16, requires_grad=True))
