@@ -117,7 +117,8 @@ void write(const Json& json, Json::Style style, Writer& writer) {  // NOLINT(mis
   if (const auto* members = json.object()) {
     writer.StartObject();
     for (const auto& [key, value] : *members) {
-      writer.Key(key.data(), static_cast<rapidjson::SizeType>(key.size()));
+      const std::string name = valid_utf8(key);
+      writer.Key(name.data(), static_cast<rapidjson::SizeType>(name.size()));
       write(value, style, writer);
     }
     writer.EndObject();

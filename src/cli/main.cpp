@@ -20,10 +20,12 @@
 #include "cli/commands/doctor.h"
 #include "cli/commands/explain.h"
 #include "cli/commands/inspect.h"
+#include "cli/commands/models.h"
 #include "cli/commands/quantize.h"
 #include "cli/commands/run.h"
 #include "cli/commands/tma.h"
 #include "cli/commands/verify.h"
+#include "cli/flags/cutlass_syntax.h"
 #include "cli/flags/flag_values.h"
 #include "cli/flags/usage.h"
 #include "cli/report/output.h"
@@ -119,8 +121,7 @@ void add_problem_flags(CLI::App& app, ProblemFlags& problem) {
       *app.add_option_group("Problem", "Lists are between commas. SIZES are N, FIRST:LAST:STEP or FIRST:LAST:xFACTOR");
   std::vector<std::string_view> operations;
   for (const Operation operation : kOperations) operations.push_back(name_of(operation));
-  add_list(flags, "--operation", problem.operations, "NAMES", fmt::format("{}", fmt::join(operations, ", ")))
-      ->required();
+  add_list(flags, "--operation", problem.operations, "NAMES", fmt::format("{}", fmt::join(operations, ", ")));
   add_list(flags, "--format", problem.formats, "NAMES", "nvfp4, mxfp4, mxfp8 or mxfp8_e5m2");
   add_list(flags, "--m,--tokens", problem.m, "SIZES", "Rows of each group, or tokens");
   add_list(flags, "--n", problem.n, "SIZES", "Columns of the output, or a layer's intermediate width");
@@ -139,6 +140,8 @@ void add_problem_flags(CLI::App& app, ProblemFlags& problem) {
   flags.add_option("--B", problem.b, "fe2m1, fe4m3 or fe5m2")->type_name("TYPE[:column]");
   flags.add_option("--C", problem.c, "bf16, f16, f32 or void")->type_name("TYPE[:row]");
   flags.add_option("--D", problem.d, "bf16, f16 or f32")->type_name("TYPE[:row]");
+  flags.add_option("--runtime_input_datatype_a,--runtime-input-datatype-a", problem.runtime_a)->group("");
+  flags.add_option("--runtime_input_datatype_b,--runtime-input-datatype-b", problem.runtime_b)->group("");
   add_list(flags, "--alpha", problem.alpha, "NUMBERS", "D = alpha A B + beta C");
   add_list(flags, "--beta", problem.beta, "NUMBERS", "By default 0");
   // As a list, CLI11 would take the brackets for its own.
@@ -153,18 +156,11 @@ void add_problem_flags(CLI::App& app, ProblemFlags& problem) {
 
 // Scripts written for cutlass_profiler should run. These tune or select its kernels, or its own ways of checking.
 void add_ignored_flags(CLI::App& flags, std::vector<std::string>& given) {
-  constexpr std::string_view kNames =
-      "accum cluster_k cluster_k_fallback cluster_m cluster_m_fallback cluster_n cluster_n_fallback cta_k cta_m cta_n "
-      "dist "
-      "enable-best-kernel-for-fixed-shape enable-kernel-performance-search epsilon gemm_kind inst_k inst_m inst_n "
-      "junit-output llc-capacity max_cc min_cc nonzero-floor op_class raster-order raster_order report-not-run "
-      "runtime_input_datatype_a runtime_input_datatype_b save-workspace seed sleep-duration sort-results-flops-per-sec "
-      "split-k-mode split-k-slices split_k_mode split_k_slices stages swizzle-size swizzle_size use-cuda-graphs "
-      "use_pdl "
-      "verification-enabled verification-providers warps_k warps_m warps_n workspace-count";
-  for (const std::string_view name : split(kNames, ' ')) {
+  for (const std::string_view name : ignored_cutlass_flags()) {
     const std::string flag = fmt::format("--{}", name);
-    flags.add_option_function<std::string>(flag, [&given, flag](const std::string&) { given.push_back(flag); })
+    flags
+        .add_option_function<std::string>(without_colons(flag),
+                                          [&given, flag](const std::string&) { given.push_back(flag); })
         ->expected(0, 1)
         ->group("");
   }
@@ -178,8 +174,13 @@ void add_bench(CLI::App& app, Invocation& invocation, const std::string& command
   options.command = command;
   add_problem_flags(flags, options.problem);
   add_device_flag(flags, options.device);
-  const auto choose_gpu = [&device = options.device](int ordinal) { device = fmt::format("cuda:{}", ordinal); };
-  flags.add_option_function<int>("--devices", choose_gpu, "The same as --device cuda:I")
+  const auto choose_gpu = [&device = options.device](const std::vector<int>& ordinals) {
+    if (ordinals.size() > 1)
+      throw CLI::ValidationError("--devices", "a sweep runs on one GPU; start one for each, with --append");
+    device = fmt::format("cuda:{}", ordinals.at(0));
+  };
+  flags.add_option_function<std::vector<int>>("--devices", choose_gpu, "The same as --device cuda:I")
+      ->delimiter(',')
       ->check(CLI::NonNegativeNumber)
       ->excludes("--device");
   add_list(flags, "--kernels", options.kernels.globs, "GLOBS",
@@ -211,6 +212,7 @@ void add_explain(CLI::App& app, Invocation& invocation) {
   auto [flags, options] =
       add_subcommand(app, invocation, "explain", "Say which kernel would run, and why the others would not", explain);
   add_problem_flags(flags, options.problem);
+  flags.get_option("--operation")->required();
   add_device_flag(flags, options.device);
   add_arch_flag(flags, options.arch, "In place of a device that is present")->excludes("--device");
 }
@@ -333,13 +335,11 @@ void refuse_empty_values(std::span<char*> words) {
   }
 }
 
-// As CLI11 wants them. It cannot have a colon in a name, so cutlass_profiler's --problem-size::m becomes --m.
+// CLI11 wants the words in reverse.
 std::vector<std::string> words_last_first(std::span<char*> arguments) {
-  constexpr std::string_view kLongForm = "--problem-size::";
   std::vector<std::string> words(arguments.rbegin(), arguments.rend());
-  for (std::string& word : words) {
-    if (word.starts_with(kLongForm)) word.replace(0, kLongForm.size(), "--");
-  }
+  const bool is_bench = !words.empty() && words.back() == "bench";
+  for (std::string& word : words) word = from_cutlass_spelling(word, is_bench);
   return words;
 }
 
@@ -362,6 +362,7 @@ ExitStatus dispatch(int argc, char** argv) {
   add_bench(app, invocation, fmt::format("blockscale {}", fmt::join(argv + 1, argv + argc, " ")));
   add_explain(app, invocation);
   add_doctor(app, invocation);
+  add_subcommand(app, invocation, "models", "List the layers that --model names", models);
   add_tma(app, invocation);
   for (CLI::App* flags : app.get_subcommands(nullptr)) read_integers_as_decimal(*flags);
 

@@ -1,8 +1,11 @@
 // This file is compiled with -ffp-contract=fast, so that the probe's multiply and add are one instruction.
-#include <unistd.h>
+#include <sched.h>
 
 #include <chrono>
 #include <cstring>
+#include <fstream>
+#include <set>
+#include <string>
 
 #include "base/math.h"
 #include "base/parallel.h"
@@ -88,7 +91,25 @@ std::vector<Probe> probes_for([[maybe_unused]] EnumSet<Feature> features, [[mayb
   return probes;
 }
 
-double time_us(const TimedCall& work, int64_t index) {
+// The L3 caches of the cores that this process may run on. In a virtual machine sysconf gives the whole socket's.
+int64_t reachable_l3_bytes() {
+  cpu_set_t allowed{};
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  std::set<std::string> caches;
+  int64_t bytes = 0;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    const std::string folder = "/sys/devices/system/cpu/cpu" + std::to_string(cpu) + "/cache/index3/";
+    std::string sharers;
+    int64_t kib = 0;
+    std::ifstream(folder + "shared_cpu_list") >> sharers;
+    std::ifstream(folder + "size") >> kib;
+    if (caches.insert(sharers).second) bytes += kib << 10;
+  }
+  return bytes;
+}
+
+double time_call_us(const TimedCall& work, int64_t index) {
   const auto start = std::chrono::steady_clock::now();
   work(index, nullptr);
   return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
@@ -102,7 +123,7 @@ class CpuTimer final : public Timer {
   Timing time(int64_t variants, const TimedCall& work, const Repeats& repeats) override {
     constexpr double kBurstUs = 2e5;
     constexpr double kLongCallUs = 2e6;  // One such call is its own average.
-    const double first_us = time_us(work, 0);
+    const double first_us = time_call_us(work, 0);
     const bool asked = repeats.warmups || repeats.calls || repeats.burst_us || repeats.least_calls > 1;
     if (first_us > kLongCallUs && !asked) return summarize({first_us}, 1);
     const double fitting = repeats.burst_us ? std::min(*repeats.burst_us / first_us, double{kMaxTimedCalls})
@@ -110,8 +131,13 @@ class CpuTimer final : public Timer {
     const int64_t calls = repeats.calls.value_or(std::max(static_cast<int64_t>(fitting), repeats.least_calls));
     for (int64_t call = calls + repeats.warmups.value_or(0); call-- > calls;) work(call % variants, nullptr);
     std::vector<double> samples;
-    for (int64_t call = calls; call-- > 0;) samples.push_back(time_us(work, call % variants));
-    return summarize(samples, calls);
+    double spent_us = 0;
+    for (int64_t call = calls; call-- > 0;) {
+      // On a busy machine the first call can be far quicker than the rest, so a burst that runs long skips to its end.
+      if (!asked && spent_us > 2 * kBurstUs && samples.size() >= 2) call = 0;
+      spent_us += samples.emplace_back(time_call_us(work, call % variants));
+    }
+    return summarize(samples, std::ssize(samples));
   }
 
   void read(const std::byte* data, int64_t bytes, void* /*stream*/) override {
@@ -121,7 +147,7 @@ class CpuTimer final : public Timer {
   }
 
   ColdCachePolicy cold_cache_policy() const override {
-    const int64_t cache_bytes = std::max<int64_t>(sysconf(_SC_LEVEL3_CACHE_SIZE), 32 << 20);
+    static const int64_t cache_bytes = std::max<int64_t>(reachable_l3_bytes(), 32 << 20);
     return {.bytes_between_uses = 4 * cache_bytes, .least_copies = 1, .spare_bytes = 8 * cache_bytes};
   }
 

@@ -8,7 +8,8 @@ namespace {
 int64_t longest_read_bytes(const RunSettings& settings) {
   constexpr int64_t kGpuBytes = int64_t{1} << 30;  // Long enough that starting the kernel no longer counts.
   const ColdCachePolicy policy = settings.timer.cold_cache_policy();
-  const int64_t wanted = std::max(2 * policy.bytes_between_uses, settings.device.is_cpu() ? 0 : kGpuBytes);
+  const int64_t wanted =
+      settings.device.is_cpu() ? policy.bytes_between_uses : std::max(2 * policy.bytes_between_uses, kGpuBytes);
   return round_up(std::min(wanted, policy.spare_bytes), kBufferAlignment);
 }
 

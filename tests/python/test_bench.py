@@ -5,6 +5,7 @@ import csv
 import json
 import os
 import pty
+import resource
 import signal
 import subprocess
 import time
@@ -167,6 +168,8 @@ def test_lists_and_ranges_multiply():
         (["--operation=block_scaled_gemm", "--A=fe2m1", "--B=*"], ("nvfp4", "nvfp4", "bf16")),
         (["--operation=block_scaled_gemm", "--A=fe2m1", "--format=mxfp4"], ("mxfp4", "mxfp4", "bf16")),
         (["--operation=block_scaled_gemm", "--A=fe5m2"], ("mxfp8_e5m2", "mxfp8_e5m2", "bf16")),
+        (["--A=f8", "--B=f4"], ("mxfp8", "mxfp4", "bf16")),
+        (["--A=f8", "--B=fe4m3", "--runtime_input_datatype_a=e5m2"], ("mxfp8_e5m2", "mxfp8", "bf16")),
         (["--operation=GroupedGemm", "--kernels=*ue8m0xe2m1*"], ("mxfp4", "mxfp4", "bf16")),
         (["--operation=GroupedGemm", "--kernels=cutlass3x*ue8m0xf8_ue8m0xf4*"], ("mxfp8", "mxfp4", "bf16")),
     ],
@@ -191,6 +194,48 @@ def test_tuning_flags_are_ignored_aloud():
     result = attempt("bench", *flags, "--mode=dry_run", "--verbose=false", "--device=cpu")
     assert (result.returncode, result.stdout) == (0, "")
     assert result.stderr == "blockscale: ignoring what has no meaning here: --cta_m, --dist, --use_pdl\n"
+
+
+def test_cutlass_profilers_long_names():
+    ignored = ["--accumulator-type=f32", "--threadblock-shape::m=128", "--use-pdl=1", "--initialization-provider=host"]
+    flags = ["--function=Gemm", "--epilogue::alpha=2", "--problem-size::k=64", "--providers=CUTLASS", "--device=cpu"]
+    result = attempt("bench", *flags, *ignored, "--mode=dry_run", "--json")
+    assert all(flag.partition("=")[0] in result.stderr for flag in ignored)
+    assert [(row["alpha"], row["k"]) for row in json.loads(result.stdout)["rows"]] == [(2, 64)]
+    assert "there is no GPU 99" in refusal("bench", "--device=99")
+    assert "a sweep runs on one GPU" in refusal("bench", "--devices=0,1", status=2)
+
+
+def test_the_operation_follows_from_the_other_flags():
+    implied = {"--m=1": "gemm", "--kernels=*ue4m3xe2m1*": "block_scaled_gemm", "--model=qwen3-30b": "moe"}
+    assert {flag: planned(flag)[0]["suite"] for flag in implied} == implied
+    assert "--operation is required" in refusal("explain", status=2)
+
+
+def test_models_lists_the_layers_that_bench_runs():
+    models = blockscale("models")["models"]
+    rows = planned("--tokens=1", f"--model={','.join(model['name'] for model in models)}")
+    assert [(row["case"], row["format"], row["k"], row["n"]) for row in rows] == [
+        (model["name"], model["format"], model["hidden"], model["intermediate"]) for model in models
+    ]
+    assert len(attempt("models").stdout.splitlines()) == 1 + len(models) > 4
+
+
+def test_random_sizes_keep_to_their_limits():
+    sizes = [row["size"] for row in planned("--m=rand:20:64:512:32")]
+    assert len(sizes) == 20 and len(set(sizes)) > 5
+    assert all(64 <= size <= 512 and size % 32 == 0 for size in sizes)
+    assert all(16 <= row["size"] <= 64 for row in planned("--m=randlg2:9:4:6"))
+
+
+def test_a_filter_matches_part_of_a_name_unless_it_is_a_whole_one():
+    def listed(*flags):
+        return attempt("bench", "--operation=gemm", "--mode=enumerate", *flags).stdout.split()
+
+    assert listed("--kernels=portable") == ["cpu_portable", "cpu_portable_int8"]
+    assert listed("--kernels=cpu_portable") == ["cpu_portable"]
+    assert listed("--kernels=u_port*int") == ["cpu_portable_int8"]
+    assert listed("--kernels=portable", "--ignore-kernels=int8") == ["cpu_portable"]
 
 
 def test_enumerated_names_can_be_given_back(tmp_path):
@@ -225,6 +270,40 @@ def test_appending_needs_the_same_columns(tmp_path):
         blockscale(*flags, f"--m={size}")
     assert "it has other columns" in refusal(*flags, "--tags=card:mine")
     assert [row["m"] for row in read_csv(tmp_path / "x.gemm.csv")] == ["1", "2"]
+
+
+def test_sweeps_that_append_at_once_keep_all_their_rows(tmp_path):
+    flags = ["bench", "--mode=dry_run", "--device=cpu", f"--output={tmp_path}/x", "--append", "--verbose=false"]
+    sweeps = [subprocess.Popen([COMMAND, *flags, f"--m={first}:{first + 299}"]) for first in (1, 301, 601, 901)]
+    assert [sweep.wait() for sweep in sweeps] == [0] * 4
+    assert sorted(int(row["m"]) for row in read_csv(tmp_path / "x.gemm.csv")) == list(range(1, 1201))
+
+
+def limit(kind, amount):
+    return {"preexec_fn": lambda: resource.setrlimit(kind, (amount, amount))}
+
+
+def test_a_full_disk_leaves_only_whole_rows(tmp_path):
+    flags = ["bench", "--mode=dry_run", "--device=cpu", f"--output={tmp_path}/x", "--m=1:20", "--verbose=false"]
+    assert "cannot write" in refusal(*flags, **limit(resource.RLIMIT_FSIZE, 1000))
+    kept = (tmp_path / "x.gemm.csv").read_text()
+    assert kept.endswith("\n") and kept.count("\n") > 1
+    assert "cannot write" in refusal(*flags, **limit(resource.RLIMIT_FSIZE, 100))
+    assert (tmp_path / "x.gemm.csv").read_text() == kept
+
+
+def test_json_is_utf8_whatever_the_tags_are():
+    flags = ["bench", "--mode=dry_run", "--device=cpu", b"--tags=caf\xe9:\xff", "--json"]
+    assert json.loads(subprocess.check_output([COMMAND, *flags]))["tags"] == {"caf\ufffd": "\ufffd"}
+
+
+def test_a_tiny_case_needs_memory_only_for_the_caches_of_its_own_cores():
+    def confine():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
+
+    result = attempt("bench", "--m=1", *SMALL, *BRIEF, preexec_fn=confine)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_the_report_is_one_page_with_charts(tmp_path):

@@ -1,9 +1,10 @@
-// blockscale bench: a checked, timed row for each case and kernel. profiler/ holds the parts.
+// blockscale bench: a checked, timed row for each case and kernel. harness/ runs them, and report/ writes them.
 #include "cli/commands/bench.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cctype>
 
 #include "cli/commands/device_choice.h"
 #include "cli/flags/usage.h"
@@ -23,6 +24,13 @@ SweepDefaults defaults_for(bool is_cpu, const KernelFilter& filter) {
                          .formats = filter.formats()};
   if (!is_cpu) defaults.tokens.insert(defaults.tokens.end(), {256, 1024, 4096, 8192});
   return defaults;
+}
+
+// cutlass_profiler needs no --operation, since its kernels' names imply one.
+Operation implied_operation(const ProblemFlags& flags, const KernelFilter& filter) {
+  if (!flags.models.empty()) return Operation::kMoe;
+  if (!flags.problem_sizes.empty() || !flags.problem_sizes_file.empty()) return Operation::kGroupedGemm;
+  return filter.formats().empty() ? Operation::kGemm : Operation::kBlockScaledGemm;
 }
 
 std::vector<Tag> read_tags(const std::vector<std::string>& words) {
@@ -47,7 +55,8 @@ struct Providers {
 Providers read_providers(const std::vector<std::string>& words) {
   if (words.empty()) return {};
   Providers providers{false, false, true};
-  for (const std::string& word : words) {
+  for (std::string word : words) {
+    for (char& letter : word) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
     if (word != "blockscale" && word != "cutlass" && word != "cublas")
       misuse("--providers: {} is not blockscale or cublas", word);
     (word == "cublas" ? providers.cublas : providers.ours) = true;
@@ -208,11 +217,14 @@ class Sweep {
 
 }  // namespace
 
-ExitStatus bench(const BenchOptions& options) {
+ExitStatus bench(const BenchOptions& given) {
+  const KernelFilter filter(given.kernels);
+  BenchOptions options = given;
+  if (options.problem.operations.empty())
+    options.problem.operations.emplace_back(name_of(implied_operation(given.problem, filter)));
   if (options.append && (options.output.empty() || options.output.ends_with(".json")))
     misuse("--append needs an --output that is CSV");
   if (!options.report.empty() && options.report == options.output) misuse("--output and --report are the same file");
-  const KernelFilter filter(options.kernels);
   // Which device runs them is not known yet, and changes only the default numbers of tokens.
   const std::vector<Case> cases = cases_of(options.problem, defaults_for(true, filter));
   if (!options.ignored_flags.empty()) {

@@ -41,6 +41,6 @@ struct BenchOptions {
   std::vector<std::string> ignored_flags;  // cutlass_profiler's that mean nothing here.
 };
 
-ExitStatus bench(const BenchOptions& options);
+ExitStatus bench(const BenchOptions& given);
 
 }  // namespace blockscale::cli

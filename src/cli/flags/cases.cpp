@@ -79,8 +79,8 @@ class Expansion {
   Expansion(const ProblemFlags& flags, const SweepDefaults& defaults, Operation operation)
       : flags_(flags),
         defaults_(defaults),
-        a_(read_tensor_type("--A", flags.a, "row")),
-        b_(read_tensor_type("--B", flags.b, "column")),
+        a_(read_tensor_type("--A", flags.a, "row", flags.runtime_a)),
+        b_(read_tensor_type("--B", flags.b, "column", flags.runtime_b)),
         cases_{{.operation = operation, .problem = {.dtype = plain_type(), .input_quant = flags.input_quant}}} {
     if (kGemms.contains(operation)) {
       expand_gemm(operation);

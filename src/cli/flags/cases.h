@@ -24,6 +24,7 @@ struct ProblemFlags {
 
   // cutlass_profiler's.
   std::string a, b, c, d;
+  std::string runtime_a, runtime_b;  // The element types, where --A and --B leave them open.
   Words alpha, beta;
   Words problem_sizes;
   std::string problem_sizes_file;

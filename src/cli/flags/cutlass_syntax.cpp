@@ -23,14 +23,62 @@ constexpr std::array<std::pair<std::string_view, Format>, 7> kKernelNameParts{{{
 
 }  // namespace
 
+std::vector<std::string_view> ignored_cutlass_flags() {
+  return split(
+      // Tiles and schedules.
+      "cta_m cta_n cta_k threadblock-shape::m threadblock-shape::n threadblock-shape::k "
+      "cluster_m cluster_n cluster_k cluster-shape::m cluster-shape::n cluster-shape::k "
+      "cluster_m_fallback cluster_n_fallback cluster_k_fallback "
+      "cluster-shape-fallback::m cluster-shape-fallback::n cluster-shape-fallback::k "
+      "warps_m warps_n warps_k warp-count::m warp-count::n warp-count::k "
+      "inst_m inst_n inst_k instruction-shape::m instruction-shape::n instruction-shape::k "
+      "stages threadblock-stages split_k_mode split-k-mode split_k_slices split-k-slices raster_order raster-order "
+      "swizzle_size swizzle-size use_pdl use-pdl sm-count "
+      // The choice of kernels.
+      "accum accumulator-type op_class opcode-class gemm_kind gemm-kind min_cc max_cc minimum-compute-capability "
+      "maximum-compute-capability compute-capability enable-best-kernel-for-fixed-shape "
+      "enable-kernel-performance-search enable_sm90_mixed_dtype_shuffle_test library-algo-mode library-algos "
+      // Data, timing and checks.
+      "allocations dist seed initialization initialization-provider initialization-enabled llc-capacity "
+      "workspace-count sleep-duration use-cuda-graphs epsilon nonzero-floor save-workspace verification-enabled "
+      "verification-providers "
+      // Reports.
+      "device-info junit-output report-not-run print-kernel-before-running sort-results sort-results-flops-per-byte "
+      "sort-results-flops-per-sec",
+      ' ');
+}
+
+std::string without_colons(std::string_view flag) {
+  std::string name(flag);
+  std::ranges::replace(name, ':', '.');
+  return name;
+}
+
+std::string from_cutlass_spelling(std::string_view word, bool is_bench) {
+  if (!word.starts_with("--")) return std::string(word);
+  std::string_view name = word.substr(0, word.find('='));
+  const std::string_view value = word.substr(name.size());
+  for (const std::string_view scope : {"--problem-size::", "--epilogue::"}) {
+    if (name.starts_with(scope)) return fmt::format("--{}", word.substr(scope.size()));
+  }
+  if (name == "--function") name = "--operation";
+  const bool is_ordinal = value.size() > 1 && value.find_first_not_of("0123456789", 1) == std::string_view::npos;
+  if (is_bench && name == "--device" && is_ordinal) name = "--devices";
+  return without_colons(name).append(value);
+}
+
 std::string_view element_name(Format format) {
   if (is_fp4(format)) return "fe2m1";
   return format == Format::kMxfp8E4m3 ? "fe4m3" : "fe5m2";
 }
 
-TensorType read_tensor_type(std::string_view flag, std::string_view text, std::string_view layout) {
+TensorType read_tensor_type(std::string_view flag, std::string_view text, std::string_view layout,
+                            std::string_view runtime_type) {
   const size_t colon = text.find(':');
-  const std::string_view type = text.substr(0, colon);
+  std::string_view type = text.substr(0, colon);
+  if (!runtime_type.empty() && (type.empty() || type == "*" || type == "f4" || type == "f8")) type = runtime_type;
+  if (type == "f4") type = "fe2m1";
+  if (type == "f8") type = "fe4m3";
   const std::string_view order = colon == std::string_view::npos ? "*" : text.substr(colon + 1);
   const bool is_row = layout == "row";
   if (order != "*" && order != layout && order != (is_row ? "t" : "n") && (is_row || order != "col")) {

@@ -1,7 +1,8 @@
-// How cutlass_profiler's users write types and sizes.
+// How cutlass_profiler's users write flags, types and sizes.
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -9,14 +10,25 @@
 
 namespace blockscale::cli {
 
+// The names of that tool's flags that tune or select its own kernels, or its own ways of seeding and checking.
+std::vector<std::string_view> ignored_cutlass_flags();
+
+// CLI11 cannot have a colon in a flag's name, so each becomes a dot.
+std::string without_colons(std::string_view flag);
+
+// Rewrites a word of the command line that is that tool's name for one of our flags.
+std::string from_cutlass_spelling(std::string_view word, bool is_bench);
+
 // The value of --A, --B, --C or --D. It says nothing if it is empty, `*` or `void`.
 struct TensorType {
   std::optional<DType> dtype;
   std::optional<Format> format;  // FP4 is taken for NVFP4.
 };
 
-// TYPE[:LAYOUT]. Each tensor has the one `layout`, "row" or "column".
-TensorType read_tensor_type(std::string_view flag, std::string_view text, std::string_view layout);
+// TYPE[:LAYOUT]. Each tensor has the one `layout`, "row" or "column". The `runtime_type` settles a type that is left
+// open, or that gives only a width, as f4 and f8 do.
+TensorType read_tensor_type(std::string_view flag, std::string_view text, std::string_view layout,
+                            std::string_view runtime_type = {});
 
 // "fe2m1"
 std::string_view element_name(Format format);

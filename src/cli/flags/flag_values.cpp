@@ -6,15 +6,37 @@
 #include <fstream>
 #include <system_error>
 
+#include "base/random.h"
 #include "base/text.h"
 #include "cli/flags/usage.h"
 
 namespace blockscale::cli {
 namespace {
 
+// rand:COUNT:LEAST:MOST[:MULTIPLE], or randlg2 with the two limits as exponents of two. The draws are seeded.
+void append_draws(std::string_view flag, std::span<const std::string_view> parts, int64_t lowest, int64_t highest,
+                  std::vector<int64_t>& values) {
+  if (parts.size() != 4 && parts.size() != 5)
+    misuse("{}: {} is followed by COUNT:LEAST:MOST[:MULTIPLE]", flag, parts[0]);
+  const bool logarithmic = parts[0] == "randlg2";
+  const int64_t count = read_integer(fmt::format("the count of {}", flag), parts[1], 1, kMaxCases - std::ssize(values));
+  const int64_t limit = logarithmic ? std::ilogb(highest) : highest;
+  const int64_t least = read_integer(flag, parts[2], logarithmic ? 0 : lowest, limit);
+  const int64_t most = read_integer(flag, parts[3], least, limit);
+  const int64_t multiple =
+      parts.size() == 5 ? read_integer(fmt::format("the multiple of {}", flag), parts[4], 1, highest) : 1;
+  Random random(std::hash<std::string_view>{}(flag));
+  for (int64_t index = 0; index < count; ++index) {
+    const double draw = static_cast<double>(least) + random.uniform() * static_cast<double>(most - least);
+    const int64_t value = std::llround(logarithmic ? std::exp2(draw) : draw);
+    values.push_back(std::max(value / multiple * multiple, multiple));
+  }
+}
+
 void append_range(std::string_view flag, std::string_view word, int64_t lowest, int64_t highest,
                   std::vector<int64_t>& values) {
   const std::vector<std::string_view> parts = split(word, ':');
+  if (parts[0] == "rand" || parts[0] == "randlg2") return append_draws(flag, parts, lowest, highest, values);
   if (parts.size() > 3) misuse("{}: '{}' is not N, FIRST:LAST, FIRST:LAST:STEP or FIRST:LAST:xFACTOR", flag, word);
   const int64_t first = read_integer(flag, parts[0], lowest, highest);
   const int64_t last = parts.size() > 1 ? read_integer(flag, parts[1], lowest, highest) : first;

@@ -13,15 +13,27 @@
 namespace blockscale::cli {
 namespace {
 
+bool matches(const std::string& glob, std::string_view name) {
+  return fnmatch(glob.c_str(), std::string(name).c_str(), 0) == 0;
+}
+
 bool matches_any(const std::vector<std::string>& globs, std::string_view name) {
-  return std::ranges::any_of(globs, [text = std::string(name)](const std::string& glob) {
-    return fnmatch(glob.c_str(), text.c_str(), 0) == 0;
-  });
+  return std::ranges::any_of(globs, [&](const std::string& glob) { return matches(glob, name); });
+}
+
+// cutlass_profiler's filters match any part of a name. One that matches a whole name is taken at its word, so that
+// "cpu_portable" does not bring "cpu_portable_int8" along.
+void widen_to_substring(std::string& glob) {
+  for (const KernelFile& file : kernel_files()) {
+    if (file.kernels == nullptr) continue;
+    if (std::ranges::any_of(file.kernels(), [&](const Kernel& kernel) { return matches(glob, kernel.name); })) return;
+  }
+  if (!glob.empty()) glob = fmt::format("*{}*", glob);
 }
 
 }  // namespace
 
-KernelFilter::KernelFilter(const KernelFlags& flags) : flags_(flags), globs_(flags.globs) {
+KernelFilter::KernelFilter(const KernelFlags& flags) : flags_(flags), globs_(flags.globs), ignored_(flags.ignored) {
   if (!flags.file.empty()) std::ranges::move(read_lines(flags.file), std::back_inserter(globs_));
   for (std::string& glob : globs_) {
     const std::optional<FormatPair> pair = formats_in_glob(glob);
@@ -29,10 +41,12 @@ KernelFilter::KernelFilter(const KernelFlags& flags) : flags_(flags), globs_(fla
     if (std::ranges::count(formats_, *pair) == 0) formats_.push_back(*pair);
     glob.assign(1, '*');
   }
+  std::ranges::for_each(globs_, widen_to_substring);
+  std::ranges::for_each(ignored_, widen_to_substring);
 }
 
 bool KernelFilter::passes(std::string_view name) const {
-  return (globs_.empty() || matches_any(globs_, name)) && !matches_any(flags_.ignored, name);
+  return (globs_.empty() || matches_any(globs_, name)) && !matches_any(ignored_, name);
 }
 
 std::vector<const Kernel*> KernelFilter::kernels_for(const Problem& problem, const Device& device) const {

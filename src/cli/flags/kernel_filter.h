@@ -35,6 +35,7 @@ class KernelFilter {
 
   KernelFlags flags_;
   std::vector<std::string> globs_;
+  std::vector<std::string> ignored_;
   std::vector<FormatPair> formats_;
 };
 

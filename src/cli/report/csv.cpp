@@ -3,13 +3,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
-#include <system_error>
+#include <fstream>
 
 #include "base/atomic_file.h"
 #include "base/error.h"
 #include "cli/flags/cutlass_syntax.h"
+#include "cli/report/locked_file.h"
 #include "cli/report/output.h"
 
 namespace blockscale::cli {
@@ -102,28 +102,38 @@ std::string line_of(const std::vector<Tag>& columns, std::string Tag::* part) {
 
 }  // namespace
 
-CsvFile::CsvFile(std::filesystem::path path, bool append, const Profile& profile) : path_(std::move(path)) {
+CsvFile::CsvFile(std::filesystem::path path, bool append, const Profile& profile)
+    : path_(std::move(path)), append_(append) {
   [[maybe_unused]] const AtomicFile writable(path_);
   const Case any;
-  const std::string header = line_of(columns_of(profile, {.point = &any}), &Tag::first);
-  preamble_ = header + '\n';
+  header_ = line_of(columns_of(profile, {.point = &any}), &Tag::first);
+  if (!append || !std::filesystem::exists(path_)) return;
+  const LockedFile file(path_);
+  preamble();
+}
+
+std::string CsvFile::preamble() const {
   std::ifstream existing(path_);
   std::string found;
-  if (!append || !std::getline(existing, found)) return;
+  if (!std::getline(existing, found)) return header_ + '\n';
   if (found.ends_with('\r')) found.pop_back();
-  if (found != header && found != "\xEF\xBB\xBF" + header) {
+  if (found != header_ && found != "\xEF\xBB\xBF" + header_) {
     fail(Status::kBadFile, "cannot append to {}: it has other columns; give the same --tags, or another --output",
          path_.string());
   }
-  mode_ = std::ios::app;
   existing.clear();
-  preamble_ = existing.seekg(-1, std::ios::end).get() == '\n' ? "" : "\n";
+  return existing.seekg(-1, std::ios::end).get() == '\n' ? "" : "\n";
 }
 
 void CsvFile::write(const Profile& profile, const Row& row) {
-  if (!file_.is_open()) file_.open(path_, mode_);
-  file_ << std::exchange(preamble_, "") << line_of(columns_of(profile, row), &Tag::second) << '\n' << std::flush;
-  if (!file_) fail(Status::kIo, "cannot write {}: {}", path_.string(), std::generic_category().message(errno));
+  const std::string line = line_of(columns_of(profile, row), &Tag::second) + '\n';
+  if (append_ || has_rows_) {
+    const LockedFile file(path_);
+    file.append(preamble() + line);
+  } else {
+    write_file(path_, header_ + '\n' + line);
+  }
+  has_rows_ = true;
 }
 
 }  // namespace blockscale::cli
