@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._activations import FUNCTIONS, Swiglu
+from ._autograd import needs_backward
 from ._formats import Device, Expert, Matrix, Part, Quantized, choose
 from ._ops import OPS, quantize
 from ._packed_module import PackedModule, common_fields
@@ -115,12 +116,12 @@ class QuantLinear(PackedModule):
         return self._parts()[0]
 
     def kernel(self, rows: int) -> str:
-        return self._weights().kernel(rows)
+        return self._weights().kernel(_size(rows, "rows"))
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dtype is not self._dtype:
             input = self._autocast(input)
-        op = _linear if input.requires_grad and torch.is_grad_enabled() else _linear_no_grad
+        op = _linear if needs_backward(input.requires_grad) else _linear_no_grad
         output: Tensor = op(input, None, self._buffers["packed"], self._key)
         return output
 
@@ -175,12 +176,14 @@ class GroupedLinear(PackedModule):
         return self._parts()
 
     def kernel(self, rows: int) -> str:
-        return self._weights().kernel(rows)
+        return self._weights().kernel(_size(rows, "rows"))
 
     def forward(self, input: Tensor, group_sizes: Tensor) -> Tensor:
         if input.dtype is not self._dtype:
             input = self._autocast(input)
-        op = _linear if input.requires_grad and torch.is_grad_enabled() else _linear_no_grad
+        op = _linear if needs_backward(input.requires_grad) else _linear_no_grad
+        if group_sizes.dtype is torch.int64:  # The kernels take int32, to which a plain cast would wrap.
+            group_sizes = group_sizes.clamp(0, 2**31 - 1)
         output: Tensor = op(input, group_sizes, self._buffers["packed"], self._key)
         return output
 
@@ -283,12 +286,12 @@ class MoE(PackedModule):
         return every[: self.experts], every[-1] if self.shared_intermediate else None
 
     def kernel(self, tokens: int, top_k: int) -> str:
-        return self._weights(top_k).kernel(tokens)
+        return self._weights(_size(top_k, "top_k")).kernel(_size(tokens, "tokens"))
 
     def forward(self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         if input.dtype is not self._dtype:
             input = self._autocast(input)
-        op = _moe if (input.requires_grad or topk_weights.requires_grad) and torch.is_grad_enabled() else _moe_no_grad
+        op = _moe if needs_backward(input.requires_grad or topk_weights.requires_grad) else _moe_no_grad
         output: Tensor = op(input, topk_ids, topk_weights, self._buffers["packed"], self._key)
         return output
 

@@ -1,11 +1,11 @@
 """The operations that need no packed weights."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._autograd import needs_backward, register
 from ._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
 from ._library import TABLES
 
@@ -16,22 +16,6 @@ RECIPES: dict[str, int] = {row["name"]: row["value"] for row in TABLES["recipes"
 DIVIDING_RECIPES = tuple(row["name"] for row in TABLES["recipes"] if row["global_scale_divides"])
 ROUTERS: dict[str, int] = {row["name"]: row["value"] for row in TABLES["routers"]}
 _ROUTER_PRESETS = {row["value"]: row for row in TABLES["routers"]}
-
-
-def register(
-    name: str,
-    fake: Callable[..., Any],
-    backward: Callable[..., Any] | None = None,
-    setup_context: Callable[..., None] | None = None,
-) -> None:
-    """Completes both overloads of one of the shim's ops. With no `backward`, asking for a gradient raises."""
-
-    def refuse(*_: Any) -> None:
-        raise RuntimeError(f"blockscale.{name} has no gradient; detach its arguments")
-
-    for overload in (name, f"{name}.no_grad"):
-        torch.library.register_fake(f"blockscale::{overload}", fake)
-    torch.library.register_autograd(f"blockscale::{name}", backward or refuse, setup_context=setup_context)
 
 
 def quantize(
@@ -91,7 +75,7 @@ def _needs_grad(tensor: Tensor | None, name: str) -> bool:
         return False
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a Tensor")
-    return tensor.requires_grad and torch.is_grad_enabled()
+    return needs_backward(tensor.requires_grad)
 
 
 def _fake_quantize(input: Tensor, format: int, recipe: int, tiled: bool = False, *_: Any) -> tuple[Tensor, Tensor]:

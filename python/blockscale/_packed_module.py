@@ -20,8 +20,27 @@ def common_fields(format: str, dtype: torch.dtype, bias: bool, activations: str 
     return {"format": number, "dtype": dtype, "has_bias": bool(bias), "activations": input_quant}
 
 
+class _AnyStateName:
+    """Has every attribute that a part of a state dict's key could name."""
+
+    def __getattr__(self, name: str) -> "_AnyStateName":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+
+class _EveryNameToStandIn(dict[str, str]):
+    def get(self, name: str, default: Any = None) -> str:
+        return "_state_stand_in"
+
+
 class PackedModule(torch.nn.Module):
     packed: Tensor
+    _state_stand_in = _AnyStateName()
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """torch.distributed.checkpoint looks up each key of a state dict as an attribute, on the object named here."""
+        return _EveryNameToStandIn()
 
     def __init__(self, spec: Spec, prefixes: Sequence[str], device: Device | None, dialect: str | None) -> None:
         """`prefixes` name the matrices in the state dict."""
@@ -105,24 +124,31 @@ class PackedModule(torch.nn.Module):
         """`to`, `cuda` and the like. Each device and type has its own layout, so the weights are packed again."""
         target = fn(torch.empty(0, dtype=self.dtype, device=self.device))
         spec = self._spec._replace(dtype=target.dtype)
-        if (spec, target.device) == (self._spec, self.device):
-            return self
-        if self._has_weights() and not target.is_meta:
-            self._hold(spec, *pack(spec, target.device, [Part(*part) for part in self._parts()], self._names()))
-        else:
-            self._clear(spec, target.device)
+        if (spec, target.device) != (self._spec, self.device):
+            if self._has_weights() and not target.is_meta:
+                self._hold(spec, *pack(spec, target.device, [Part(*part) for part in self._parts()], self._names()))
+            else:
+                self._clear(spec, target.device)
+        packed = self._buffers.pop("packed")
+        try:
+            super()._apply(fn, recurse)  # This converts whatever a user has added to the module.
+        finally:
+            self._buffers["packed"] = packed
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self.__dict__ | {"_buffers": {}, "_device": self.device}
+        buffers = {name: buffer for name, buffer in self._buffers.items() if name != "packed"}
+        # A tensor stands for the device, so that torch.load's map_location moves the module too.
+        state = self.__dict__ | {"_buffers": buffers, "_device": self.packed.new_zeros(1)}
         del state["_tag"], state["_key"]
         return state | {"_portable": self._parts() if self._has_weights() else None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        parts, device = state.pop("_portable"), state.pop("_device")
+        parts, place = state.pop("_portable"), state.pop("_device")
+        device = place.device if isinstance(place, Tensor) else place  # Format version 1 stored the device itself.
         super().__setstate__(state)
         self._clear(self._spec, device)
-        if parts is not None:
+        if parts is not None and device.type != "meta":
             self._set_parts([Part(*part) for part in parts])
 
     def _can_spell(self, dialect: str) -> bool:
@@ -135,6 +161,7 @@ class PackedModule(torch.nn.Module):
         return DIALECTS[dialect].keys(self._prefixes, self.format, self._spec.has_bias)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.dialect is not None and self._has_weights():
             state = DIALECTS[self.dialect].write(self._prefixes, [Part(*part) for part in self._parts()])
             destination.update({prefix + key: tensor for key, tensor in (state | self._carried).items()})
@@ -150,6 +177,10 @@ class PackedModule(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         state = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
+        # PyTorch loads whatever a user has added to the module.
+        added = {*self._parameters, *self._buffers, *self._modules} - {"packed"}
+        plain = {prefix + key: state.pop(key) for key in list(state) if key.partition(".")[0] in added}
+        super()._load_from_state_dict(plain, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         dialect = self.dialect or max(
             filter(self._can_spell, DIALECTS), key=lambda name: len(state.keys() & self._keys(name))
         )

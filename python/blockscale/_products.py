@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._autograd import register
 from ._formats import Quantized
-from ._ops import OPS, dequantize, register
+from ._ops import OPS, dequantize
 from ._packing import DECLARED, MATRICES_PER_EXPERT, MoeSpec, Packed, Spec
 
 # No GPU kernel multiplies by a packed matrix's transpose. So a GPU keeps each matrix that a backward pass has used a

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._autograd import register
 from .._first_use import test_at_first_use
 from .._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
-from .._ops import DIVIDING_RECIPES, OPS, RECIPES, register
+from .._ops import DIVIDING_RECIPES, OPS, RECIPES
 
 __all__ = ["ColumnQuantized", "Normalized", "matmul", "norm_backward", "norm_quantize"]
 
@@ -58,7 +59,7 @@ def norm_quantize(
         raise ValueError(
             f"weight is {'missing' if weight is None else 'given'}, but normalization is {normalization!r}"
         )
-    recipe = choose(RECIPES, recipe or ("modelopt" if format == "nvfp4" else "rceil"), "recipe")
+    recipe = choose(RECIPES, recipe or format_of(format).usual_recipe, "recipe")
     divides = recipe in DIVIDING_RECIPES
     tensors = _detached(input, residual, weight, bias, global_scale)
     layout = (format_of(format).number, tiled, RECIPES[recipe], divides, rowwise, columnwise)
