@@ -1,4 +1,4 @@
-# The sanitizers, the fuzzers and the emulated old CPU. docs/testing.md describes them.
+# The sanitizers, the fuzzers and the emulated old CPU. docs/internals/testing.md describes them.
 
 DEPS ?= $(abspath $(BUILD))/deps
 SEED ?= 1

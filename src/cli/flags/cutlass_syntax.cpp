@@ -24,7 +24,7 @@ constexpr std::array<std::pair<std::string_view, Format>, 7> kKernelNameParts{{{
 }  // namespace
 
 std::vector<std::string_view> ignored_cutlass_flags() {
-  return split(
+  std::vector<std::string_view> names = split(
       // Tiles and schedules.
       "cta_m cta_n cta_k threadblock-shape::m threadblock-shape::n threadblock-shape::k "
       "cluster_m cluster_n cluster_k cluster-shape::m cluster-shape::n cluster-shape::k "
@@ -46,6 +46,8 @@ std::vector<std::string_view> ignored_cutlass_flags() {
       "device-info junit-output report-not-run print-kernel-before-running sort-results sort-results-flops-per-byte "
       "sort-results-flops-per-sec",
       ' ');
+  std::ranges::sort(names);
+  return names;
 }
 
 std::string without_colons(std::string_view flag) {
