@@ -1,25 +1,27 @@
 """The layer shapes, and the cells that a run measures."""
 
+import functools
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
+
+import blockscale
+import torch
+from blockscale import Swiglu
+
+from bench import command
 
 Format = Literal["mxfp4", "nvfp4", "mxfp8"]
-BLOCK: dict[Format, int] = {"mxfp4": 32, "nvfp4": 16, "mxfp8": 32}
-CODES_PER_BYTE: dict[Format, int] = {"mxfp4": 2, "nvfp4": 2, "mxfp8": 1}
+
+# The shapes of a quantized row tell each format's sizes.
+_ROWS = {format: blockscale.quantize(torch.ones(1, 128), format) for format in get_args(Format)}
+BLOCK: dict[Format, int] = {format: row.shape[1] // row.scales.shape[1] for format, row in _ROWS.items()}
+CODES_PER_BYTE: dict[Format, int] = {format: row.shape[1] // row.codes.shape[1] for format, row in _ROWS.items()}
 
 
 def stored_bytes(weights: int, format: Format) -> int:
     """Codes and block scales."""
     return weights // CODES_PER_BYTE[format] + weights // BLOCK[format]
-
-
-@dataclass(frozen=True)
-class Swiglu:
-    """g * sigmoid(alpha * g) * (u + up_offset), with g = min(gate, limit) and u = clamp(up, -limit, limit)."""
-
-    alpha: float = 1.0
-    limit: float | None = None
-    up_offset: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Model:
     intermediate: int
     format: Format
     has_bias: bool = False
-    swiglu: Swiglu = Swiglu()
+    swiglu: Swiglu = Swiglu()  # noqa: RUF009 (It is immutable.)
 
     @property
     def expert_weights(self) -> int:
@@ -43,19 +45,17 @@ class Model:
         return stored_bytes(self.expert_weights, self.format)
 
 
-CLAMPED_SWIGLU = Swiglu(alpha=1.702, limit=7.0, up_offset=1.0)
+@functools.cache
+def models() -> dict[str, Model]:
+    """The command's presets, by name."""
+    return {
+        row["name"]: Model(
+            **{key: row[key] for key in ("name", "experts", "top_k", "hidden", "intermediate", "format", "has_bias")},
+            swiglu=Swiglu(row["swiglu_alpha"], row["swiglu_limit"] or math.inf, row["swiglu_up_offset"]),
+        )
+        for row in command.report("models")["models"]
+    }
 
-MODELS = {
-    model.name: model
-    for model in (
-        Model("gpt-oss-120b", 128, 4, 2880, 2880, "mxfp4", has_bias=True, swiglu=CLAMPED_SWIGLU),
-        Model("gpt-oss-20b", 32, 4, 2880, 2880, "mxfp4", has_bias=True, swiglu=CLAMPED_SWIGLU),
-        Model("qwen3-30b", 128, 8, 2048, 768, "nvfp4"),
-        Model("dsv3-tp8", 256, 8, 7168, 256, "nvfp4"),
-        Model("mixtral-8x7b", 8, 2, 4096, 14336, "nvfp4"),
-        Model("qwen3-235b", 128, 8, 4096, 1536, "nvfp4"),
-    )
-}
 
 TABLE_MODELS = ("gpt-oss-120b", "gpt-oss-20b", "qwen3-30b", "dsv3-tp8")
 TABLE_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)

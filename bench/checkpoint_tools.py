@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import importlib.metadata
 import json
 import math
 import resource
@@ -19,8 +20,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from bench import command, recording
+from bench.results import Json
+
 MIB = 1 << 20
 HIDDEN, WIDTH = 2048, 8192
+LAYER_MIB = 6 * HIDDEN * WIDTH // MIB
 LAYER = "model.layers.0.mlp."
 Shapes = dict[str, tuple[str, list[int]]]
 
@@ -43,6 +48,10 @@ class Cost:
     wall_s: float
     cpu_s: float
     peak_mib: float | None = None
+
+    def row(self, case: str, size: int) -> Json:
+        times = {"us": round(self.wall_s * 1e6), "cpu_us": round(self.cpu_s * 1e6)}
+        return {"suite": "checkpoint_tools", "case": case, "size": size, **times, "peak_mib": self.peak_mib}
 
 
 @dataclass(frozen=True)
@@ -122,23 +131,23 @@ def moe(layers: int, experts: int, quantized: bool = True) -> Shapes:
     return shapes
 
 
-def many_tensors(bench: Bench) -> Iterator[tuple[str, Cost]]:
+def many_tensors(bench: Bench) -> Iterator[Json]:
     for experts in (51, 510):
         folder = bench.hollow_model(shapes := moe(66, experts))
-        yield f"inspect, {len(shapes):,} tensors", bench.best(partial(bench.run, "inspect", folder))
+        yield bench.best(partial(bench.run, "inspect", folder)).row("inspect", len(shapes))
     for experts in (102, 1020):
         folder = bench.hollow_model(shapes := moe(66, experts, quantized=False))
         trial = partial(bench.run, "quantize", folder, bench.scratch / "out", "--format", "nvfp4")
-        yield f"quantize, nvfp4, {len(shapes):,} tiny tensors", bench.best(trial)
+        yield bench.best(trial).row("quantize_tiny", len(shapes))
 
 
-def tenfold(bench: Bench) -> Iterator[tuple[str, Cost]]:
+def tenfold(bench: Bench) -> Iterator[Json]:
     for layers in (2, 20):
         trial = partial(bench.run, "quantize", bench.dense_model(layers), bench.scratch / "out", "--format", "nvfp4")
-        yield f"quantize, nvfp4, {layers * 6 * HIDDEN * WIDTH // MIB} MiB", bench.best(trial)
+        yield bench.best(trial).row("quantize_large", layers * LAYER_MIB)
 
 
-def peer(bench: Bench) -> Iterator[tuple[str, Cost]]:
+def peer(bench: Bench) -> Iterator[Json]:
     """llmcompressor's model_free_ptq is compressed-tensors' own converter, run file by file with no model loaded."""
     model_free_ptq = importlib.import_module("llmcompressor").model_free_ptq  # Takes seconds, which are not counted.
 
@@ -155,33 +164,43 @@ def peer(bench: Bench) -> Iterator[tuple[str, Cost]]:
     folder, out = bench.dense_model(2), bench.scratch / "out"
     for name in ("nvfp4", "mxfp4", "mxfp8"):
         flags = ["--format", name, "--dialect", "compressed-tensors"]
-        yield f"{name}, blockscale", bench.best(partial(bench.run, "quantize", folder, out, *flags))
+        row = bench.best(partial(bench.run, "quantize", folder, out, *flags)).row(name, 2 * LAYER_MIB)
         ours = output()
         cost = bench.best(partial(theirs, f"{name.upper()}A16"))
         same = sum(int((ours[key] == value).sum()) for key, value in output().items())
-        yield f"{name}, compressed-tensors ({same / sum(map(len, ours.values())):.2%} of bytes equal)", cost
+        yield row | {
+            "suite": "quantize",
+            "peers_us": {"compressed_tensors": round(cost.wall_s * 1e6)},
+            "peer_version": importlib.metadata.version("compressed-tensors"),
+            "bytes_equal": same / sum(map(len, ours.values())),
+        }
 
 
-def limits(bench: Bench) -> Iterator[tuple[str, Cost]]:
+def refusals(bench: Bench) -> Iterator[Cost]:
     def refuse(limit: int, *flags: object) -> Cost:
         return bench.best(partial(bench.run, "run", bench.scratch / "model", *flags, refusal=str(limit)))
 
-    for name, shapes, top_k, limit in [
-        ("experts", moe(1, 8193), 1, 8192),
-        ("top-k", moe(1, 128), 65, 64),
-        ("N", mxfp4(f"{LAYER}gate_proj", rows=2**20 + 1), 1, 2**20),
-        ("K", mxfp4(f"{LAYER}gate_proj", cols=2**20 + 32), 1, 2**20),
+    for shapes, top_k, limit in [
+        (moe(1, 8193), 1, 8192),
+        (moe(1, 128), 65, 64),
+        (mxfp4(f"{LAYER}gate_proj", rows=2**20 + 1), 1, 2**20),
+        (mxfp4(f"{LAYER}gate_proj", cols=2**20 + 32), 1, 2**20),
     ]:
         bench.hollow_model(shapes, top_k)
-        yield f"refusal, {name}", refuse(limit)
+        yield refuse(limit)
     folder = bench.hollow_model(moe(1, 1))
-    yield "refusal, tokens", refuse(2**24, "--tokens", 2**24 + 1)
+    yield refuse(2**24, "--tokens", 2**24 + 1)
     (folder / "config.json").write_text("[" * 129 + "]" * 129)
-    yield "refusal, nesting", refuse(128)
+    yield refuse(128)
     write_padded(folder / "config.json", b"{", 512 * MIB + 1)
-    yield "refusal, JSON file", refuse(512 * MIB)
+    yield refuse(512 * MIB)
     write_padded(folder / "model.safetensors", struct.pack("<Q", 256 * MIB + 1) + b"{", 256 * MIB + 9)
-    yield "refusal, header", refuse(256 * MIB)
+    yield refuse(256 * MIB)
+
+
+def limits(bench: Bench) -> Iterator[Json]:
+    costs = list(refusals(bench))
+    yield max(costs, key=lambda cost: cost.wall_s).row("refusal", len(costs))
 
 
 SUITES = {suite.__name__: suite for suite in (many_tensors, tenfold, peer, limits)}
@@ -190,18 +209,14 @@ SUITES = {suite.__name__: suite for suite in (many_tensors, tenfold, peer, limit
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.checkpoint_tools", description=__doc__)
     add = parser.add_argument
-    add("--build", type=Path, default=Path(__file__).parents[1] / "build", metavar="DIR", help="the build folder")
     add("--suites", nargs="+", choices=SUITES, default=list(SUITES), help="by default all")
     add("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="the best of this many is shown")
     add("--scratch", type=Path, metavar="DIR", help="where to keep 3 GB for a while; by default the temporary folder")
+    recording.add_flags(parser)
     options = parser.parse_args()
-    print("| case | wall s | CPU s | peak MiB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-        bench = Bench(options.build / "bin/blockscale", Path(scratch), options.rounds)
-        for suite in options.suites:
-            for case, cost in SUITES[suite](bench):
-                peak = f"{cost.peak_mib:.0f}" if cost.peak_mib else ""
-                print(f"| {case} | {cost.wall_s:.2f} | {cost.cpu_s:.2f} | {peak} |", flush=True)
+        bench = Bench(command.path(), Path(scratch), options.rounds)
+        recording.record((row for suite in options.suites for row in SUITES[suite](bench)), "cpu", options)
 
 
 if __name__ == "__main__":

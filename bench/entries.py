@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from bench.cases import MODELS, ROUTINGS, TABLE_MODELS, Cell
+from bench.cases import ROUTINGS, TABLE_MODELS, Cell, models
 from bench.contenders import FP8_PEER, OURS, OURS_INVARIANT
 
 FORM = "MODEL[/ROUTING]@TOKENS[,TOKENS...][:fp8][:invariant]"
@@ -33,16 +33,16 @@ def parse(text: str) -> list[Entry]:
     if match is None:
         raise ValueError(f"'{text}' is not {FORM}")
     name, routing, tokens, fp8, invariant = match.groups()
-    if name != "table" and name not in MODELS:
-        raise ValueError(f"'{text}': the models are {', '.join(MODELS)}, or table")
+    if name != "table" and name not in models():
+        raise ValueError(f"'{text}': the models are {', '.join(models())}, or table")
     if routing is not None and routing not in ROUTINGS:
         raise ValueError(f"'{text}': the routings are {', '.join(ROUTINGS)}")
-    models = [MODELS[name] for name in (TABLE_MODELS if name == "table" else [name])]
-    if fp8 and any(model.format != "mxfp4" for model in models):
+    named = [models()[name] for name in (TABLE_MODELS if name == "table" else [name])]
+    if fp8 and any(model.format != "mxfp4" for model in named):
         raise ValueError(f"'{text}': FP8 activations need MXFP4 weights")
     return [
         Entry(Cell(model, int(count), routing or "uniform"), "fp8" if fp8 else "bf16", bool(invariant))
-        for model in models
+        for model in named
         for count in tokens.split(",")
     ]
 

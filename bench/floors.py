@@ -1,4 +1,4 @@
-"""The two ceilings behind a floor: a kernel that only reads, and cuBLAS's rate."""
+"""The two ceilings behind the cuBLAS roofline: a kernel that only reads, and cuBLAS's rate."""
 
 from collections.abc import Callable
 from functools import partial

@@ -5,12 +5,12 @@ import os
 import sys
 from pathlib import Path
 
-from bench import entries, measure, reference, timing
-from bench.cases import MODELS, ROUTINGS, TABLE_MODELS, TABLE_TOKENS, Cell
+from bench import entries, measure, recording, reference, timing
+from bench.cases import ROUTINGS, TABLE_MODELS, TABLE_TOKENS, Cell, models
 from bench.contenders import FP8_PEER, NAMES, OURS, OURS_INVARIANT
 from bench.contenders.base import Sources
 from bench.floors import GEMM_SIZE
-from bench.results import Results, SavedSettings, device_label, head_commit
+from bench.results import FOLDER, Results, SavedSettings, device_label, head_commit
 from bench.runner import Runner, log
 from bench.worker import Worker, WorkerError
 
@@ -23,15 +23,16 @@ METHOD = {
         f"before each. The calls rotate over {timing.COPIES} copies of the weights and over routings, so L2 is cold."
     ),
     "floor": (
-        "The larger of the time of a kernel that only reads the bytes of the experts in use, and the arithmetic at "
-        f"the rate of cuBLAS BF16 on {GEMM_SIZE}^3. Both are measured in the same run and in the same way."
+        "In moe and gemm rows, floor_us is the cuBLAS roofline: the larger of the time of a kernel that only reads the "
+        f"weights in use, and the arithmetic at the rate of cuBLAS BF16 on {GEMM_SIZE}^3. Both are measured in the "
+        "same run and in the same way."
     ),
     "check": (
         "Every timed call's output against float32 PyTorch on the decoded weights: relative L2 error at most "
         f"{reference.MAX_ERROR}, and at most {reference.MAX_TOKEN_ERROR} for any one token."
     ),
     "fp8": (
-        "With FP8 activations the floor's rate is that of torch._scaled_mm in E4M3 with fast accumulation, on "
+        "With FP8 activations the roofline's rate is that of torch._scaled_mm in E4M3 with fast accumulation, on "
         f"{GEMM_SIZE}^3. The reference is unquantized, and limits are {reference.FP8_LAYER_SLACK:g} times as wide."
     ),
 }
@@ -59,7 +60,7 @@ def _entries(options: argparse.Namespace) -> list[entries.Entry]:
     if listed and not (options.models or options.tokens or options.routing):
         return entries.merged(listed)
     grid = [
-        entries.Entry(Cell(MODELS[model], tokens, routing))
+        entries.Entry(Cell(models()[model], tokens, routing))
         for model in options.models or TABLE_MODELS
         for routing in options.routing or ["uniform"]
         for tokens in options.tokens or TABLE_TOKENS
@@ -70,18 +71,16 @@ def _entries(options: argparse.Namespace) -> list[entries.Entry]:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.moe", description=__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=list(MODELS), help="default: the table's four")
+    add("--models", nargs="+", choices=list(models()), help="default: the table's four")
     add("--tokens", nargs="+", type=_positive, help="default: the table's eight")
     add("--routing", nargs="+", choices=ROUTINGS, help="default: uniform")
     add("--cells", nargs="+", type=_cells, default=[], metavar="CELL", help=f"{entries.FORM}; alone, only these")
     add("--contenders", nargs="+", choices=[*NAMES, FP8_PEER], default=[*NAMES, FP8_PEER])
-    add("--library", type=_absolute, default=BENCH.parent / "build/lib/libblockscale.so", metavar="FILE")
     add("--triton-kernels", type=_absolute, metavar="DIR", help="the folder that holds the triton_kernels package")
     add("--triton-kernels-revision", default="unknown", metavar="TEXT", help="recorded as its version")
     add("--search", action="store_true", help="first search the peers' settings, and save the fastest")
     add("--settings", type=Path, metavar="FILE", help="default: bench/settings/DEVICE.json")
-    add("--output", type=Path, metavar="FILE", help="default: bench/results/DEVICE.json")
-    add("--commit", metavar="TEXT", help="what the library was built from; default: git's HEAD")
+    recording.add_flags(parser)
     add("--jobs", type=_positive, default=os.cpu_count() or 1, help="processes that compile ahead; 1: none")
     add("--stop-after", choices=("compile", "search"), help="only fill the JIT caches, or only save the settings")
     add("--timeout", type=_positive, default=120, metavar="SECONDS", help="for one measurement or compilation")
@@ -99,7 +98,7 @@ def _run(options: argparse.Namespace, worker: Worker) -> int:
     activations = sorted({entry.activations for entry in wanted})
     runner = Runner(
         worker,
-        Sources(options.library, options.triton_kernels, options.triton_kernels_revision),
+        Sources(options.triton_kernels, options.triton_kernels_revision),
         entries=wanted,
         names=[name for name in dict.fromkeys(options.contenders) if name != FP8_PEER or "fp8" in activations],
         saved=SavedSettings(options.settings or BENCH / "settings" / file_name),
@@ -117,7 +116,7 @@ def _run(options: argparse.Namespace, worker: Worker) -> int:
         **{f"{kind}_tflops": round(rate, 1) for kind, rate in tflops.items()},
         "method": METHOD | {"covers": covers},
     }
-    output = options.output or BENCH / "results" / file_name
+    output = options.output or FOLDER / file_name
     results = Results(output, header)
     if options.jobs > 1 or options.stop_after == "compile":
         runner.compile(options.search, options.jobs, options.timeout)

@@ -1,11 +1,12 @@
 """The layer in plain float32 PyTorch on decoded weights, and the check of an output against it."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
+from blockscale import Swiglu
 from torch import Tensor
 
-from bench.cases import Swiglu
 from bench.data import Batch, Linears, Weights
 
 MAX_ERROR = 1e-2
@@ -22,7 +23,7 @@ class WrongOutputError(Exception):
 
 def swiglu(gate_up: Tensor, form: Swiglu) -> Tensor:
     gate, up = gate_up[:, 0::2], gate_up[:, 1::2]
-    if form.limit is not None:
+    if math.isfinite(form.limit):
         gate, up = gate.clamp(max=form.limit), up.clamp(-form.limit, form.limit)
     return gate * torch.sigmoid(form.alpha * gate) * (up + form.up_offset)
 

@@ -3,12 +3,13 @@
 import json
 import re
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.cases import Cell
-
 Json = dict[str, Any]
+
+FOLDER = Path(__file__).resolve().parent / "results"
 
 
 def device_label(device: str) -> str:
@@ -42,25 +43,17 @@ def write_text(path: Path, text: str) -> None:
     partial.replace(path)
 
 
-def replace_between(page: str, begin: str, end: str, text: str, page_path: Path) -> str:
-    before, _, rest = page.partition(begin)
-    _, found, after = rest.partition(end)
-    if not found:
-        raise ValueError(f"{page_path} needs the line {begin}, and later {end}")
-    return f"{before}{begin}\n{text}\n{end}{after}"
-
-
 class SavedSettings:
-    """{peer: {cell: settings}}, a line to a cell."""
+    """{peer: {cell: settings}}, a line to a cell. A cell's key is its text."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._peers = read_json(path)
 
-    def get(self, peer: str, cell: Cell) -> Json:
+    def get(self, peer: str, cell: object) -> Json:
         return dict(self._peers.get(peer, {}).get(str(cell), {}))
 
-    def put(self, peer: str, cell: Cell, settings: Json) -> None:
+    def put(self, peer: str, cell: object, settings: Json) -> None:
         self._peers.setdefault(peer, {})[str(cell)] = settings
         sections = []
         for name, cells in self._peers.items():
@@ -69,8 +62,8 @@ class SavedSettings:
         write_text(self._path, "{\n" + ",\n".join(sections) + "\n}\n")
 
 
-def _key(row: Json) -> tuple[str, str, int, str]:
-    return row["suite"], row["case"], row["size"], row["activations"]
+def _key(row: Json) -> tuple[object, ...]:
+    return row["suite"], row["case"], row.get("size"), row.get("activations")
 
 
 def _updated(earlier: Json, later: Json) -> Json:
@@ -82,16 +75,20 @@ def _updated(earlier: Json, later: Json) -> Json:
 class Results:
     """A row replaces the file's row for the same cell whole, so all its times come from one run. Other rows stay."""
 
-    def __init__(self, path: Path, header: Json) -> None:
+    def __init__(self, path: Path, header: Json, replacing: Sequence[str] = ()) -> None:
+        """Earlier rows of the suites in `replacing` do not stay."""
         earlier = read_json(path)
-        if earlier.get("device", header["device"]) != header["device"]:
+        kept = [row for row in earlier.pop("rows", []) if row["suite"] not in replacing]
+        # The file's device stands for that of every row that names none, so it can change only when those are gone.
+        is_another = "device" in header and earlier.get("device", header["device"]) != header["device"]
+        if is_another and any("device" not in row for row in kept):
             raise ValueError(f"{path} holds results for {earlier['device']}, but this is {header['device']}")
         self._path = path
-        self._rows = {_key(row): row for row in earlier.pop("rows", [])}
+        self._rows = {_key(row): row for row in kept}
         self._header = _updated(earlier, header)
 
     def put(self, row: Json) -> None:
         self._rows[_key(row)] = row
-        header = json.dumps(self._header, indent=1).removesuffix("\n}")
+        header = json.dumps(self._header | {"rows": []}, indent=1).removesuffix("]\n}")
         rows = ",\n".join(f"  {json.dumps(row)}" for row in self._rows.values())
-        write_text(self._path, f'{header},\n "rows": [\n{rows}\n ]\n}}\n')
+        write_text(self._path, f"{header}\n{rows}\n ]\n}}\n")

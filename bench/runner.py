@@ -106,7 +106,7 @@ class Runner:
                 self.saved.put(name, cell, best)
 
     def measure(self, results: Results, tflops: Mapping[str, float], commit: str) -> list[Json]:
-        """`tflops` holds the floor's rate for each kind of activations."""
+        """`tflops` holds the roofline's rate for each kind of activations."""
         rows: dict[Entry, Json] = {}
         for entries in self._by_model():
             rows |= {entry: self._empty_row(entry, tflops[entry.activations], commit) for entry in entries}
@@ -169,7 +169,7 @@ class Runner:
         cell, experts = entry.cell, experts_used(entry.cell)
         read_us = self.worker.call(measure.time_read, experts * cell.model.expert_bytes)
         math_us = cell.flops / tflops / 1e6
-        log(f"floor {cell}: {read_us:.1f} us to read {experts} experts, {math_us:.1f} us of arithmetic")
+        log(f"roofline {cell}: {read_us:.1f} us to read {experts} experts, {math_us:.1f} us of arithmetic")
         row = {"suite": "moe", "case": cell.case, "size": cell.tokens, "activations": entry.activations}
         return (
             row

@@ -18,7 +18,6 @@ Settings = dict[str, Any]  # As JSON holds it. What is left out, the contender's
 class Sources:
     """Where the contenders that are not installed packages lie."""
 
-    library: Path
     triton_kernels: Path | None = None
     triton_kernels_revision: str = "unknown"
 

@@ -1,81 +1,83 @@
-"""Our library, through its C API."""
+"""Our library, through the Python package. A graph's replay has none of Python's overhead."""
 
-import functools
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import ClassVar
 
-import torch
+import blockscale
 from torch import Tensor
 
 from bench import reference
-from bench.contenders import c_api
 from bench.contenders.base import Call, Contender, Settings, Sources
-from bench.contenders.packed import HostLinears, Packed
-from bench.data import Batch, Weights
+from bench.data import Batch, Linears, Weights
 from bench.timing import COPIES
 
+INVARIANCE_SWITCH = "BLOCKSCALE_BATCH_INVARIANT"
 
-def _arguments(batch: Batch, output: Tensor) -> c_api.MoeArgs:
-    return c_api.MoeArgs(
-        tokens=len(output),
-        input=batch.hidden_states.data_ptr(),
-        output=output.data_ptr(),
-        topk_ids=batch.topk_ids.data_ptr(),
-        topk_weights=batch.topk_weights.data_ptr(),
-    )
+
+def host_matrices(linears: Linears, rows: slice = slice(None)) -> list[blockscale.Quantized]:
+    """Those rows of each expert. Packing reads host memory, so they are fetched once for all the copies."""
+    codes, scales = linears.codes[:, rows].contiguous().cpu(), linears.scales[:, rows].contiguous().cpu()
+    global_scales = linears.global_scales.cpu() if linears.format == "nvfp4" else [None] * len(codes)
+    return [blockscale.Quantized(linears.format, *parts) for parts in zip(codes, scales, global_scales, strict=True)]
+
+
+def activations_option(activations: str) -> str | None:
+    """The package's name for a row's `activations`."""
+    return None if activations == "bf16" else activations
+
+
+def _experts(weights: Weights) -> list[blockscale.Expert]:
+    parts = (weights.gate_up, slice(0, None, 2)), (weights.gate_up, slice(1, None, 2)), (weights.down, slice(None))
+    matrices = [host_matrices(linears, rows) for linears, rows in parts]
+    biases = [linears.bias[:, rows].cpu() for linears, rows in parts if linears.bias is not None]
+    return [blockscale.Expert(*fields) for fields in zip(*matrices, *biases, strict=True)]
 
 
 class Blockscale(Contender):
     covers = "Everything from hidden_states, topk_ids and topk_weights to the summed output, the sort by expert too."
     default_activations: ClassVar[str] = "bf16"
-    batch_invariant: ClassVar[bool] = False
 
     def __init__(self, weights: Weights, sources: Sources, copies: int = COPIES, activations: str = "") -> None:
-        model = weights.model
-        description = c_api.MoeDesc(
-            device=c_api.FIRST_GPU if weights.down.codes.is_cuda else c_api.CPU,
-            format=c_api.FORMATS[model.format],
-            dtype=c_api.BF16,
-            has_bias=model.has_bias,
-            experts=model.experts,
-            top_k=model.top_k,
-            hidden=model.hidden,
-            intermediate=model.intermediate,
-            swiglu_alpha=model.swiglu.alpha,
-            swiglu_limit=model.swiglu.limit or 0,
-            swiglu_up_offset=model.swiglu.up_offset,
-            activations=c_api.ACTIVATIONS[activations or self.default_activations],
-            batch_invariant=self.batch_invariant,
-        )
-        self._packed = Packed(sources.library, "moe", description, weights.down.codes.device)
-        gate, up = (HostLinears(weights.gate_up, first, step=2) for first in (0, 1))
-        down = HostLinears(weights.down)
-        described = [
-            c_api.Expert(gate=gate.describe(expert), up=up.describe(expert), down=down.describe(expert))
-            for expert in range(model.experts)
+        experts, device = _experts(weights), weights.down.codes.device
+        option = activations_option(activations or self.default_activations)
+        self._layers = [
+            blockscale.MoE.from_weights(experts, device=device, swiglu=weights.model.swiglu, activations=option)
+            for _ in range(copies)
         ]
-        self._packed.pack((c_api.Expert * model.experts)(*described), copies)
 
     @staticmethod
     def version(sources: Sources) -> str:
-        return str(c_api.load(sources.library).blockscale_version().decode())
+        return blockscale.__version__
 
     def prepare(self, batch: Batch, settings: Settings) -> Call:
-        inputs = batch.hidden_states
-        launch = self._packed.launcher(len(inputs))
-
         def run(copy: int) -> list[Tensor]:
-            output = torch.empty_like(inputs)
-            launch(_arguments(batch, output), copy)
-            return [output]
+            return [self._layers[copy](batch.hidden_states, batch.topk_ids, batch.topk_weights)]
 
-        return Call(run, finish=lambda written: written[0], kernel=self._packed.kernel(len(inputs)))
+        return Call(run, finish=lambda written: written[0], kernel=self._layers[0].kernel(*batch.topk_ids.shape))
 
-    def bare_call(self, batch: Batch, output: Tensor) -> functools.partial[object]:
-        return self._packed.bare_call(_arguments(batch, output), len(output))
+
+@contextlib.contextmanager
+def _batch_invariance() -> Iterator[None]:
+    """The package has only a switch for the process, which the other contenders share."""
+    before = os.environ.get(INVARIANCE_SWITCH, "0")
+    os.environ[INVARIANCE_SWITCH] = "1"
+    try:
+        yield
+    finally:
+        os.environ[INVARIANCE_SWITCH] = before
 
 
 class BlockscaleInvariant(Blockscale):
-    batch_invariant = True
+    @_batch_invariance()
+    def __init__(self, weights: Weights, sources: Sources) -> None:
+        super().__init__(weights, sources)
+
+    @_batch_invariance()
+    def prepare(self, batch: Batch, settings: Settings) -> Call:
+        call = super().prepare(batch, settings)
+        return Call(_batch_invariance()(call.run), call.finish, call.kernel)
 
 
 class BlockscaleFp8(Blockscale):
@@ -83,5 +85,5 @@ class BlockscaleFp8(Blockscale):
     slack = reference.FP8_LAYER_SLACK
 
 
-class BlockscaleFp8Invariant(BlockscaleFp8):
-    batch_invariant = True
+class BlockscaleFp8Invariant(BlockscaleInvariant, BlockscaleFp8):
+    pass

@@ -1,11 +1,13 @@
 """Humming's two kinds of MoE GEMM, with its own kernels for the gather, the activation and the quantizing."""
 
 import json
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import humming
 import torch
+from blockscale import Swiglu
 from humming import ops
 from humming.forward import may_process_input
 from humming.kernel.humming import HummingKernel
@@ -16,7 +18,7 @@ from humming.tune import get_heuristics_config
 from torch import Tensor
 
 from bench import reference
-from bench.cases import BLOCK, Cell, Model, Swiglu
+from bench.cases import BLOCK, Cell, Model
 from bench.contenders.base import Call, Contender, Settings, Sources, Variant
 from bench.data import Batch, Linears, Weights
 from bench.routing import sort_by_expert
@@ -92,7 +94,7 @@ def _input_of(config: Any, values: Tensor, use_pdl: bool, **steps: Any) -> Rows:
 
 def _activate(config: Any, gate_up: Tensor, form: Swiglu, use_pdl: bool) -> Rows:
     gate, up = "a", "b"
-    if form.limit is not None:
+    if math.isfinite(form.limit):
         gate, up = f"fminf(a, {form.limit}f)", f"fminf(fmaxf(b, -{form.limit}f), {form.limit}f)"
     if form.up_offset:
         up = f"({up} + {form.up_offset}f)"

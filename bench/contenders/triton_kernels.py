@@ -3,15 +3,17 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
+from blockscale import Swiglu
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bench.cases import BLOCK, CLAMPED_SWIGLU, Cell, Model, Swiglu
+from bench.cases import BLOCK, Cell, Model
 from bench.contenders.base import Call, Contender, Settings, Sources, Variant
 from bench.contenders.triton_support import backfill_triton, compile_only, plain_swiglu
 from bench.data import Batch, Linears, Weights, empty_weights
@@ -33,7 +35,7 @@ for _function in (matmul._matmul, matmul._p_matmul, reduce._reduce_forward, swig
 
 
 def _activation(form: Swiglu) -> Any:
-    if form == CLAMPED_SWIGLU:
+    if math.isfinite(form.limit) and form.up_offset == 1:  # Its own function has that offset built in.
         specs = matmul.FnSpecs("swiglu", swiglu.swiglu_fn, ("alpha", "limit"), reduction_n=2)
         return matmul.FusedActivation(specs, (form.alpha, form.limit))
     if form == Swiglu():

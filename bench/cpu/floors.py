@@ -1,14 +1,11 @@
 """This machine's ceilings: how fast it reads, and how fast it multiplies."""
 
-import json
 import mmap
-import os
-import subprocess
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from bench import command
 from bench.cases import Cell
 from bench.contenders.base import Call
 from bench.routing import experts_used
@@ -31,17 +28,16 @@ def read_calls(size_bytes: int, count: int) -> list[Call]:
     return [read(words) for words in torch.frombuffer(memory, dtype=torch.int64).fill_(1).chunk(count)]
 
 
-def gflops(command: Path, threads: int, repeats: int = 2) -> dict[str, float]:
+def gflops(threads: int, repeats: int = 2) -> dict[str, float]:
     """By the type of the activations: the best of a few runs of the `blockscale` command's probe."""
     rates = dict.fromkeys(FLAGS, 0.0)
     for activations, flag in [*FLAGS.items()] * repeats:
         flags = ["--operation=moe", "--device=cpu", "--model=qwen3-30b", "--tokens=1", f"--activations={flag}"]
-        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-        report = json.loads(subprocess.check_output([command, "bench", *flags, "--json"], env=environment))
+        report = command.report("bench", *flags, environment={"OMP_NUM_THREADS": str(threads)})
         rates[activations] = max(rates[activations], round(report["tflops"] * 1e3, 1))
     return rates
 
 
-def device_name(command: Path) -> str:
-    cpu = json.loads(subprocess.check_output([command, "doctor", "--json"]))["cpu"]
+def device_name() -> str:
+    cpu = command.report("doctor")["cpu"]
     return f"{cpu['name']} ({', '.join(cpu['features'])})"

@@ -1,6 +1,7 @@
 """The layer as llama.cpp builds it from ggml's operations, on MXFP4 weights that ggml has repacked for this CPU."""
 
 import ctypes
+import math
 import mmap
 import weakref
 from collections.abc import Callable
@@ -162,7 +163,7 @@ class Ggml:
 
         states = context.tensor(F32, batch.hidden_states.float()[:, None])
         gate, up = linear(0, states), linear(1, states)
-        if model.swiglu.limit is None:
+        if math.isinf(model.swiglu.limit):
             activated = context("swiglu_split", gate, up)
         else:
             activated = context("swiglu_oai", gate, up, model.swiglu.alpha, model.swiglu.limit)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
+import blockscale
 import torch
 from torch import Tensor
 
 from bench import reference
-from bench.contenders import c_api
-from bench.contenders.packed import HostLinears, Packed
+from bench.contenders.blockscale import activations_option, host_matrices
 from bench.data import Linears, empty_linears, fill_with_gaussians
 from bench.gemm.cases import Gemm
 from bench.timing import COPIES
@@ -45,30 +44,16 @@ def _group_sizes(problem: Problem) -> Tensor:
     return problem.inputs.new_full((problem.gemm.groups,), problem.gemm.m, dtype=torch.int32)
 
 
-def ours(problem: Problem, copies: int, library: Path) -> Product:
-    gemm, is_grouped = problem.gemm, problem.gemm.groups > 1
-    description = c_api.GemmDesc(
-        device=c_api.FIRST_GPU if problem.inputs.is_cuda else c_api.CPU,
-        format=c_api.FORMATS[gemm.format],
-        dtype=c_api.BF16,
-        n=gemm.n,
-        k=gemm.k,
-        groups=gemm.groups if is_grouped else 0,
-        activations=c_api.ACTIVATIONS[gemm.activations],
-    )
-    packed, host = Packed(library, "gemm", description, problem.inputs.device), HostLinears(problem.linears)
-    described = [host.describe(group) for group in range(gemm.groups)]
-    packed.pack((c_api.Linear * gemm.groups)(*(linear.contents for linear in described)), copies)
-    launch, sizes = packed.launcher(gemm.rows), _group_sizes(problem)
-
-    def run(rows: Tensor, copy: int) -> Tensor:
-        output, group_sizes = rows.new_empty(gemm.rows, gemm.n), sizes.data_ptr() if is_grouped else None
-        launch(
-            c_api.GemmArgs(m=gemm.rows, input=rows.data_ptr(), output=output.data_ptr(), group_sizes=group_sizes), copy
-        )
-        return output
-
-    return Product(run, packed.kernel(gemm.rows), reference.FP8_PRODUCT_SLACK if gemm.activations == "fp8" else 1)
+def ours(problem: Problem, copies: int) -> Product:
+    gemm, matrices = problem.gemm, host_matrices(problem.linears)
+    options = {"device": problem.inputs.device, "activations": activations_option(gemm.activations)}
+    slack = reference.FP8_PRODUCT_SLACK if gemm.activations == "fp8" else 1
+    if gemm.groups == 1:
+        dense = [blockscale.QuantLinear.from_weights(matrices[0], None, **options) for _ in range(copies)]
+        return Product(lambda rows, copy: dense[copy](rows), dense[0].kernel(gemm.rows), slack)
+    grouped = [blockscale.GroupedLinear.from_weights(matrices, None, **options) for _ in range(copies)]
+    sizes = _group_sizes(problem)
+    return Product(lambda rows, copy: grouped[copy](rows, sizes), grouped[0].kernel(gemm.rows), slack)
 
 
 def bf16(problem: Problem, copies: int) -> Product:

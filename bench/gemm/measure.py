@@ -1,7 +1,6 @@
 """The job that a worker runs on the GPU."""
 
 import functools
-from pathlib import Path
 
 from bench import reference
 from bench.contenders import OURS
@@ -13,11 +12,11 @@ from bench.timing import COPIES, MEASURE, time_burst
 _problem = functools.lru_cache(maxsize=1)(contenders.seeded_problem)
 
 
-def time_gemm(name: str, gemm: Gemm, library: Path, device: str = "cuda") -> Measurement:
+def time_gemm(name: str, gemm: Gemm, device: str = "cuda") -> Measurement:
     """Every call of the burst has its own copy of the weights. They take turns on the inputs."""
     start_cuda()
     problem, calls = _problem(gemm, device), COPIES * MEASURE.draws(gemm.traffic_bytes)
-    product = contenders.ours(problem, calls, library) if name == OURS else contenders.bf16(problem, calls)
+    product = contenders.ours(problem, calls) if name == OURS else contenders.bf16(problem, calls)
     release_memory()
     us, outputs = time_burst(lambda index: [product.run(problem.inputs[index % COPIES], index)], calls, MEASURE)
     errors = [

@@ -5,7 +5,7 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,10 @@ import transformers
 from safetensors.torch import save_file
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
+from bench import recording
+from bench.results import Json
+
+MODEL = "gpt-oss-20b"
 GPT_OSS_20B: dict[str, Any] = {"num_hidden_layers": 24, "num_local_experts": 32}
 FIRST_LAYER = "model.layers.0."
 PATHS = ("blockscale", "grouped_mm", "eager")
@@ -74,7 +78,7 @@ def load(folder: Path, device: str) -> tuple[Any, dict[str, float]]:
         torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     model = blockscale.from_pretrained(folder, device=device)
-    figures = {"load_seconds": time.perf_counter() - start}
+    figures = {"us": (time.perf_counter() - start) * 1e6}
     if device == "cuda":
         figures["peak_allocated_bytes"] = torch.cuda.max_memory_allocated()
         figures["peak_reserved_bytes"] = torch.cuda.max_memory_reserved()
@@ -102,8 +106,8 @@ def plain_experts(model: Any) -> list[torch.nn.Module]:
 
 
 @torch.no_grad()
-def compare(model: Any, plain: list[torch.nn.Module], prompt_tokens: int, new_tokens: int) -> None:
-    """Prints the medians so far after each round. Under "grouped_mm", generate decodes with "batched_mm" on a GPU."""
+def compare(model: Any, plain: list[torch.nn.Module], prompt_tokens: int, new_tokens: int) -> Iterator[Json]:
+    """Yields the medians so far after each round. Under "grouped_mm", generate decodes with "batched_mm" on a GPU."""
     device, layers = model.device.type, model.model.layers
     packed = [layer.mlp.experts for layer in layers]
     prompt = torch.randint(model.config.vocab_size, (1, prompt_tokens), device=device)
@@ -125,26 +129,30 @@ def compare(model: Any, plain: list[torch.nn.Module], prompt_tokens: int, new_to
     errors = {path: (own - logits["eager"]).norm(dim=-1) / logits["eager"].norm(dim=-1) for path, own in logits.items()}
     print(json.dumps({"median_logit_error_from_eager": {p: e.median().item() for p, e in errors.items()}}), flush=True)
 
-    rates: dict[str, list[float]] = {f"{path} {phase}": [] for phase in ("prefill", "decode") for path in PATHS}
+    steps: dict[str, dict[str, list[float]]] = {phase: {path: [] for path in PATHS} for phase in ("prefill", "decode")}
     for round_number in range(1, ROUNDS + 1):
         for path in PATHS:
             select(path)
-            rates[f"{path} prefill"].append(prompt_tokens / seconds(lambda: model(prompt, logits_to_keep=1), device))
-            rates[f"{path} decode"].append(new_tokens / (generate(1 + new_tokens) - generate(1)))
-        medians = {name: round(statistics.median(values), 1) for name, values in rates.items()}
-        print(json.dumps({"rounds": round_number, "tokens_per_second": medians}), flush=True)
+            steps["prefill"][path].append(seconds(lambda: model(prompt, logits_to_keep=1), device))
+            steps["decode"][path].append((generate(1 + new_tokens) - generate(1)) / new_tokens)
+        for phase, size in (("prefill", prompt_tokens), ("decode", 1)):
+            us = {path: round(statistics.median(times) * 1e6, 1) for path, times in steps[phase].items()}
+            row = {"suite": "generate", "case": f"{MODEL}/{phase}", "size": size, "activations": "bf16"}
+            peers_us = {f"transformers_{path}": us[path] for path in PATHS[1:]}
+            yield row | {"us": us["blockscale"], "peers_us": peers_us, "rounds": round_number}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompt-tokens", type=int, default=1024)
     parser.add_argument("--new-tokens", type=int, default=16)
+    recording.add_flags(parser)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         size = write_checkpoint(Path(folder), "cuda", **GPT_OSS_20B)
         model, figures = load(Path(folder), "cuda")
-    print(json.dumps({"device": torch.cuda.get_device_name(), "checkpoint_bytes": size} | figures), flush=True)
-    compare(model, plain_experts(model), options.prompt_tokens, options.new_tokens)
+    recording.record([{"suite": "load", "case": MODEL, "checkpoint_bytes": size} | figures], "cuda", options)
+    recording.record(compare(model, plain_experts(model), options.prompt_tokens, options.new_tokens), "cuda", options)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,20 @@
 """How long an eager call keeps the host, in microseconds. On the CPU that includes the work, so shapes are tiny."""
 
 import argparse
-import json
 from collections.abc import Callable
 
 import blockscale
 import torch
 
+from bench import recording
+from bench.results import Json
 from bench.timing import host_us
+
+SUITE = "host_python"
 
 
 @torch.no_grad()
-def measure(device: str) -> dict[str, float]:
+def measured_rows(device: str) -> list[Json]:
     width = 32 if device == "cpu" else 1024
     plain = torch.randn(width, width, device=device, dtype=torch.bfloat16)
     weight = blockscale.quantize(plain, "mxfp4")
@@ -20,20 +23,29 @@ def measure(device: str) -> dict[str, float]:
     row, rows = plain[:1], plain[:64]
     routing, routings = blockscale.route(row[:, :32], 4), blockscale.route(rows[:, :32], 4)
     logits, quantized = row[:, :32], blockscale.quantize(row, "mxfp8")
-    calls: dict[str, Callable[[], object]] = {
-        "torch.nn.functional.linear": lambda: torch.nn.functional.linear(row, plain),
-        "QuantLinear, 1 row": lambda: linear(row),
-        f"QuantLinear, {len(rows)} rows": lambda: linear(rows),
-        "MoE, 1 token": lambda: moe(row, *routing),
-        f"MoE, {len(rows)} tokens": lambda: moe(rows, *routings),
-        "route": lambda: blockscale.route(logits, 4),
-        "quantize": lambda: blockscale.quantize(row, "mxfp8"),
-        "dequantize": lambda: blockscale.dequantize(quantized),
+    calls: dict[tuple[str, int], Callable[[], object]] = {
+        ("QuantLinear", 1): lambda: linear(row),
+        ("QuantLinear", len(rows)): lambda: linear(rows),
+        ("MoE", 1): lambda: moe(row, *routing),
+        ("MoE", len(rows)): lambda: moe(rows, *routings),
+        ("route", 1): lambda: blockscale.route(logits, 4),
+        ("quantize", 1): lambda: blockscale.quantize(row, "mxfp8"),
+        ("dequantize", 1): lambda: blockscale.dequantize(quantized),
+        ("torch.nn.functional.linear", 1): lambda: torch.nn.functional.linear(row, plain),
     }
-    return {name: host_us(call, device) for name, call in calls.items()}
+    return [
+        {"suite": SUITE, "case": case, "size": size, "us": host_us(call, device)}
+        for (case, size), call in calls.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    recording.add_flags(parser)
+    options = parser.parse_args()
+    recording.record(measured_rows(options.device), options.device, options, replacing=[SUITE])
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    print(json.dumps(measure(parser.parse_args().device), indent=2))
+    main()

@@ -2,14 +2,17 @@
 
 import argparse
 import copy
-import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import blockscale
 import torch
 import transformers
+
+from bench import recording
+from bench.results import Json
 
 WINDOW = 512
 
@@ -34,26 +37,31 @@ def widest_row(layer: blockscale.QuantLinear) -> int:
     return int((scales.where(nonzero, 0).amax(1) - scales.where(nonzero, 255).amin(1)).max())
 
 
+def measured_rows(plain: Any, name: str, windows: torch.Tensor) -> Iterator[Json]:
+    for format in (None, "mxfp8", "nvfp4", "mxfp4"):
+        model = copy.deepcopy(plain)
+        size = (blockscale.quantize_model(model, format) if format else model).get_memory_footprint()
+        row = {"suite": "perplexity", "case": f"{name}/{format or 'bf16'}", "size": windows.numel(), "bytes": size}
+        yield row | {"activations": "f32", "perplexity": round(perplexity(model.float(), windows), 2)}
+    layers = [module for module in model.modules() if isinstance(module, blockscale.QuantLinear)]
+    for layer in layers:
+        layer.register_forward_pre_hook(round_to_fp8)
+    figures = {"perplexity": round(perplexity(model, windows), 2), "widest_row": max(map(widest_row, layers))}
+    yield row | {"activations": "fp8"} | figures
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens, from the start")
+    recording.add_flags(parser)
     options = parser.parse_args()
     text = " ".join(options.text.read_text().split())
     tokens = transformers.AutoTokenizer.from_pretrained(options.model)(text, return_tensors="pt").input_ids[0]
     windows = tokens.unfold(0, WINDOW, WINDOW)[: options.windows]
     plain = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    for format in (None, "mxfp8", "nvfp4", "mxfp4"):
-        model = copy.deepcopy(plain)
-        size = (blockscale.quantize_model(model, format) if format else model).get_memory_footprint()
-        figures = {"tokens": windows.numel(), "perplexity": round(perplexity(model.float(), windows), 2)}
-        print(json.dumps({"weights": format or "bf16", "bytes": size} | figures), flush=True)
-    layers = [module for module in model.modules() if isinstance(module, blockscale.QuantLinear)]
-    for layer in layers:
-        layer.register_forward_pre_hook(round_to_fp8)
-    figures = {"perplexity": round(perplexity(model, windows), 2), "widest_row": max(map(widest_row, layers))}
-    print(json.dumps({"weights": "mxfp4", "activations": "fp8"} | figures))
+    recording.record(measured_rows(plain, Path(options.model).name, windows), "cpu", options)
 
 
 if __name__ == "__main__":

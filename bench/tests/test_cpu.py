@@ -9,12 +9,10 @@ import torch
 
 from bench import reference
 from bench.cases import Cell
-from bench.contenders.base import Call
-from bench.cpu import ggml, measure, report
+from bench.contenders.base import Call, Sources
+from bench.cpu import ggml, measure
 from bench.data import seeded_batches
-from bench.results import read_json
 from bench.tests.small_models import SMALL_MODELS
-from bench.tests.test_contenders import SOURCES
 
 MODEL = replace(SMALL_MODELS[0], format="mxfp4")
 
@@ -40,12 +38,7 @@ def test_a_wrong_output_gets_no_time():
 def test_every_contender_is_checked_and_timed(model, monkeypatch):
     monkeypatch.setattr(measure, "CYCLE_BYTES", 1)
     library, gflops = ggml.load(Path(os.environ["BLOCKSCALE_GGML"])), {"bf16": 1, "int8": 2}
-    rows = list(measure.measure_model(model, [9], SOURCES, library, gflops, seconds=0))
+    rows = list(measure.measure_model(model, [9], Sources(), library, gflops, seconds=0))
     assert [row["kernel"].endswith("_int8") for row in rows] == [False, True] * (1 if model.format == "mxfp4" else 2)
     for row in rows:
         assert min(row["us"], row["floor_us"], row["rel_error"], *row["peers_us"].values()) > 0
-
-
-def test_the_page_shows_the_results_file():
-    page = report.PAGE.read_text()
-    assert report.updated(page, read_json(report.RESULTS)) == page

@@ -1,16 +1,14 @@
 """The GEMM benchmark on the CPU, with a burst that is run once and not timed."""
 
-from pathlib import Path
-
 import pytest
 
 from bench import measure
+from bench.gemm import contenders
 from bench.gemm import measure as gemm_measure
 from bench.gemm.__main__ import measured_row
 from bench.gemm.cases import GEMMS, Gemm
 from bench.worker import WorkerError
 
-LIBRARY = Path(__file__).resolve().parents[2] / "build/lib/libblockscale.so"
 SMALL = [Gemm("mxfp4", 1, 64, 128), Gemm("mxfp8", 5, 64, 128), Gemm("nvfp4", 8, 64, 128, groups=3)]
 
 
@@ -28,10 +26,9 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(gemm_measure, "time_burst", lambda call, calls, _: (20.0, list(map(call, range(calls)))))
 
 
-@pytest.mark.skipif(not LIBRARY.exists(), reason="the library is not built")
 @pytest.mark.parametrize("gemm", SMALL, ids=str)
 def test_every_copy_of_both_contenders_matches_the_reference(gemm):
-    row = measured_row(CpuWorker(), gemm, LIBRARY, tflops=800)
+    row = measured_row(CpuWorker(), gemm, tflops=800)
     assert row["not_measured"] == {}
     assert (row["us"], row["floor_us"], row["peers_us"]) == (20.0, 18.0, {gemm.peer: 20.0})
     assert row["kernel"]
@@ -39,8 +36,9 @@ def test_every_copy_of_both_contenders_matches_the_reference(gemm):
 
 
 @pytest.mark.parametrize("gemm", SMALL, ids=str)
-def test_the_peer_is_measured_though_we_fail(gemm, tmp_path):
-    row = measured_row(CpuWorker(), gemm, tmp_path / "missing.so", tflops=800)
+def test_the_peer_is_measured_though_we_fail(gemm, monkeypatch):
+    monkeypatch.setattr(contenders, "host_matrices", lambda _: [])
+    row = measured_row(CpuWorker(), gemm, tflops=800)
     assert (row["us"], list(row["not_measured"]), row["peers_us"]) == (None, ["blockscale"], {gemm.peer: 20.0})
 
 

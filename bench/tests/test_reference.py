@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from bench import reference
-from bench.cases import MODELS, Cell
+from bench.cases import Cell, models
 from bench.data import Linears, quantize, seeded_batches, seeded_weights
 from bench.tests.small_models import SMALL_MODELS
 
 
 def test_expert_bytes_are_the_checkpoints():
-    assert MODELS["gpt-oss-20b"].expert_bytes == 3 * 2880 * 90 * 17
-    assert MODELS["qwen3-30b"].expert_bytes == 3 * 768 * 128 * 9
+    assert models()["gpt-oss-20b"].expert_bytes == 3 * 2880 * 90 * 17
+    assert models()["qwen3-30b"].expert_bytes == 3 * 768 * 128 * 9
 
 
 @pytest.mark.parametrize(("format", "scales", "factor"), [("mxfp4", [128], 2.0), ("nvfp4", [0x3C, 0x3C], 1.5)])
@@ -36,7 +36,7 @@ def expert_in_float64(weights, expert, token):
         return linears.decode(expert).double() @ vector + (0 if linears.bias is None else linears.bias[expert])
 
     form, activated = weights.model.swiglu, []
-    limit = form.limit or math.inf
+    limit = form.limit
     for gate, up in linear(weights.gate_up, token.double()).view(-1, 2).tolist():
         clamped = min(gate, limit)
         activated.append(
@@ -74,7 +74,7 @@ def rounded_to_e4m3(values):
 
 
 def test_the_fp8_limits_leave_a_third_over_what_rounding_costs():
-    model = dataclasses.replace(MODELS["gpt-oss-20b"], experts=4, hidden=512, intermediate=512)
+    model = dataclasses.replace(models()["gpt-oss-20b"], experts=4, hidden=512, intermediate=512)
     weights, batches = seeded_weights(model, "cpu"), seeded_batches(Cell(model, 128), 1, "cpu")
     inputs, matrix = batches[0].hidden_states, weights.down.decode(0).T
     product = rounded_to_e4m3(inputs) @ matrix, inputs.float() @ matrix

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from bench import report, summary
+from bench.report import moe, pages
 
 
 def row(case, size, us, **peers_us):
@@ -34,44 +34,74 @@ RESULTS = {
 
 
 def test_tables_and_means():
-    lines = summary.markdown(RESULTS, "plot.svg").splitlines()
+    lines = moe.markdown(RESULTS).splitlines()
     for expected in (
         "| geometric mean | MoE table, 3 cells | other shapes, 1 cells |",
         "| speed over the faster FP4 peer | 4.00 (2 cells) | n/a |",
-        "| blockscale: time over the floor | 2.00 | n/a |",
+        "| blockscale: time over the roofline | 2.00 | n/a |",
         "| Humming | 30.0 | 320 | n/a |",
         "| our speed over the faster FP4 peer | 2.00 | 8.00 | n/a |",
         "- Humming was not measured in places: it crashed",
         "| qwen3-30b/zipf | 1 | 10.0 | n/a | n/a | 15.0 | n/a |",
         "| gpt-oss-20b | 4096 | 10.0 | 20.0 | 40.0 | 50.0 | 30.0 | 2.00 | 1.50 | 4.5e-2 and 4.4e-2 |",
         "| gpt-oss-20b, FP8 | 4096 | 20.0 | 25.0 | 1.25 |",
-        "| NVFP4, BF16 | 10 groups of 1024x768x5120 | 10.0 | 20.0 | 22.0 | 2.00 | 1.10 | `sm90` |",
+        "| NVFP4, BF16 | 10 groups of 1024x768x5120 | 10.0 | 20.0 | 22.0 | 2.00 | 1.10 | n/a | `sm90` |",
     ):
         assert expected in lines
 
 
+BEGIN, END = "<!-- moe-results:begin -->", "<!-- moe-results:end -->"
+
+
 @pytest.fixture
-def paths(tmp_path):
-    (tmp_path / "h100.json").write_text(json.dumps(RESULTS))
-    return tmp_path / "h100.json", tmp_path / "page.md", tmp_path / "plot.svg"
+def root(tmp_path):
+    (tmp_path / "bench/results").mkdir(parents=True)
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "bench/results/h100.json").write_text(json.dumps(RESULTS))
+    (tmp_path / "README.md").write_text(f"before\n{BEGIN}\nstale\n{END}\nafter\n")
+    return tmp_path
 
 
-def test_only_the_marked_part_of_the_page_changes_and_only_once(paths):
-    _, page, plot = paths
-    page.write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
-    report.update(*paths)
+def test_only_the_marked_part_of_the_page_changes_and_only_once(root):
+    page, plot = root / "README.md", root / "moe-h100.svg"
+    pages.update(root)
     first = page.read_text(), plot.read_text()
-    assert first[0] == f"before\n{report.BEGIN}\n{summary.markdown(RESULTS, 'plot.svg')}\n{report.END}\nafter\n"
+    assert first[0] == f"before\n{BEGIN}\n{moe.markdown(RESULTS)}\n{END}\nafter\n"
     assert "qwen3-30b" in first[1]
     assert "zipf" not in first[1]
-    report.update(*paths)
+    pages.update(root)
     assert (page.read_text(), plot.read_text()) == first
 
 
-def test_a_page_without_markers_is_left_alone(paths):
-    _, page, plot = paths
-    page.write_text("prose\n")
-    with pytest.raises(ValueError, match="needs the line"):
-        report.update(*paths)
-    assert page.read_text() == "prose\n"
-    assert not plot.exists()
+def test_a_marker_can_name_another_card(root):
+    other = {"device": "NVIDIA H200", "commit": "def", "rows": [row("dsv3-tp8", 1, 15.0)]}
+    (root / "bench/results/h200.json").write_text(json.dumps(other))
+    (root / "README.md").write_text(f"<!-- moe-results:begin h200 -->\n{END}\n")
+    text = pages.generated(root / "README.md", root)
+    assert "Measured on NVIDIA H200 at commit def." in text
+    assert "moe-h200.svg" in text
+    assert "qwen3-30b" not in text
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (BEGIN, "needs the line"),
+        ("<!-- speed-results:begin -->", "names no block"),
+        ("<!-- host-results:begin --><!-- host-results:end -->", "has no rows"),
+        (f"<!-- moe-results:begin b200 -->{END}", "has no rows"),
+    ],
+)
+def test_a_block_that_cannot_be_filled_leaves_every_page_alone(root, text, complaint):
+    (root / "docs/page.md").write_text(text)
+    with pytest.raises(ValueError, match=complaint):
+        pages.update(root)
+    assert "stale" in (root / "README.md").read_text()
+    assert not (root / "moe-h100.svg").exists()
+
+
+def test_the_docs_show_what_the_results_files_hold():
+    texts = {page: page.read_text() for page in pages.pages(pages.ROOT)}
+    stale = [page.name for page, text in texts.items() if pages.generated(page, pages.ROOT) != text]
+    assert stale == [], "run python -m bench.report"
+    assert [name for name in pages.BLOCKS if f"<!-- {name}-results:begin" not in "".join(texts.values())] == []

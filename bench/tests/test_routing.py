@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from bench.cases import MODELS, ROUTINGS, TABLE_MODELS, Cell
+from bench.cases import ROUTINGS, TABLE_MODELS, Cell, models
 from bench.routing import draw_ids, expected_experts, sort_by_expert
 
-GPT_OSS = MODELS["gpt-oss-120b"]
+GPT_OSS = models()["gpt-oss-120b"]
 
 
 def test_expected_experts_are_the_known_counts():
@@ -14,7 +14,7 @@ def test_expected_experts_are_the_known_counts():
 @pytest.mark.parametrize("model", TABLE_MODELS)
 @pytest.mark.parametrize("tokens", [1, 4, 16, 64, 256])
 def test_every_uniform_draw_touches_the_expected_number_of_experts(model, tokens):
-    cell = Cell(MODELS[model], tokens)
+    cell = Cell(models()[model], tokens)
     assert {len(ids.unique()) for ids in draw_ids(cell, 3)} == {expected_experts(cell)}
 
 

@@ -3,19 +3,18 @@ import math
 import os
 import time
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from bench import entries, measure, search
-from bench.cases import MODELS, Cell
+from bench.cases import Cell, models
 from bench.contenders import FP8_PEER, NAMES
 from bench.contenders.base import Sources, Variant
 from bench.results import Results, SavedSettings, device_label
 from bench.runner import Runner
 from bench.worker import Worker, WorkerError, run_in_parallel
 
-CELL = Cell(MODELS["gpt-oss-20b"], 1)
+CELL = Cell(models()["gpt-oss-20b"], 1)
 HEADER = {"device": "NVIDIA H100", "commit": "abc"}
 
 
@@ -71,7 +70,7 @@ def test_failed_peers_are_recorded_and_the_rest_is_measured(tmp_path):
     SavedSettings(tmp_path / "settings.json").put("triton_kernels", CELL, {"stale": True})
     saved = SavedSettings(tmp_path / "settings.json")
     assert saved.get("triton_kernels", CELL) == {"stale": True}
-    runner = Runner(FakeWorker(), Sources(Path()), [entries.Entry(CELL)], NAMES, saved, verbose=False)
+    runner = Runner(FakeWorker(), Sources(), [entries.Entry(CELL)], NAMES, saved, verbose=False)
     runner.describe_contenders()
     runner.measure(Results(tmp_path / "h100.json", HEADER), tflops={"bf16": 800}, commit="abc")
     [row] = json.loads((tmp_path / "h100.json").read_text())["rows"]
@@ -99,7 +98,7 @@ def test_rows_share_their_peers_and_each_contender_does_a_model_in_one_go(tmp_pa
     texts = ("gpt-oss-20b@4096", "qwen3-30b/hot@3", "gpt-oss-20b@4096:fp8", "gpt-oss-20b@4096:invariant")
     wanted = entries.merged(entry for text in texts for entry in entries.parse(text))
     worker, saved = CountingWorker(), SavedSettings(tmp_path / "settings.json")
-    runner = Runner(worker, Sources(Path()), wanted, ["blockscale", "humming", FP8_PEER], saved, verbose=False)
+    runner = Runner(worker, Sources(), wanted, ["blockscale", "humming", FP8_PEER], saved, verbose=False)
     bf16, fp8, other = runner.measure(Results(tmp_path / "h100.json", HEADER), {"bf16": 800, "fp8": 1600}, "abc")
     names = ("blockscale", "humming", "blockscale_invariant", "blockscale_fp8", FP8_PEER, FP8_PEER)
     assert worker.timed[:6] == [f"{name} gpt-oss-20b@4096" for name in names]

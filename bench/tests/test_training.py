@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from bench.training import linear, norms, quack, quack_search, report
+from bench.report import training as report
+from bench.training import linear, norms, quack, quack_search
 from bench.worker import WorkerError
 
 

@@ -2,13 +2,13 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from bench import recording
 from bench.measure import release_memory
-from bench.results import Json, Results, device_label, head_commit
+from bench.results import FOLDER, Json, Results, device_label, head_commit
 from bench.timing import MEASURE, time_burst
 from bench.training import linear, norms, quack_search
 from bench.worker import Worker
@@ -72,20 +72,23 @@ def main() -> None:
     add("--shapes", nargs="*", default=SHAPES, metavar="ROWSxCOLS", help="of the norm")
     add("--cases", nargs="*", default=[*norms.CASES, "linear"], choices=[*norms.CASES, "linear"])
     add("--peers", nargs="*", default=PEERS, choices=PEERS, help="of the norm; quack has only the backward pass")
-    add("--output", type=Path, metavar="FILE", help="default: bench/results/DEVICE.json")
-    add("--commit", metavar="TEXT", help="what the package was built from; default: git's HEAD")
+    recording.add_flags(parser)
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs an NVIDIA GPU.\n")
 
     device = torch.cuda.get_device_name()
-    results = Results(
-        options.output or Path(__file__).parents[1] / f"results/{device_label(device)}.json", {"device": device}
-    )
+    results = Results(options.output or FOLDER / f"{device_label(device)}.json", {"device": device})
 
     def record(row: Json) -> None:
         results.put(row | {"commit": options.commit or head_commit()})
-        print(row["case"], row["size"], f"{row['us']} us; floor {row['floor_us']};", row["peers_us"], flush=True)
+        print(
+            row["case"],
+            row["size"],
+            f"{row['us']} us; copy or BF16 time {row['floor_us']};",
+            row["peers_us"],
+            flush=True,
+        )
         for name, why in row.get("not_measured", {}).items():
             print(f"  {name} was not measured: {why}", flush=True)
 

@@ -1,14 +1,14 @@
-"""Markdown tables and geometric means of a results file."""
+"""The tables of MoE layers and GEMMs on a GPU. Their rows' `floor_us` is the cuBLAS roofline."""
 
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bench import tables
-from bench.cases import MODELS, TABLE_MODELS, TABLE_TOKENS
+from bench.cases import TABLE_MODELS, TABLE_TOKENS
 from bench.contenders import FP4_PEERS, FP8_PEER, NAMES, OURS, OURS_INVARIANT
-from bench.gemm import summary as gemm_summary
-from bench.results import Json
+from bench.report import gemm, tables
+from bench.report.rows import of_suite, provenance
+from bench.results import Json, device_label
 
 LABELS = dict(zip(NAMES, ("blockscale", "triton_kernels", "Humming", "BF16 _grouped_mm"), strict=True))
 ALL_LABELS = LABELS | {FP8_PEER: "Humming in FP8", OURS_INVARIANT: "The batch-invariant mode"}
@@ -17,12 +17,12 @@ Ratio = Callable[[Json], float | None]
 
 
 def _moe_rows(results: Json) -> list[Json]:
-    place = {name: index for index, name in enumerate(MODELS)}
+    place = {name: index for index, name in enumerate(TABLE_MODELS)}
 
     def order(row: Json) -> tuple[int, str, str, int]:
         return place.get(row["case"].partition("/")[0], len(place)), row["case"], row["activations"], row["size"]
 
-    return sorted((row for row in results.get("rows", []) if row["suite"] == "moe"), key=order)
+    return sorted(of_suite(results, "moe"), key=order)
 
 
 def _in_table(row: Json) -> bool:
@@ -41,7 +41,7 @@ def times_us(row: Json) -> dict[str, float]:
     return {name: us for name, us in ({OURS: row["us"]} | row["peers_us"]).items() if us is not None}
 
 
-def over_floor(name: str, row: Json) -> float | None:
+def over_roofline(name: str, row: Json) -> float | None:
     times = times_us(row)
     return times[name] / row["floor_us"] if name in times else None
 
@@ -68,7 +68,7 @@ def _means(bf16_rows: Sequence[Json]) -> str:
         groups.setdefault("MoE table" if _in_table(row) else "other shapes", []).append(row)
     ratios: dict[str, Ratio] = {"speed over the faster FP4 peer": partial(speedup, FP4_PEERS)}
     ratios |= {f"speed over {LABELS[name]}": partial(speedup, [name]) for name in NAMES if name != OURS}
-    ratios |= {f"{LABELS[name]}: time over the floor": partial(over_floor, name) for name in NAMES}
+    ratios |= {f"{LABELS[name]}: time over the roofline": partial(over_roofline, name) for name in NAMES}
     header = ["geometric mean", *(f"{title}, {len(rows)} cells" for title, rows in groups.items())]
     return tables.table(
         header, [[title, *(_mean(ratio, rows) for rows in groups.values())] for title, ratio in ratios.items()]
@@ -76,9 +76,9 @@ def _means(bf16_rows: Sequence[Json]) -> str:
 
 
 def _case(case: str, rows: Sequence[Json]) -> str:
-    lines = [["floor", *(tables.time(row["floor_us"]) for row in rows)]]
+    lines = [["roofline", *(tables.time(row["floor_us"]) for row in rows)]]
     lines += [[label, *(tables.time(times_us(row).get(name)) for row in rows)] for name, label in LABELS.items()]
-    lines.append(["our time over the floor", *(tables.ratio(over_floor(OURS, row)) for row in rows)])
+    lines.append(["our time over the roofline", *(tables.ratio(over_roofline(OURS, row)) for row in rows)])
     lines.append(["our speed over the faster FP4 peer", *(tables.ratio(speedup(FP4_PEERS, row)) for row in rows)])
     return tables.table([f"{case}: µs at these tokens", *(str(row["size"]) for row in rows)], lines)
 
@@ -88,7 +88,7 @@ def _other_shapes(rows: Sequence[Json]) -> str:
         times = [row["floor_us"], *map(times_us(row).get, (OURS, *FP4_PEERS))]
         return [row["case"], str(row["size"]), *map(tables.time, times), tables.ratio(speedup(FP4_PEERS, row))]
 
-    header = ["µs", "tokens", "floor", *(LABELS[name] for name in (OURS, *FP4_PEERS)), "speed over the faster peer"]
+    header = ["µs", "tokens", "roofline", *(LABELS[name] for name in (OURS, *FP4_PEERS)), "speed over the faster peer"]
     return tables.table(header, list(map(line, rows)))
 
 
@@ -99,7 +99,7 @@ def _fp8(rows: Sequence[Json]) -> str:
         errors = " and ".join(map(tables.error, (row["rel_error"], row["peers_rel_error"].get(FP8_PEER))))
         return [row["case"], str(row["size"]), *map(tables.time, times), *map(tables.ratio, speeds), errors]
 
-    header = ["µs", "tokens", "FP8 floor", "blockscale", *(f"{LABELS[name]} in BF16" for name in FP4_PEERS)]
+    header = ["µs", "tokens", "FP8 roofline", "blockscale", *(f"{LABELS[name]} in BF16" for name in FP4_PEERS)]
     header += [ALL_LABELS[FP8_PEER], "speed over the faster in BF16", "over Humming in FP8", "our error and its"]
     return tables.table(header, list(map(line, rows)))
 
@@ -122,21 +122,27 @@ def _notes(results: Json, rows: Sequence[Json]) -> str:
     )
 
 
-def markdown(results: Json, plot_link: str) -> str:
+def plot_name(results: Json) -> str:
+    return f"moe-{device_label(results['device'])}.svg"
+
+
+def markdown(results: Json) -> str:
+    if not rows_by_case(results):
+        return ""
     moe = _moe_rows(results)
     bf16, fp8 = ([row for row in moe if row["activations"] == kind] for kind in ("bf16", "fp8"))
-    rows = moe + [row for row in results["rows"] if row["suite"] == "gemm"]
-    commits = ", ".join(sorted({row.get("commit") or results["commit"] for row in rows}))
-    versions = "".join(f"; {name} {version}" for name, version in results.get("versions", {}).items())
+    rows = moe + of_suite(results, "gemm")
+    versions = [f"- {name} {version}" for name, version in results.get("versions", {}).items()]
     sections = {
         "Other shapes and routings": _other_shapes([row for row in bf16 if not _in_table(row)]),
         "FP8 activations": _fp8(fp8),
         "The cost of batch invariance": _batch_invariance(moe),
-        "Dense and grouped GEMM": gemm_summary.markdown(results),
+        "Dense and grouped GEMM": gemm.markdown(results),
+        "Versions": "\n".join(versions),
     }
     parts = [
-        f"{results['device']}; commit {commits}{versions}.",
-        f"![Time over the floor, for blockscale and each peer]({plot_link})",
+        provenance(results, rows),
+        f"![Time over the roofline, for blockscale and each peer]({plot_name(results)})",
         _means(bf16),
         *(_case(case, rows) for case, rows in rows_by_case(results).items()),
         _notes(results, rows),

@@ -1,4 +1,4 @@
-"""Draws each contender's time over the floor."""
+"""Draws each contender's time over the cuBLAS roofline."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ from pathlib import Path
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
+from bench.report.moe import LABELS, times_us
 from bench.results import Json
-from bench.summary import LABELS, times_us
 
 COLUMNS = 4
 # Okabe and Ito's colours, which stay apart under colour blindness; the markers differ too.
@@ -36,7 +36,7 @@ def draw(cases: Mapping[str, Sequence[Json]], device: str, path: Path) -> None:
         unused.set_visible(False)
     ticks = [tick for tick in (1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16) if tick <= panels[0].get_ylim()[1]]
     panels[0].set_yticks(ticks, [f"{tick:g}" for tick in ticks])
-    figure.suptitle(f"MoE layer on {device}: time over the floor (lower is better)")
+    figure.suptitle(f"MoE layer on {device}: time over the cuBLAS roofline (lower is better)")
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend), frameon=False)
     with mpl.rc_context({"svg.hashsalt": "blockscale", "svg.fonttype": "none"}):  # The same results, the same bytes.
         figure.savefig(path, dpi=120, metadata={"Date": None})

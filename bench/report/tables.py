@@ -11,6 +11,11 @@ def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines)) if lines else ""
 
 
+def captioned(text: str, caption: str) -> str:
+    """Empty if the text is."""
+    return text and f"{text}\n\n{caption}"
+
+
 def time(us: float | None) -> str:
     return MISSING if us is None else f"{us:.1f}" if us < 100 else f"{us:.0f}"
 

@@ -1,7 +1,8 @@
 """The Markdown table of the GEMM rows of a results file."""
 
-from bench import tables
 from bench.gemm.cases import GEMMS
+from bench.report import tables
+from bench.report.rows import of_suite
 from bench.results import Json
 
 _PLACE = {(gemm.case, gemm.m, gemm.activations): place for place, gemm in enumerate(GEMMS.values())}
@@ -17,12 +18,21 @@ def _line(row: Json) -> list[str]:
         *map(tables.time, (row["floor_us"], us, peer_us)),
         tables.quotient(us, row["floor_us"]),
         tables.quotient(peer_us, us),
+        tables.error(row.get("rel_error")),
         f"`{row['kernel']}`" if row["kernel"] else tables.MISSING,
     ]
 
 
 def markdown(results: Json) -> str:
-    rows = [row for row in results["rows"] if row["suite"] == "gemm"]
+    rows = of_suite(results, "gemm")
     rows.sort(key=lambda row: _PLACE.get((row["case"], row["size"], row["activations"]), len(_PLACE)))
-    header = ["µs: weights, activations", "MxNxK", "floor", "blockscale", "BF16", "over the floor", "speed over BF16"]
-    return tables.table([*header, "kernel"], list(map(_line, rows)))
+    header = [
+        "µs: weights, activations",
+        "MxNxK",
+        "roofline",
+        "blockscale",
+        "BF16",
+        "over the roofline",
+        "speed over BF16",
+    ]
+    return tables.table([*header, "error", "kernel"], list(map(_line, rows)))

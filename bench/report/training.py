@@ -1,12 +1,9 @@
-"""Writes the training rows of a results file into the training page."""
+"""The tables of the fused norm and of training."""
 
-from pathlib import Path
+from bench.report.rows import of_suite, provenance
+from bench.report.tables import captioned, table
+from bench.results import Json
 
-from bench.results import Json, read_json, replace_between, write_text
-from bench.tables import table
-
-ROOT = Path(__file__).resolve().parents[2]
-BEGIN, END = "<!-- training-results:begin -->", "<!-- training-results:end -->"
 PEERS = {"torch_compile": "`torch.compile`", "quack": "quack"}
 WORK = {
     "train": "rows and columns",
@@ -32,16 +29,20 @@ def _linear_table(row: Json) -> str:
     return table([f"`Linear({features}, {features})` on {row['size']} rows, both passes", "MXFP8", "BF16"], lines)
 
 
+def _loss_table(row: Json) -> str:
+    losses = [f"{row['nats_per_byte'][name]:.3f}" for name in ("blockscale", "torch_bf16")]
+    header = [f"`{row['case']}`, with its defaults", "MXFP8", "BF16"]
+    return table(header, [["final loss on held-out text, nats per byte", *losses]])
+
+
 def markdown(results: Json) -> str:
-    norms = [row for row in results["rows"] if row["suite"] == "rmsnorm"]
+    norms, linears, losses = (of_suite(results, suite) for suite in ("rmsnorm", "train", "convergence"))
     norms.sort(key=lambda row: list(WORK).index(row["case"].split("/")[0]))
-    header = ["RMSNorm", "shape", "µs", "floor", *PEERS.values(), "time over the floor"]
+    header = ["RMSNorm", "shape", "µs", "copy time", *PEERS.values(), "over the copy time"]
     header += [f"speed over {label}" for label in PEERS.values()]
-    linears = [_linear_table(row) for row in results["rows"] if row["suite"] == "train"]
-    return "\n\n".join([f"{results['device']}.", table(header, list(map(_norm_line, norms))), *linears])
-
-
-if __name__ == "__main__":
-    page = ROOT / "docs/training.md"
-    text = markdown(read_json(ROOT / "bench/results/h100.json"))
-    write_text(page, replace_between(page.read_text(), BEGIN, END, text, page))
+    parts = [
+        captioned(table(header, list(map(_norm_line, norms))), provenance(results, norms)),
+        *(captioned(_linear_table(row), provenance(results, [row])) for row in linears),
+        *(captioned(_loss_table(row), provenance(results, [row])) for row in losses),
+    ]
+    return "\n\n".join(filter(None, parts))

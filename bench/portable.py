@@ -1,0 +1,54 @@
+"""Times the portable GPU kernels beside this GPU's own and cuBLAS, with `blockscale bench`, which checks each."""
+
+import argparse
+from collections.abc import Sequence
+
+from bench import command, recording
+from bench.results import Json
+
+_SQUARE = ("--n=4096", "--k=4096")
+# Each case has its flags, and its numbers of rows.
+CASES = {
+    "gpt-oss-120b": (("--operation=moe", "--model=gpt-oss-120b"), (16, 64)),
+    "mxfp4/4096x4096": (("--operation=gemm", "--format=mxfp4", *_SQUARE), (4096,)),
+    "mxfp8/4096x4096": (("--operation=gemm", "--format=mxfp8", *_SQUARE), (16, 4096)),
+    "mxfp8*mxfp8/4096x4096": (("--operation=block_scaled_gemm", "--format=mxfp8", *_SQUARE), (4096,)),
+}
+
+
+def measured_row(case: str, flags: Sequence[str], size: int, portable: str = "sm80_") -> Json:
+    """Each side has its fastest kernel. The portable ones' names start with `portable`."""
+    every_kernel = ("--kernels=*", "--ignore-kernels=sm80_exact")
+    timed = [row for row in command.report("bench", *flags, f"--m={size}", *every_kernel)["rows"] if row["us"]]
+    timed.sort(key=lambda row: row["us"])
+    fastest: dict[str, Json] = {}
+    for row in timed:
+        side = "portable" if row["kernel"].startswith(portable) else "tuned"
+        fastest.setdefault("cublas_bf16" if row["provider"] == "cublas" else side, row)
+    ours = fastest.pop("portable")
+    row = {
+        "suite": "portable",
+        "case": case,
+        "size": size,
+        "activations": ours["activations"],
+        "kernel": ours["kernel"],
+    }
+    row |= {"us": round(ours["us"], 2), "floor_us": round(ours["floor_us"], 2), "rel_error": ours["rel_error"]}
+    return row | {"peers_us": {name: round(peer["us"], 2) for name, peer in fastest.items()}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.portable", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    recording.add_flags(parser)
+    options = parser.parse_args()
+    rows = (
+        measured_row(case, [*CASES[case][0], "--device=cuda"], size)
+        for case in options.cases
+        for size in CASES[case][1]
+    )
+    recording.record(rows, "cuda", options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The smaller benchmarks, on the CPU: each measures, writes its rows, and the report can show them."""
+
+import argparse
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from bench import checkpoint_tools, command, host_time, portable, recording, reference, scale_search
+from bench.cases import Model
+from bench.pytorch import host_time as python_host_time
+from bench.report import calls, checkpoints
+from bench.results import Results, read_json
+
+PLAIN = Model("plain", 6, 2, 128, 64, "mxfp4")
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    def record(rows, **options):
+        recording.record(rows, "cpu", argparse.Namespace(output=tmp_path / "cpu.json", commit="abc"), **options)
+        return read_json(tmp_path / "cpu.json")
+
+    return record
+
+
+def test_a_replaced_suite_goes_whole_and_the_others_stay(recorded):
+    recorded([{"suite": "a", "case": "old"}, {"suite": "b", "case": "kept"}])
+    rows = recorded([{"suite": "a", "case": "new"}], replacing=["a"])["rows"]
+    assert [row["case"] for row in rows] == ["kept", "new"]
+    assert {(row["commit"], row["device"]) for row in rows} == {("abc", command.device_name("cpu"))}
+
+
+def test_another_cpu_takes_over_the_file_only_with_the_rows_that_name_no_device(recorded, tmp_path):
+    path = tmp_path / "cpu.json"
+    Results(path, {"device": "one"}).put({"suite": "moe", "case": "first"})
+    recorded([{"suite": "perplexity", "case": "kept"}])
+    with pytest.raises(ValueError, match="holds results for one"):
+        Results(path, {"device": "another"})
+    Results(path, {"device": "another"}, replacing=["moe"]).put({"suite": "moe", "case": "second"})
+    assert [row["case"] for row in read_json(path)["rows"]] == ["kept", "second"]
+
+
+def test_host_times(recorded):
+    table = calls.host_time(
+        recorded([*host_time.measured_rows(PLAIN, [2], "cpu"), *python_host_time.measured_rows("cpu")])
+    )
+    assert "| `blockscale_moe_run` | 2 |" in table
+    assert "| `MoE` | 1 |" in table
+
+
+def test_the_c_loop_gets_no_time_for_a_wrong_output():
+    with pytest.raises(reference.WrongOutputError):  # It leaves out the biases.
+        list(host_time.measured_rows(Model("biased", 6, 2, 128, 64, "mxfp4", has_bias=True), [2], "cpu"))
+
+
+def test_the_portable_kernel_stands_beside_the_fastest_other(recorded):
+    flags = ["--operation=gemm", "--device=cpu", "--n=256", "--k=256", "--profiling-iterations=3"]
+    results = recorded([portable.measured_row("nvfp4/256x256", flags, 16, portable="cpu_portable")])
+    (row,) = results["rows"]
+    assert row["kernel"] == "cpu_portable"
+    assert list(row["peers_us"]) == ["tuned"]
+    assert "| `nvfp4/256x256` | 16 |" in calls.portable(results)
+
+
+def test_the_scale_search(recorded, tmp_path):
+    torch.manual_seed(0)
+    save_file({"layer.weight": torch.randn(32, 64)}, tmp_path / "tiny.safetensors")
+    results = recorded(scale_search.measured_rows(tmp_path / "tiny.safetensors", "tiny"))
+    assert 0 < results["rows"][0]["rel_error"] < results["rows"][0]["absmax_rel_error"]
+    assert "| tiny | MXFP8 |" in checkpoints.scale_search(results)
+
+
+def test_the_refusals_at_the_limits(recorded, tmp_path):
+    results = recorded(checkpoint_tools.limits(checkpoint_tools.Bench(command.path(), tmp_path, rounds=1)))
+    assert "the slowest of 8 |" in checkpoints.tools(results)
