@@ -353,6 +353,7 @@ typedef struct blockscale_stored_weight {
   const char* codes_tensor; /* the tensors that hold it */
   const char* scales_tensor;
   const char* global_scale_tensor; /* or NULL */
+  const char* dialect;             /* such as "modelopt" or "compressed-tensors" */
 } blockscale_stored_weight;
 
 /* Set `size` first. BLOCKSCALE_UNSUPPORTED if the weight is sound but not block-scaled. */
@@ -372,6 +373,17 @@ typedef struct blockscale_read_args {
 /* Copies part of a matrix, and touches no other rows of the file. */
 BLOCKSCALE_API blockscale_status blockscale_checkpoint_read(const blockscale_checkpoint* checkpoint,
                                                             const blockscale_read_args* args);
+
+/* ---- The rules of quantizing a model, for a program that holds the model itself ---- */
+
+/* Each function takes one JSON object and gives another, which lives until this thread's next call of either.
+ * docs/checkpoints.md lists their keys. */
+
+/* Chooses the dialect, the modules to quantize, and those that share an NVFP4 global scale. */
+BLOCKSCALE_API blockscale_status blockscale_quantization_plan(const char* request, const char** answer);
+
+/* Gives the quantization_config of a model whose modules are quantized as the request says. */
+BLOCKSCALE_API blockscale_status blockscale_quantization_config(const char* request, const char** answer);
 
 #ifdef __cplusplus
 }

@@ -80,7 +80,7 @@ class StoredWeight(Sized):
     _fields_ = _fields(
         (c_int32, "format global_scale_divides"),
         (c_int64, "stack rows cols"),
-        (c_char_p, "codes_tensor scales_tensor global_scale_tensor"),
+        (c_char_p, "codes_tensor scales_tensor global_scale_tensor dialect"),
     )
 
 

@@ -8,7 +8,7 @@
 
 namespace blockscale {
 
-// Until commit(), a file at `path` keeps its contents. A symbolic link is replaced, never written through.
+// Until commit(), a file at `path` keeps its contents. A symbolic link stays, and its target is replaced.
 class AtomicFile {
  public:
   explicit AtomicFile(std::filesystem::path path);
@@ -21,13 +21,20 @@ class AtomicFile {
 
  private:
   std::filesystem::path path_;
+  std::filesystem::path target_;     // Where any link leads.
   std::filesystem::path temporary_;  // Empty while the file has no name.
   int descriptor_ = -1;
 };
 
 void write_file(const std::filesystem::path& path, std::string_view contents);
 
-// `path` must be absent or an empty folder. Write into staging(), then commit().
+// A new file system has this folder, and is still empty.
+inline constexpr std::string_view kLostAndFound = "lost+found";
+
+// `path` must be absent or an empty folder, or a link to either. Write into staging(), then commit().
+//
+// A folder that exists is filled and not replaced, since it may be a mount point or have an owner and a mode of its
+// own.
 class AtomicFolder {
  public:
   explicit AtomicFolder(const std::filesystem::path& path);
@@ -36,12 +43,19 @@ class AtomicFolder {
   ~AtomicFolder();
 
   const std::filesystem::path& staging() const { return staging_; }
-  void commit();
+  // A folder that exists gets its entries one at a time. `last` names the one without which readers take no notice.
+  void commit(std::string_view last = {});
 
  private:
+  void move_entries(std::string_view last) const;
+
   std::filesystem::path path_;
   std::filesystem::path staging_;  // Empty once committed.
+  int lock_ = -1;                  // It tells other processes that the staging folder is not abandoned.
 };
+
+// The absolute path at which a write to `path` arrives, even through a link whose target does not exist yet.
+std::filesystem::path destination_of(const std::filesystem::path& path);
 
 // Fails if `output` is `input`, under any name.
 void refuse_same_file(const std::filesystem::path& input, const std::filesystem::path& output);

@@ -74,7 +74,8 @@ blockscale_status blockscale_checkpoint_describe(const blockscale_checkpoint* ch
         .cols = found.cols,
         .codes_tensor = found.elements->name.c_str(),
         .scales_tensor = found.scales->name.c_str(),
-        .global_scale_tensor = found.global_scale != nullptr ? found.global_scale->name.c_str() : nullptr};
+        .global_scale_tensor = found.global_scale != nullptr ? found.global_scale->name.c_str() : nullptr,
+        .dialect = name_of(checkpoint->files.dialect_of(found)).data()};
     std::memcpy(weight, &stored, std::min(size, sizeof stored));
   });
 }

@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "capi/boundary.h"
+#include "checkpoint/model/dialects.h"
 #include "formats/layer.h"
 #include "kernels/kernel.h"
 
@@ -82,13 +83,59 @@ Json::Object describe_arch(const Arch& arch) {
   return {{"sm", arch.sm}, {"target", arch.target}, {"has_first_use_test", tests_at_first_use}};
 }
 
+Json::Object describe_scheme(const Scheme& scheme) {
+  Json::Array formats;
+  for (const Format format : kFormats) {
+    if (scheme.formats.contains(format)) formats.emplace_back(name_of(format));
+  }
+  return {{"dialect", name_of(scheme.dialect)},
+          {"name", scheme.name},
+          {"adds_tensors", scheme.adds_tensors},
+          {"formats", std::move(formats)}};
+}
+
+Json::Object describe_writing(Dialect dialect, Format format) {
+  const Spelling& spelling = spelling_for(dialect, format);
+  // gpt-oss's tensors are no module's own, so their names are suffixes to a stack's.
+  const auto name = [&](std::string_view suffix) {
+    return fmt::format("{}{}", dialect == Dialect::kGptOss ? "" : "weight", suffix);
+  };
+  const Shape shape = global_scale_shape(dialect);
+  return {{"scheme", scheme_name(dialect, format)},
+          {"recipe", name_of(recipe_for(dialect, format, DType::kF32))},
+          {"recipe_for_bf16", name_of(recipe_for(dialect, format, DType::kBf16))},
+          {"codes", name(spelling.codes)},
+          {"scales", name(spelling.scales)},
+          {"global_scale", has_global_scale(format) ? Json(name(spelling.global_scale)) : Json()},
+          {"global_scale_divides", has_global_scale(format) && spelling.global_scale_divides},
+          {"global_scale_shape", Json::Array(shape.begin(), shape.end())}};
+}
+
+Json::Object describe_dialect(Dialect dialect) {
+  Json::Object formats;
+  for (const Format format : kFormats) {
+    const auto holds = [&](const Scheme& row) { return row.dialect == dialect && row.formats.contains(format); };
+    if (std::ranges::any_of(kSchemes, holds)) formats.emplace_back(name_of(format), describe_writing(dialect, format));
+  }
+  return {{"name", name_of(dialect)}, {"formats", std::move(formats)}};
+}
+
+Json::Array carried_tensors() {
+  Json::Array names(kActivationScales.begin(), kActivationScales.end());
+  names.insert(names.end(), kCacheScales.begin(), kCacheScales.end());
+  return names;
+}
+
 Json::Object all_tables() {
   return {{"formats", table(kFormats, describe_format)},
           {"recipes", table(kRecipes, describe_recipe)},
           {"routers", table(kRouterPresets, describe_router)},
           {"activations", table(kInputQuants, describe_input_quant)},
           {"activation_functions", table(kActivationFunctions, describe_function)},
-          {"architectures", table(kArchs, describe_arch)}};
+          {"architectures", table(kArchs, describe_arch)},
+          {"dialects", table(kWrittenDialects, describe_dialect)},
+          {"schemes", table(kSchemes, describe_scheme)},
+          {"carried_tensors", carried_tensors()}};
 }
 
 }  // namespace

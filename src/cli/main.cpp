@@ -96,6 +96,10 @@ void add_run(CLI::App& app, Invocation& invocation) {
   source.require_option(1);
   flags.add_option("--layer", options.layer, "The model's own layer number; by default its first MoE layer")
       ->excludes(model);
+  std::vector<ActivationFunction> functions;
+  for (const ActivationInfo& info : kActivationFunctions) functions.push_back(info.function);
+  add_choice(flags, "--hidden-act", options.hidden_act, "The activation function, if no config names it", functions)
+      ->excludes(model);
   flags.add_option("--input", options.input,
                    "A safetensors file: hidden_states, and perhaps topk_ids and topk_weights");
   flags.add_option("--output", options.output, "The safetensors file to write, with the tensor 'output'");
@@ -301,8 +305,9 @@ void add_quantize(CLI::App& app, Invocation& invocation) {
   add_choice(flags, "--format", options.format, "What the weights become",
              {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3})
       ->required();
-  add_choice(flags, "--dialect", options.dialect, "Whose names and rounding to use; by default modelopt",
-             {Dialect::kModelOpt, Dialect::kCompressedTensors});
+  add_choice(flags, "--dialect", options.dialect,
+             "Whose names and rounding to use; by default one that no common loader misreads",
+             std::vector(kWrittenDialects.begin(), kWrittenDialects.end()));
   flags.add_flag("--search-scales", options.search_scales, "Give each block the nearby scale with the least error");
 }
 

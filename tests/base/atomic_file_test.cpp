@@ -32,12 +32,12 @@ TEST(AtomicFile, LeavesNothingIfAbandoned) {
   EXPECT_EQ(scratch.entries(), 0);
 }
 
-TEST(AtomicFile, DoesNotWriteThroughALink) {
+TEST(AtomicFile, KeepsALinkAndReplacesItsTarget) {
   const Scratch scratch;
-  fs::create_symlink(scratch.write("blob", "old"), scratch / "link");
+  fs::create_symlink(scratch.write("target", "old"), scratch / "link");
   write_file(scratch / "link", "new");
-  EXPECT_EQ(scratch.read("link"), "new");
-  EXPECT_EQ(scratch.read("blob"), "old");
+  EXPECT_TRUE(fs::is_symlink(scratch / "link"));
+  EXPECT_EQ(scratch.read("target"), "new");
 }
 
 TEST(AtomicFile, RefusesAFolder) {
@@ -55,6 +55,25 @@ TEST(AtomicFolder, AppearsWholeOrNotAtAll) {
   EXPECT_FALSE(fs::exists(scratch / "model"));
   folder.commit();
   EXPECT_EQ(scratch.read("model/a"), "new");
+}
+
+TEST(AtomicFolder, HasOneWriterAtATime) {
+  const Scratch scratch;
+  AtomicFolder first(scratch / ".");
+  EXPECT_THAT(error_from([&] { const AtomicFolder second(scratch / "."); }), HasSubstr("is not an empty folder"));
+  write_file(first.staging() / "a", "new");
+  first.commit();
+  EXPECT_EQ(scratch.read("a"), "new");
+  EXPECT_EQ(scratch.entries(), 1);
+}
+
+TEST(AtomicFolder, SparesFilesThatAppearInAFolderThatWasEmpty) {
+  const Scratch scratch;
+  AtomicFolder folder(scratch / ".");
+  write_file(folder.staging() / "a", "new");
+  scratch.write("a", "old");
+  EXPECT_THAT(error_from([&] { folder.commit(); }), HasSubstr("is not an empty folder"));
+  EXPECT_EQ(scratch.read("a"), "old");
 }
 
 TEST(AtomicFolder, SparesFilesThatAppearMeanwhile) {

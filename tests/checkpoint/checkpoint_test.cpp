@@ -70,7 +70,7 @@ TEST_F(Checkpoints, AStackMayHaveAGlobalScaleForEachExpert) {
     specs.push_back({fmt::format("{}.weight_scale", name), "F8_E4M3", {2, rows, 1}});
     specs.push_back({fmt::format("{}.weight_global_scale", name), "F32", {2}});
   }
-  const Checkpoint checkpoint = open(specs, "{}");
+  const Checkpoint checkpoint = open(specs, R"({"hidden_act": "silu"})");
   const Layer layer = checkpoint.load_layer(0, /*with_router=*/false);
   const ScaledMatrix& up = layer.experts[1].up.weight;
   EXPECT_EQ(up.scale(3, 0), 32 + 16 + 3);

@@ -6,6 +6,7 @@
 
 #include "base/math.h"
 #include "checkpoint/model/dialects.h"
+#include "checkpoint/model/quantization_config.h"
 #include "fuzz/targets.h"
 
 namespace blockscale::fuzz {
@@ -71,6 +72,13 @@ std::string config(std::string_view model_type, const Json& quantization = {}, c
                        {"num_hidden_layers", 1},   {"num_experts_per_tok", 1}, {"quantization_config", quantization}};
   members.insert(members.end(), more.begin(), more.end());
   return Json(members).dump();
+}
+
+QuantizationConfig declared(Dialect dialect, Format format) {
+  const std::vector<Module> modules{{.name = "mlp.experts", .kind = ModuleKind::kExperts, .format = format},
+                                    {.name = "mlp.gate"},
+                                    {.name = "visual.0.qkv"}};
+  return quantization_config(Config({}, "config"), modules, dialect, /*is_named=*/true);
 }
 
 std::string folder(const std::string& config_text, const std::string& lines) {
@@ -150,7 +158,7 @@ class GgufBuilder {
 }  // namespace
 
 std::vector<std::string> json_seeds() {
-  return {config("llama", quantization_config(Dialect::kCompressedTensors, Format::kNvfp4, {})),
+  return {config("llama", declared(Dialect::kCompressedTensors, Format::kNvfp4).section),
           "\xEF\xBB\xBF{\r\n\"a\": [Infinity, -Infinity, NaN, true, false, null, {}, []]\r\n}",
           R"([0, -0.0, 1e-5, 2.5E+300, 4.9e-324, 9223372036854775807, 18446744073709551616, 0.1234567890123456789012])",
           R"({"é\u00e9\ud83d\ude00": "\"\\\/\b\f\n\r\t\u0000"})"};
@@ -195,7 +203,6 @@ std::vector<std::string> gguf_seeds() {
 }
 
 std::vector<std::string> model_seeds() {
-  const std::vector<std::string> ignored{"lm_head", "*.router*", "re:.*gate$"};
   const Speller modelopt_nvfp4 = spelled(kSpellings[1], Format::kNvfp4);
   const Speller modelopt_mxfp4 = spelled(kSpellings[1], Format::kMxfp4);
   const Json quark = Json::parse(R"({"quant_method": "quark", "global_quant_config":
@@ -222,16 +229,16 @@ std::vector<std::string> model_seeds() {
              "a_proj_weight_scale_2 F32 3f800000\na_proj_input_scale F32 3f800000"),
       fmt::format("> config.json\n{}\n> hf_quant_config.json\n{}\n> model.safetensors.index.json\n{}\n"
                   "> a.safetensors\n{}> b.safetensors\n{}",
-                  config("mixtral"), modelopt_config(Format::kNvfp4, ignored).dump(),
+                  config("mixtral"), declared(Dialect::kModelOpt, Format::kNvfp4).modelopt.dump(),
                   R"({"weight_map": {"gate.weight": "a.safetensors", "experts.0.w1.weight": "./b.safetensors"}})",
                   plain("gate.weight", {1, kWidth}), mlp("experts.0.", modelopt_nvfp4, {"w1", "w3", "w2"})),
-      fmt::format("> m-1-of-2.safetensors\n{}> m-2-of-2.safetensors\n{}", mlp("0.mlp.", modelopt_nvfp4),
-                  mlp("1.mlp.", modelopt_mxfp4)),
+      fmt::format("> config.json\n{}\n> m-1-of-2.safetensors\n{}> m-2-of-2.safetensors\n{}", config("llama"),
+                  mlp("0.mlp.", modelopt_nvfp4), mlp("1.mlp.", modelopt_mxfp4)),
   };
   for (const Dialect dialect : {Dialect::kModelOpt, Dialect::kCompressedTensors}) {
     for (const Format format : {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3}) {
       const Speller spell = spelled(spelling_for(dialect, format), format);
-      seeds.push_back(folder(config("qwen3_moe", quantization_config(dialect, format, ignored)),
+      seeds.push_back(folder(config("qwen3_moe", declared(dialect, format).section),
                              mlp("mlp.experts.0.", spell) + plain("mlp.gate.weight", {1, kWidth})));
     }
   }

@@ -97,8 +97,8 @@ bool converts(const Checkpoint& source, const fs::path& output, size_t choice) {
   const bool is_plain = source.quantized_weight_names().empty();
   NewModel model;
   const bool is_written = is_accepted([&] {
-    const Quantization how{std::array{Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3}[choice % 3],
-                           choice % 2 == 0 ? Dialect::kModelOpt : Dialect::kCompressedTensors};
+    const QuantizeRequest how{std::array{Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3}[choice % 3],
+                              choice % 2 == 0 ? Dialect::kModelOpt : Dialect::kCompressedTensors};
     model = is_plain ? quantize_model(source, how).model : dequantize_model(source, DType::kBf16).model;
     write_model(source, model, {output});
   });

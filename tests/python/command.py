@@ -18,9 +18,10 @@ def attempt(*args, **options):
 
 
 def blockscale(*args):
-    """The JSON report of a command that must succeed."""
+    """The JSON report of a command that must succeed. It may warn only of a dialect that was named."""
     result = attempt(*args, "--json")
-    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert not result.stderr or ("--dialect" in args and result.stderr.endswith("to its default\n")), result.stderr
     return json.loads(result.stdout)
 
 

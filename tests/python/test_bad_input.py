@@ -65,12 +65,12 @@ def test_each_missing_tensor_is_named(quantized, damaged, tmp_path, family, dial
         assert_refused(folder, tmp_path, f"the tensor '{name}' is missing", ("inspect", "run"))
 
 
-@pytest.mark.parametrize(
-    ("expert", "expected"), [(3, "experts.3.gate_proj.weight' is missing"), (7, "gate.weight' is")]
-)
-def test_a_missing_expert(quantized, damaged, tmp_path, expert, expected):
+@pytest.mark.parametrize("config", [{}, {"n_routed_experts": None}, {"model_type": "a_new_family"}], ids=str)
+@pytest.mark.parametrize("expert", [3, 7])
+def test_a_missing_expert(quantized, damaged, tmp_path, expert, config):
     names = [name for name in read_tensors(quantized("deepseek_v3")) if f"{LAYER}experts.{expert}." in name]
-    assert_refused(damaged(dict.fromkeys(names)), tmp_path, expected, ("inspect", "run"))
+    expected = f"expert {expert} is missing: no tensor starts with '{LAYER}experts.{expert}.'"
+    assert_refused(damaged(dict.fromkeys(names), config), tmp_path, expected, ("inspect", "run"))
 
 
 def scales(*shape, byte=0x38):

@@ -210,7 +210,18 @@ def test_every_truncation_is_noticed(tmp_path):
 def test_what_cannot_be_converted_is_named(source, tmp_path):
     other = {"output.weight": (np.zeros((2, 210), np.uint8), Type.Q6_K)}
     path = convert(source, tmp_path / "a.gguf", layer_tensors(source, 1) | other)
-    assert blockscale("verify", path)["warnings"] == ["not checked: 1 tensor of type Q6_K"]
+    assert "some weights were not checked: 1 tensor of type Q6_K" in refusal("verify", path, reports=True)
     assert "'output.weight' is Q6_K, but" in refusal("dequantize", path, tmp_path / "out")
     assert "quantize reads only safetensors" in refusal("quantize", path, tmp_path / "out", "--format", "mxfp4")
     assert "name one of its .gguf files" in refusal("inspect", tmp_path)
+
+
+def test_a_key_that_would_change_the_result(source, tmp_path):
+    def with_key(key, value):
+        return convert(source, tmp_path / "a.gguf", add_keys=lambda writer: writer.add_uint32(key, value))
+
+    for command, *rest in (["run"], ["dequantize", tmp_path / "out"]):
+        assert "has the key 'prism.hadamard.version'" in refusal(command, with_key("prism.hadamard.version", 1), *rest)
+    assert "'deepseek2.expert_new_scale' is 2, but" in refusal("run", with_key("deepseek2.expert_new_scale", 2))
+    for harmless in (("deepseek2.expert_new_scale", 0), ("deepseek2.rope.new_option", 2)):
+        assert blockscale("run", with_key(*harmless), "--device=cpu")["ok"]

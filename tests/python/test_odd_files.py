@@ -120,23 +120,30 @@ def test_layers_may_differ_in_format_and_a_vision_tower_is_passed_over(plain, qu
 
 
 @pytest.mark.parametrize("prefix", ["model.layers.0.mlp.", "mlp.", ""])
-def test_a_dense_layer_needs_no_config(quantized, tmp_path, prefix):
+def test_a_dense_layer_without_a_config_needs_only_its_activation(quantized, tmp_path, prefix):
     folder, old = quantized("llama"), "model.layers.0.mlp."
     tensors = {name.replace(old, prefix): value for name, value in read_tensors(folder).items() if old in name}
     save_file(tensors, tmp_path / "bare.safetensors")
     states = seeded_states()
-    assert torch.equal(run_layer(tmp_path / "bare.safetensors", tmp_path, states), run_layer(folder, tmp_path, states))
-    assert blockscale("run", tmp_path / "bare.safetensors", "--device", "cpu")["defaults"] == ["hidden_act silu"]
+    bare, want = tmp_path / "bare.safetensors", run_layer(folder, tmp_path, states)
+    assert "there is no such file, so the activation is unknown" in refusal("run", bare)
+    assert torch.equal(run_layer(bare, tmp_path, states, "--hidden-act", "silu"), want)
+    assert not torch.equal(run_layer(bare, tmp_path, states, "--hidden-act", "gelu_tanh"), want)
+    assert "but this model's activation is silu" in refusal("run", folder, "--hidden-act", "gelu_tanh")
 
 
-@pytest.mark.parametrize(("family", "missing"), [("qwen3_moe", "model_type"), ("gpt_oss", "num_experts_per_tok")])
-def test_experts_without_a_config_run_only_on_given_routing(quantized, tmp_path, family, missing):
+@pytest.mark.parametrize(
+    ("family", "flags", "missing"),
+    [("qwen3_moe", ["--hidden-act", "silu"], "model_type"), ("gpt_oss", [], "num_experts_per_tok")],
+)
+def test_experts_without_a_config_run_only_on_given_routing(quantized, tmp_path, family, flags, missing):
     folder, bare = quantized(family), tmp_path / "bare.safetensors"
     save_file(read_tensors(folder), bare)
-    assert f"config.json: there is no such file, and routing needs its '{missing}'" in refusal("run", bare)
+    assert f"config.json: there is no such file, and routing needs its '{missing}'" in refusal("run", bare, *flags)
     states = seeded_states(2)
     routing = {"topk_ids": torch.tensor([[5, -1], [2, 2]]), "topk_weights": torch.tensor([[0.5, 9], [0.25, 1]])}
-    assert torch.equal(run_layer(bare, tmp_path, states, **routing), run_layer(folder, tmp_path, states, **routing))
+    want = run_layer(folder, tmp_path, states, **routing)
+    assert torch.equal(run_layer(bare, tmp_path, states, *flags, **routing), want)
 
 
 def test_a_name_cannot_drive_the_terminal(quantized, tmp_path):

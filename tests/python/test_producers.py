@@ -1,5 +1,7 @@
 """Tiny models that the producers' packages exported, against those packages' own decoding."""
 
+import re
+
 import producers
 import pytest
 import torch
@@ -100,6 +102,26 @@ def test_blocks_along_the_outputs_are_refused(exported):
     assert "'model.layers.0.mlp.experts.gate_up_proj' has its blocks along the outputs" in message
 
 
+def stacked(tensors, family):
+    """With any experts that are one by one joined, as transformers saves them."""
+    result = {name: value for name, value in tensors.items() if not re.search(r"experts\.\d", name)}
+    for prefix in {name.partition("experts.0.")[0] for name in tensors if "experts.0." in name}:
+        experts = range(FAMILIES[family]["num_local_experts"])
+        for kind in ("weight", "bias") if family == "gpt_oss" else ("weight",):
+            gate, up, down = (
+                torch.stack([tensors[f"{prefix}experts.{expert}.{part}_proj.{kind}"] for expert in experts])
+                for part in ("gate", "up", "down")
+            )
+            if family == "granitemoe":
+                stacks = {"input_linear.weight": torch.cat([gate, up], 1), "output_linear.weight": down}
+            else:
+                pairs = {"gate_up_proj": torch.stack([gate, up], 2).flatten(1, 2), "down_proj": down}
+                suffix = "_bias" if kind == "bias" else ""
+                stacks = {f"experts.{name}{suffix}": value.transpose(1, -1) for name, value in pairs.items()}
+            result |= {prefix + name: value for name, value in stacks.items()}
+    return result
+
+
 @pytest.mark.parametrize(("family", "dialect", "format_name"), EXPORTS)
 def test_inspect_verify_and_dequantize_agree_with_the_producer(plain, exported, tmp_path, family, dialect, format_name):
     folder = exported(family, dialect, format_name)
@@ -112,6 +134,8 @@ def test_inspect_verify_and_dequantize_agree_with_the_producer(plain, exported, 
 
     blockscale("dequantize", folder, tmp_path / "out", "--dtype", "f32")
     ours, theirs = read_tensors(tmp_path / "out"), producers.decode(folder)
+    if family in ("gpt_oss", "granitemoe"):
+        theirs = stacked(theirs, family)
     assert ours.keys() == theirs.keys()
     for name, value in theirs.items():
         # They multiply the two scales first, and so round twice.

@@ -129,14 +129,15 @@ def test_a_zero_scale_over_zeros_is_sound(quantized, damaged):
 @pytest.mark.parametrize(
     ("config", "expected", "ran"),
     [
-        ({"scoring_func": "softmax"}, "not checked: ", [True, True]),
-        ({"hidden_act": "gelu"}, "not checked: ", [None, None]),
-        ({"num_hidden_layers": 3}, "a feed-forward layer for only 2", [True, True]),
+        ({"scoring_func": "softmax"}, "not checked: ", ["layer", "layer"]),
+        ({"hidden_act": "gelu"}, "not checked: ", ["gemms", "gemms"]),
+        ({"num_hidden_layers": 3}, "a feed-forward layer for only 2", ["layer", "layer"]),
     ],
 )
 def test_what_may_be_meant_is_a_warning(damaged, config, expected, ran):
     report = verdict(damaged(config=config))
-    assert (report["ok"], [layer["ok"] for layer in report["layers"]]) == (True, ran)
+    assert (report["ok"], [layer["checked_as"] for layer in report["layers"]]) == (True, ran)
+    assert all(layer["ok"] and 0 < layer["rel_error"] < 1e-2 for layer in report["layers"])
     (warning,) = report["warnings"]
     assert expected in warning
 
@@ -180,3 +181,50 @@ def test_an_original_that_is_another_model(plain, quantized, tmp_path):
     name = "model.layers.0.self_attn.q_proj.weight"
     narrow = write_model(tmp_path / "narrow", read_tensors(plain("llama")) | {name: torch.ones(2, 32)})
     assert "holds one of [2, 32]" in verdict(quantized("llama"), "--against", narrow)["faults"][0]
+
+
+@pytest.mark.parametrize(
+    "modules", [("mlp.gate_up_proj", "mlp.down_proj"), ("mixer.up_proj", "mixer.down_proj"), ("fc1", "fc2")], ids=str
+)
+def test_another_kind_of_mlp_is_sound_and_checked_as_gemms(tmp_path, modules):
+    tensors = {f"layers.{n}.{module}.weight": torch.randn(64, 64) for n in (0, 1) for module in modules}
+    source = write_model(tmp_path / "in", tensors, {"model_type": "any", "hidden_act": "silu"})
+    blockscale("quantize", source, model := tmp_path / "q", "--format=nvfp4")
+    assert all(layer["cannot_run"] for layer in blockscale("inspect", model)["layers"])
+    report = verdict(model)
+    assert [(row["layer"], row["checked_as"], row["ok"]) for row in report["layers"]] == [
+        (0, "gemms", True),
+        (1, "gemms", True),
+    ]
+    assert (report["ok"], report["gemms"]["weights"]) == (True, 4)
+    assert "4 weights outside the layers that were run, each as a GEMM" in attempt("verify", model).stdout
+
+
+def test_a_matrix_that_only_one_layer_lacks_is_a_fault_in_any_family(quantized, damaged):
+    names = [name for name in read_tensors(quantized("llama")) if name.startswith(f"{LAYER}gate_proj.")]
+    (fault,) = verdict(damaged(dict.fromkeys(names), {"model_type": "any"}, "llama"))["faults"]
+    assert f"'{LAYER}gate_proj.weight' is missing" in fault
+    names = [name for name in read_tensors(quantized("deepseek_v3")) if name.startswith(UP)]
+    (fault,) = verdict(damaged(dict.fromkeys(names), {"model_type": "any"}))["faults"]
+    assert f"'{UP}weight' is missing" in fault
+
+
+def test_weights_outside_the_feed_forward_layers_are_run(damaged):
+    """Each value is finite, and only their sums are not."""
+    huge = {"weight": torch.full((8, 2048), 0x77, dtype=torch.uint8), "weight_scale_2": torch.tensor(5e37)}
+    huge["weight_scale"] = torch.ones(8, 256).to(torch.float8_e4m3fn)
+    folder = damaged({f"extra.{name}": value for name, value in huge.items()})
+    assert verdict(folder)["faults"] == [f"{folder}: 'extra.weight' gives NaN or infinity for ordinary input"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "is_listed"),
+    [("other", False), (r"re:.*\.1\.self_attn", False), (r"re:.*\.\d+\.self_attn", True), ("*q_a_proj", True)],
+)
+def test_a_plain_layer_that_the_config_calls_quantized(plain, damaged, entry, is_listed):
+    tensors = dict.fromkeys([f"{QUERY}weight_scale", f"{QUERY}weight_scale_2"])
+    tensors[f"{QUERY}weight"] = read_tensors(plain("deepseek_v3"))[f"{QUERY}weight"]
+    warnings = verdict(damaged(tensors, {"quantization_config": {"quant_algo": "NVFP4", "ignore": [entry]}}))[
+        "warnings"
+    ]
+    assert [f"'{QUERY[:-1]}' is not quantized, but" in warning for warning in warnings] == [True] * (not is_listed)

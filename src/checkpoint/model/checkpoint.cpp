@@ -53,6 +53,8 @@ std::vector<std::string> Checkpoint::quantized_weight_names() const {
       if (gguf_format(*tensor)) names.push_back(tensor->name);
     } else if (std::optional<std::string> name = quantized_weight_name(*tensor)) {
       names.push_back(std::move(*name));
+    } else if (holds_unknown_codes(shards_, *tensor)) {
+      names.push_back(tensor->name);
     }
   }
   std::ranges::sort(names);
@@ -91,28 +93,21 @@ void Checkpoint::load_router(const LayerName& name, const LayerTensors& tensors,
   if (choice_bias != nullptr) layer.choice_bias = finite_floats(*choice_bias);
 }
 
-Layer Checkpoint::load_layer(std::optional<int64_t> number, bool with_router) const {
+Layer Checkpoint::load_layer(std::optional<int64_t> number, bool with_router,
+                             std::optional<ActivationFunction> function) const {
   const LayerName& name = find_layer(number);
   const LayerTensors tensors = layer_tensors(name);
   Layer layer{.number = name.number,
               .desc = {.format = common_format(tensors).value_or(Format::kNvfp4),  // Reading plain floats fails below.
                        .shape = tensors.shape,
                        .has_bias = tensors.first().bias != nullptr}};
-  layer.desc.activation = read_activation(config_, *tensors.family, layer.defaults);
+  layer.desc.activation = read_activation(config_, *tensors.family, layer.defaults, function);
   load_experts(tensors, layer);
   for (const Tensor* tensor : tensors.ignored) layer.ignored.push_back(tensor->name);
 
   layer.desc.shape.top_k = 1;
   if (name.is_moe && with_router) load_router(name, tensors, layer);
   return layer;
-}
-
-void Checkpoint::refuse_as_output(const std::filesystem::path& output) const {
-  refuse_same_file(shards_.path(), output);
-  for (const TensorFile& file : shards_.files()) refuse_same_file(file.path(), output);
-  for (const std::string_view name : {kConfigName, kModelOptConfigName, kIndexName}) {
-    refuse_same_file(shards_.folder() / name, output);
-  }
 }
 
 std::optional<Format> common_format(const LayerTensors& tensors) {

@@ -27,16 +27,19 @@ class Checkpoint {
   // Of every weight that is quantized in any way, in a layer or not. Sorted.
   std::vector<std::string> quantized_weight_names() const;
   Weight weight(const std::string& name) const { return describe_weight(shards_, declarations_, name); }
+  // Where dialects spell a block-scaled weight alike, the config decides.
+  Dialect dialect_of(const Weight& weight) const {
+    return declarations_.empty() ? weight.spelling->dialect : declarations_.front().dialect;
+  }
   LayerTensors layer_tensors(const LayerName& name) const {
     return find_layer_tensors(shards_, config_, declarations_, name);
   }
 
   // Checks every tensor and option of that layer, and starts reading it. By default the first MoE layer, or the first
   // layer if all are dense. Without the router, none of its tensors or options is needed, and top_k is left at 1.
-  Layer load_layer(std::optional<int64_t> number = std::nullopt, bool with_router = true) const;
-
-  // Fails if writing to `output` would replace one of the checkpoint's files.
-  void refuse_as_output(const std::filesystem::path& output) const;
+  // `function` is needed if the config names no activation.
+  Layer load_layer(std::optional<int64_t> number = std::nullopt, bool with_router = true,
+                   std::optional<ActivationFunction> function = std::nullopt) const;
 
  private:
   const LayerName& find_layer(std::optional<int64_t> number) const;

@@ -4,39 +4,61 @@
 #include <cctype>
 
 #include "checkpoint/files/json_file.h"
+#include "checkpoint/model/weight.h"
 
 namespace blockscale {
 namespace {
 
-struct Scheme {
-  Dialect dialect;
-  std::string_view name;  // ModelOpt's quant_algo, or compressed-tensors' format.
-  EnumSet<Format> formats;
-};
-
-constexpr EnumSet kMxfp8{Format::kMxfp8E4m3, Format::kMxfp8E5m2};
-
-// We write each format's first row. Those are weight-only where there is a choice, since we calibrate no activations.
-constexpr std::array kSchemes{
-    Scheme{Dialect::kModelOpt, "W4A16_NVFP4", {Format::kNvfp4}},
-    Scheme{Dialect::kModelOpt, "NVFP4", {Format::kNvfp4}},
-    Scheme{Dialect::kModelOpt, "W4A8_NVFP4_FP8", {Format::kNvfp4}},
-    // These two add tensors, which are refused weight by weight.
-    Scheme{Dialect::kModelOpt, "NVFP4_AWQ", {Format::kNvfp4}},
-    Scheme{Dialect::kModelOpt, "NVFP4_SVD", {Format::kNvfp4}},
-    Scheme{Dialect::kModelOpt, "W4A16_MXFP4", {Format::kMxfp4}},
-    Scheme{Dialect::kModelOpt, "MXFP4", {Format::kMxfp4}},
-    Scheme{Dialect::kModelOpt, "W4A8_MXFP4_FP8", {Format::kMxfp4}},
-    Scheme{Dialect::kModelOpt, "MXFP8", kMxfp8},
-    Scheme{Dialect::kModelOpt, "MIXED_PRECISION", {}},
-    Scheme{Dialect::kCompressedTensors, "nvfp4-pack-quantized", {Format::kNvfp4}},
-    Scheme{Dialect::kCompressedTensors, "mxfp4-pack-quantized", {Format::kMxfp4}},
-    Scheme{Dialect::kCompressedTensors, "mxfp8-quantized", kMxfp8},
-    Scheme{Dialect::kCompressedTensors, "mixed-precision", {}},
-};
-
 constexpr std::array<std::string_view, 2> kQuantizationKeys{"quantization_config", "compression_config"};
 constexpr std::string_view kExpertTypeKey = "expert_dtype";
+
+// The keys of a quantization config that we act on, or that cannot change what a weight's tensors mean: they tell how
+// it was made, which modules were chosen, or how to quantize activations and the KV cache.
+constexpr auto kKnownKeys = std::to_array<std::string_view>(
+    {// Any dialect's.
+     "quant_method", "producer", "version", "note", "group_size", "ignore", "ignored_layers", "exclude",
+     "exclude_modules", "modules_to_not_convert", "packed_modules_mapping", "dequantize",
+     // ModelOpt's. The last two come with tensors, which are refused weight by weight.
+     "quantization", "quant_algo", "quant_library", "quantized_layers", "modelopt_quant_config", "pre_quant_scale",
+     "lora_rank",
+     // compressed-tensors'.
+     "format", "config_groups", "quantization_status", "global_compression_ratio", "sparsity_config",
+     "transform_config", "run_compressed", "use_optimized_inference",
+     // Quark's.
+     "algo_config", "export", "global_quant_config", "layer_quant_config", "layer_type_quant_config", "quant_mode",
+     "softmax_quant_spec",
+     // torchao's.
+     "quant_type", "quant_type_kwargs", "include_input_output_embeddings", "untie_embedding_weights",
+     // DeepSeek's.
+     "activation_scheme", "fmt", "scale_fmt", "weight_block_size", "expert_dtype"});
+
+bool is_off(const Json& value) {
+  return value.is_null() || value == Json(false) || value == Json(Json::Array{}) || value == Json(Json::Object{});
+}
+
+void refuse_unknown_keys(const Config& section) {
+  if (!section.exists()) return;
+  for (const auto& [key, value] : *section.document().object()) {
+    if (is_off(value) || key.starts_with("kv_cache") || std::ranges::count(kKnownKeys, key) > 0) continue;
+    section.refuse(key, "that option of a quantization config is not supported, and could change what the weights mean",
+                   Status::kUnsupported);
+  }
+}
+
+// ComfyUI's files have ModelOpt's names and shapes, so only their metadata shows that they hold other values.
+void refuse_foreign_layouts(const Shards& shards) {
+  const auto is_quantized = [](const Tensor* tensor) { return quantized_weight_name(*tensor).has_value(); };
+  for (const TensorFile& file : shards.files()) {
+    if (shards.is_gguf() || file.metadata().is_null()) continue;
+    for (const auto& [key, value] : *file.metadata().object()) {
+      if (!describes_foreign_layout(key) || std::ranges::none_of(shards.tensors(), is_quantized)) continue;
+      fail(Status::kUnsupported,
+           "{}: its metadata has '{}', as ComfyUI's and ModelOpt's diffusion files do; those may swap the nibbles "
+           "and tile the scales, which is not supported",
+           file.path().string(), key);
+    }
+  }
+}
 
 bool equal_but_for_case(std::string_view a, std::string_view b) {
   const auto lower = [](unsigned char letter) { return std::tolower(letter); };
@@ -50,8 +72,10 @@ Exclusions read_exclusions(const Config& section) {
     if (items == nullptr) continue;
     for (const Json& item : *items) {
       const std::string* text = item.string();
-      if (text == nullptr || text->starts_with("re:")) continue;
-      if (text->find('*') == std::string::npos) {
+      if (text == nullptr) continue;
+      if (text->starts_with("re:")) {
+        excluded.regexes.push_back(text->substr(3));
+      } else if (text->find('*') == std::string::npos) {
         excluded.names.insert(*text);
       } else {
         excluded.wildcards.push_back(*text);
@@ -85,6 +109,7 @@ void check_group_size(const Config& section, const Declaration& declaration) {
 Declaration read_modelopt(const Config& section) {
   Declaration declaration = read_scheme(section, Dialect::kModelOpt, "quant_algo");
   check_group_size(section, declaration);
+  declaration.covers_every_linear = !declaration.formats.empty();
   return declaration;
 }
 
@@ -93,10 +118,18 @@ Declaration read_compressed_tensors(const Config& section) {
   if (const auto* transforms = section.find("transform_config").object(); transforms && !transforms->empty()) {
     section.refuse("transform_config", "rotated weights are not supported", Status::kUnsupported);
   }
+  if (const Json& format = section.find("sparsity_config")["format"]; !format.is_null() && format != Json("dense")) {
+    section.refuse("sparsity_config", "weights that are stored as sparse are not supported", Status::kUnsupported);
+  }
   if (const Json::Object* groups = section.find("config_groups").object()) {
     // Each of several groups may have its own format, whatever the top says.
     if (groups->size() > 1) declaration.formats = {};
-    for (const auto& [name, group] : *groups) check_group_size(Config(group["weights"], section.source()), declaration);
+    for (const auto& [name, group] : *groups) {
+      check_group_size(Config(group["weights"], section.source()), declaration);
+      const Json::Array* targets = group["targets"].array();
+      declaration.covers_every_linear |=
+          targets != nullptr && std::ranges::count(*targets, Json("Linear")) > 0 && !group["weights"].is_null();
+    }
   }
   return declaration;
 }
@@ -119,10 +152,15 @@ Declaration read_quark(const Config& section) {
 Declaration read_section(const Config& config, const Config& section) {
   const std::string method = section.text("quant_method").value_or("");
   if (method.starts_with("modelopt") || (method.empty() && section.text("quant_algo"))) return read_modelopt(section);
-  if (method == "compressed-tensors" || method == "compressed_tensors") return read_compressed_tensors(section);
+  if (method == "compressed-tensors" || method == "compressed_tensors" || (method.empty() && section.text("format"))) {
+    return read_compressed_tensors(section);
+  }
   if (method == "quark") return read_quark(section);
   if (method == "torchao") return {Dialect::kTorchao, {}, section.source() + " says 'quant_method' is torchao"};
   if (method == "fp8" && config.text(kExpertTypeKey) == "fp4") {
+    if (const Json& tile = section.find("weight_block_size"); !tile.is_null() && tile != Json(Json::Array{128, 128})) {
+      section.refuse("weight_block_size", "only tiles of 128 x 128 are supported", Status::kUnsupported);
+    }
     return {Dialect::kDeepSeek, {Format::kMxfp4, Format::kMxfp8E4m3}, section.source() + " says 'expert_dtype' is fp4"};
   }
   if (method == "mxfp4")
@@ -134,76 +172,55 @@ Declaration read_section(const Config& config, const Config& section) {
       Status::kUnsupported);
 }
 
-std::string_view scheme_name(Dialect dialect, Format format) {
-  for (const Scheme& scheme : kSchemes) {
-    if (scheme.dialect == dialect && scheme.formats.contains(format)) return scheme.name;
-  }
-  fail(Status::kUnsupported, "{} cannot be written in the {} dialect", name_of(format), name_of(dialect));
-}
-
-Json producer() { return Json::Object{{"name", "blockscale"}, {"version", BLOCKSCALE_VERSION}}; }
-
 }  // namespace
 
+bool describes_foreign_layout(std::string_view key) {
+  const auto holds = [&](std::string_view word) { return key.find(word) != std::string_view::npos; };
+  return holds("quantization_metadata") || key == "quantization_config" || holds("swizzle") || holds("nibble") ||
+         holds("scale_layout");
+}
+
 std::vector<Declaration> read_declarations(const Config& config, const Shards& shards) {
+  refuse_foreign_layouts(shards);
   std::vector<Declaration> declarations;
   for (const std::string_view key : kQuantizationKeys) {
     const Json& section = config.find(key);
     if (section.is_null() || section == Json(Json::Object{})) continue;
     if (section.object() == nullptr) config.refuse(key, "must be an object");
-    declarations.push_back(read_section(config, Config(section, config.source())));
+    const Config keys(section, config.source());
+    declarations.push_back(read_section(config, keys));
+    refuse_unknown_keys(keys);
   }
   if (const std::filesystem::path path = shards.folder() / kModelOptConfigName;
       !config.is_embedded() && is_listed(path)) {
     const Json document = read_json_file(path);
     const Json& nested = document["quantization"];
-    declarations.push_back(read_modelopt(Config(nested.is_null() ? document : nested, path.string())));
+    const Config keys(nested.is_null() ? document : nested, path.string());
+    declarations.push_back(read_modelopt(keys));
+    refuse_unknown_keys(keys);
   }
   return declarations;
 }
 
+std::string_view scheme_name(Dialect dialect, Format format) {
+  for (const Scheme& scheme : kSchemes) {
+    if (scheme.dialect == dialect && scheme.formats.contains(format)) return scheme.name;
+  }
+  fail(Status::kInvalidArgument, "dialect is '{}', which cannot hold {}", name_of(dialect), name_of(format));
+}
+
 const Spelling& spelling_for(Dialect dialect, Format format) {
+  if (dialect == Dialect::kGptOss) return kSpellings[2];
   return kSpellings[dialect == Dialect::kCompressedTensors && is_fp4(format) ? 0 : 1];
 }
 
 Recipe recipe_for(Dialect dialect, Format format, DType weights) {
-  if (dialect == Dialect::kModelOpt) return format == Format::kNvfp4 ? Recipe::kModelOpt : Recipe::kMxRceil;
+  if (dialect != Dialect::kCompressedTensors) return format == Format::kNvfp4 ? Recipe::kModelOpt : Recipe::kMxRceil;
   if (format != Format::kNvfp4) return Recipe::kMxEven175;
   return weights == DType::kBf16 ? Recipe::kCompressedTensorsBf16 : Recipe::kCompressedTensors;
 }
 
-Json quantization_config(Dialect dialect, Format format, std::span<const std::string> ignored) {
-  const bool nvfp4 = format == Format::kNvfp4;
-  const std::string_view scheme = scheme_name(dialect, format);
-  Json weights = Json::Object{
-      {"dynamic", false}, {"num_bits", is_fp4(format) ? 4 : 8}, {"type", "float"}, {"group_size", block_size(format)}};
-  Json group = Json::Object{{"targets", Json::Array{"Linear"}}};
-  Json config = Json::Object{{"quant_method", name_of(dialect)}};
-  if (dialect == Dialect::kModelOpt) {
-    config.set("quant_algo", scheme);
-    config.set("group_size", block_size(format));
-    config.set("producer", producer());
-  } else {
-    weights.set("strategy", nvfp4 ? "tensor_group" : "group");
-    weights.set("symmetric", true);
-    weights.set("scale_dtype", nvfp4 ? "torch.float8_e4m3fn" : "torch.uint8");
-    group.set("format", scheme);
-    config.set("format", scheme);
-    config.set("quantization_status", "compressed");
-  }
-  group.set("weights", std::move(weights));
-  config.set("config_groups", Json::Object{{"group_0", std::move(group)}});
-  config.set("ignore", Json::Array(ignored.begin(), ignored.end()));
-  return config;
-}
-
-Json modelopt_config(Format format, std::span<const std::string> ignored) {
-  return Json::Object{{"producer", producer()},
-                      {"quantization", Json::Object{{"quant_algo", scheme_name(Dialect::kModelOpt, format)},
-                                                    {"kv_cache_quant_algo", nullptr},
-                                                    {"group_size", block_size(format)},
-                                                    {"exclude_modules", Json::Array(ignored.begin(), ignored.end())}}}};
-}
+Shape global_scale_shape(Dialect dialect) { return dialect == Dialect::kCompressedTensors ? Shape{1} : Shape{}; }
 
 Json without_quantization(Json config) {
   if (config[kExpertTypeKey] == Json("fp4")) config.erase(kExpertTypeKey);

@@ -6,13 +6,14 @@
 #include <charconv>
 #include <map>
 
+#include "checkpoint/model/module_rules.h"
 #include "checkpoint/model/weight.h"
 
 namespace blockscale {
 namespace {
 
-constexpr std::array<std::string_view, 4> kLayerModules{"mlp.", "block_sparse_moe.", "feed_forward.", "ffn."};
-constexpr std::array<std::string_view, 4> kOtherTowers{"vision", "visual", "audio", "mtp"};
+constexpr std::array<std::string_view, 6> kLayerModules{"mlp.",  "block_sparse_moe.", "feed_forward.", "ffn.", "moe.",
+                                                        "mixer."};
 
 // 3 for "model.layers.3.mlp.", and 0 if no part is a number.
 int64_t last_number(std::string_view prefix) {
@@ -34,7 +35,9 @@ std::string_view prefix_of(std::string_view name) {
     }
     start = std::min(name.find('.', start), name.size()) + 1;
   }
-  return {};
+  // Gemma 4's experts lie directly in the decoder layer.
+  const size_t experts = name.find(".experts.");
+  return name.substr(0, experts == std::string_view::npos ? 0 : experts + 1);
 }
 
 bool starts_with_any(std::string_view name, std::span<const std::string_view> starts) {
@@ -55,11 +58,6 @@ void note_gguf_layer(std::string_view name, std::map<std::string_view, bool>& is
 }
 
 }  // namespace
-
-bool is_outside_language_model(std::string_view name) {
-  return std::ranges::any_of(kOtherTowers,
-                             [&](std::string_view word) { return name.find(word) != std::string_view::npos; });
-}
 
 const StackNames* find_stacks(const Shards& shards, const LayerName& layer) {
   for (const StackNames& names : kStackNames) {
@@ -88,8 +86,11 @@ std::vector<LayerName> find_layers(const Shards& shards) {
   }
 
   std::vector<LayerName> layers;
+  std::string_view outer;  // The last MoE layer's prefix. An MLP inside that layer is no layer of its own.
   for (const auto& [prefix, has_experts] : is_moe) {
-    if (!is_outside_language_model(prefix)) layers.push_back({last_number(prefix), std::string(prefix), has_experts});
+    if (!outer.empty() && prefix.starts_with(outer)) continue;
+    if (has_experts) outer = prefix;
+    if (!word_in(prefix, kTowerWords)) layers.push_back({last_number(prefix), std::string(prefix), has_experts});
   }
   std::ranges::stable_sort(layers, {}, &LayerName::number);
   return layers;

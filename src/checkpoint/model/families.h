@@ -106,13 +106,10 @@ struct LayerName {
   bool is_moe = false;
 };
 
-// A multimodal model's other towers, and draft heads, have numbered layers too.
-bool is_outside_language_model(std::string_view name);
-
 // Null if each of the layer's experts has its own tensors.
 const StackNames* find_stacks(const Shards& shards, const LayerName& layer);
 
-// By number. A layer whose name has none is layer 0.
+// By number. A layer whose name has none is layer 0. Those of other towers and of draft heads are left out.
 std::vector<LayerName> find_layers(const Shards& shards);
 
 // Fails if the model's MoE layers are of no family that we know.

@@ -4,6 +4,9 @@
 #include <array>
 #include <utility>
 
+#include "checkpoint/model/layer_options.h"
+#include "checkpoint/model/module_rules.h"
+
 namespace blockscale {
 namespace {
 
@@ -43,6 +46,35 @@ constexpr auto kKeys = std::to_array<std::pair<std::string_view, std::string_vie
     {"swiglu_clamp_shexp", "swiglu_clamp_shexp"},
 });
 
+// A key with one of these changes what the weights mean, and no tensor shows it.
+constexpr std::array<std::string_view, 4> kRotationWords{"hadamard", "rotation", "rotate", "prism."};
+
+// One of the architecture's keys with one of these bears on its feed-forward layers.
+constexpr std::array<std::string_view, 7> kLayerWords{"expert", "feed_forward", "ffn",       "moe",
+                                                      "glu",    "activation",   "hidden_act"};
+// But the tensors' names and shapes say the same as these.
+constexpr std::array<std::string_view, 3> kRedundantKeys{"expert_shared_feed_forward_length", "moe_every_n_layers",
+                                                         "interleave_moe_layer_step"};
+
+// Fails on a key that concerns every weight. Returns one that concerns only the feed-forward layers, if there is one.
+std::optional<std::string> find_unknown_key(const TensorFile& file, const std::string& architecture) {
+  std::optional<std::string> unknown;
+  if (file.metadata().is_null()) return unknown;
+  for (const auto& [key, value] : *file.metadata().object()) {
+    if (key.starts_with("general.") || key.starts_with("tokenizer.")) continue;
+    if (word_in(key, kRotationWords)) {
+      fail(Status::kUnsupported, "{}: has the key '{}', but rotated weights are not supported", file.path().string(),
+           key);
+    }
+    if (!key.starts_with(architecture + ".")) continue;
+    const std::string_view own = std::string_view(key).substr(architecture.size() + 1);
+    const bool is_known = std::ranges::any_of(kKeys, [&](const auto& pair) { return pair.second == own; }) ||
+                          std::ranges::count(kRedundantKeys, own) > 0;
+    if (!is_known && word_in(own, kLayerWords) && value.number() != 0.0 && value != Json(false)) unknown = key;
+  }
+  return unknown;
+}
+
 // llama.cpp takes a missing or zero key to mean that the feature is off.
 void complete_deepseek(Json& config) {
   const auto is_off = [&](std::string_view key) { return config[key].is_null() || config[key].number() == 0.0; };
@@ -68,6 +100,10 @@ Config gguf_config(const TensorFile& first_part) {
   for (const auto& [key, theirs] : kKeys) {
     const std::string& spelling = spellings[std::string(key)] = fmt::format("{}.{}", name, theirs);
     config.set(key, metadata[spelling]);
+  }
+  if (const std::optional<std::string> key = find_unknown_key(first_part, name)) {
+    spellings[std::string(kUnknownOption)] = *key;
+    config.set(kUnknownOption, metadata[*key].is_null() ? Json(true) : metadata[*key]);
   }
   // Some list a width for each layer.
   if (config["intermediate_size"].array() != nullptr) config.erase("intermediate_size");

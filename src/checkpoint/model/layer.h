@@ -27,7 +27,7 @@ struct Layer {
 
   // The layer's tensors that have no part in the result, such as the scales for quantizing activations.
   std::vector<std::string> ignored;
-  // What a config would have said, where there is none and the family has one usual value: "hidden_act silu".
+  // The family's own defaults for what the config leaves out: "hidden_act silu".
   std::vector<std::string> defaults;
 };
 

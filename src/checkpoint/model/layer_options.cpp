@@ -13,9 +13,9 @@ namespace blockscale {
 namespace {
 
 // Other models with the same tensors use these to change what an expert computes.
-constexpr std::array<std::string_view, 6> kForeignOptions{"mlp_multipliers",  "swiglu_alpha",
-                                                          "swiglu_beta",      "activation_sparsity_pattern",
-                                                          "swiglu_clamp_exp", "swiglu_clamp_shexp"};
+constexpr auto kForeignOptions = std::to_array<std::string_view>(
+    {"mlp_multipliers", "swiglu_beta", "activation_sparsity_pattern", "swiglu_clamp_exp", "swiglu_clamp_shexp",
+     "swiglu_limits", "swiglu_limits_shared", kUnknownOption});
 constexpr std::array<std::string_view, 3> kActivationKeys{"hidden_act", "hidden_activation", "activation_function"};
 constexpr std::array<std::string_view, 2> kTopKKeys{"num_experts_per_tok", "experts_per_token"};
 
@@ -66,7 +66,8 @@ void read_groups(const Config& config, int64_t experts, RoutingOptions& options)
 
 }  // namespace
 
-ExpertActivation read_activation(const Config& config, const Family& family, std::vector<std::string>& defaults) {
+ExpertActivation read_activation(const Config& config, const Family& family, std::vector<std::string>& defaults,
+                                 std::optional<ActivationFunction> given) {
   ExpertActivation activation = family.activation;
   const bool clamps = std::isfinite(activation.limit);
   for (const std::string_view key : kForeignOptions) {
@@ -86,12 +87,27 @@ ExpertActivation read_activation(const Config& config, const Family& family, std
     activation.function = function;
     names_activation = true;
   }
-  if (!names_activation && !clamps) {
-    // A dense model of some other type has its own default, which we do not know.
-    if (&family == &kDenseFamily && config.text("model_type").value_or("llama") != "llama") {
-      config.refuse("hidden_act", "is needed to tell which activation this model has", Status::kUnsupported);
+  if (given && (names_activation || clamps) && *given != activation.function) {
+    fail(Status::kInvalidArgument, "--hidden-act is {}, but this model's activation is {}", name_of(*given),
+         name_of(activation.function));
+  }
+  if (given) activation.function = *given;
+  if (!names_activation && !clamps && !given) {
+    // The same tensors serve any function, so only a type whose default we know can stand in for the key.
+    const std::optional<std::string> type = config.text("model_type");
+    if (!type || (&family == &kDenseFamily && *type != "llama")) {
+      fail(Status::kUnsupported,
+           "{}: {}, so the activation is unknown; add 'hidden_act' to it, or give run --hidden-act", config.source(),
+           config.exists() ? "has no 'hidden_act'" : "there is no such file");
     }
     defaults.emplace_back("hidden_act silu");
+  }
+
+  constexpr std::string_view kAlpha = "swiglu_alpha";
+  if (const std::optional<double> alpha = config.number(kAlpha)) {
+    if (!clamps) config.refuse(kAlpha, "that option is supported only for gpt-oss", Status::kUnsupported);
+    activation.alpha = static_cast<float>(*alpha);
+    if (!std::isfinite(activation.alpha) || activation.alpha <= 0) config.refuse(kAlpha, "must be finite and above 0");
   }
 
   constexpr std::string_view kLimit = "swiglu_limit";

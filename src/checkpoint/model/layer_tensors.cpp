@@ -1,15 +1,20 @@
 #include "checkpoint/model/layer_tensors.h"
 
 #include <algorithm>
-#include <charconv>
 #include <unordered_set>
 #include <utility>
 
 #include "base/checked.h"
 #include "base/limits.h"
+#include "checkpoint/model/module_names.h"
+#include "checkpoint/model/module_rules.h"
+#include "checkpoint/model/numbered_experts.h"
 
 namespace blockscale {
 namespace {
+
+// The MLPs of these, and the dense ones of the MoE families, are known to be gated and as wide as the config says.
+constexpr std::array<std::string_view, 4> kGatedModels{"llama", "mistral", "qwen2", "qwen3"};
 
 void check_shape(const Tensor* tensor, const Shape& wanted) {
   if (tensor != nullptr && (tensor->shape != wanted || !tensor->holds_floats())) {
@@ -42,6 +47,7 @@ class LayerReader {
         config_(config),
         declarations_(declarations),
         name_(name),
+        numbered_experts_(find_numbered_experts(shards, config, name.prefix).count),
         family_(find_family(config, shards, name)) {}
 
   LayerTensors read() && {
@@ -52,6 +58,7 @@ class LayerReader {
       read_router();
     } else {
       layer_.shape.experts = 1;
+      if (!shards_.is_gguf()) refuse_other_mlps();
       read_expert("", shards_.is_gguf() ? gguf_names::kDense : names_under(""), 0);
     }
     check_config();
@@ -199,17 +206,38 @@ class LayerReader {
     }
   }
 
-  // One more than the highest number that any expert has, so that a gap is a missing tensor.
-  int64_t count_numbered_experts() const {
-    const std::string prefix = full("experts.");
-    int64_t highest = 0;
-    for (const Tensor* tensor : shards_.starting_with(prefix)) {
-      int64_t number = 0;
-      std::from_chars(tensor->name.data() + prefix.size(), tensor->name.data() + tensor->name.size(), number);
-      if (number >= kMaxExperts) fail_tensor(*tensor, "is past the limit of {} experts", kMaxExperts);
-      highest = std::max(highest, number);
+  bool is_of_unknown_type() const {
+    const std::optional<std::string> type = config_.text("model_type");
+    return type && std::ranges::count(kGatedModels, *type) == 0 &&
+           std::ranges::count(kFamilies, *type, &Family::model_type) == 0;
+  }
+
+  // A matrix that one layer lacks is damage. One that they all lack is another kind of MLP.
+  void refuse_other_mlps() {
+    const std::string path = shards_.path().string();
+    if (has_weight(shards_, full("gate_up_proj.weight"))) {
+      fail(Status::kUnsupported, "{}: '{}' has gate and up in one matrix, which is not supported", path, name_.prefix);
     }
-    return highest + 1;
+    if (!is_of_unknown_type()) return;
+    for (const std::string_view part : names_under("")) {
+      if (!shards_.starting_with(full(part) + ".").empty()) continue;
+      const std::string module = fmt::format("{}.{}.", own_name(parent_name(name_.prefix)), part);
+      const auto is_such = [&](const Tensor* tensor) {
+        return tensor->name.find(module) != std::string::npos && !word_in(tensor->name, kTowerWords);
+      };
+      if (std::ranges::none_of(shards_.tensors(), is_such)) {
+        fail(Status::kUnsupported, "{}: no layer has a '{}', but only an MLP of gate, up and down is supported", path,
+             part);
+      }
+    }
+  }
+
+  void refuse_other_experts() const {
+    for (const Tensor* tensor : shards_.starting_with(full("experts."))) {
+      if (tensor->name.find(".gate_up_proj.") != std::string::npos || holds_unknown_codes(shards_, *tensor)) {
+        fail(Status::kUnsupported, "{} holds experts in a layout that is not supported", where(*tensor));
+      }
+    }
   }
 
   void read_routed_experts() {
@@ -220,8 +248,8 @@ class LayerReader {
     } else if (const StackNames* stacks = find_stacks(shards_, name_)) {
       read_stacks(*stacks);
     } else {
-      const int64_t count = count_numbered_experts();
-      for (int64_t expert = 0; expert < count; ++expert) {
+      refuse_other_experts();
+      for (int64_t expert = 0; expert < std::max<int64_t>(numbered_experts_, 1); ++expert) {
         const std::string module = fmt::format("experts.{}.", expert);
         read_expert(module, names_under(module), layer_.shape.intermediate);
       }
@@ -262,6 +290,12 @@ class LayerReader {
     if (!family_.choice_bias.empty())
       layer_.router.choice_bias = shards_.find(choice_bias_name(shards_, family_, name_));
     taken_.insert(layer_.router.choice_bias);
+    if (const Tensor* router = layer_.router.weight;
+        router != nullptr && numbered_experts_ > 0 && router->shape.size() == 2 &&
+        router->shape[0] > numbered_experts_ && router->shape[1] == layer_.shape.hidden) {
+      fail_tensor(*router, "is {} and so routes to {} experts, but {}", router->describe(), router->shape[0],
+                  missing_experts(name_.prefix, numbered_experts_, router->shape[0]));
+    }
     check_shape(layer_.router.weight, {layer_.shape.experts, layer_.shape.hidden});
     check_shape(layer_.router.bias, {layer_.shape.experts});
     check_shape(layer_.router.choice_bias, {layer_.shape.experts});
@@ -274,13 +308,14 @@ class LayerReader {
   }
 
   void check_config() const {
-    check_size("hidden_size", layer_.shape.hidden, "inputs");
+    // A model of another type may have several stacks of layers, each with its own width.
+    if (!is_of_unknown_type()) check_size("hidden_size", layer_.shape.hidden, "inputs");
     if (!name_.is_moe) {
       // Some dense models scale it, or list one for each layer.
       if (config_.text("model_type") == "llama") check_size("intermediate_size", layer_.shape.intermediate, "rows");
       return;
     }
-    for (const std::string_view key : {"num_local_experts", "num_experts", "n_routed_experts"}) {
+    for (const std::string_view key : kExpertCountKeys) {
       check_size(key, layer_.shape.experts, "experts");
     }
     check_size(family_.width_key, layer_.shape.intermediate, "rows an expert");
@@ -299,6 +334,7 @@ class LayerReader {
   const Config& config_;
   std::span<const Declaration> declarations_;
   const LayerName& name_;
+  int64_t numbered_experts_;  // Counted first, so that a missing one is found in any family.
   const Family& family_;
   const ExpertNames* expert_names_ = kExpertNames.data();  // The last that were seen, to name a missing expert.
   std::optional<bool> has_bias_;

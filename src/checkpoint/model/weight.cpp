@@ -14,10 +14,6 @@
 namespace blockscale {
 namespace {
 
-// What else may lie beside a weight without changing its meaning.
-constexpr std::array<std::string_view, 3> kActivationScales{"input_scale", "input_global_scale", "output_scale"};
-constexpr std::array<std::string_view, 6> kOtherNeighbours{"bias", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias"};
-
 constexpr int64_t kTileSide = 128;
 
 // A lone layer's state dict has a "weight" with no dot before it.
@@ -70,7 +66,7 @@ void sort_neighbours(const Shards& shards, Weight& weight) {
       continue;
     if (std::ranges::count(kActivationScales, rest) > 0) {
       weight.activation_scales.push_back(tensor);
-    } else if (std::ranges::count(kOtherNeighbours, rest) == 0) {
+    } else if (rest != "bias" && std::ranges::count(kCacheScales, rest) == 0) {
       fail(Status::kUnsupported, "{} is not supported, and ignoring it would give '{}' the wrong values",
            where(*tensor), weight.name);
     }
@@ -394,6 +390,17 @@ std::optional<std::string> quantized_weight_name(const Tensor& tensor) {
   return torchao::weight_name(name);
 }
 
+bool holds_unknown_codes(const Shards& shards, const Tensor& tensor) {
+  const std::string_view name = tensor.name;
+  if (tensor.shape.size() < 2 || tensor.holds_floats() || quantized_weight_name(tensor)) return false;
+  if (name.ends_with("_packed") || name.ends_with("qweight")) return true;
+  if (dtype_bits(tensor.dtype) > 8 || name.find("scale", name.rfind('.') + 1) != std::string_view::npos) return false;
+  // A mask is in bytes too, but has no scales.
+  return std::ranges::any_of(shards.starting_with(name), [&](const Tensor* other) {
+    return other->name.find("scale", name.size()) != std::string::npos;
+  });
+}
+
 bool has_weight(const Shards& shards, const std::string& name) {
   return shards.find(name) != nullptr || find_spelling(shards, name) != nullptr || is_torchao_weight(shards, name);
 }
@@ -405,6 +412,10 @@ Weight describe_weight(const Shards& shards, std::span<const Declaration> declar
   if (weight.spelling == nullptr) {
     if (is_torchao_weight(shards, name)) return describe_torchao_weight(shards, declarations, name);
     weight.elements = &shards.at(name);
+    if (holds_unknown_codes(shards, *weight.elements)) {
+      fail(Status::kUnsupported, "{} is {}, and is quantized in a layout that is not supported",
+           where(*weight.elements), weight.elements->describe());
+    }
     set_shape(weight, weight.elements->shape);
     check_limits(weight);
     return weight;

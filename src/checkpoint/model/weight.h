@@ -57,6 +57,9 @@ struct Weight {
 // The name of the weight whose codes or block scales this tensor is. Empty for any other tensor.
 std::optional<std::string> quantized_weight_name(const Tensor& tensor);
 
+// Whether this tensor holds a quantized weight under a name that no dialect of ours has.
+bool holds_unknown_codes(const Shards& shards, const Tensor& tensor);
+
 // Checks names, types and shapes, and reads no data. Fails with kBadFile if they are inconsistent, and with
 // kUnsupported if the weight is sound but quantized in some other way.
 Weight describe_weight(const Shards& shards, std::span<const Declaration> declarations, const std::string& name);

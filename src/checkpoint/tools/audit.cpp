@@ -1,7 +1,5 @@
 #include "checkpoint/tools/audit.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -10,6 +8,7 @@
 #include <unordered_set>
 
 #include "checkpoint/files/gguf_records.h"
+#include "checkpoint/tools/exclusion_check.h"
 
 namespace blockscale {
 namespace {
@@ -142,19 +141,6 @@ void check_activation_scales(const Weight& weight) {
   }
 }
 
-// An engine would load such a module's codes as if they were plain weights.
-void check_not_excluded(std::span<const Declaration> declarations, const Weight& weight) {
-  const std::string module = weight.name.substr(0, weight.name.rfind('.'));
-  for (const Declaration& declaration : declarations) {
-    const auto matches = [&](const std::string& pattern) { return fnmatch(pattern.c_str(), module.c_str(), 0) == 0; };
-    const Exclusions& excluded = declaration.excluded;
-    if (excluded.names.contains(module) || std::ranges::any_of(excluded.wildcards, matches)) {
-      fail_tensor(*weight.elements, "is {}, but {} lists '{}' as not quantized", name_of(*weight.format),
-                  excluded.source, module);
-    }
-  }
-}
-
 void check_finite(const Tensor& tensor) {
   const DType dtype = tensor.float_dtype();
   std::vector<uint8_t> aligned;
@@ -167,6 +153,17 @@ void check_finite(const Tensor& tensor) {
         if (!is_finite(value)) fail_tensor(tensor, "holds {} at element {}", value, first + i);
       }
     });
+  });
+}
+
+void check_q8(const Tensor& tensor) {
+  std::vector<uint8_t> values;
+  constexpr size_t kStep = kQ8RecordBytes * rows_per_chunk(kQ8RecordBytes * dtype_bytes(DType::kF32));
+  for_each_chunk_of(tensor, kStep, [&](std::span<const uint8_t> records) {
+    decode_q8(records, DType::kF32, values);
+    for (int64_t i = 0; i < std::ssize(values) / dtype_bytes(DType::kF32); ++i) {
+      if (!is_finite(load_float(values.data(), DType::kF32, i))) fail_tensor(tensor, "decodes to NaN or infinity");
+    }
   });
 }
 
@@ -199,8 +196,9 @@ Audit audit(const Checkpoint& checkpoint, Findings& findings, const OnProgress& 
   Audit result;
   const auto attempt = [&](const std::string& name, const auto& step) {
     const size_t faults = findings.faults.all().size();
-    findings.attempt(step);
+    const bool is_sound = findings.attempt(step, findings.unchecked);
     if (findings.faults.all().size() > faults) result.damaged.insert(name);
+    return is_sound;
   };
   const int64_t bytes = total_bytes(checkpoint.shards().tensors());
   int64_t done_bytes = 0;
@@ -215,7 +213,7 @@ Audit audit(const Checkpoint& checkpoint, Findings& findings, const OnProgress& 
   if (names.empty()) findings.faults.add(checkpoint.shards().path().string() + ": holds no block-scaled weight");
   std::vector<Weight> nvfp4_weights;
   for (const std::string& name : names) {
-    attempt(name, [&] {
+    const bool is_sound = attempt(name, [&] {
       const Weight weight = checkpoint.weight(name);
       std::ranges::for_each(weight.tensors(), is_new);
       std::ranges::for_each(weight.activation_scales, is_new);
@@ -224,19 +222,27 @@ Audit audit(const Checkpoint& checkpoint, Findings& findings, const OnProgress& 
       ++result.weights;
       census.judge(findings);
       check_activation_scales(weight);
-      check_not_excluded(checkpoint.declarations(), weight);
+      check_not_excluded(checkpoint, weight);
     });
+    if (is_sound) result.sound.push_back(name);
   }
   check_global_scales_alike(nvfp4_weights, findings);
-  std::map<std::string_view, int64_t> unknown_types;
+  std::map<std::pair<std::string_view, bool>, int64_t> unknown_types;  // By type, and by whether they are matrices.
   for (const Tensor* tensor : checkpoint.shards().tensors()) {
     if (!is_new(tensor)) continue;
-    if (tensor->holds_floats()) attempt(tensor->name, [&] { check_finite(*tensor); });
-    if (dtype_bits(tensor->dtype) == 0 && !gguf_format(*tensor)) ++unknown_types[tensor->dtype];
+    if (tensor->holds_floats()) {
+      attempt(tensor->name, [&] { check_finite(*tensor); });
+    } else if (checkpoint.shards().is_gguf() && tensor->dtype == kQ8Type) {
+      attempt(tensor->name, [&] { check_q8(*tensor); });
+    } else if (dtype_bits(tensor->dtype) == 0 && !gguf_format(*tensor)) {
+      ++unknown_types[{tensor->dtype, tensor->shape.size() >= 2}];
+    }
   }
-  for (const auto& [dtype, count] : unknown_types) {
-    findings.warnings.add(fmt::format("not checked: {} tensor{} of type {}", count, count == 1 ? "" : "s", dtype));
+  for (const auto& [kind, count] : unknown_types) {
+    Sentences& list = kind.second ? findings.unchecked : findings.warnings;
+    list.add(fmt::format("not checked: {} tensor{} of type {}", count, count == 1 ? "" : "s", kind.first));
   }
+  findings.attempt([&] { check_plain_layers_excluded(checkpoint, findings); });
   findings.attempt([&] { check_layer_count(checkpoint, findings); });
   return result;
 }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "checkpoint/model/checkpoint.h"
 #include "checkpoint/tools/findings.h"
@@ -14,8 +15,9 @@ namespace blockscale {
 using OnProgress = std::function<void(int64_t done, int64_t total)>;
 
 struct Audit {
-  int64_t weights = 0;            // The block-scaled ones that were read to their end.
-  std::set<std::string> damaged;  // The names of weights and other tensors with a fault.
+  int64_t weights = 0;             // The block-scaled ones that were read to their end.
+  std::set<std::string> damaged;   // The names of weights and other tensors with a fault.
+  std::vector<std::string> sound;  // The names of the block-scaled weights without one, sorted.
 
   bool has_damage_under(const std::string& prefix) const {
     const auto next = damaged.lower_bound(prefix);

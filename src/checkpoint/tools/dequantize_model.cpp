@@ -1,9 +1,12 @@
 #include "checkpoint/tools/dequantize_model.h"
 
+#include <set>
 #include <unordered_set>
 #include <utility>
 
 #include "checkpoint/files/gguf_records.h"
+#include "checkpoint/model/module_names.h"
+#include "checkpoint/tools/restacking.h"
 
 namespace blockscale {
 namespace {
@@ -56,14 +59,32 @@ Json config_for(const Config& source, DType dtype) {
   return config;
 }
 
+void restack_experts(const Checkpoint& checkpoint, DType dtype, NewModel& model,
+                     std::unordered_set<const Tensor*>& replaced) {
+  const std::optional<StackLayout> layout = stack_layout(checkpoint.config());
+  if (!layout) return;
+  const ModuleRules rules(checkpoint.config(), {});
+  std::set<std::string_view> modules;
+  for (const Tensor* tensor : checkpoint.shards().tensors()) {
+    const std::optional<NumberedPart> expert = expert_part(tensor->name);
+    if (expert && rules.is_in_language_model(tensor->name)) modules.insert(expert->before);
+  }
+  for (const std::string_view module : modules) {
+    for (Piece& piece : restack(checkpoint, module, *layout, dtype, replaced)) model.pieces.push_back(std::move(piece));
+  }
+}
+
 }  // namespace
 
 DequantizedModel dequantize_model(const Checkpoint& checkpoint, DType dtype) {
   const bool is_gguf = checkpoint.shards().is_gguf();
   DequantizedModel result{.model = {.config = is_gguf ? Json() : config_for(checkpoint.config(), dtype)}};
   std::unordered_set<const Tensor*> replaced;
+  restack_experts(checkpoint, dtype, result.model, replaced);
   for (const std::string& name : checkpoint.quantized_weight_names()) {
     Weight weight = checkpoint.weight(name);
+    ++result.weights;
+    if (replaced.contains(weight.elements)) continue;
     for (const Tensor* tensor : weight.tensors()) replaced.insert(tensor);
     replaced.insert(weight.activation_scales.begin(), weight.activation_scales.end());
     Shape shape = weight.shape();
@@ -71,7 +92,6 @@ DequantizedModel dequantize_model(const Checkpoint& checkpoint, DType dtype) {
     result.model.pieces.push_back(
         piece_of({name, std::string(dtype_name(dtype)), shape},
                  [weight = std::move(weight), dtype](const Append& append) { write_values(weight, dtype, append); }));
-    ++result.weights;
   }
   if (result.weights == 0)
     fail(Status::kBadFile, "{}: holds no block-scaled weight", checkpoint.shards().path().string());

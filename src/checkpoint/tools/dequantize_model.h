@@ -13,6 +13,7 @@ struct DequantizedModel {
 };
 
 // Each block-scaled weight becomes one tensor of `dtype`, with the name and shape that it has unquantized.
+// Experts are stacked if transformers reads them in no other way.
 DequantizedModel dequantize_model(const Checkpoint& checkpoint, DType dtype);
 
 }  // namespace blockscale

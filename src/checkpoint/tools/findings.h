@@ -25,11 +25,17 @@ class Sentences {
 
 struct Findings {
   Sentences faults;
-  Sentences warnings;  // What is odd but may be meant, and what could not be checked.
+  Sentences warnings;   // What is odd but may be meant, and what could not be checked in one way but was in another.
+  Sentences unchecked;  // Weights that may be sound, but that could not be checked at all.
 
   // Whether the step came to its end. A damaged file is a fault, and what is sound but beyond us is a warning.
   template <class Step>
   bool attempt(const Step& step) {
+    return attempt(step, warnings);
+  }
+
+  template <class Step>
+  bool attempt(const Step& step, Sentences& unsupported) {
     try {
       step();
       return true;
@@ -37,7 +43,7 @@ struct Findings {
       if (error.status() == Status::kBadFile) {
         faults.add(error.what());
       } else if (error.status() == Status::kUnsupported) {
-        warnings.add(fmt::format("not checked: {}", error.what()));
+        unsupported.add(fmt::format("not checked: {}", error.what()));
       } else {
         throw;
       }

@@ -3,8 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <cctype>
 #include <deque>
 #include <map>
 #include <unordered_set>
@@ -12,6 +10,8 @@
 
 #include "base/text_writer.h"
 #include "checkpoint/model/torchao.h"
+#include "checkpoint/tools/other_files.h"
+#include "checkpoint/tools/output_check.h"
 
 namespace blockscale {
 namespace {
@@ -20,12 +20,6 @@ namespace fs = std::filesystem;
 
 // Keeps a header well under the 100 MB that the safetensors library reads.
 constexpr size_t kTensorsPerShard = 200'000;
-
-constexpr std::array<std::string_view, 10> kWeightExtensions{".safetensors", ".bin",     ".pt",   ".pth", ".ckpt",
-                                                             ".gguf",        ".msgpack", ".onnx", ".h5",  ".ot"};
-
-// Where transformers keeps a tokenizer's named chat templates.
-constexpr std::string_view kTemplatesFolder = "additional_chat_templates";
 
 struct Shard {
   std::span<const Piece> pieces;
@@ -36,14 +30,6 @@ struct Shard {
     for (const Piece& piece : pieces) piece.list(visit);
   }
 };
-
-std::string extension_of(const fs::path& path) {
-  std::string extension = path.extension().string();
-  std::ranges::transform(extension, extension.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return extension;
-}
-
-bool names_weights(const fs::path& path) { return std::ranges::count(kWeightExtensions, extension_of(path)) > 0; }
 
 // Only the names whose hashes repeat are kept.
 void refuse_repeated_names(const Checkpoint& source, const Shard& all) {
@@ -87,7 +73,8 @@ Json metadata_for(const Checkpoint& source) {
     // torchao's would describe tensors that are no longer there.
     if (file.metadata().is_null() || file.metadata_text(torchao::kListKey) != nullptr) continue;
     for (const auto& [key, value] : *file.metadata().object()) {
-      if (value.string() != nullptr && key != kEmbeddedConfigKey) texts[key] = *value.string();
+      if (value.string() != nullptr && key != kEmbeddedConfigKey && !describes_foreign_layout(key))
+        texts[key] = *value.string();
     }
   }
   return Json::Object(texts.begin(), texts.end());
@@ -134,28 +121,20 @@ void write_index(const fs::path& path, std::span<const Shard> shards, std::span<
   file.commit();
 }
 
-void copy_in_chunks(const fs::path& from, const fs::path& to) {
+void carry(const fs::path& from, const fs::path& to, const std::function<void(int64_t)>& on_written) {
+  if (fs::is_directory(from)) {
+    std::error_code error;
+    fs::create_directory(to, error);
+    if (error) fail(Status::kIo, "cannot write {}: {}", to.string(), error.message());
+    return;
+  }
   const MappedFile source(from);
   AtomicFile copy(to);
   for_each_chunk_of(source.bytes(), rows_per_chunk(1), [&](std::span<const uint8_t> chunk) {
     copy.write_at(chunk.data() - source.bytes().data(), chunk);
+    on_written(0);  // Progress counts only tensors, but its callback may want to stop the write.
   });
   copy.commit();
-}
-
-void copy_other_files(const fs::path& from, const fs::path& to) {
-  for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
-    const std::string name = entry.path().filename().string();
-    if (name == kTemplatesFolder && entry.is_directory() && from.filename() != kTemplatesFolder) {
-      fs::create_directory(to / name);
-      copy_other_files(entry.path(), to / name);
-    }
-    if (name.starts_with('.') || name.ends_with(".index.json") || name == kConfigName || name == kModelOptConfigName ||
-        names_weights(entry.path()) || entry.is_directory()) {
-      continue;
-    }
-    copy_in_chunks(entry.path(), to / name);
-  }
 }
 
 }  // namespace
@@ -172,8 +151,8 @@ Piece copy_of(const Tensor& tensor) {
           }};
 }
 
-int64_t write_model(const Checkpoint& source, const NewModel& model, const Destination& destination) {
-  source.refuse_as_output(destination.path);
+WrittenModel write_model(const Checkpoint& source, const NewModel& model, const Destination& destination) {
+  refuse_as_output(source.shards(), destination.path);
   const bool is_one_file = extension_of(destination.path) == ".safetensors";
   if (!is_one_file && names_weights(destination.path)) {
     fail(Status::kUnsupported,
@@ -196,12 +175,13 @@ int64_t write_model(const Checkpoint& source, const NewModel& model, const Desti
   if (is_one_file) {
     if (source.config().exists() && !model.config.is_null()) metadata.set(kEmbeddedConfigKey, model.config.dump());
     write_shards(shards, {&destination.path, 1}, metadata, on_written);
-    return total_bytes;
+    return {total_bytes};
   }
 
+  OtherFiles others = list_other_files(source.shards(), destination.path);
   AtomicFolder folder(destination.path);
   const fs::path& staging = folder.staging();
-  if (source.shards().is_folder()) copy_other_files(source.shards().path(), staging);
+  for (const fs::path& name : others.carried) carry(source.shards().path() / name, staging / name, on_written);
   std::vector<fs::path> paths;
   for (size_t i = 0; i < shards.size(); ++i) {
     paths.push_back(staging / (shards.size() == 1
@@ -212,11 +192,15 @@ int64_t write_model(const Checkpoint& source, const NewModel& model, const Desti
   const auto write_json = [&](std::string_view name, const Json& document) {
     if (!document.is_null()) write_file(staging / name, document.dump(Json::Style::kConfig));
   };
-  if (shards.size() > 1) write_index(staging / kIndexName, shards, paths, total_bytes);
+  // Without an index, engines load every .safetensors file of the folder.
+  const bool has_other_tensors = std::ranges::any_of(others.carried, [](const fs::path& name) {
+    return !name.has_parent_path() && name.extension() == ".safetensors";
+  });
+  if (shards.size() > 1 || has_other_tensors) write_index(staging / kIndexName, shards, paths, total_bytes);
   write_json(kConfigName, model.config);
   write_json(kModelOptConfigName, model.modelopt_config);
-  folder.commit();
-  return total_bytes;
+  folder.commit(model.config.is_null() ? kSingleShardName : kConfigName);
+  return {total_bytes, std::move(others.left_out)};
 }
 
 }  // namespace blockscale

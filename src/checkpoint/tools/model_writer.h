@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "checkpoint/model/checkpoint.h"
@@ -32,13 +33,18 @@ struct NewModel {
 
 struct Destination {
   // One file, with the config inside it, if it ends in .safetensors. Otherwise a folder, which also gets the source
-  // folder's other files, such as the tokenizer's.
+  // folder's other files and subfolders, such as the tokenizer's.
   std::filesystem::path path;
   int64_t shard_bytes = 5'000'000'000;
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
 };
 
-// The output appears whole or not at all. Gives the size of its tensors.
-int64_t write_model(const Checkpoint& source, const NewModel& model, const Destination& destination);
+struct WrittenModel {
+  int64_t tensor_bytes = 0;
+  std::vector<std::string> left_out;  // As in OtherFiles.
+};
+
+// The output appears whole or not at all, also if `on_progress` throws.
+WrittenModel write_model(const Checkpoint& source, const NewModel& model, const Destination& destination);
 
 }  // namespace blockscale

@@ -3,44 +3,23 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <set>
 #include <unordered_set>
 #include <utility>
+
+#include "checkpoint/model/module_names.h"
+#include "checkpoint/model/quantization_config.h"
 
 namespace blockscale {
 namespace {
 
-// A module is left alone if its path holds one of the first, or its own name is one of the second.
-constexpr std::array<std::string_view, 6> kKeptWords{"embed", "norm", "router", "lm_head", "relative_attention_bias",
-                                                     ".gate."};
-constexpr std::array<std::string_view, 11> kKeptModules{
-    "gate",  "shared_expert_gate", "wte",        "wpe",         "shared", "head", "output",
-    "score", "classifier",         "token_embd", "ffn_gate_inp"};
+// The name of a tensor that holds several experts' matrices has one of these.
+constexpr std::array<std::string_view, 4> kStackWords{"expert", "moe", "input_linear", "output_linear"};
 
-// Engines multiply by these as one matrix with one global scale, so both producers give them the same one.
-constexpr auto kScaleLeaders = std::to_array<std::pair<std::string_view, std::string_view>>({
-    {"up_proj", "gate_proj"},
-    {"w3", "w1"},
-    {"k_proj", "q_proj"},
-    {"v_proj", "q_proj"},
-    {"kv_a_proj_with_mqa", "q_a_proj"},
-});
-
-constexpr std::string_view kWeight = "weight";
-
-// "a.b" for "a.b.weight", and "" for "weight".
-std::optional<std::string_view> module_of(std::string_view name) {
-  if (name == kWeight) return std::string_view();
-  if (!name.ends_with(".weight")) return std::nullopt;
-  return name.substr(0, name.size() - kWeight.size() - 1);
-}
-
-std::string_view last_part(std::string_view module) { return module.substr(module.rfind('.') + 1); }
-
-bool is_kept(std::string_view module) {
-  return is_outside_language_model(module) || std::ranges::count(kKeptModules, last_part(module)) > 0 ||
-         std::ranges::any_of(kKeptWords,
-                             [&](std::string_view word) { return module.find(word) != std::string_view::npos; });
+// DBRX lays its experts end to end in matrices that are no module's weight.
+bool holds_stacked_experts(const Tensor& tensor) {
+  if (!tensor.holds_floats() || tensor.name.ends_with("bias") || expert_part(tensor.name)) return false;
+  if (tensor.shape.size() == 2) return !module_of(tensor.name) && tensor.name.find(".experts.") != std::string::npos;
+  return tensor.shape.size() > 2 && word_in(tensor.name, kStackWords) && tensor.name.find("conv") == std::string::npos;
 }
 
 Piece bias_piece(const std::string& name, const Projection& projection) {
@@ -54,13 +33,21 @@ Piece bias_piece(const std::string& name, const Projection& projection) {
 
 class Planner {
  public:
-  Planner(const Checkpoint& checkpoint, const Quantization& how)
-      : checkpoint_(checkpoint), how_(how), is_model_(checkpoint.config().exists()) {}
+  Planner(const Checkpoint& checkpoint, const QuantizeRequest& request)
+      : checkpoint_(checkpoint), config_(checkpoint.config()), request_(request), rules_(config_, {}) {}
 
   QuantizedModel plan() && {
+    // Only its family says which rows of a stack are which.
+    const std::optional<std::string> type = config_.text("model_type");
+    const bool knows_stacks = !type || std::ranges::count(kFamilies, *type, &Family::model_type) > 0;
     for (const LayerName& layer : checkpoint_.layers()) {
-      if (find_stacks(checkpoint_.shards(), layer) != nullptr) split_stacks(layer);
+      if (knows_stacks && find_stacks(checkpoint_.shards(), layer) != nullptr) list_stacks(layer);
     }
+    for (const Tensor* tensor : checkpoint_.shards().tensors()) {
+      if (!in_stacks_.contains(tensor)) list_tensor(*tensor);
+    }
+    choose();
+    for (const auto& [layer, module] : stacked_layers_) add_stacks(*layer, module);
     for (const Tensor* tensor : checkpoint_.shards().tensors()) {
       if (!replaced_.contains(tensor)) add_tensor(*tensor);
     }
@@ -70,39 +57,108 @@ class Planner {
   }
 
  private:
-  // The tensors of a file with no config are taken to be unrelated.
-  std::shared_ptr<ScaleGroup> group_for(std::string_view module) {
-    if (!is_model_) return std::make_shared<ScaleGroup>();
-    std::string leader(module);
-    const std::string_view own = last_part(module);
-    for (const auto& [follower, first] : kScaleLeaders) {
-      if (own == follower) leader.replace(module.size() - own.size(), own.size(), first);
+  // The module that a matrix belongs to: its own, or the one that holds all the layer's experts.
+  static std::optional<std::string_view> owner_of(const Tensor& tensor) {
+    const std::optional<std::string_view> module = module_of(tensor.name);
+    if (!module || tensor.shape.size() != 2) return std::nullopt;
+    const std::optional<NumberedPart> expert = expert_part(*module);
+    return expert ? expert->before : module;
+  }
+
+  size_t index_of(std::string_view name, ModuleKind kind) {
+    const auto [entry, is_new] = indices_.emplace(name, modules_.size());
+    if (is_new) modules_.push_back({.name = std::string(name), .kind = kind});
+    return entry->second;
+  }
+
+  void list_stacks(const LayerName& layer) {
+    const LayerTensors tensors = checkpoint_.layer_tensors(layer);
+    for (const Projection& projection : tensors.experts[0]) in_stacks_.insert(projection.weight.elements);
+    stacked_layers_.emplace_back(&layer, modules_.size());
+    modules_.push_back({.name = layer.prefix + "experts",
+                        .kind = ModuleKind::kExperts,
+                        .inputs = {tensors.shape.hidden, tensors.shape.intermediate}});
+  }
+
+  void list_tensor(const Tensor& tensor) {
+    if (holds_stacked_experts(tensor)) {
+      if (rules_.is_in_language_model(tensor.name)) {
+        fail(Status::kUnsupported,
+             "{} is {} and holds several experts, in a layout that quantize cannot take apart; in Python, try "
+             "blockscale.quantize_model",
+             where(tensor), tensor.describe());
+      }
+      modules_[index_of(parent_name(tensor.name), ModuleKind::kExperts)].stacked = true;
+      return;
     }
-    std::shared_ptr<ScaleGroup>& group = groups_[leader];
+    const std::optional<std::string_view> owner = owner_of(tensor);
+    if (!owner) return;
+    const bool is_expert = expert_part(tensor.name).has_value();
+    Module& module = modules_[index_of(*owner, is_expert ? ModuleKind::kExperts : ModuleKind::kLinear)];
+    module.ignored |= !tensor.holds_floats() || tensor.bytes.empty();
+    if (std::ranges::count(module.inputs, tensor.shape[1]) == 0) module.inputs.push_back(tensor.shape[1]);
+  }
+
+  void choose() {
+    // gpt-oss's dialect replaces the stacks that transformers saves, and no other layout.
+    const bool has_gpt_oss_stacks =
+        !stacked_layers_.empty() && std::ranges::all_of(stacked_layers_, [&](const auto& pair) {
+          return find_stacks(checkpoint_.shards(), *pair.first) == kStackNames.data();
+        });
+    QuantizationPlan plan = plan_quantization(config_, modules_, request_.format, request_.dialect);
+    if (plan.dialect == Dialect::kGptOss && !has_gpt_oss_stacks) {
+      if (request_.dialect) {
+        fail(Status::kUnsupported, "{}: the gpt-oss dialect needs experts that are stacked as '{}'",
+             checkpoint_.shards().path().string(), kStackNames[0].weights[0]);
+      }
+      plan = plan_quantization(config_, modules_, request_.format, Dialect::kModelOpt);
+    }
+    kept_ = std::move(plan.kept);
+    result_.dialect = plan.dialect;
+    how_ = {request_.format, plan.dialect, request_.search};
+    for (size_t i = 0; i < modules_.size(); ++i) {
+      if (kept_[i] == Kept::kByBlock && modules_[i].kind == ModuleKind::kExperts) {
+        result_.skipped_experts.push_back(modules_[i].name);
+      }
+    }
+  }
+
+  // The tensors of a file with no config are taken to be unrelated.
+  std::shared_ptr<ScaleGroup> group_for(std::string_view module, int64_t inputs) {
+    if (!config_.exists()) return std::make_shared<ScaleGroup>();
+    std::shared_ptr<ScaleGroup>& group = groups_[rules_.scale_group(module, inputs)];
     if (!group) group = std::make_shared<ScaleGroup>();
     return group;
   }
 
-  void add_weight(const std::string& name, std::string_view module, const PlainMatrix& matrix) {
-    result_.model.pieces.push_back(quantized_piece(name, matrix, how_, group_for(module)));
+  void add_weight(const std::string& name, const PlainMatrix& matrix) {
+    result_.model.pieces.push_back(
+        quantized_piece(name, matrix, how_, group_for(parent_name(name), matrix.values.cols)));
     ++result_.weights;
   }
 
-  void split_stacks(const LayerName& layer) {
+  void add_stacks(const LayerName& layer, size_t module) {
     const LayerTensors tensors = checkpoint_.layer_tensors(layer);
-    if (tensors.shape.hidden % block_size(how_.format) != 0 ||
-        tensors.shape.intermediate % block_size(how_.format) != 0) {
-      result_.skipped.push_back(tensors.experts[0][0].weight.name);
-      result_.skipped.push_back(tensors.experts[0][2].weight.name);
-      ignored_.insert(layer.prefix + "experts");
+    if (!kept_[module] && how_.dialect != Dialect::kGptOss) {
+      split_stacks(layer, tensors);
       return;
     }
+    for (const Weight* stack : {&tensors.experts[0][0].weight, &tensors.experts[0][2].weight}) {
+      if (kept_[module] == Kept::kByBlock) result_.skipped.push_back(stack->name);
+      if (kept_[module]) continue;
+      result_.model.pieces.push_back(quantized_stack(*stack, how_));
+      ++result_.weights;
+      replaced_.insert(stack->elements);
+    }
+  }
+
+  void split_stacks(const LayerName& layer, const LayerTensors& tensors) {
     for (int64_t expert = 0; expert < tensors.shape.experts; ++expert) {
       for (size_t part = 0; part < kExpertNames[0].size(); ++part) {
         const Projection& projection = tensors.experts[expert][part];
         const Weight& stack = projection.weight;
         const std::string module = fmt::format("{}experts.{}.{}", layer.prefix, expert, kExpertNames[0][part]);
-        add_weight(module + ".weight", module, {stack.elements, stack.element_rows(expert).slice(projection.rows)});
+        add_weight(module + ".weight", {stack.elements, stack.element_rows(expert).slice(projection.rows)});
         if (projection.bias != nullptr) result_.model.pieces.push_back(bias_piece(module + ".bias", projection));
         replaced_.insert({stack.elements, projection.bias});
       }
@@ -110,55 +166,67 @@ class Planner {
   }
 
   void add_tensor(const Tensor& tensor) {
-    const std::optional<std::string_view> module = module_of(tensor.name);
-    if (module && tensor.shape.size() == 2) {
-      if (!is_kept(*module) && tensor.holds_floats() && !tensor.bytes.empty()) {
-        if (tensor.shape[1] % block_size(how_.format) == 0) {
-          add_weight(tensor.name, *module, {&tensor, checkpoint_.weight(tensor.name).element_rows(0)});
-          return;
-        }
-        result_.skipped.push_back(tensor.name);
+    if (const std::optional<std::string_view> owner = owner_of(tensor)) {
+      const std::optional<Kept> kept = kept_[indices_.at(*owner)];
+      if (!kept) {
+        add_weight(tensor.name, {&tensor, checkpoint_.weight(tensor.name).element_rows(0)});
+        return;
       }
-      ignored_.emplace(*module);
+      if (kept == Kept::kByBlock) result_.skipped.push_back(tensor.name);
     }
     result_.model.pieces.push_back(copy_of(tensor));
     ++result_.copied;
   }
 
   [[noreturn]] void refuse_for_want_of_weights() const {
+    const std::string path = checkpoint_.shards().path().string();
     if (!result_.skipped.empty()) {
       const Tensor& tensor = checkpoint_.shards().at(result_.skipped.front());
-      fail_tensor(tensor, "is {}, but {} needs K to be a multiple of {}", tensor.describe(), name_of(how_.format),
-                  block_size(how_.format));
+      fail_tensor(tensor, "is {}, but {} needs {} to be a multiple of {}", tensor.describe(), name_of(how_.format),
+                  result_.skipped_experts.empty() ? "K" : "the K of every expert's matrix", block_size(how_.format));
+    }
+    for (const Module& module : modules_) {
+      if (!rules_.is_conv1d(module.name)) continue;
+      fail(Status::kUnsupported,
+           "{}: '{}' is a Conv1D layer, whose weight is [K, N]; loaders read only linear layers as quantized", path,
+           module.name);
     }
     fail(Status::kBadFile,
          "{}: holds nothing to quantize: no BF16, F16 or F32 matrix named '*.weight', but for routers, embeddings and "
          "heads",
-         checkpoint_.shards().path().string());
+         path);
   }
 
   void write_configs() {
-    // A head that is tied to the embedding has no tensor, but is a linear layer once loaded.
-    ignored_.emplace("lm_head");
-    const std::vector<std::string> ignored(ignored_.begin(), ignored_.end());
+    QuantizationConfig declared = quantization_config(config_, modules_, how_.dialect, request_.dialect.has_value());
     Json& config = result_.model.config;
-    config = is_model_ ? without_quantization(checkpoint_.config().document()) : Json::Object{};
-    config.set("quantization_config", quantization_config(how_.dialect, how_.format, ignored));
-    if (how_.dialect == Dialect::kModelOpt) result_.model.modelopt_config = modelopt_config(how_.format, ignored);
+    config = config_.exists() ? without_quantization(config_.document()) : Json::Object{};
+    config.set("quantization_config", std::move(declared.section));
+    result_.model.modelopt_config = std::move(declared.modelopt);
+    result_.warning = std::move(declared.warning);
+    result_.note = std::move(declared.note);
   }
 
   const Checkpoint& checkpoint_;
+  const Config& config_;
+  QuantizeRequest request_;
+  ModuleRules rules_;
+
+  std::vector<Module> modules_;
+  std::map<std::string_view, size_t> indices_;  // The keys view the tensors' names.
+  std::vector<std::pair<const LayerName*, size_t>> stacked_layers_;
+  std::unordered_set<const Tensor*> in_stacks_;
+
+  std::vector<std::optional<Kept>> kept_;
   Quantization how_;
-  bool is_model_;
   std::map<std::string, std::shared_ptr<ScaleGroup>> groups_;
   std::unordered_set<const Tensor*> replaced_;
-  std::set<std::string> ignored_;
   QuantizedModel result_;
 };
 
 }  // namespace
 
-QuantizedModel quantize_model(const Checkpoint& checkpoint, const Quantization& how) {
+QuantizedModel quantize_model(const Checkpoint& checkpoint, const QuantizeRequest& request) {
   if (checkpoint.shards().is_gguf()) {
     fail(Status::kUnsupported, "{}: is a GGUF file, but quantize reads only safetensors",
          checkpoint.shards().path().string());
@@ -167,7 +235,7 @@ QuantizedModel quantize_model(const Checkpoint& checkpoint, const Quantization& 
     fail(Status::kUnsupported, "{}: '{}' is already quantized; to round it a second time, dequantize the model first",
          checkpoint.shards().path().string(), names.front());
   }
-  return Planner(checkpoint, how).plan();
+  return Planner(checkpoint, request).plan();
 }
 
 }  // namespace blockscale

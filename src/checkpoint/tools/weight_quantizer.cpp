@@ -106,7 +106,7 @@ void list_quantized(const std::string& name, int64_t rows, int64_t cols, const Q
          scale_type_of(format) == ScaleType::kE4m3 ? "F8_E4M3" : "U8",
          {rows, cols / block_size(format)}});
   if (!has_global_scale(format)) return;
-  visit({name + std::string(spelling.global_scale), "F32", how.dialect == Dialect::kModelOpt ? Shape{} : Shape{1}});
+  visit({name + std::string(spelling.global_scale), "F32", global_scale_shape(how.dialect)});
 }
 
 }  // namespace
@@ -119,6 +119,24 @@ Piece quantized_piece(const std::string& name, const PlainMatrix& matrix, const 
           },
           [member = group->members.size() - 1, how, group](const Append& append) {
             write_quantized(group->members[member], how, *group, append);
+          }};
+}
+
+Piece quantized_stack(const Weight& stack, const Quantization& how) {
+  return {[stack, how](const VisitTensor& visit) {
+            const Spelling& spelling = spelling_for(how.dialect, how.format);
+            const int64_t block = block_size(how.format);
+            const int64_t blocks = stack.cols / block;
+            visit({stack.name + std::string(spelling.codes),
+                   "U8",
+                   {stack.count(), stack.rows, blocks, code_bytes(how.format, block)}});
+            visit({stack.name + std::string(spelling.scales), "U8", {stack.count(), stack.rows, blocks}});
+          },
+          [stack, how](const Append& append) {
+            ScaleGroup unused;
+            for (int64_t expert = 0; expert < stack.count(); ++expert) {
+              write_quantized({stack.elements, stack.element_rows(expert)}, how, unused, append);
+            }
           }};
 }
 

@@ -32,4 +32,7 @@ struct ScaleGroup {
 Piece quantized_piece(const std::string& name, const PlainMatrix& matrix, const Quantization& how,
                       const std::shared_ptr<ScaleGroup>& group);
 
+// A stack of MXFP4 matrices, as gpt-oss's dialect holds it.
+Piece quantized_stack(const Weight& stack, const Quantization& how);
+
 }  // namespace blockscale

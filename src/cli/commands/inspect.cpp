@@ -55,8 +55,7 @@ void count_weight(const Checkpoint& checkpoint, const Weight& weight, Summary& s
   ++total.weights;
   total.values += weight.count() * weight.rows * weight.cols;
   total.bytes += total_bytes(weight.tensors());
-  const std::span<const Declaration> declared = checkpoint.declarations();
-  summary.dialects.insert(declared.empty() ? weight.spelling->dialect : declared.front().dialect);
+  summary.dialects.insert(checkpoint.dialect_of(weight));
 }
 
 void describe_layer(const Checkpoint& checkpoint, LayerSummary& layer, Summary& summary) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "cli/commands/conversion.h"
 #include "cli/report/output.h"
 
@@ -7,7 +9,7 @@ namespace blockscale::cli {
 
 struct QuantizeOptions : ConversionOptions {
   Format format = Format::kNvfp4;
-  Dialect dialect = Dialect::kModelOpt;
+  std::optional<Dialect> dialect;
   bool search_scales = false;
 };
 

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "checkpoint/files/safetensors.h"
 #include "checkpoint/model/checkpoint.h"
+#include "checkpoint/tools/output_check.h"
 #include "cli/commands/device_choice.h"
 #include "cli/commands/layer_input.h"
 #include "harness/layer_run.h"
@@ -146,9 +147,9 @@ ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
 ExitStatus run(const RunOptions& options) {
   if (options.model) return run_layer(options, seeded_layer(find_preset(*options.model)));
   const Checkpoint checkpoint(*options.checkpoint);
-  if (options.output) checkpoint.refuse_as_output(*options.output);
+  if (options.output) refuse_as_output(checkpoint.shards(), *options.output);
   const bool needs_router = !options.input || SafetensorsFile(*options.input).find("topk_ids") == nullptr;
-  return run_layer(options, checkpoint.load_layer(options.layer, needs_router));
+  return run_layer(options, checkpoint.load_layer(options.layer, needs_router, options.hidden_act));
 }
 
 }  // namespace blockscale::cli

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "cli/report/output.h"
+#include "formats/activation.h"
 #include "formats/input_quant.h"
 
 namespace blockscale::cli {
@@ -18,6 +19,7 @@ struct RunOptions {
   std::optional<std::string> output;
   std::optional<int64_t> tokens;
   InputQuant input_quant = InputQuant::kAsGiven;
+  std::optional<ActivationFunction> hidden_act;
   std::string device = "auto";
   bool json = false;
 };

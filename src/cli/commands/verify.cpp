@@ -2,10 +2,14 @@
 #include "cli/commands/verify.h"
 
 #include <algorithm>
+#include <map>
 #include <span>
 
+#include "checkpoint/model/module_names.h"
+#include "checkpoint/model/module_rules.h"
 #include "checkpoint/tools/comparison.h"
 #include "cli/commands/device_choice.h"
+#include "cli/commands/gemm_check.h"
 #include "cli/report/progress.h"
 #include "harness/layer_check.h"
 
@@ -18,15 +22,18 @@ constexpr size_t kLinesShown = 10;
 struct LayerResult {
   int64_t number = 0;
   std::optional<LayerCheck> check;  // Empty if it was not run.
+  bool as_gemms = false;            // It could not be run whole, so each of its matrices was.
 };
 
 struct Report {
   Findings findings;
   int64_t weights = 0;
   std::vector<LayerResult> layers;
+  int64_t gemm_weights = 0;  // Those that are in no layer that was run whole.
+  std::optional<LayerCheck> gemms;
   std::optional<Comparison> comparison;
 
-  bool ok() const { return findings.faults.all().empty(); }
+  bool ok() const { return findings.faults.all().empty() && findings.unchecked.all().empty(); }
 };
 
 OnProgress shown_on(Progress& progress) {
@@ -38,6 +45,15 @@ Layer load(const Checkpoint& checkpoint, int64_t number, Findings& findings) {
   std::optional<Layer> layer;
   findings.attempt([&] { layer = checkpoint.load_layer(number); });
   return layer ? std::move(*layer) : checkpoint.load_layer(number, /*with_router=*/false);
+}
+
+void judge(const VerifyOptions& options, std::string_view what, const LayerCheck& check, Findings& findings) {
+  if (!check.is_finite) {
+    findings.faults.add(fmt::format("{}: {} gives NaN or infinity for ordinary input", options.checkpoint, what));
+  } else if (!check.matches) {
+    findings.faults.add(fmt::format("{}: {} does not match the reference on {}: relative error {:.1e}",
+                                    options.checkpoint, what, check.device, check.rel_error));
+  }
 }
 
 std::optional<LayerCheck> run_layer(const VerifyOptions& options, const Checkpoint& checkpoint, const LayerName& name,
@@ -52,14 +68,53 @@ std::optional<LayerCheck> run_layer(const VerifyOptions& options, const Checkpoi
 
   LayerCheck check = check_every_expert(*layer, choose_device(options.device, layer->desc));
   for (const Tensor* tensor : checkpoint.shards().starting_with(name.prefix)) MappedFile::release(tensor->bytes);
-  if (!check.is_finite) {
-    findings.faults.add(
-        fmt::format("{}: layer {} gives NaN or infinity for ordinary input", options.checkpoint, name.number));
-  } else if (!check.matches) {
-    findings.faults.add(fmt::format("{}: layer {} does not match the reference on {}: relative error {:.1e}",
-                                    options.checkpoint, name.number, check.device, check.rel_error));
-  }
+  judge(options, fmt::format("layer {}", name.number), check, findings);
   return check;
+}
+
+// Runs each feed-forward layer whole if it can, and every other sound weight as a GEMM.
+void run_weights(const VerifyOptions& options, const Checkpoint& checkpoint, const Audit& audit, Report& report) {
+  Findings& findings = report.findings;
+  Progress progress("running");
+  const std::vector<std::string>& names = audit.sound;
+  int64_t done = 0;
+  std::vector<bool> is_run(names.size());
+  std::vector<std::optional<size_t>> layer_of(names.size());
+  std::map<int64_t, size_t> by_number;
+  for (const LayerName& name : checkpoint.layers()) {
+    const size_t faults = findings.faults.all().size();
+    LayerResult layer{name.number, run_layer(options, checkpoint, name, audit, findings)};
+    layer.as_gemms = !layer.check && findings.faults.all().size() == faults && !audit.has_damage_under(name.prefix);
+    for (size_t i = std::ranges::lower_bound(names, name.prefix) - names.begin();
+         i < names.size() && names[i].starts_with(name.prefix); ++i) {
+      is_run[i] = layer.check.has_value();
+      done += layer.check ? 1 : 0;
+      layer_of[i] = report.layers.size();
+    }
+    by_number[name.number] = report.layers.size();
+    report.layers.push_back(std::move(layer));
+    progress.update(done, std::ssize(names));
+  }
+
+  const size_t feed_forward_layers = report.layers.size();
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (is_run[i]) continue;
+    const std::optional<LayerCheck> check = check_as_gemms(checkpoint.weight(names[i]), options.device);
+    progress.update(++done, std::ssize(names));
+    if (!check) continue;
+    judge(options, fmt::format("'{}'", names[i]), *check, findings);
+    ++report.gemm_weights;
+    add_to(report.gemms, *check);
+    // A layer in which we found no feed-forward part is listed too.
+    const std::optional<NumberedPart> part = layer_part(names[i]);
+    if (!layer_of[i] && part && !word_in(names[i], kTowerWords)) {
+      const auto [entry, is_new] = by_number.emplace(part->number, report.layers.size());
+      if (is_new) report.layers.push_back({.number = part->number, .as_gemms = true});
+      if (entry->second >= feed_forward_layers) layer_of[i] = entry->second;
+    }
+    if (layer_of[i] && report.layers[*layer_of[i]].as_gemms) add_to(report.layers[*layer_of[i]].check, *check);
+  }
+  std::ranges::stable_sort(report.layers, {}, &LayerResult::number);
 }
 
 Report examine(const VerifyOptions& options) {
@@ -85,11 +140,7 @@ Report examine(const VerifyOptions& options) {
     Progress progress("comparing");
     report.comparison = compare(*checkpoint, *original, values, findings, shown_on(progress));
   }
-  Progress progress("running");
-  for (const LayerName& name : checkpoint->layers()) {
-    progress.update(std::ssize(report.layers), std::ssize(checkpoint->layers()));
-    report.layers.push_back({name.number, run_layer(options, *checkpoint, name, values, findings)});
-  }
+  run_weights(options, *checkpoint, values, report);
   return report;
 }
 
@@ -111,8 +162,9 @@ Json as_json(const Sentences& sentences) { return Json::Array(sentences.all().be
 
 Json as_json(const Report& report) {
   Json::Array layers;
-  for (const auto& [number, check] : report.layers) {
+  for (const auto& [number, check, as_gemms] : report.layers) {
     layers.emplace_back(Json::Object{{"layer", number},
+                                     {"checked_as", check ? Json(as_gemms ? "gemms" : "layer") : Json()},
                                      {"device", check ? Json(check->device) : Json()},
                                      {"rel_error", check ? Json(check->rel_error) : Json()},
                                      {"ok", check ? Json(check->matches && check->is_finite) : Json()}});
@@ -120,7 +172,10 @@ Json as_json(const Report& report) {
   return Json::Object{{"ok", report.ok()},
                       {"faults", as_json(report.findings.faults)},
                       {"warnings", as_json(report.findings.warnings)},
+                      {"unchecked", as_json(report.findings.unchecked)},
                       {"weights", report.weights},
+                      {"gemms", Json::Object{{"weights", report.gemm_weights},
+                                             {"rel_error", report.gemms ? Json(report.gemms->rel_error) : Json()}}},
                       {"layers", std::move(layers)},
                       {"against", report.comparison ? as_json(*report.comparison) : Json()}};
 }
@@ -137,8 +192,8 @@ void print_list(std::string_view label, const std::vector<Item>& items, Describe
 void print_layers(const std::vector<LayerResult>& layers) {
   int64_t run = 0;
   const LayerCheck* worst = nullptr;
-  for (const auto& [number, check] : layers) {
-    if (!check) continue;
+  for (const auto& [number, check, as_gemms] : layers) {
+    if (!check || as_gemms) continue;
     ++run;
     if (worst == nullptr || check->rel_error > worst->rel_error) worst = &*check;
   }
@@ -165,8 +220,16 @@ void print_comparison(const Comparison& comparison) {
 void print_text(const Report& report) {
   print_row("weights", fmt::format("{} read", report.weights));
   print_layers(report.layers);
+  if (report.gemms) {
+    print_row(
+        "gemms",
+        fmt::format(
+            "{} weights outside the layers that were run, each as a GEMM on {}; the largest relative error is {:.1e}",
+            report.gemm_weights, report.gemms->device, report.gemms->rel_error));
+  }
   if (report.comparison) print_comparison(*report.comparison);
   print_list("warning", report.findings.warnings.all(), std::identity{});
+  print_list("UNCHECKED", report.findings.unchecked.all(), std::identity{});
   print_list("FAULT", report.findings.faults.all(), std::identity{});
   if (!report.ok()) return;
   print_row("result", report.comparison
@@ -186,8 +249,14 @@ ExitStatus verify(const VerifyOptions& options) {
   if (report.ok()) return kDone;
   const std::vector<std::string>& faults = report.findings.faults.all();
   std::fflush(stdout);
-  fmt::print(stderr, "blockscale: {}{}\n",
-             faults.size() > 1 ? fmt::format("{} faults; the first: ", faults.size()) : "", printable(faults.front()));
+  if (faults.empty()) {
+    fmt::print(stderr, "blockscale: no fault found, but some weights were {}\n",
+               printable(report.findings.unchecked.all().front()));
+  } else {
+    fmt::print(stderr, "blockscale: {}{}\n",
+               faults.size() > 1 ? fmt::format("{} faults; the first: ", faults.size()) : "",
+               printable(faults.front()));
+  }
   return kFailed;
 }
 

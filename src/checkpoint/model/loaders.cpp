@@ -1,0 +1,126 @@
+#include "checkpoint/model/loaders.h"
+
+#include <algorithm>
+#include <array>
+
+namespace blockscale {
+namespace {
+
+// The facts here are those of transformers 5.17 to 5.27, vLLM 0.36 and SGLang 1.0.
+
+struct StackedFamily {
+  std::string_view model_type;
+  StackLayout layout;
+};
+
+constexpr const StackNames* kProjections = kStackNames.data();
+constexpr const StackNames* kLinears = &kStackNames[2];
+
+// A row also stands for the types that start with it, such as "gemma4_text". The first that fits counts.
+constexpr auto kStackedFamilies = std::to_array<StackedFamily>({
+    {"gpt_oss", {kProjections, true, true}},
+    {"llama4", {kProjections, true}},
+    {"openai_privacy_filter", {kProjections, true}},
+    {"granitemoe_swa", {kProjections}},
+    {"granitemoe", {kLinears}},
+    {"diffusion_gemma", {kProjections}},
+    {"gemma4", {kProjections}},
+    {"hy_v4", {kProjections}},
+    {"inkling", {kProjections}},
+    {"mistral4", {kProjections}},
+    {"muse_spark", {kProjections}},
+    {"qwen3_vl_moe", {kProjections}},
+    {"step3p", {kProjections}},
+    {"zaya", {kProjections}},
+});
+
+// transformers splits, joins or reorders some of these families' matrices as it loads, and not their scales with them.
+constexpr auto kConvertedFamilies =
+    std::to_array<std::string_view>({"dinov2", "gradium_phonon", "gte", "hrm_text", "inkling", "jina_embeddings_v3",
+                                     "lara_mini", "minimax_m3", "mistral_large4", "molmo2", "molmo3", "nemo_speechlm",
+                                     "nomic_bert", "radio", "rf_detr", "sapiens2", "sarvam_moe", "tipsv2"});
+
+// A multimodal model has two types: its own, and its language model's.
+bool has_type(const Config& config, std::string_view start) {
+  const std::string* own = config.document()["model_type"].string();
+  return (own != nullptr && own->starts_with(start)) || config.text("model_type").value_or("").starts_with(start);
+}
+
+// What matters to a loader about a model's modules.
+struct Census {
+  bool has_experts = false;  // Quantized ones, as for the next two.
+  bool has_nvfp4_experts = false;
+  bool has_stacked_experts = false;
+  bool has_plain_experts = false;  // Stored one by one.
+  bool has_fp4 = false;
+  bool has_converted = false;
+  bool has_new_shapes = false;  // Some tensor that transformers looks for has the wrong shape for it.
+};
+
+Census take_census(const Config& config, std::span<const Module> modules) {
+  const ModuleRules rules(config, modules);
+  const bool stacks = stack_layout(config).has_value();
+  Census census{.has_converted = std::ranges::any_of(kConvertedFamilies,
+                                                     [&](std::string_view type) { return has_type(config, type); })};
+  for (const Module& module : modules) {
+    const bool is_experts = module.kind == ModuleKind::kExperts;
+    const bool is_stacked = is_experts && (stacks || module.stacked);
+    if (!module.is_quantized()) {
+      census.has_plain_experts |= is_experts && !is_stacked && rules.is_in_language_model(module.name);
+      continue;
+    }
+    const bool is_packed = module.format && is_fp4(*module.format);
+    census.has_experts |= is_experts;
+    census.has_nvfp4_experts |= is_experts && module.format == Format::kNvfp4;
+    census.has_stacked_experts |= is_stacked;
+    census.has_fp4 |= is_packed;
+    census.has_converted |= module.converted;
+    census.has_new_shapes |= is_packed && !is_stacked;
+  }
+  return census;
+}
+
+std::optional<std::string_view> misreading_of_compressed_tensors(const Census& census) {
+  if (census.has_stacked_experts) return "reads this model's experts only as stacks, and fills them with noise";
+  if (census.has_nvfp4_experts) return "drops the global scales of NVFP4 experts";
+  if (census.has_plain_experts && census.has_fp4) return "fills the experts that are not quantized with noise";
+  if (census.has_converted) return "rearranges some of this model's matrices as it loads, but not their scales";
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<StackLayout> stack_layout(const Config& config) {
+  const auto* found = std::ranges::find_if(
+      kStackedFamilies, [&](const StackedFamily& family) { return has_type(config, family.model_type); });
+  return found == kStackedFamilies.end() ? std::nullopt : std::optional(found->layout);
+}
+
+bool is_gpt_oss(const Config& config) { return config.text("model_type") == "gpt_oss"; }
+
+std::optional<std::string> misreading(const Config& config, std::span<const Module> modules, Dialect dialect) {
+  // No loader builds a model without knowing its type.
+  if (dialect == Dialect::kGptOss || !config.text("model_type")) return std::nullopt;
+  const Census census = take_census(config, modules);
+  if (is_gpt_oss(config) && census.has_experts) {
+    return "vLLM and SGLang pass over gpt-oss's experts in every dialect but gpt-oss's own, which is MXFP4";
+  }
+  if (dialect == Dialect::kModelOpt) {
+    // transformers skips a method that it does not know, so only a wrong shape stops it.
+    if (census.has_new_shapes) return std::nullopt;
+    return "transformers does not know the modelopt dialect, and loads this model without its scales";
+  }
+  const std::optional<std::string_view> fault = misreading_of_compressed_tensors(census);
+  if (!fault) return std::nullopt;
+  return fmt::format("in the compressed-tensors dialect, transformers {}", *fault);
+}
+
+Dialect default_dialect(const Config& config, std::span<const Module> modules, Format format) {
+  if (!config.text("model_type")) return Dialect::kModelOpt;
+  if (is_gpt_oss(config) && format == Format::kMxfp4 && take_census(config, modules).has_experts) {
+    return Dialect::kGptOss;
+  }
+  return misreading(config, modules, Dialect::kCompressedTensors) ? Dialect::kModelOpt : Dialect::kCompressedTensors;
+}
+
+}  // namespace blockscale
