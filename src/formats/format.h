@@ -42,9 +42,11 @@ constexpr FormatInfo info_of(Format format) {
   return {"unknown", e4m3(), 1, 32, ScaleType::kE8m0, false};  // An error may have to name a caller's bad value.
 }
 
-// A row that breaks this needs more than the table: MatrixView addresses a byte of scale for each block of one row.
+// The helpers below and MatrixView take these for granted, so a format that differs needs more than its row.
 static_assert(std::ranges::all_of(kFormats, [](Format format) {
-  return info_of(format).block_rows == 1 && (info_of(format).bits() == 4 || info_of(format).bits() == 8);
+  const FormatInfo info = info_of(format);
+  return info.block_rows == 1 && (info.block_cols == 16 || info.block_cols == 32) &&
+         (info.bits() == 4 || info.bits() == 8);
 }));
 
 constexpr std::string_view name_of(Format format) { return info_of(format).name; }
@@ -69,7 +71,7 @@ constexpr auto with_format(Format format, Visit visit) {
 
 // How many blocks cover `length` elements. Each divisor is a constant, since a GPU divides slowly by any other.
 constexpr int64_t blocks_in(Format format, int64_t length) {
-  return with_format(format, [&](auto known) { return ceil_div(length, block_size(decltype(known)::value)); });
+  return block_size(format) == 16 ? ceil_div(length, 16) : ceil_div(length, 32);
 }
 
 constexpr float decode_scale(uint32_t byte, Format format) {

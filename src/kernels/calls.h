@@ -21,7 +21,7 @@ constexpr bool has_packed_weights(Op op) { return op == Op::kGemm || op == Op::k
 struct Problem {
   Op op = Op::kGemm;
   Format format = Format::kNvfp4;
-  DType dtype = DType::kBf16;  // Of the activations, the logits, or what is not quantized.
+  DType dtype = DType::kBf16;  // The type of the activations, the logits, or whatever is not quantized.
   int64_t m = 0;               // Rows, or tokens.
   int64_t n = 0;               // MoE: the intermediate width.
   int64_t k = 0;               // MoE: the hidden width.
@@ -32,7 +32,7 @@ struct Problem {
   int64_t shared_experts = 0;
   bool has_bias = false;
   InputQuant input_quant = InputQuant::kAsGiven;
-  Recipe recipe = Recipe::kMxRceil;                         // The norm's.
+  Recipe recipe = Recipe::kMxRceil;                         // Only a norm has one.
   EnumSet<Format> a_formats;                                // The formats of A in a matmul's products; `format` is B's.
   ActivationFunction function = ActivationFunction::kSilu;  // These two describe a layer's experts.
   bool gated = true;

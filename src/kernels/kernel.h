@@ -28,9 +28,9 @@ struct Needs {
   EnumSet<DType> dtypes;
   EnumSet<Feature> features;
   int64_t smem_bytes = 0;
-  int64_t alignment_bytes = 1;  // Of each row of activations: a GEMM's input, a layer's input and output.
+  int64_t alignment_bytes = 1;  // Rows of a GEMM's input, and of a layer's input and output, need this.
   EnumSet<InputQuant> input_quant{InputQuant::kAsGiven};
-  EnumSet<Format> a_formats;              // A matmul's; empty for any.
+  EnumSet<Format> a_formats;              // The formats that a matmul takes for A. Empty means any.
   EnumSet<ActivationFunction> functions;  // The activation functions that its layers can apply.
   bool takes_ungated_experts = false;
   bool first_use_test = false;  // The kernel has never run on hardware: see first_use.h.
@@ -73,7 +73,7 @@ struct Kernel {
 struct KernelFile {
   std::string_view path;
   std::string_view targets;              // What it can be compiled for, between spaces: "cpu", or nvcc's targets.
-  std::string_view built_targets;        // Those in this build.
+  std::string_view built_targets;        // The targets that this build compiled it for.
   std::span<const Kernel> (*kernels)();  // Null if there are none.
 };
 

@@ -12,7 +12,7 @@ struct LinearCombination {
   float beta = 0;
   const void* c = nullptr;  // Not read if beta is 0. It may be the output itself.
   int64_t c_stride = 0;     // In elements.
-  DType dtype{};            // Of the output and of c.
+  DType dtype{};            // The output and c have this type.
 
   // Whether it only rounds to the type of the activations, as the kernels' fast stores do.
   constexpr bool is_plain(DType activations) const { return alpha == 1 && beta == 0 && dtype == activations; }

@@ -31,8 +31,8 @@ struct Selection {
 // Tests pass `files` of their own.
 Selection select(const Problem& problem, const Device& device, std::span<const KernelFile> files = kernel_files());
 
-// Those that can run, in table order; or only the one named `forced`, which needs no first-use test. Fails with the
-// reasons if there is none.
+// Returns the kernels that can run, in table order, or only the one named `forced`, which needs no first-use test.
+// Fails with the reasons if there is none.
 std::vector<const Kernel*> supported_kernels(const Problem& problem, const Device& device, std::string_view forced = {},
                                              std::span<const KernelFile> files = kernel_files());
 

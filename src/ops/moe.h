@@ -24,7 +24,7 @@ struct MoeArgs {
 // How a batch is cut so that it fits a workspace.
 struct Chunks {
   const Kernel* kernel = nullptr;
-  int64_t tokens = 0;  // In each but the last.
+  int64_t tokens = 0;  // Each chunk but the last has this many.
 };
 
 class MoePlan : public Plan {
@@ -34,7 +34,7 @@ class MoePlan : public Plan {
   // The routed experts, then the shared one if there is one.
   PackedWeights pack(std::span<const Expert> experts, void* storage = nullptr) const;
   void run(const PackedWeights& weights, const MoeArgs& args) const;
-  // The way that is estimated quickest. If no token fits, one at a time on the most frugal kernel.
+  // Returns the cut that is estimated quickest. If no token fits, tokens go one at a time on the most frugal kernel.
   Chunks chunks_within(const PackedWeights& weights, int64_t tokens, int64_t bytes) const;
 
  private:

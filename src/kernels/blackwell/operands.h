@@ -1,4 +1,5 @@
-// What a Blackwell kernel multiplies, and so what one stage of its ring holds. docs/blackwell.md has the design.
+// What a Blackwell kernel multiplies, and so what one stage of its ring holds. docs/internals/blackwell.md has the
+// design.
 //
 // A line is a row of A or of B: 64 or 128 bytes of a stage, swizzled at that width. A task is 128 lines of A by up
 // to 128 of B.

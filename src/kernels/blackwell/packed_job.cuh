@@ -16,8 +16,8 @@ enum class RowCopy : uint8_t { kBoxes, kGather4, kCpAsync };
 inline constexpr int kBoxLines = 32;
 
 struct PackedParams {
-  TensorMap weights;  // If they are scaled.
-  TensorMap input;    // Unless it comes by cp.async.
+  TensorMap weights;  // Only block-scaled MMAs read their weights through a map.
+  TensorMap input;    // It is unused if the rows come by cp.async.
   cuda::Schedule schedule;
   cuda::GemmParams product;
   cuda::InputScales scales;
@@ -147,7 +147,7 @@ class PackedJob {
   template <class Ring, class CopyLines>
   __device__ static void fill_stages(const Params& params, const Task& task, int row, int line_bytes, Ring& ring,
                                      CopyLines copy_lines) {
-    constexpr int kScaleBytes = 4 * Pair::kScaleTiles;  // Of a line.
+    constexpr int kScaleBytes = 4 * Pair::kScaleTiles;  // Each line has this many in a stage.
     const uint8_t* scales = params.scales.blocks + int64_t{row} * kScaleBytes;
     const int64_t stage_scale_bytes = int64_t{params.product.input_count} * kScaleBytes;
 #pragma unroll 1

@@ -29,7 +29,7 @@ class Cta {
   static constexpr int kStoringGroup = 0;
   static constexpr int kLoadingGroup = 1;
   static constexpr int kFirstDecoder = 2;
-  static constexpr int kIssuingGroup = kFirstDecoder + kDecoders;  // A single warp.
+  static constexpr int kIssuingGroup = kFirstDecoder + kDecoders;  // This group has only one warp.
 
  public:
   using Layout = RingLayout<Pair, Job::kLines, find_arch(100)->smem_per_block, kMostStages>;
@@ -88,7 +88,7 @@ class Cta {
     Job::prefetch_maps(params);
   }
 
-  // Every thread of the cluster.
+  // Waits for every thread of the cluster.
   __device__ static void meet() {
     __syncwarp();
     fence_before_barrier();

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
+constexpr int kCtasPerSm = 3;
 constexpr int kWarpRows = 16;
 constexpr int kMmas = 4;
 constexpr int kTileSlots = kMmas * cuda::kSlotStep;
@@ -31,8 +32,8 @@ struct Tables {
 static_assert(kThreads == 256, "a thread fills one entry of the tables");
 
 // Four elements from k on. Both operands take a step's k in this order, which is not the MMA's own; the sum is.
-__device__ __forceinline__ uint2 load_elements(const Tables& tables, const uint8_t* row, int k, Format format) {
-  if (is_fp4(format)) {
+__device__ __forceinline__ uint2 load_elements(const Tables& tables, const uint8_t* row, int k, bool fp4) {
+  if (fp4) {
     const uchar2 bytes = *reinterpret_cast<const uchar2*>(row + k / 2);
     return {tables.elements[bytes.x], tables.elements[bytes.y]};
   }
@@ -61,12 +62,14 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
     inputs[i] = reinterpret_cast<const uint2*>(product.input + input_row * product.input_stride_bytes) + t;
   }
 
+  const bool fp4 = is_fp4(params.format);
+  const bool short_blocks = block_size(params.format) == 16;
   float acc[kMmas][4] = {};
 #pragma unroll 4
   for (int k = 0; k < product.k; k += 16) {
-    const uint2 even_row = load_elements(tables, codes[0], k + 4 * t, params.format);
-    const uint2 odd_row = load_elements(tables, codes[1], k + 4 * t, params.format);
-    const int block = block_size(params.format) == 16 ? k / 16 : k / 32;
+    const uint2 even_row = load_elements(tables, codes[0], k + 4 * t, fp4);
+    const uint2 odd_row = load_elements(tables, codes[1], k + 4 * t, fp4);
+    const int block = short_blocks ? k / 16 : k / 32;
     const float scale[2] = {tables.scales[scales[0][block]], tables.scales[scales[1][block]]};
 #pragma unroll
     for (int i = 0; i < kMmas; ++i) {
@@ -98,7 +101,7 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads) exact_product(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, kCtasPerSm) exact_product(const __grid_constant__ Params params) {
   __shared__ Tables tables;
   const uint32_t byte = threadIdx.x;
   const Element element = element_of(params.format);
@@ -119,7 +122,6 @@ __global__ void __launch_bounds__(kThreads) exact_product(const __grid_constant_
 }
 
 LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Device& device, void* stream) {
-  constexpr int kCtasPerSm = 3;
   const auto kernel = problem.dtype == DType::kBf16 ? exact_product<DType::kBf16> : exact_product<DType::kF16>;
   for (int i = 0; i < work.product_count; ++i) {
     const Params params{work.schedule, work.products[i], problem.format};

@@ -20,10 +20,10 @@ using namespace cuda::ptx;
 struct Tiling {
   int slots;
   int bands;
-  int warp_halves;  // Of a band.
+  int warp_halves;  // A warp takes this many halves of a band.
   int k_parts;      // A stage holds a chunk for each.
   int stages;
-  int ctas_per_sm;  // That the registers allow.
+  int ctas_per_sm;  // The registers allow this many.
 
   constexpr int threads() const { return 64 / warp_halves * bands * k_parts; }
   constexpr int slot_bytes() const { return k_parts * slots * 2 * kChunkK; }

@@ -67,7 +67,7 @@ struct Config : Shape<kFormat, kType, kTiling> {
     float4 partial_acc[kTiling.k_ways > 1 ? (kTiling.k_ways - 1) * kTiling.max_slots / 8 * 128 : 1];
   };
 
-  // The stages follow it.
+  // The stages follow this struct in shared memory.
   struct alignas(kSwizzleBytes) Shared {
     uint64_t stage_full[kStages];
     uint64_t stage_empty[kStages];

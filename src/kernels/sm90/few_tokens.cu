@@ -22,13 +22,14 @@ constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kMostClusterCtas = 8;
 constexpr int kColumnBytes = kTokenChunkBytes + 16;  // The 16 keeps ldmatrix free of bank conflicts.
-constexpr int64_t kMostPartialBytes = 24 << 20;      // Of one launch. They should stay in L2.
+constexpr int64_t kMostPartialBytes = 24 << 20;      // One launch's partial outputs should stay in L2.
 
-// Then [CTA][column][row] of both bands' accumulators, which the cluster's CTAs send; then each warp's stage.
+// After this struct comes an inbox, [CTA][column][row], for both bands' accumulators from the cluster's CTAs. Each
+// warp's stage follows that.
 struct alignas(128) Shared {
   float acc[kWarps][kMaxColumns][kBandRows];
   std::byte hidden[kMaxColumns][kColumnBytes];
-  float2 biases[kChunkK];  // Of a gate and its up.
+  float2 biases[kChunkK];  // Each pair belongs to a gate and its up.
   Header gate_up;
   Header down;
   uint64_t acc_arrived;
@@ -58,7 +59,7 @@ struct WarpWork {
   __device__ int k_chunk(int index) const { return first / 2 + index * (warps / 2); }
   __device__ int down_band(int index) const { return first + (index - gate_up_chunks) * warps; }
 
-  int warps;  // In the cluster.
+  int warps;  // The cluster has this many.
   int first;
   int n_slice;
   int gate_up_chunks;
@@ -313,13 +314,14 @@ Problem one_launch(Problem problem) {
   return problem;
 }
 
-// As many as still let every CTA start at once. A cluster must fit within one group of SMs, which wastes some room.
+// Clusters are as large as still lets every CTA start at once. A cluster must fit within one group of SMs, which wastes
+// some room.
 int cluster_ctas(const Problem& problem, const Device& device) {
   const int64_t room = int64_t{device.cores} * kFewCtasPerSm * 15 / 16 / (problem.m * token_clusters(problem));
   return static_cast<int>(std::bit_floor(static_cast<uint32_t>(std::clamp<int64_t>(room, 1, kMostClusterCtas))));
 }
 
-// Enough that a thread's loads are all in flight at once, from 4 to 32.
+// The final sum is cut into 4 to 32 parts, enough that a thread's loads are all in flight at once.
 int sum_parts_log2(const Problem& problem) {
   return std::clamp<int>(
       static_cast<int>(std::bit_width(static_cast<uint64_t>(token_clusters(problem) - 1) / kSumsInFlight)), 2, 5);

@@ -1,5 +1,5 @@
 // MXFP4 weights for the FP8 tensor cores. A kernel folds each block's scale into its elements by table, which gives
-// E4M3 exactly while the scale lies within 11 binades of its row's largest. docs/gpu.md draws the layout.
+// E4M3 exactly while the scale lies within 11 binades of its row's largest. docs/internals/layouts.md draws the layout.
 //
 // One group is each row's multiplier, the biases, then bands of chunks with the geometry of band_layout.h. An MMA's
 // line takes two chunks, so a band with an odd count reads one of the next, and the last band has a spare.

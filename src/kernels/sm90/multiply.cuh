@@ -11,8 +11,8 @@ namespace blockscale::sm90 {
 
 // A thread's share of every task.
 struct ThreadWork {
-  int band;        // Counted from the task's first.
-  int first_pair;  // In the band.
+  int band;        // It is counted from the task's first band.
+  int first_pair;  // This counts pairs of rows within that band.
   int k_part;
 };
 

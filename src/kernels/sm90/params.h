@@ -15,19 +15,19 @@ using namespace cuda::bands;
 inline constexpr int kStages = 4;
 // Two keep DRAM busy. More only queue up in front of the CTA's other loads: its tickets, tiles and tokens.
 inline constexpr int kStagesInFlight = 2;
-inline constexpr int kTokenChunkBytes = kChunkK * 2;  // One slot's share of a chunk: a row of the 128-byte swizzle.
+inline constexpr int kTokenChunkBytes = kChunkK * 2;  // A slot's part of a chunk is one row of the 128-byte swizzle.
 inline constexpr int kSwizzleBytes = cuda::kSlotStep * kTokenChunkBytes;
 
 struct Tiling {
-  int warpgroups;  // That multiply.
-  int pairs;       // Of rows, per thread; also the bands per warpgroup.
-  int k_ways;      // 1, or all the warpgroups: they then share a band, and take turns at its chunks.
+  int warpgroups;  // This many warpgroups issue MMAs.
+  int pairs;       // A thread holds this many pairs of rows, and a warpgroup this many bands.
+  int k_ways;      // With more than 1, the warpgroups share a band and take turns at its chunks.
   int max_slots;
   int token_warps;   // With none, tokens come by TMA, and so cannot be gathered.
   bool fp8 = false;  // Its tokens are E4M3. What the kernel calls a chunk then has twice the k: two of the layout's.
 
   constexpr int bands() const { return warpgroups * pairs / k_ways; }
-  // Between the widths of its MMAs; also the height of a TMA copy.
+  // The widths of its MMAs are multiples of this, which is also the height of a TMA copy.
   constexpr int slot_step() const { return token_warps == 0 ? 32 : cuda::kSlotStep; }
   constexpr Tiling on_fp8() const { return {warpgroups, pairs, k_ways, max_slots, token_warps, true}; }
 };
@@ -37,17 +37,17 @@ struct Phase {
   int32_t biases_offset;
   int32_t bands_offset;
   int32_t band_bytes;
-  int32_t input_halves;  // The length of a row, in 16 bits.
+  int32_t input_halves;  // A row of the input is this many 16-bit units long.
   int32_t chunks;
   int32_t bands;
-  int32_t tasks;  // Per token tile.
+  int32_t tasks;  // Each token tile has this many.
   bool vector_stores;
 };
 
 struct Params {
   cuda::Schedule schedule;
   std::array<Phase, 2> phases;  // A GEMM's second has no tasks.
-  cuda::InputScales scales;     // If the tokens are E4M3.
+  cuda::InputScales scales;     // Only E4M3 tokens have these.
 };
 
 struct BoxParams : Params {

@@ -47,7 +47,7 @@ constexpr double kFewThinWaveUsPerChunk = 0.2;  // A second wave is too thin to 
 
 // What uniformly random routing would give. The real one is known only on the device.
 struct Load {
-  double groups;  // In use.
+  double groups;  // This many are expected to get a slot.
   double token_tiles;
   double tile_slots;
 };

@@ -29,11 +29,11 @@ double few_tokens_estimate_us(const Problem& problem, const Device& device);
 inline constexpr Tiling kSkinny{.warpgroups = 2, .pairs = 1, .k_ways = 2, .max_slots = 32, .token_warps = 2};
 
 struct SkinnySplit {
-  int ctas = 1;  // Of a cluster. They split a band's K.
+  int ctas = 1;  // This many CTAs form a cluster, and split a band's K.
   double us = 0;
 };
 
-// The one that is estimated fastest.
+// Returns the split that is estimated fastest.
 SkinnySplit skinny_split(const Problem& problem, const Device& device);
 
 }  // namespace blockscale::sm90

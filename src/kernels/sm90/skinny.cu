@@ -15,7 +15,7 @@
 namespace blockscale::sm90::skinny {
 namespace {
 
-constexpr int kWarps = 8;  // That multiply. Two after them gather tokens, and the last streams weights.
+constexpr int kWarps = 8;  // These multiply. Two more gather tokens, and the last streams weights.
 constexpr int kThreads = 32 * (kWarps + 3);
 constexpr int kMaxSlots = kSkinny.max_slots;
 constexpr int kStageBytes = 28 << 10;
@@ -24,7 +24,7 @@ constexpr int kQuads = kBandRows / 4;
 // gap between the two kernels, but delay this one's.
 constexpr int kLeadChunks = 16;
 
-// The stages follow it.
+// The stages follow this struct in shared memory.
 struct alignas(kSwizzleBytes) Shared {
   uint64_t stage_full[kStages];
   uint64_t stage_empty[kStages];
@@ -33,7 +33,7 @@ struct alignas(kSwizzleBytes) Shared {
   float4 biases[kQuads];
 };
 
-// They take the stages' place at the end.
+// These reuse the stages' memory once the main loop has ended.
 struct PartialAccumulators {
   float4 of_warpgroups[kSkinny.warpgroups][kMaxSlots][kQuads + 1];
   float4 inbox[kMaxSlots][kQuads];  // [CTA][slot of this CTA's]
@@ -53,7 +53,7 @@ struct Params {
   Phase phase;
   int32_t token_tiles;
   int32_t tile_slots;
-  int32_t ctas_log2;  // Of a cluster.
+  int32_t ctas_log2;  // A cluster has two to this power.
   int32_t cta_chunks;
 
   constexpr int ctas() const { return 1 << ctas_log2; }
@@ -132,7 +132,7 @@ __device__ __forceinline__ void multiply(const Params& params, const Part& part,
     reinterpret_cast<float2*>(slots[8 * j + threadIdx.x % 4 * 2 + i])[work.first_pair] = {acc[0][4 * j + i],
                                                                                           acc[0][4 * j + 2 + i]};
   }
-  wait_for_copies();  // Of the header and the biases.
+  wait_for_copies();  // The header and the biases must have arrived.
   named_barrier_sync(1, 32 * kWarps);
   if (params.ctas() > 1) cluster_wait();
 }

@@ -8,7 +8,8 @@ namespace blockscale::cuda::few {
 
 using namespace bands;
 
-inline constexpr int kMaxSlots = 32;  // A lane each. Slot t * slots_per_token + j is token t's j-th expert.
+inline constexpr int kMaxSlots =
+    32;  // Each lane looks after one. Slot t * slots_per_token + j is token t's j-th expert.
 inline constexpr int kMaxColumns = kFewColumns;
 
 struct Matrices {
@@ -45,9 +46,9 @@ struct Params {
   int32_t top_k;
   int32_t slots_per_token;
   int32_t experts;
-  int32_t columns;  // A power of two.
+  int32_t columns;  // A pass takes at most this many slots, a power of two.
   int32_t cluster_ctas_log2;
-  Divisor by_slices;  // A unit is a cluster's share of a slot: one chunk of down.
+  Divisor by_slices;  // An n_slice is a cluster's part of a slot: one chunk of down's K.
   Divisor by_slots_per_token;
   int32_t sum_parts_log2;
   bool has_bias;
@@ -70,7 +71,7 @@ __device__ __forceinline__ Choice choice_of(const Params& params, int token, int
 struct ExpertPass {
   int32_t expert;
   int32_t columns;  // 0 if the slot leads none.
-  uint32_t slots;   // A bit for each, and then for those of later visits.
+  uint32_t slots;   // It has a bit for each slot of this pass and of later ones.
 
   // `choice` is the lane's slot's.
   __device__ ExpertPass(const Params& params, const Choice& choice, int slot)
@@ -80,7 +81,7 @@ struct ExpertPass {
     columns = expert >= 0 && (__popc(earlier) & (params.columns - 1)) == 0 ? min(__popc(slots), params.columns) : 0;
   }
 
-  // Past the last column, any lane.
+  // Returns the slot of a column. Past the last column it returns some lane.
   __device__ int slot(int column) const {
     uint32_t rest = slots;
 #pragma unroll

@@ -1,4 +1,4 @@
-// Adds up a token's terms, and the down product's biases, in FP32 and in a fixed order.
+// Adds up a token's partial outputs, and the down product's biases, in FP32 and in a fixed order.
 #pragma once
 
 #include "kernels/cuda/common/launch.cuh"
@@ -10,7 +10,7 @@ namespace blockscale::cuda::few {
 inline constexpr int kSumThreads = 256;
 inline constexpr int kSumsInFlight = 6;
 
-// A thread adds four columns of every so many terms. The fewer those parts, the more columns a CTA takes.
+// A thread adds four columns of every so many partials. The fewer those parts, the more columns a CTA takes.
 constexpr int sum_columns(int parts_log2) { return 4 * kSumThreads >> parts_log2; }
 
 __device__ __forceinline__ void add(float4& sum, const float4& partial, float weight = 1) {

@@ -14,9 +14,9 @@
 
 namespace blockscale::cuda {
 
-inline constexpr int kSlotStep = 8;  // The narrowest MMA.
+inline constexpr int kSlotStep = 8;  // The narrowest MMA has this many columns.
 
-inline constexpr int kFewColumns = 4;  // Slots that share a pass of the few-token kernel over an expert's weights.
+inline constexpr int kFewColumns = 4;  // This many slots share one pass of the few-token kernel over an expert.
 
 struct alignas(16) TokenTile {
   int32_t group;

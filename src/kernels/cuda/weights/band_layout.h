@@ -1,4 +1,4 @@
-// The GPUs' packed FP4 and E4M3 weights, for every batch size. docs/gpu.md draws the layout.
+// The GPUs' packed FP4 and E4M3 weights, for every batch size. docs/internals/layouts.md draws the layout.
 //
 // One group (expert) is a header, the biases, then [band of 64 rows][chunk of 64 k]. A chunk is its codes and then
 // its scales, so any run of a band's chunks is one bulk copy.
