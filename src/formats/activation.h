@@ -37,7 +37,8 @@ constexpr const ActivationInfo* find_activation(ActivationFunction function) {
 
 constexpr std::string_view name_of(ActivationFunction function) { return find_activation(function)->name; }
 
-// Calls visit(std::integral_constant<ActivationFunction, function>{}), so that an unrolled loop holds no branch.
+// Calls visit(std::integral_constant<ActivationFunction, function>{}), to turn a run-time function into a
+// template argument.
 template <class Visit>
 constexpr auto with_activation(ActivationFunction function, Visit visit) {
   using enum ActivationFunction;

@@ -1,6 +1,6 @@
-// A kernel that has never run on hardware may hang or ruin a CUDA context. So no plan picks it until `blockscale
-// doctor` has seen it give right answers, in a process of its own, on this kind of device with this driver and this
-// build.
+// The record of first-use tests. A kernel that has never run on hardware may hang, or ruin a CUDA context. So no plan
+// picks it until `blockscale doctor` has seen it give right answers, in a process of its own, on this kind of device
+// with this driver and this build.
 #pragma once
 
 #include <filesystem>
@@ -12,7 +12,7 @@
 
 namespace blockscale {
 
-// By kernel: why it failed, or nothing if it passed.
+// Maps a kernel's name to why it failed, or to an empty string if it passed.
 using FirstUseResults = std::map<std::string, std::string, std::less<>>;
 
 enum class FirstUseStatus : uint8_t { kTrusted, kUntested, kFailed };

@@ -12,7 +12,7 @@
 
 namespace blockscale {
 
-// In matmul_call.h and norm_call.h.
+// These are defined in matmul_call.h and norm_call.h.
 struct MatmulCall;
 struct NormCall;
 struct NormBackwardCall;

@@ -56,7 +56,8 @@ struct Packing {
   bool (*holds_exactly)(const GroupShape&, const GroupSource&);
   // Writes every byte of the group, and may use parallel_for.
   void (*pack)(const GroupShape&, const GroupSource&, std::byte* group);
-  // Element times block scale, as in the source; the global scale is left out.
+  // Returns element times block scale, without the global scale. Only tests call it: it runs the kernels' own decoder
+  // on the host.
   double (*unpack)(const GroupShape&, const std::byte* group, int64_t row, int64_t col);
   // Writes a row's codes and linear scales as the source had them. Only a block whose values are all zeros may differ.
   RowTerms (*restore_row)(const GroupShape&, const std::byte* group, int64_t row, uint8_t* codes, uint8_t* scales);

@@ -13,21 +13,19 @@
 
 namespace blockscale::cuda {
 
+// The functions differ only in the sigmoid's slope, which costs a few predicated instructions. A copy of the unrolled
+// walk for each function is no faster, since Hopper's kernels already fill the instruction cache.
+//
 // The clamps keep a NaN, which fminf and fmaxf would turn into the limit.
-template <ActivationFunction kFunction>
 __device__ __forceinline__ float apply_gate(const ExpertActivation& activation, float gate, float up) {
   constexpr float kLog2E = 1.44269504F;
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(activation.limit));
   asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(up) : "f"(activation.limit), "f"(-activation.limit));
-  float sigmoid = gate * sigmoid_slope<kFunction>(-kLog2E * activation.alpha, gate);
+  float sigmoid = gate * with_activation(activation.function, [&](auto function) {
+                    return sigmoid_slope<function()>(-kLog2E * activation.alpha, gate);
+                  });
   asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
   return gate * sigmoid * (up + activation.up_offset);
-}
-
-// For a caller that has one value at a time, and so gains nothing by choosing the function earlier.
-__device__ __forceinline__ float apply_gate(const ExpertActivation& activation, float gate, float up) {
-  return with_activation(activation.function,
-                         [&](auto function) { return apply_gate<function()>(activation, gate, up); });
 }
 
 // Stores adjacent values of a slot, from the weights' `row` on, in any type and at any alignment. It has no branch, so
@@ -83,25 +81,21 @@ __device__ __forceinline__ void run_epilogue(const GemmParams& product, int row,
   const Epilogue& epilogue = product.epilogue;
   static_assert(!kTraits.quantizes || kType != DType{}, "quantizing rounds to a type that is known");
   if (kTraits.gates && epilogue.gated) {
-    const ExpertActivation activation = epilogue.activation;
-    with_activation(activation.function, [&](auto function) {
-      constexpr ActivationFunction kFunction = decltype(function)::value;
-      const auto activate = [&](const Values& values) {
-        const float high = kRows == 4 ? apply_gate<kFunction>(activation, values[kRows - 2], values[kRows - 1]) : 0;
-        return round_pair<kType>(epilogue, apply_gate<kFunction>(activation, values[0], values[1]), high);
-      };
-      if (kTraits.quantizes && epilogue.kind == OutputKind::kFp8Codes) {
-        const float inverse_scale = __uint_as_float((254U << 23) - __float_as_uint(epilogue.code_scale));
-        walk(row / 2, [&](bool live, std::byte* to, const Values& values, int) {
-          const float2 rounded = unpack_pair<kType>(activate(values));
-          store_if<kRows / 2>(live, to,
-                              encode_pair<Format::kMxfp8E4m3>(rounded.x * inverse_scale, rounded.y * inverse_scale));
-        });
-      } else {
-        walk(row,
-             [&](bool live, std::byte* to, const Values& values, int) { store_if<kRows>(live, to, activate(values)); });
-      }
-    });
+    const auto activate = [&](const Values& values) {
+      const float high = kRows == 4 ? apply_gate(epilogue.activation, values[kRows - 2], values[kRows - 1]) : 0;
+      return round_pair<kType>(epilogue, apply_gate(epilogue.activation, values[0], values[1]), high);
+    };
+    if (kTraits.quantizes && epilogue.kind == OutputKind::kFp8Codes) {
+      const float inverse_scale = __uint_as_float((254U << 23) - __float_as_uint(epilogue.code_scale));
+      walk(row / 2, [&](bool live, std::byte* to, const Values& values, int) {
+        const float2 rounded = unpack_pair<kType>(activate(values));
+        store_if<kRows / 2>(live, to,
+                            encode_pair<Format::kMxfp8E4m3>(rounded.x * inverse_scale, rounded.y * inverse_scale));
+      });
+    } else {
+      walk(row,
+           [&](bool live, std::byte* to, const Values& values, int) { store_if<kRows>(live, to, activate(values)); });
+    }
   } else if (takes_vectors) {
     walk(2 * row, [&](bool live, std::byte* to, const Values& values, int) {
       store_if<2 * kRows>(live, to, round_pair<kType>(epilogue, values[0], values[1]),

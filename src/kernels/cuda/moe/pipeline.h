@@ -13,7 +13,7 @@ struct GemmBackend {
   // Launches the work's products as chained kernels, which let the next one start only after their own wait.
   LaunchCode (*launch)(const GemmChain&, const Problem&, const Device&, void* stream);
   LaunchCode (*prepare)();
-  bool takes_codes = false;  // Else block-scaled activations reach it as the 16-bit values that they stand for.
+  bool takes_codes = false;  // Otherwise it gets quantized activations as the 16-bit values they stand for.
 };
 
 // What any back end that multiplies 16-bit values can take, if it launches one product at a time.

@@ -9,7 +9,7 @@ namespace blockscale::cuda {
 struct RowCoding {
   InputQuant input_quant;
   DType dtype;
-  bool as_codes;         // Else as the values of `dtype` that the codes stand for.
+  bool as_codes;         // Otherwise rows are written as the values of `dtype` that the codes stand for.
   float fixed_amax = 0;  // FP8: if not 0, it takes the place of any finite one.
 
   constexpr Format format() const { return format_of(input_quant); }
