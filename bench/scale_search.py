@@ -12,7 +12,8 @@ from bench.results import Json
 def measured_rows(model: Path, name: str) -> Iterator[Json]:
     for format in ("nvfp4", "mxfp4", "mxfp8"):
         with tempfile.TemporaryDirectory() as output:
-            search = command.report("quantize", model, output, "--format", format, "--search-scales")["search"]
+            flags = ("--format", format, "--dialect", "modelopt", "--search-scales")
+            search = command.report("quantize", model, output, *flags)["search"]
         yield {"suite": "scale_search", "case": f"{name}/{format}"} | search
 
 

@@ -43,6 +43,13 @@ def test_the_source_paths_that_a_page_names_exist(page):
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
+def test_the_pages_that_comments_name_exist():
+    sources = (path for folder in ("src", "include") for path in (ROOT / folder).rglob("*") if path.is_file())
+    named = {page for path in sources for page in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
 def test_every_page_is_linked_from_another():
     linked = {file for page in PAGES for _, file, _ in links(page) if file != page}
     assert set(PAGES) - linked <= {ROOT / "README.md"}
