@@ -140,6 +140,24 @@ def test_what_engines_keep_plain_is_left_alone(tmp_path):
     assert (report["converted"], report["dialect"]) == (1, TENSORS)
 
 
+def test_only_the_language_model_of_a_multimodal_one_is_quantized(tmp_path):
+    tensors = linears(["model.layers.0.mlp.up_proj", "model.sam_model.blocks.0.attn.qkv", "mlp1.1"])
+    source = write_model(tmp_path / "in", tensors, {"model_type": "any", "vision_config": {}})
+    assert blockscale("quantize", source, tmp_path / "q", "--format=mxfp4")["converted"] == 1
+    patterns = [one[3:] for one in read_config(tmp_path / "q")["quantization_config"]["ignore"] if one[:3] == "re:"]
+    for name in ("model.vision_tower.sam_encoder.layers.0.attn.q_proj", "model.multi_modal_projector.linear_1"):
+        assert any(re.match(pattern, name) for pattern in patterns)
+
+
+@pytest.mark.parametrize("family", ["biogpt", "roberta-prelayernorm", "bert"])
+def test_a_tied_head_of_any_name(tmp_path, family):
+    config = transformers.AutoConfig.for_model(family, **COMMON, tie_word_embeddings=True, is_decoder=True)
+    Auto.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "plain")
+    blockscale("quantize", tmp_path / "plain", tmp_path / "q", "--format=mxfp8")
+    blockscale("dequantize", tmp_path / "q", tmp_path / "back")
+    assert relative_error(logits(tmp_path / "q"), logits(tmp_path / "back")) < 0.01
+
+
 def test_conv1d_layers_are_not_taken_for_linear_ones(tmp_path):
     tensors = linears(["transformer.h.0.attn.c_attn"])
     gpt2, bigcode = (write_model(tmp_path / name, tensors, {"model_type": name}) for name in ("gpt2", "gpt_bigcode"))
@@ -149,7 +167,12 @@ def test_conv1d_layers_are_not_taken_for_linear_ones(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("experts.gate_up_proj", (4, 64, 64)), ("moe.up_proj.weight", (4, 64, 64)), ("ffn.experts.mlp.v1", (256, 64))],
+    [
+        ("experts.gate_up_proj", (4, 64, 64)),
+        ("moe.up_proj.weight", (4, 64, 64)),
+        ("ffn.experts.mlp.v1", (256, 64)),
+        ("feed_forward.up_proj", (4, 64, 64)),
+    ],
 )
 def test_experts_that_cannot_be_taken_apart_are_refused(tmp_path, name, shape):
     tensors = linears(["layers.0.self_attn.q_proj"]) | {f"layers.0.{name}": torch.ones(shape)}

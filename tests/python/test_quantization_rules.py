@@ -4,7 +4,7 @@ import ctypes
 import json
 
 import pytest
-from command import blockscale, read_config, read_tensors
+from command import blockscale, read_config, read_tensors, refusal
 from test_formats import LIBRARY
 
 INVALID_ARGUMENT = 1
@@ -53,6 +53,16 @@ def test_why_a_module_is_kept_and_with_which_it_shares_a_scale():
 @pytest.mark.parametrize("module", [linear("qkv", converted=True), linear("experts", kind="experts", stacked=True)])
 def test_what_the_caller_knows_of_transformers_changes_the_default(module):
     assert ask("plan", format="mxfp4", config={"model_type": "any"}, modules=[module])["dialect"] == "modelopt"
+
+
+def test_stacks_of_an_unknown_layout_are_not_dequantized_one_by_one(damaged, tmp_path):
+    experts, config = linear("mlp.experts", kind="experts", stacked=True, format="nvfp4"), {"model_type": "any"}
+    config["quantization_config"] = ask("config", dialect="modelopt", config=config, modules=[experts])[
+        "quantization_config"
+    ]
+    assert "in a layout that dequantize does not know" in refusal(
+        "dequantize", damaged(config=config), tmp_path / "out"
+    )
 
 
 def test_mixed_formats():

@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "checkpoint/files/json_file.h"
+#include "checkpoint/model/quantization_config.h"
 #include "checkpoint/model/weight.h"
 
 namespace blockscale {
@@ -16,8 +17,8 @@ constexpr std::string_view kExpertTypeKey = "expert_dtype";
 // it was made, which modules were chosen, or how to quantize activations and the KV cache.
 constexpr auto kKnownKeys = std::to_array<std::string_view>(
     {// Any dialect's.
-     "quant_method", "producer", "version", "note", "group_size", "ignore", "ignored_layers", "exclude",
-     "exclude_modules", "modules_to_not_convert", "packed_modules_mapping", "dequantize",
+     "quant_method", "producer", "version", "note", kUnknownStacksKey, "group_size", "ignore", "ignored_layers",
+     "exclude", "exclude_modules", "modules_to_not_convert", "packed_modules_mapping", "dequantize",
      // ModelOpt's. The last two come with tensors, which are refused weight by weight.
      "quantization", "quant_algo", "quant_library", "quantized_layers", "modelopt_quant_config", "pre_quant_scale",
      "lora_rank",

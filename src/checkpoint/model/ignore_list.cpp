@@ -1,6 +1,9 @@
 #include "checkpoint/model/ignore_list.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <array>
 #include <set>
 #include <utility>
 
@@ -10,6 +13,11 @@
 
 namespace blockscale {
 namespace {
+
+// What some families call the head that is tied to their embedding.
+constexpr auto kOtherHeads =
+    std::to_array<std::string_view>({"decoder", "head", "output", "output_projection", "proj_out", "vocab_projector",
+                                     "pred_layer.proj", "lm_loss", "ctc_head"});
 
 std::string escaped(std::string_view text) {
   constexpr std::string_view kSpecial = R"(.^$*+?()[]{}|\)";
@@ -28,7 +36,7 @@ std::string layer_label(const NumberedPart& layer) {
 
 class IgnoreList {
  public:
-  IgnoreList(std::span<const Module> modules, Dialect dialect) : dialect_(dialect) {
+  IgnoreList(const Config& config, std::span<const Module> modules, Dialect dialect) : dialect_(dialect) {
     for (const Module& module : modules) {
       if (!module.is_quantized()) continue;
       note_quantized(module.name, module.kind);
@@ -41,6 +49,13 @@ class IgnoreList {
     }
     // A head that is tied to the embedding has no tensor, but is a linear layer once loaded.
     if (!endings_.contains("lm_head")) add("lm_head", ModuleKind::kLinear);
+    if (dialect != Dialect::kCompressedTensors) return;
+    const auto is_head = [](const Module& module) { return own_name(module.name) == "lm_head"; };
+    if (std::ranges::none_of(modules, is_head)) add_tied_heads();
+    // transformers has names of its own for the towers, whatever they are called on disk.
+    for (const std::string_view word : kTowerWords) {
+      if (is_multimodal(config) && !words_.contains(word)) add_tower(word);
+    }
   }
 
   std::vector<std::string> entries() const { return {entries_.begin(), entries_.end()}; }
@@ -84,12 +99,25 @@ class IgnoreList {
     if (dialect_ == Dialect::kModelOpt) add_wildcard(name, kind);
   }
 
+  // The word must come before any layer's number, since engines give it to some parts of a language model's layers.
+  void add_tower(std::string_view word) { entries_.insert(fmt::format(R"(re:\D*{}.*)", word)); }
+
+  void add_tied_heads() {
+    std::vector<std::string> endings;
+    for (const std::string_view ending : kOtherHeads) {
+      if (!endings_.contains(ending)) endings.push_back(escaped(ending));
+    }
+    if (!endings.empty()) entries_.insert(fmt::format(R"(re:(.*\.)?({})$)", fmt::join(endings, "|")));
+  }
+
   // Loaders move modules under new parents and rename those between, but seldom change a layer's number or a
   // module's own name.
   void add_regex(std::string_view name, ModuleKind kind) {
-    std::optional<std::string_view> word = free_word(name, kTowerWords);
-    if (!word) word = free_word(name, kKeptWords);
-    if (word) {
+    if (const auto tower = free_word(name.substr(0, name.find_first_of("0123456789")), kTowerWords)) {
+      add_tower(*tower);
+      return;
+    }
+    if (const std::optional<std::string_view> word = free_word(name, kKeptWords)) {
       entries_.insert(fmt::format("re:.*{}.*", *word));
       return;
     }
@@ -131,8 +159,8 @@ class IgnoreList {
 
 }  // namespace
 
-std::vector<std::string> ignore_list(std::span<const Module> modules, Dialect dialect) {
-  return IgnoreList(modules, dialect).entries();
+std::vector<std::string> ignore_list(const Config& config, std::span<const Module> modules, Dialect dialect) {
+  return IgnoreList(config, modules, dialect).entries();
 }
 
 }  // namespace blockscale

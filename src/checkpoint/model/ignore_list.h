@@ -11,6 +11,6 @@ namespace blockscale {
 
 // Each loader matches the list against its own names for the modules, which need not be those on disk. So beside the
 // names that we know, the list has patterns that survive a renaming and match no quantized module. It is sorted.
-std::vector<std::string> ignore_list(std::span<const Module> modules, Dialect dialect);
+std::vector<std::string> ignore_list(const Config& config, std::span<const Module> modules, Dialect dialect);
 
 }  // namespace blockscale

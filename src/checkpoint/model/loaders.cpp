@@ -27,6 +27,7 @@ constexpr auto kStackedFamilies = std::to_array<StackedFamily>({
     {"gemma4", {kProjections}},
     {"hy_v4", {kProjections}},
     {"inkling", {kProjections}},
+    {"lara_mini", {kProjections}},
     {"mistral4", {kProjections}},
     {"muse_spark", {kProjections}},
     {"qwen3_vl_moe", {kProjections}},

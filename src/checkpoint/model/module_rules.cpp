@@ -13,6 +13,13 @@ constexpr auto kKeptNames =
     std::to_array<std::string_view>({"gate", "shared_expert_gate", "ffn_gate_inp", "wte", "wpe", "shared", "token_embd",
                                      "pos_emb", "rel_pos_emb", "head", "output", "score", "classifier", "eh_proj"});
 
+// Towers have all sorts of names, but in a multimodal model the language model's layers have one of these words in
+// theirs, or else one of the usual names of a model that has nothing else.
+constexpr auto kLanguageWords = std::to_array<std::string_view>({"language", "text", "llm", "decoder"});
+constexpr auto kLanguageLayers = std::to_array<std::string_view>(
+    {"layers", "model.layers", "model.model.layers", "git.encoder.layer", "model.encoder.layers", "backbone.layers",
+     "transformer.h", "transformer.encoder.layers", "model.transformer.blocks"});
+
 constexpr auto kConv1dModels =
     std::to_array<std::string_view>({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"});
 constexpr auto kConv1dNames = std::to_array<std::string_view>({"c_attn", "q_attn", "c_proj", "c_fc"});
@@ -36,8 +43,12 @@ std::optional<std::string_view> word_in(std::string_view name, std::span<const s
   return found == words.end() ? std::nullopt : std::optional(*found);
 }
 
+bool is_multimodal(const Config& config) {
+  return !config.document()["vision_config"].is_null() || !config.document()["audio_config"].is_null();
+}
+
 ModuleRules::ModuleRules(const Config& config, std::span<const Module> modules)
-    : model_type_(config.text("model_type").value_or("")) {
+    : model_type_(config.text("model_type").value_or("")), has_towers_(is_multimodal(config)) {
   // DeepSeek numbers its draft layers after the model's own.
   if (config.integer("num_nextn_predict_layers").value_or(0) > 0) {
     first_draft_layer_ = config.integer("num_hidden_layers");
@@ -48,7 +59,10 @@ ModuleRules::ModuleRules(const Config& config, std::span<const Module> modules)
 
 bool ModuleRules::is_in_language_model(std::string_view name) const {
   const std::optional<NumberedPart> layer = layer_part(name);
-  return !word_in(name, kTowerWords) && !(layer && first_draft_layer_ && layer->number >= *first_draft_layer_);
+  if (word_in(name, kTowerWords)) return false;
+  if (!layer) return true;
+  if (has_towers_ && !word_in(layer->before, kLanguageWords) && !is_among(layer->before, kLanguageLayers)) return false;
+  return !first_draft_layer_ || layer->number < *first_draft_layer_;
 }
 
 bool ModuleRules::is_conv1d(std::string_view name) const {
@@ -57,8 +71,11 @@ bool ModuleRules::is_conv1d(std::string_view name) const {
 
 bool ModuleRules::is_kept(std::string_view name) const {
   // A matrix outside the numbered layers is an embedding, a head or a projector, whatever its family calls it.
-  if (has_layers_ && !layer_part(name)) return true;
-  return !is_in_language_model(name) || word_in(name, kKeptWords) || is_among(own_name(name), kKeptNames) ||
+  const std::optional<NumberedPart> layer = layer_part(name);
+  if (has_layers_ && !layer) return true;
+  // What comes before a layer's number names the whole model, as in "roberta_prelayernorm".
+  const std::string_view inside = has_layers_ ? layer->after : name;
+  return !is_in_language_model(name) || word_in(inside, kKeptWords) || is_among(own_name(name), kKeptNames) ||
          name.find(".gate.") != std::string_view::npos || is_conv1d(name);
 }
 

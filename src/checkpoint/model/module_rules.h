@@ -50,6 +50,9 @@ inline constexpr auto kTowerWords =
 // Returns the first of `words` that `name` holds.
 std::optional<std::string_view> word_in(std::string_view name, std::span<const std::string_view> words);
 
+// Whether the model has a vision or an audio tower beside its language model.
+bool is_multimodal(const Config& config);
+
 class ModuleRules {
  public:
   ModuleRules(const Config& config, std::span<const Module> modules);
@@ -67,6 +70,7 @@ class ModuleRules {
 
   std::string model_type_;
   std::optional<int64_t> first_draft_layer_;
+  bool has_towers_ = false;
   bool has_layers_ = false;
 };
 

@@ -59,7 +59,7 @@ std::optional<Format> only_format(std::span<const Module> modules, Dialect diale
 QuantizationConfig quantization_config(const Config& config, std::span<const Module> modules, Dialect dialect,
                                        bool is_named) {
   const std::optional<Format> format = only_format(modules, dialect);
-  const std::vector<std::string> names = ignore_list(modules, dialect);
+  const std::vector<std::string> names = ignore_list(config, modules, dialect);
   const Json ignored = Json::Array(names.begin(), names.end());
   if (dialect == Dialect::kGptOss) {
     return {Json::Object{{"quant_method", scheme_name(dialect, *format)}, {"modules_to_not_convert", ignored}}};
@@ -80,6 +80,8 @@ QuantizationConfig quantization_config(const Config& config, std::span<const Mod
   }
   if (format) section.set("config_groups", config_groups(dialect, *format));
   section.set("ignore", ignored);
+  const auto is_stacked = [](const Module& module) { return module.is_quantized() && module.stacked; };
+  if (!stack_layout(config) && std::ranges::any_of(modules, is_stacked)) section.set(kUnknownStacksKey, true);
 
   const std::optional<std::string> fault = misreading(config, modules, dialect);
   if (fault && is_named) {

@@ -4,10 +4,14 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "checkpoint/model/module_rules.h"
 
 namespace blockscale {
+
+// A config has this key if transformers reads the model's experts only as stacks, in a layout that we do not know.
+inline constexpr std::string_view kUnknownStacksKey = "experts_were_stacked";
 
 struct QuantizationConfig {
   Json section;   // config.json's "quantization_config".

@@ -6,6 +6,7 @@
 
 #include "checkpoint/files/gguf_records.h"
 #include "checkpoint/model/module_names.h"
+#include "checkpoint/model/quantization_config.h"
 #include "checkpoint/tools/restacking.h"
 
 namespace blockscale {
@@ -62,6 +63,12 @@ Json config_for(const Config& source, DType dtype) {
 void restack_experts(const Checkpoint& checkpoint, DType dtype, NewModel& model,
                      std::unordered_set<const Tensor*>& replaced) {
   const std::optional<StackLayout> layout = stack_layout(checkpoint.config());
+  if (!layout && checkpoint.config().find("quantization_config")[kUnknownStacksKey] == Json(true)) {
+    checkpoint.config().refuse(
+        "model_type",
+        "transformers reads that family's experts only as stacks, in a layout that dequantize does not know",
+        Status::kUnsupported);
+  }
   if (!layout) return;
   const ModuleRules rules(checkpoint.config(), {});
   std::set<std::string_view> modules;

@@ -31,6 +31,8 @@ std::optional<std::string> as_posix(std::string_view pattern) {
       result += pattern[i];
     } else if (pattern[++i] == 'd') {
       result += "[0-9]";
+    } else if (pattern[i] == 'D') {
+      result += "[^0-9]";
     } else if (std::isalnum(static_cast<unsigned char>(pattern[i])) != 0) {
       return std::nullopt;
     } else {

@@ -13,13 +13,17 @@ namespace blockscale {
 namespace {
 
 // The name of a tensor that holds several experts' matrices has one of these.
-constexpr std::array<std::string_view, 4> kStackWords{"expert", "moe", "input_linear", "output_linear"};
+constexpr auto kStackWords = std::to_array<std::string_view>(
+    {"expert", "moe", "input_linear", "output_linear", "mlp.", "feed_forward.", "ffn."});
 
 // DBRX lays its experts end to end in matrices that are no module's weight.
 bool holds_stacked_experts(const Tensor& tensor) {
   if (!tensor.holds_floats() || tensor.name.ends_with("bias") || expert_part(tensor.name)) return false;
   if (tensor.shape.size() == 2) return !module_of(tensor.name) && tensor.name.find(".experts.") != std::string::npos;
-  return tensor.shape.size() > 2 && word_in(tensor.name, kStackWords) && tensor.name.find("conv") == std::string::npos;
+  // A convolution's weight has three sides too, but its last is the short one of its window.
+  constexpr int64_t kLongestWindow = 15;
+  return tensor.shape.size() > 2 && tensor.shape.back() > kLongestWindow && word_in(tensor.name, kStackWords) &&
+         tensor.name.find("conv") == std::string::npos;
 }
 
 Piece bias_piece(const std::string& name, const Projection& projection) {
@@ -190,6 +194,12 @@ class Planner {
       fail(Status::kUnsupported,
            "{}: '{}' is a Conv1D layer, whose weight is [K, N]; loaders read only linear layers as quantized", path,
            module.name);
+    }
+    if (is_multimodal(config_)) {
+      fail(Status::kUnsupported,
+           "{}: only a multimodal model's language model is quantized, but no layers have a name like "
+           "'language_model.layers' or 'model.layers'",
+           path);
     }
     fail(Status::kBadFile,
          "{}: holds nothing to quantize: no BF16, F16 or F32 matrix named '*.weight', but for routers, embeddings and "
