@@ -83,3 +83,9 @@ def test_gpt_osss_alpha(quantized, tmp_path, alpha):
     routing = {"topk_ids": torch.full((4, 1), 2), "topk_weights": torch.ones(4, 1)}
     want = product(gate * (alpha * gate).sigmoid() * (up + 1), "down_proj")
     assert relative_error(run_layer(model, tmp_path, states, **routing), want) < 1e-5
+
+
+@pytest.mark.parametrize("option", [{"swiglu_beta": 1.0}, {"expert_swiglu_limit_list": [0, 7]}, {"swiglu_alpha": 1.5}])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_another_familys_option_of_the_activation(damaged, option, is_nested):
+    assert f"'{min(option)}' is " in refusal("run", damaged(config={"text_config": option} if is_nested else option))

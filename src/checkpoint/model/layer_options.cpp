@@ -13,9 +13,10 @@ namespace blockscale {
 namespace {
 
 // Other models with the same tensors use these to change what an expert computes.
-constexpr auto kForeignOptions = std::to_array<std::string_view>(
-    {"mlp_multipliers", "swiglu_beta", "activation_sparsity_pattern", "swiglu_clamp_exp", "swiglu_clamp_shexp",
-     "swiglu_limits", "swiglu_limits_shared", kUnknownOption});
+constexpr std::array<std::string_view, 3> kForeignOptions{"mlp_multipliers", "activation_sparsity_pattern",
+                                                          kUnknownOption};
+constexpr std::string_view kAlpha = "swiglu_alpha";
+constexpr std::string_view kLimit = "swiglu_limit";
 constexpr std::array<std::string_view, 3> kActivationKeys{"hidden_act", "hidden_activation", "activation_function"};
 constexpr std::array<std::string_view, 2> kTopKKeys{"num_experts_per_tok", "experts_per_token"};
 
@@ -35,6 +36,18 @@ int64_t read_count(const Config& config, std::string_view key, int64_t highest, 
 void require_if_present(const Config& config, std::string_view key, std::string_view only) {
   if (config.text(key).value_or(std::string(only)) != only) {
     config.refuse(key, fmt::format("only \"{}\" is supported", only), Status::kUnsupported);
+  }
+}
+
+// Families keep inventing names for SwiGLU's clamps and factors, so any number under such a name counts.
+void refuse_foreign_options(const Config& config, const Json& section) {
+  if (section.object() == nullptr) return;
+  for (const auto& [key, value] : *section.object()) {
+    const bool shapes_swiglu = key.find("swiglu") != std::string::npos && key != kAlpha && key != kLimit &&
+                               (value.number() || value.array() != nullptr);
+    if (shapes_swiglu || (std::ranges::count(kForeignOptions, key) > 0 && !value.is_null())) {
+      config.refuse(key, "that option is not supported", Status::kUnsupported);
+    }
   }
 }
 
@@ -70,9 +83,8 @@ ExpertActivation read_activation(const Config& config, const Family& family, std
                                  std::optional<ActivationFunction> given) {
   ExpertActivation activation = family.activation;
   const bool clamps = std::isfinite(activation.limit);
-  for (const std::string_view key : kForeignOptions) {
-    if (!config.find(key).is_null()) config.refuse(key, "that option is not supported", Status::kUnsupported);
-  }
+  refuse_foreign_options(config, config.document());
+  refuse_foreign_options(config, config.document()["text_config"]);
 
   bool names_activation = false;
   for (const std::string_view key : kActivationKeys) {
@@ -103,14 +115,12 @@ ExpertActivation read_activation(const Config& config, const Family& family, std
     defaults.emplace_back("hidden_act silu");
   }
 
-  constexpr std::string_view kAlpha = "swiglu_alpha";
   if (const std::optional<double> alpha = config.number(kAlpha)) {
     if (!clamps) config.refuse(kAlpha, "that option is supported only for gpt-oss", Status::kUnsupported);
     activation.alpha = static_cast<float>(*alpha);
     if (!std::isfinite(activation.alpha) || activation.alpha <= 0) config.refuse(kAlpha, "must be finite and above 0");
   }
 
-  constexpr std::string_view kLimit = "swiglu_limit";
   if (const std::optional<double> limit = config.number(kLimit)) {
     if (!clamps) config.refuse(kLimit, "only gpt-oss is known to clamp", Status::kUnsupported);
     activation.limit = static_cast<float>(*limit);
