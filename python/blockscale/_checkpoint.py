@@ -4,7 +4,7 @@ import ctypes
 import dataclasses
 import itertools
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import _library as c
 from ._formats import FORMAT_NAMES, Device, Quantized, empty_matrix, whole_blocks
@@ -44,11 +44,20 @@ class StoredMatrix:
         c.checkpoint_read(self._files, args)
         return matrix.to(device)
 
+    def __deepcopy__(self, _: Any) -> "StoredMatrix":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle cannot hold the open files, so it holds the matrix itself."""
+        matrix = self.to("cpu")
+        return Quantized, (matrix.format, matrix.codes, matrix.scales, matrix.global_scale, matrix.divides)
+
 
 class StoredWeight(NamedTuple):
     matrices: list[StoredMatrix]  # One, or one for each expert of a stack.
     is_stack: bool
     tensors: list[str]  # The codes, the scales and any global scale.
+    dialect: str
 
 
 class Checkpoint:
@@ -73,4 +82,5 @@ class Checkpoint:
             [StoredMatrix(self._files, name, index, *layout) for index in range(max(found.stack, 1))],
             found.stack > 0,
             [tensor.decode() for tensor in tensors if tensor],
+            found.dialect.decode(),
         )

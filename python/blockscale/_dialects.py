@@ -2,14 +2,28 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._formats import FORMATS, Part, Quantized, describe
+from ._library import TABLES
 
 # What may lie beside a weight without changing its values. These are kept for saving, and not used.
-CARRIED = ("input_scale", "input_global_scale", "output_scale", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias")
+CARRIED = tuple(TABLES["carried_tensors"])
+# For each dialect that we write, and each format that it holds: the recipes, and the names of the tensors.
+WRITTEN: dict[str, dict[str, Any]] = {row["name"]: row["formats"] for row in TABLES["dialects"]}
+
+
+def recipe_for(dialect: str, format: str, dtype: torch.dtype) -> str:
+    """The recipe by which that dialect's producer quantizes weights of that type."""
+    return str(WRITTEN[dialect][format]["recipe_for_bf16" if dtype == torch.bfloat16 else "recipe"])
+
+
+def _tensor_names(dialect: str, format: str) -> tuple[str, ...]:
+    """Of the codes, the scales and any global scale."""
+    return tuple(filter(None, (WRITTEN[dialect][format][key] for key in ("codes", "scales", "global_scale"))))
 
 
 def stored_dtypes(format: str) -> tuple[torch.dtype, torch.dtype]:
@@ -30,14 +44,14 @@ def _stored(weight: Quantized) -> tuple[Tensor, Tensor]:
 class OneByOne:
     """Each matrix has tensors of its own, under a prefix such as "3.up_proj."."""
 
-    fp4_codes: str
-    global_scale: str
-    global_scale_shape: tuple[int, ...]
-    divides: bool
+    dialect: str
+
+    @property
+    def divides(self) -> bool:
+        return bool(WRITTEN[self.dialect]["nvfp4"]["global_scale_divides"])
 
     def _keys(self, prefix: str, format: str) -> list[str]:
-        codes = self.fp4_codes if FORMATS[format].per_byte == 2 else "weight"
-        return [prefix + name for name in (codes, "weight_scale", self.global_scale)[: 3 if format == "nvfp4" else 2]]
+        return [prefix + name for name in _tensor_names(self.dialect, format)]
 
     def keys(self, prefixes: Sequence[str], format: str, has_bias: bool) -> list[str]:
         return [key for prefix in prefixes for key in self._keys(prefix, format) + [f"{prefix}bias"] * has_bias]
@@ -46,7 +60,8 @@ class OneByOne:
         state: dict[str, Tensor] = {}
         for prefix, part in zip(prefixes, parts, strict=True):
             weight = part.weight.to("cpu")
-            scale = [] if weight.global_scale is None else [weight.global_scale.reshape(self.global_scale_shape)]
+            shape = WRITTEN[self.dialect][weight.format]["global_scale_shape"]
+            scale = [] if weight.global_scale is None else [weight.global_scale.reshape(shape)]
             state.update(zip(self._keys(prefix, weight.format), [*_stored(weight), *scale], strict=True))
             if part.bias is not None:
                 state[f"{prefix}bias"] = part.bias
@@ -115,9 +130,12 @@ class Stacks:
         return Part(weight.part(rows), None if bias is None else bias[expert, rows])
 
 
+# ModelOpt names a stack's codes as the stack itself, and its scales as a linear layer's.
+_MODELOPT_STACK_SUFFIXES = ("", *(f"_{name}" for name in _tensor_names("modelopt", "nvfp4")[1:]))
+
 DIALECTS: dict[str, OneByOne | Stacks] = {
-    "modelopt": OneByOne("weight", "weight_scale_2", (), divides=False),
-    "compressed-tensors": OneByOne("weight_packed", "weight_global_scale", (1,), divides=True),
-    "gpt-oss": Stacks("mxfp4", ("_blocks", "_scales")),
-    "modelopt-gpt-oss": Stacks("nvfp4", ("", "_weight_scale", "_weight_scale_2")),
+    "modelopt": OneByOne("modelopt"),
+    "compressed-tensors": OneByOne("compressed-tensors"),
+    "gpt-oss": Stacks("mxfp4", _tensor_names("gpt-oss", "mxfp4")),
+    "modelopt-gpt-oss": Stacks("nvfp4", _MODELOPT_STACK_SUFFIXES),
 }

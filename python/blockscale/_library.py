@@ -140,7 +140,21 @@ def _tables() -> dict[str, Any]:
     return tables
 
 
+def _in_json(name: str) -> Callable[..., Any]:
+    """A function whose request is its keyword arguments as a JSON object, and whose answer is one too."""
+    function = _checked(name, c_char_p, POINTER(c_char_p))
+
+    def call(**request: Any) -> Any:
+        answer = c_char_p()
+        function(json.dumps(request).encode(), answer)
+        return json.loads(answer.value or b"")
+
+    return call
+
+
 TABLES = _tables()
+quantization_plan = _in_json("quantization_plan")
+quantization_config = _in_json("quantization_config")
 
 
 def declare(key: int, desc: GemmDesc | MoeDesc, tag: int) -> None:

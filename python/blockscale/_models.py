@@ -22,7 +22,7 @@ def from_pretrained(
     model_class: Any = None,
     **options: Any,
 ) -> Any:
-    """A transformers model whose block-scaled weights stay packed. Other options are transformers' own."""
+    """A transformers model whose block-scaled weights stay packed. transformers' options are honoured or refused."""
     from ._transformers import loading
 
     return loading.from_pretrained(name_or_folder, device, dtype, activations, parallel, group, model_class, **options)

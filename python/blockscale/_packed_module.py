@@ -34,13 +34,18 @@ class _EveryNameToStandIn(dict[str, str]):
         return "_state_stand_in"
 
 
-class PackedModule(torch.nn.Module):
-    packed: Tensor
+class SpelledState(torch.nn.Module):
+    """A module whose state dict has a checkpoint's keys, which are not the names of its attributes."""
+
     _state_stand_in = _AnyStateName()
 
     def _fqn_modifiers(self) -> dict[str, str]:
         """torch.distributed.checkpoint looks up each key of a state dict as an attribute, on the object named here."""
         return _EveryNameToStandIn()
+
+
+class PackedModule(SpelledState):
+    packed: Tensor
 
     def __init__(self, spec: Spec, prefixes: Sequence[str], device: Device | None, dialect: str | None) -> None:
         """`prefixes` name the matrices in the state dict."""

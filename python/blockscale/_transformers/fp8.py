@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._activations import ExpertActivation
 from .._formats import describe
+from .._packed_module import SpelledState
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 TILE = 128
@@ -20,7 +21,7 @@ def _tile_side(length: int, scales: int) -> int | None:
     return length // scales if scales and length % scales == 0 else None
 
 
-class Fp8Linear(torch.nn.Module):
+class Fp8Linear(SpelledState):
     """Holds each of the layer's tensors as bytes, which `to(dtype)` leaves alone."""
 
     def __init__(self, name: str, tensors: Mapping[str, Tensor], device: torch.device) -> None:

@@ -1,9 +1,9 @@
 """Loads a quantized checkpoint. transformers loads the plain tensors around placeholders, which we then replace."""
 
-import json
+import copy
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -22,12 +22,19 @@ from .._checkpoint import Checkpoint
 from .._formats import Device, choose
 from .._modules import MoE, QuantLinear
 from .._packing import DTYPES
-from .module_mapping import Claim, Claims, Fp8Claim, LinearClaim, MoeClaim
-from .saving import MODELOPT_CONFIG_NAME, Extras, declare_as_modelopt, refuse_to_save, save_with
-from .structure import MLP_NAMES, is_elementwise_mlp
-from .unused_tensors import sort_leftovers
+from .config_files import MODELOPT_CONFIG_NAME, QUANTIZATION_KEYS, StoredConfig, read_text
+from .experts import STACK_NAMES
+from .folders import restore_after_kill
+from .layout import quantized_modules
+from .module_mapping import ModuleMapping, StoredFp8, StoredLayer, StoredLinear
+from .names import Names, parent_of
+from .options import HUB_OPTIONS, for_transformers, take_config, take_dtype, take_placement
+from .rules import scheme_of
+from .saving import Extras, set_extras
+from .source import Original, Source, identify
+from .structure import MLP_NAMES, is_elementwise_mlp, replace_module
+from .tensor_files import StoredTensor, read_headers, weight_files
 
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 PARALLEL_EXPERTS: dict[str, Callable[..., torch.nn.Module]] = {
     "experts": distributed.ExpertParallelMoE,
     "tensor": distributed.TensorParallelMoE,
@@ -57,7 +64,7 @@ class _HookCaller(HfQuantizer):
 
 
 class _Placeholder(torch.nn.Module):
-    """Has the size of the module to come, for a device map to reckon with."""
+    """Has the size of the module that will replace it, so that a device map counts that size."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -75,26 +82,20 @@ def _root_of(name: str | os.PathLike[str], subfolder: str, hub_options: Mapping[
     return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=deeper, **hub_options))
 
 
-def _lazy_tensors(folder: Path) -> dict[str, Any]:
-    """The same files as the library reads, which has checked the index."""
-    paths = [folder / "model.safetensors"]
-    if not paths[0].exists():
-        index = folder / "model.safetensors.index.json"
-        shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else None
-        paths = [folder / shard for shard in shards] if shards else list(folder.glob("*.safetensors"))
+def _lazy_tensors(paths: list[Path]) -> dict[str, Any]:
     files = [safe_open(path, "pt") for path in paths]
     return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
 
 
 def _take_quantization_config(config: Any) -> Any:
     owners = [config, config.get_text_config()]
-    found = [vars(owner).pop(key, None) for owner in owners for key in ("quantization_config", "compression_config")]
+    found = [vars(owner).pop(key, None) for owner in owners for key in QUANTIZATION_KEYS]
     return next(filter(None, found), None)
 
 
 def _concrete_class(model_class: Any, config: Any) -> tuple[Any, Any]:
-    """And its config, which is the text's for the language model of a multimodal one. Auto classes need a path."""
-    if hasattr(model_class, "_model_mapping"):
+    """The class and its config, which is the text config if the class is a multimodal model's language model."""
+    if hasattr(model_class, "_model_mapping"):  # An auto class would load only from a path.
         if type(config) not in model_class._model_mapping:
             raise ValueError(f"{model_class.__name__} has no {config.model_type} model; pass another model_class")
         model_class = _get_model_class(config, model_class._model_mapping)
@@ -111,12 +112,14 @@ def _dtype_for(dtype: torch.dtype | str, config: Any, on_gpu: bool) -> torch.dty
     return chosen
 
 
-def _check_loading(model: Any, shapes: Mapping[str, torch.Size], missing: set[str], folder: Path) -> None:
+def _check_loading(
+    model: Any, shapes: Mapping[str, torch.Size], missing: set[str], mapping: ModuleMapping, folder: Path
+) -> None:
     """transformers would fill a missing tensor with noise, and under a quantizer it takes one of any shape."""
     if missing:
-        raise ValueError(
-            f"{folder}: has no tensor for {min(missing)}" + f" or {len(missing) - 1} more" * (len(missing) > 1)
-        )
+        more = f" or {len(missing) - 1} more" * (len(missing) > 1)
+        unused = f"; its quantized {min(mapping.unused)} fits no module of the model" if mapping.unused else ""
+        raise ValueError(f"{folder}: has no tensor for {min(missing)}{more}{unused}")
     for key, tensor in model.state_dict().items():
         if tensor.shape != shapes[key]:
             raise ValueError(
@@ -124,42 +127,42 @@ def _check_loading(model: Any, shapes: Mapping[str, torch.Size], missing: set[st
             )
 
 
-def _build(claim: Claim, role: str | None, parallel: str | None, group: Any, **options: Any) -> torch.nn.Module:
-    if isinstance(claim, Fp8Claim):
-        return claim.build(options["device"])
-    options["dialect"] = claim.dialect
+def _build(layer: StoredLayer, role: str | None, parallel: str | None, group: Any, **options: Any) -> torch.nn.Module:
+    if isinstance(layer, StoredFp8):
+        return layer.build(options["device"])
+    options["dialect"] = layer.dialect
     packed: QuantLinear | MoE
-    if isinstance(claim, LinearClaim):
+    if isinstance(layer, StoredLinear):
         if parallel == "tensor":
             if role == "down_proj":
-                return distributed.RowParallelLinear(claim.weight, claim.bias, group=group, **options)
-            return distributed.ColumnParallelLinear(claim.weight, claim.bias, gather=not role, group=group, **options)
-        packed = QuantLinear.from_weights(claim.weight, claim.bias, **options)
+                return distributed.RowParallelLinear(layer.weight, layer.bias, group=group, **options)
+            return distributed.ColumnParallelLinear(layer.weight, layer.bias, gather=not role, group=group, **options)
+        packed = QuantLinear.from_weights(layer.weight, layer.bias, **options)
     else:
-        options.update(claim.activation.options(), part_names=claim.part_names)
+        options.update(layer.activation.options(), part_names=layer.part_names)
         if parallel:
-            return PARALLEL_EXPERTS[parallel](claim.experts, group=group, **options)
-        packed = MoE.from_weights(claim.experts, **options)
-    packed._carried = claim.carried
+            return PARALLEL_EXPERTS[parallel](layer.experts, group=group, **options)
+        packed = MoE.from_weights(layer.experts, **options)
+    packed._carried = layer.carried
     return packed
 
 
-def _roles_in_mlps(model: Any, claims: Mapping[str, Claim]) -> dict[str, str]:
-    """The own names of the layers, in threes, that need only one sum between them. Any other gathers its output."""
+def _roles_in_mlps(model: Any, layers: Mapping[str, StoredLayer]) -> dict[str, str]:
+    """Finds the MLPs whose three layers need only one all-reduce, and gives each such layer's own name."""
     roles: dict[str, str] = {}
-    for parent in [path.removesuffix(".down_proj") for path in claims if path.endswith(".down_proj")]:
+    for parent in [path.removesuffix(".down_proj") for path in layers if path.endswith(".down_proj")]:
         names = {f"{parent}.{name}": name for name in MLP_NAMES}
-        formats = [part.weight.format for part in map(claims.get, names) if isinstance(part, LinearClaim)]
+        formats = [part.weight.format for part in map(layers.get, names) if isinstance(part, StoredLinear)]
         if formats == formats[:1] * 3 and formats and is_elementwise_mlp(model.get_submodule(parent)):
             roles |= names
     return roles
 
 
-def _warn_of_offloading(model: Any, claims: Mapping[str, Claim]) -> None:
+def _warn_of_offloading(model: Any, layers: Mapping[str, StoredLayer]) -> None:
     """accelerate moves parameters in and out, but each device has its own layout for packed weights."""
     places = getattr(model, "hf_device_map", {})
     resident = []
-    for path in claims:
+    for path in layers:
         owner = max((key for key in places if not key or f"{path}.".startswith(f"{key}.")), key=len, default=None)
         place, device = places.get(owner), model.get_submodule(path).room.device
         if place == "disk" or (str(place) == "cpu" and device.type != "cpu"):
@@ -172,31 +175,92 @@ def _warn_of_offloading(model: Any, claims: Mapping[str, Claim]) -> None:
         )
 
 
-def _replace_placeholders(model: Any, claims: Mapping[str, Claim], device: Device | None, **options: Any) -> None:
-    roles = _roles_in_mlps(model, claims) if options["parallel"] == "tensor" else {}
-    for path in claims:  # All first, so that the allocator is not left with their blocks.
+def _replace_placeholders(model: Any, layers: Mapping[str, StoredLayer], device: Device | None, **options: Any) -> None:
+    roles = _roles_in_mlps(model, layers) if options["parallel"] == "tensor" else {}
+    for path in layers:  # They are all freed first, so that the allocator can return their blocks.
         placeholder = model.get_submodule(path)
         placeholder.room = placeholder.room.new_empty(0)
     torch.cuda.empty_cache()
     if device is not None:
         model.to(device)
-    with tqdm(total=sum(claim.bytes for claim in claims.values()), desc="Packing", unit="B", unit_scale=True) as bar:
-        for path, claim in claims.items():
+    with tqdm(total=sum(layer.bytes for layer in layers.values()), desc="Packing", unit="B", unit_scale=True) as bar:
+        for path, layer in layers.items():
             placeholder = model.get_submodule(path)
-            module = _build(claim, roles.get(path), device=placeholder.room.device, **options).eval()
-            if hook := getattr(placeholder, "_hf_hook", None):
-                from accelerate.hooks import add_hook_to_module
-
-                add_hook_to_module(module, hook)
-            model.set_submodule(path, module)
-            bar.update(claim.bytes)
+            replace_module(model, path, _build(layer, roles.get(path), device=placeholder.room.device, **options))
+            bar.update(layer.bytes)
 
 
-def _is_respelled(quantization_config: Any, claims: Mapping[str, Claim]) -> bool:
-    """Whether the modules' state dicts have other names than the config promises."""
-    method = (quantization_config or {}).get("quant_method")
-    has_stacks = any(isinstance(claim, MoeClaim) and claim.dialect == "gpt-oss" for claim in claims.values())
-    return method in ("torchao", "fp8", "mxfp4") and not has_stacks
+def _check_beside_experts(mapping: ModuleMapping, unused: Iterable[str], folder: Path) -> None:
+    """The library has checked what lies beside each weight. Anything else among the experts could change a result."""
+    owners = {mapping.prefixes[path]: path for path in mapping.experts}
+    weights = {parent_of(name) for path in owners.values() for name in mapping.tensor_names[path]} - owners.keys()
+    for name in unused:
+        prefix = parent_of(name)
+        while prefix and prefix not in owners and prefix not in weights:
+            prefix = parent_of(prefix)
+        is_beside_stack = name.removeprefix(f"{prefix}.").startswith(STACK_NAMES)
+        if prefix in owners and not is_beside_stack:
+            raise NotImplementedError(f"{folder}: has {name}, which the experts of {owners[prefix]} have no place for")
+
+
+def _note_quantized(source: Source, model: Any, mapping: ModuleMapping, stored: Mapping[str, StoredTensor]) -> None:
+    """Notes how the checkpoint spells each quantized weight, so that a save spells it alike."""
+    source.prefixes |= mapping.prefixes
+    source.unused_schemes = mapping.unused
+    source.unused |= {name: stored[name].for_keeping() for name in mapping.unused_tensors}
+    for path, layer in mapping.layers.items():
+        if isinstance(layer, StoredFp8):
+            continue
+        module, names = model.get_submodule(path), mapping.tensor_names[path]
+        if {f"{mapping.prefixes[path]}.{key}" for key in (*module._keys(layer.dialect), *layer.carried)} == set(names):
+            source.kinds |= {name: stored[name].kind for name in names}
+        else:
+            source.respelled[path] = Original(layer.parts(), {name: stored[name] for name in names})
+    # What lies beside such a weight, like torchao's scale for activations, is in its dialect and is saved only with it.
+    originals = (*source.respelled.values(), *source.decoded.values())
+    owners = {parent_of(name): original for original in originals for name in original.tensors}
+    for name in [name for name in source.unused if parent_of(name) in owners]:
+        owners[parent_of(name)].tensors[name] = source.unused.pop(name)
+
+
+def _load_around_placeholders(
+    model_class: Any, folder: Path, checkpoint: Checkpoint, stored: dict[str, StoredTensor], **options: Any
+) -> tuple[Any, ModuleMapping, list[str], dict[str, Any]]:
+    """Also returns the names of the tensors that transformers was given, and its report."""
+    tensors = _lazy_tensors(weight_files(folder))
+    mappings: list[ModuleMapping] = []
+    shapes: dict[str, torch.Size] = {}
+
+    def prepare(model: Any) -> None:
+        with torch.device("cpu"):  # transformers has made the meta device the default.
+            mappings.append(ModuleMapping(model, checkpoint, tensors, stored))
+        for path, layer in mappings[0].layers.items():
+            model.set_submodule(path, _Placeholder(layer.bytes if options["device_map"] else 0))
+            parent = model.get_submodule(parent_of(path))
+            # Some initialisers use their children's weights, which a placeholder lacks.
+            parent._is_hf_initialized = not parent._buffers
+        shapes.update({key: tensor.shape for key, tensor in model.state_dict().items()})
+
+    model, report = model_class.from_pretrained(
+        None, state_dict=tensors, quantization_config=_Hook(prepare), output_loading_info=True, **options
+    )
+    conversions = model._weight_conversions
+    model.hf_quantizer.remove_quantization_config(model)
+    model._weight_conversions = conversions
+    # The closure is left in garbage that only the cycle collector frees, and must not keep the model alive.
+    mapping, given = mappings.pop(), list(tensors)
+    tensors.clear()
+    _check_loading(model, shapes, report["missing_keys"], mapping, folder)
+    return model, mapping, given, report
+
+
+def _find_folder(name: str | os.PathLike[str], options: dict[str, Any]) -> Path:
+    subfolder = options.pop("subfolder", None) or ""
+    folder = _root_of(name, subfolder, {key: options.pop(key) for key in HUB_OPTIONS if key in options}) / subfolder
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{name} has no subfolder {subfolder}")
+    restore_after_kill(folder)
+    return folder
 
 
 def from_pretrained(
@@ -210,74 +274,44 @@ def from_pretrained(
     **options: Any,
 ) -> Any:
     choose({None: None} | PARALLEL_EXPERTS, parallel, "parallel")
-    device_map = options.pop("device_map", None)
-    if device is not None and device_map is not None:
-        raise ValueError("device and device_map were both given")
-    if not isinstance(device_map, dict | None) and device_map not in (
-        "auto",
-        "balanced",
-        "balanced_low_0",
-        "sequential",
-    ):
-        device, device_map = device_map, None
-
-    subfolder = options.pop("subfolder", None) or ""
-    folder = _root_of(name, subfolder, {key: options.pop(key) for key in HUB_OPTIONS if key in options}) / subfolder
-    if not folder.is_dir():
-        raise FileNotFoundError(f"{name} has no subfolder {subfolder}")
+    if group is not None and parallel is None:
+        raise ValueError("group was given without parallel")
+    device, device_map = take_placement(device, options)
+    asked_dtype, wants_report = take_dtype(dtype, options), options.pop("output_loading_info", False)
+    folder = _find_folder(name, options)
     checkpoint = Checkpoint(folder)
     if not checkpoint.names:
         raise ValueError(f"{name} is not quantized; load it with transformers, and call blockscale.quantize_model")
-    options["trust_remote_code"] = False  # Only transformers' own classes of experts are known.
-    config, options = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **options)
+    config, config_class = take_config(folder, options)
     quantization_config = _take_quantization_config(config)
     model_class, config = _concrete_class(model_class or transformers.AutoModelForCausalLM, config)
+    options = for_transformers(folder, model_class, config, options)
     on_gpu = torch.cuda.is_available() if device_map else device is not None and torch.device(device).type == "cuda"
-    dtype = _dtype_for(dtype, config, on_gpu)
-    if (folder / "generation_config.json").exists() and "generation_config" not in options:
-        options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+    dtype = _dtype_for(asked_dtype, config, on_gpu)
+    has_own_dtype = asked_dtype == "auto" or dtype == config.dtype
 
-    tensors = _lazy_tensors(folder)
-    claims: dict[str, Claim] = {}
-    shapes: dict[str, torch.Size] = {}
-    unclaimed: dict[str, Any] = {}
-    dropped: list[str] = []
-
-    def prepare(model: Any) -> None:
-        with torch.device("cpu"):  # transformers has made the meta device the default.
-            found = Claims(model, checkpoint, tensors)
-        claims.update(found.by_module)
-        unclaimed.update(found.unclaimed)
-        dropped.extend(found.dropped)
-        for path, claim in claims.items():
-            model.set_submodule(path, _Placeholder(claim.bytes if device_map else 0))
-            parent = model.get_submodule(path.rpartition(".")[0])
-            # Some initialisers reach for their children's weights.
-            parent._is_hf_initialized = not parent._buffers
-        shapes.update({key: tensor.shape for key, tensor in model.state_dict().items()})
-
-    options.update(config=config, state_dict=tensors, dtype=dtype, device_map=device_map)
-    model, report = model_class.from_pretrained(
-        None, quantization_config=_Hook(prepare), output_loading_info=True, **options
-    )
-    model.hf_quantizer.remove_quantization_config(model)
-    _check_loading(model, shapes, report["missing_keys"], folder)
-    _warn_of_offloading(model, claims)
-    _replace_placeholders(model, claims, device, parallel=parallel, group=group, dtype=dtype, activations=activations)
+    files = weight_files(folder)
+    stored, metadata = read_headers(files)
+    options.update(config=config, dtype=dtype, device_map=device_map)
+    model, mapping, given, report = _load_around_placeholders(model_class, folder, checkpoint, stored, **options)
+    stored_config, own_dtype = StoredConfig.read(folder, config_class, model), model.dtype if has_own_dtype else None
+    source = Source(stored_config, [identify(path) for path in files], metadata, own_dtype, quantization_config)
+    source.decoded = mapping.decoded
+    state = model.state_dict()
+    source.sort_tensors(given, stored, state, Names(model, state))
+    _check_beside_experts(mapping, source.unused, folder)
+    _warn_of_offloading(model, mapping.layers)
+    options = {"parallel": parallel, "group": group, "dtype": dtype, "activations": activations}
+    _replace_placeholders(model, mapping.layers, device, **options)
 
     model.config.name_or_path = model.name_or_path = str(name)
     if quantization_config is not None:
-        model.config.quantization_config = quantization_config
+        model.config.quantization_config = copy.deepcopy(quantization_config)
     if parallel:
-        model.save_pretrained = refuse_to_save
-        return model
-    sidecar = folder / MODELOPT_CONFIG_NAME
-    extras = Extras(sidecar.read_text(encoding="utf-8-sig") if sidecar.exists() else None)
-    if is_respelled := _is_respelled(quantization_config, claims):
-        extras.modelopt_config = declare_as_modelopt(model)
-    extras.tensors, lost = sort_leftovers(model, tensors | unclaimed, shapes, checkpoint.names if is_respelled else ())
-    if lost := lost + dropped:
-        names = min(lost) + f" and {len(lost) - 1} more tensors" * (len(lost) > 1)
-        extras.warning = f"{names} of {name} will not be saved, since this model does not use them; an engine may"
-    save_with(model, extras)
-    return model
+        extras = Extras(refusal="each rank holds only its share of this model; load it without `parallel` to save it")
+    else:
+        _note_quantized(source, model, mapping, stored)
+        schemes = {path: scheme_of(module) for path, module in quantized_modules(model)}
+        extras = Extras(read_text(folder / MODELOPT_CONFIG_NAME), source=source, schemes=schemes)
+    set_extras(model, extras)
+    return (model, report) if wants_report else model

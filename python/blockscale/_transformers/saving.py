@@ -1,107 +1,110 @@
-"""What `save_pretrained` needs beside the modules' state dicts."""
+"""`save_pretrained` for a model with quantized layers."""
 
+import copy
 import dataclasses
 import functools
 import json
 import os
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
-from transformers.core_model_loading import revert_weight_conversion
+import transformers
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils.hub import convert_file_size_to_int
 
-from .._formats import FORMATS
-from .._library import VERSION
-from .._modules import MoE, QuantLinear
-from .experts import is_experts
-from .fp8 import Fp8Linear
+from . import config_files
+from .config_files import MODELOPT_CONFIG_NAME, Document
+from .contents import Contents
+from .folders import CONFIG_NAME, staged
+from .layout import Layout, quantized_modules
+from .rules import Scheme, declare, scheme_of
+from .source import Source
+from .tensor_files import INDEX_NAME, SINGLE_NAME, earlier_weight_files, write_shards
 
-MODELOPT_CONFIG_NAME = "hf_quant_config.json"
-PRODUCER = {"producer": {"name": "blockscale", "version": VERSION}}
-
-# ModelOpt's quant_algo and compressed-tensors' format. They are weight-only where there is a choice.
-SCHEMES = {
-    "nvfp4": {"modelopt": "W4A16_NVFP4", "compressed-tensors": "nvfp4-pack-quantized"},
-    "mxfp4": {"modelopt": "W4A16_MXFP4", "compressed-tensors": "mxfp4-pack-quantized", "gpt-oss": "mxfp4"},
-    "mxfp8": {"modelopt": "MXFP8", "compressed-tensors": "mxfp8-quantized"},
-}
+_ATTRIBUTE = "_blockscale_extras"
+# The values that mean what we do anyway.
+_FIXED_OPTIONS = {"variant": None, "save_original_format": True, "distributed_checkpoint": False}
 
 
+# Models that were pickled earlier name this class and `_save`, and may lack any field after `tensors`.
 @dataclasses.dataclass
 class Extras:
-    modelopt_config: str | None = None  # The text of the second config.
+    """What a save needs beside the modules' state dicts."""
+
+    modelopt_config: str | None = None  # The text of hf_quant_config.json.
     warning: str | None = None
-    tensors: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # Loaded, but part of no module.
+    tensors: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # They join the state dict.
+    source: Source | None = None
+    schemes: dict[str, Scheme] | None = None  # The quantized modules that the model's config describes.
+    refusal: str | None = None  # Why the model cannot be saved.
+    job: Any = None  # What an interrupted `quantize_model` has left to do.
 
 
-def _names_on_disk(model: Any, paths: Iterable[str]) -> set[str]:
-    keys = revert_weight_conversion(model, {f"{path}.weight": torch.empty(0) for path in paths})
-    return {key.removesuffix(".weight") for key in keys}
+def extras_of(model: Any) -> Extras | None:
+    extras: Extras | None = vars(model).get(_ATTRIBUTE)
+    return extras
 
 
-def _ignored(model: Any) -> list[str]:
-    """The modules with plain matrices, as they will be named on disk."""
-    plain = [name for name, weight in model.named_parameters() if weight.dim() == 2 and name.endswith(".weight")]
-    names = _names_on_disk(model, (name.removesuffix(".weight") for name in plain))
-    if not isinstance(getattr(model, "lm_head", None), QuantLinear | Fp8Linear):
-        names.add("lm_head")
-    for name, module in model.named_modules():
-        names.update([name, f"re:{name}\\..*"] * is_experts(module))
-    return sorted(names)
+def set_extras(model: Any, extras: Extras | None) -> None:
+    """The models inside this one are marked too, since one of them may be saved by itself."""
+    for module in reversed(list(model.modules())):  # An interrupt leaves the model's own extras as they were.
+        if extras is None:
+            vars(module).pop(_ATTRIBUTE, None)
+        elif module is model:
+            vars(module)[_ATTRIBUTE] = extras
+        elif isinstance(module, transformers.PreTrainedModel):
+            vars(module)[_ATTRIBUTE] = Extras(schemes={}, refusal=extras.refusal)
 
 
-def _modelopt_config(algorithm: dict[str, Any], ignored: list[str]) -> str:
-    section = algorithm | {"kv_cache_quant_algo": None, "exclude_modules": ignored}
-    return json.dumps(PRODUCER | {"quantization": section}, indent=2) + "\n"
+def as_text(document: Document | None) -> str | None:
+    return None if document is None else json.dumps(document, indent=2) + "\n"
 
 
-def declare(model: Any, format: str, dialect: str) -> str | None:
-    """Gives the model the config that `blockscale quantize` writes. Returns ModelOpt's second one."""
-    scheme, layout, nvfp4 = SCHEMES[format][dialect], FORMATS[format], format == "nvfp4"
-    ignored = _ignored(model)
-    if dialect == "gpt-oss":
-        model.config.quantization_config = {"quant_method": scheme, "modules_to_not_convert": ignored}
-        return None
-    text = None
-    weights = {"dynamic": False, "num_bits": 8 // layout.per_byte, "type": "float", "group_size": layout.block}
-    group: dict[str, Any] = {"targets": ["Linear"], "weights": weights}
-    config: dict[str, Any] = {"quant_method": dialect, "config_groups": {"group_0": group}, "ignore": ignored}
-    if dialect == "modelopt":
-        algorithm = {"quant_algo": scheme, "group_size": layout.block}
-        config.update(PRODUCER | algorithm)
-        text = _modelopt_config(algorithm, ignored)
-    else:
-        weights["strategy"] = "tensor_group" if nvfp4 else "group"
-        weights.update(symmetric=True, scale_dtype="torch.float8_e4m3fn" if nvfp4 else "torch.uint8")
-        group["format"] = scheme
-        config.update(format=scheme, quantization_status="compressed")
-    model.config.quantization_config = config
-    return text
+def _config_document(model: Any, source: Source | None) -> Document:
+    document = source.config.updated(model.config) if source else config_files.document_of(model)
+    if source is None or source.dtype != model.dtype:
+        config_files.set_dtype(document, model.dtype)
+    return document
 
 
-def declare_as_modelopt(model: Any) -> str | None:
-    """For a model from a dialect that we only read. Its modules spell their tensors as ModelOpt does."""
-    for config in (model.config, model.config.get_text_config()):
-        if vars(config).get("expert_dtype") == "fp4":  # DeepSeek's dialect says so.
-            del config.expert_dtype
-    paths: dict[str, list[str]] = {}
-    for path, module in model.named_modules():
-        if isinstance(module, MoE | QuantLinear | Fp8Linear):
-            format = "fp8" if isinstance(module, Fp8Linear) else module.format.removesuffix("_e5m2")
-            paths.setdefault(format, []).append(path)
-    if len(paths) == 1 and "fp8" not in paths:
-        return declare(model, next(iter(paths)), "modelopt")
-    layers: dict[str, Any] = {}
-    for format, own in paths.items():
-        scheme: dict[str, Any] = {"quant_algo": "FP8"}
-        if format != "fp8":
-            scheme = {"quant_algo": SCHEMES[format]["modelopt"], "group_size": FORMATS[format].block}
-        layers |= dict.fromkeys(sorted(_names_on_disk(model, own)), scheme)
-    algorithm, ignored = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}, _ignored(model)
-    model.config.quantization_config = {"quant_method": "modelopt", "ignore": ignored} | PRODUCER | algorithm
-    return _modelopt_config(algorithm, ignored)
+def _write(folder: Path, model: Any, extras: Extras, state_dict: Any, max_bytes: int) -> None:
+    source = extras.source
+    layout = Layout(model, source)
+    contents = Contents(layout, state_dict, extras.tensors)
+    schemes = {path: scheme_of(module) for path, module in layout.quantized.items()}
+    quantization_config, sidecar = getattr(model.config, "quantization_config", None), extras.modelopt_config
+    came_undeclared = source is not None and source.is_quantized and not source.quantization_config
+    is_declared = bool(quantization_config or came_undeclared)
+    as_loaded = is_declared and extras.schemes in (None, schemes) and contents.has_original_values()
+    if not as_loaded:
+        declaration = declare(layout, schemes, is_dialect_named=False)
+        quantization_config, sidecar = declaration.quantization_config, as_text(declaration.modelopt_config)
+    elif extras.warning is not None:
+        warnings.warn(extras.warning, stacklevel=4)
+
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=model.config)
+    document = _config_document(model, source)
+    if not as_loaded or source is None or quantization_config != source.quantization_config:
+        config_files.set_quantization_config(document, copy.deepcopy(quantization_config))
+    for name, text in ((CONFIG_NAME, as_text(document)), (MODELOPT_CONFIG_NAME, sidecar)):
+        if text is not None:
+            (folder / name).write_text(text, encoding="utf-8")
+    config_files.write_generation_config(folder, model, source.config if source else None)
+    metadata = source.metadata if source and as_loaded else {}
+    write_shards(folder, lambda: contents.produce(as_loaded), max_bytes, metadata)
+
+
+def _push(folder: Path, names: list[str], token: Any, options: dict[str, Any]) -> None:
+    hub = huggingface_hub.HfApi(token=token)
+    repo_id = options.pop("repo_id", None) or folder.resolve().name
+    commit = {key: options.pop(key) for key in ("commit_message", "create_pr") if key in options}
+    repo_id = hub.create_repo(repo_id, exist_ok=True, **options).repo_id
+    stale = [SINGLE_NAME, INDEX_NAME, "model-*-of-*.safetensors", MODELOPT_CONFIG_NAME]
+    hub.upload_folder(repo_id=repo_id, folder_path=folder, allow_patterns=names, delete_patterns=stale, **commit)
 
 
 def _save(
@@ -110,26 +113,58 @@ def _save(
     save_directory: str | os.PathLike[str],
     is_main_process: bool = True,
     state_dict: dict[str, Any] | None = None,
-    *args: Any,
+    push_to_hub: bool = False,
+    max_shard_size: int | str | None = None,
+    variant: str | None = None,
+    token: str | bool | None = None,
     **options: Any,
 ) -> None:
-    if extras.warning is not None:
-        warnings.warn(extras.warning, stacklevel=2)
-    if extras.tensors:
-        state_dict = extras.tensors | (model.state_dict() if state_dict is None else state_dict)
-    sidecar = Path(save_directory, MODELOPT_CONFIG_NAME)
-    if is_main_process and extras.modelopt_config is not None:  # First, so that push_to_hub takes it along.
-        sidecar.parent.mkdir(parents=True, exist_ok=True)
-        sidecar.write_text(extras.modelopt_config, encoding="utf-8")
-    type(model).save_pretrained(model, save_directory, is_main_process, state_dict, *args, **options)
-    if is_main_process and extras.modelopt_config is None and sidecar.parent.is_dir():
-        sidecar.unlink(missing_ok=True)  # An earlier save's would contradict these tensors.
+    if extras.refusal is not None:
+        raise NotImplementedError(extras.refusal)
+    options.pop("save_peft_format", None)  # It concerns only adapters.
+    options["variant"] = variant
+    for name, usual in _FIXED_OPTIONS.items():
+        if (value := options.pop(name, usual)) != usual:
+            raise NotImplementedError(f"{name} is {value!r}, which is not supported for a quantized model")
+    max_bytes = convert_file_size_to_int(max_shard_size or "50GB")
+    if not model.should_save_on_this_rank(is_main_process):
+        return
+
+    def superseded(folder: Path) -> list[str]:
+        own = extras.source.own_files_in(folder) if extras.source else []
+        return [*earlier_weight_files(folder), *own, MODELOPT_CONFIG_NAME]
+
+    with staged(save_directory, superseded) as staging:
+        _write(staging, model, extras, state_dict, max_bytes)
+        names = [path.name for path in staging.iterdir()]
+    if push_to_hub:
+        _push(Path(save_directory), names, token, options)
 
 
-def save_with(model: Any, extras: Extras) -> None:
-    """transformers has no hook for these."""
-    model.save_pretrained = functools.partial(_save, model, extras)
+def _extras_for_saving(model: Any) -> Extras | None:
+    """None if the model is for transformers to save. With adapters loaded, it saves only those."""
+    marked = [extras for module in model.modules() if (extras := extras_of(module))]
+    if not marked or getattr(model, "_hf_peft_config_loaded", False):
+        return None
+    refusal = next(filter(None, (extras.refusal for extras in marked)), None)
+    extras = extras_of(model) or Extras(schemes={}, refusal=refusal)
+    return extras if extras.source or extras.refusal or next(quantized_modules(model), None) else None
 
 
-def refuse_to_save(*_: Any, **__: Any) -> None:
-    raise NotImplementedError("each rank holds only its share of this model; load it without `parallel` to save it")
+def _install() -> None:
+    """transformers has no hook for writing the files.
+
+    A method on the instance would hold the model in a reference cycle, and a subclass would change its type. So the
+    base class's method is wrapped, and every other model passes straight through.
+    """
+    plain = transformers.PreTrainedModel.save_pretrained
+
+    @functools.wraps(plain)
+    def save_pretrained(model: Any, *arguments: Any, **options: Any) -> Any:
+        extras = _extras_for_saving(model)
+        return plain(model, *arguments, **options) if extras is None else _save(model, extras, *arguments, **options)
+
+    transformers.PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign, assignment]
+
+
+_install()

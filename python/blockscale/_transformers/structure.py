@@ -1,11 +1,11 @@
-"""What a module's code does with its linear layers."""
+"""What a module holds, and what its code does with its linear layers."""
 
 import ast
 import functools
 import inspect
 import operator
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +25,30 @@ ELEMENTWISE_MODULES = (
     activations.SiLUActivation,
 )
 ELEMENTWISE_CALLS = (operator.mul, operator.add, torch.nn.functional.silu, "clamp")
+
+
+def check_holds_only(module: torch.nn.Module, path: str, tensors: Collection[str], children: Collection[str]) -> None:
+    """A packed layer would drop anything else."""
+    others = [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in tensors]
+    others += [name for name, _ in module.named_children() if name not in children]
+    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):  # accelerate's hook moves to the packed layer.
+        others.append("a forward of its own")
+    if others:
+        raise NotImplementedError(
+            f"{path} is a {type(module).__name__} with {others[0]}, which a packed layer has no place for"
+        )
+
+
+def replace_module(model: torch.nn.Module, path: str, new: torch.nn.Module) -> None:
+    """The old module's hooks go to the new one, and their handles still remove them."""
+    old = model.get_submodule(path)
+    vars(new).update({name: value for name, value in vars(old).items() if name.startswith(("_forward_", "_backward_"))})
+    new._is_full_backward_hook = old._is_full_backward_hook
+    if hook := getattr(old, "_hf_hook", None):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(new, hook)
+    model.set_submodule(path, new.train(old.training))
 
 
 class _Shallow(torch.fx.Tracer):

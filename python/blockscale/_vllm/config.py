@@ -1,4 +1,4 @@
-"""Claims a checkpoint's block-scaled layers, and leaves every other to vLLM's own config for that checkpoint."""
+"""Takes a checkpoint's block-scaled layers, and leaves every other to vLLM's own config for that checkpoint."""
 
 import os
 from typing import Any
@@ -10,19 +10,17 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import get_quantization_config, register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from .._library import TABLES
 from .experts import BlockscaleMoEMethod
 from .linear import BlockscaleLinearMethod
 from .staging import Scheme
 
 NAME = "blockscale"
+# The format of each quant_algo. vLLM could pass over the further tensors of AWQ and SVDQuant, so those are left out.
 MODELOPT_FORMATS = {
-    "NVFP4": "nvfp4",
-    "W4A16_NVFP4": "nvfp4",
-    "W4A8_NVFP4_FP8": "nvfp4",
-    "MXFP4": "mxfp4",
-    "W4A16_MXFP4": "mxfp4",
-    "W4A8_MXFP4_FP8": "mxfp4",
-    "MXFP8": "mxfp8",
+    row["name"]: row["formats"][0]
+    for row in TABLES["schemes"]
+    if row["dialect"] == "modelopt" and row["formats"] and not row["adds_tensors"]
 }
 MIXED = "MIXED_PRECISION"
 

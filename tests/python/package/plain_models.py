@@ -3,7 +3,7 @@
 import torch
 import transformers
 from command import blockscale as command
-from command import read_config, read_tensors, write_model
+from command import read_config, read_tensors, same_bytes, write_model
 
 TOKENS = torch.randint(64, (2, 24), generator=torch.Generator().manual_seed(3))
 
@@ -57,3 +57,8 @@ def assert_same_logits(model, plain, tokens=TOKENS):
         assert errors.max() < 1e-4
     else:
         assert errors.median() < 4e-2
+
+
+def assert_same_tensors(got, want):
+    assert got.keys() == want.keys()
+    assert [name for name in want if not same_bytes(got[name], want[name])] == []

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import warnings
 
 import blockscale
 import huggingface_hub
@@ -10,9 +11,9 @@ import pytest
 import torch
 import transformers
 from command import blockscale as command
-from command import read_config, read_tensors, same_bytes, write_model
+from command import read_config, read_tensors, write_model
 from models import COMMON, tiny_model
-from plain_models import TOKENS, assert_same_logits, dequantized, load_plain
+from plain_models import TOKENS, assert_same_logits, assert_same_tensors, dequantized, load_plain
 
 PACKED = (blockscale.QuantLinear, blockscale.MoE)
 OURS = [
@@ -30,14 +31,19 @@ def plain_matrices(model):
     return [name for name in names if not any(word in name for word in ("embed", "lm_head", "router", ".gate."))]
 
 
-def assert_same_files(got, want):
-    tensors, wanted = read_tensors(got), read_tensors(want)
-    assert tensors.keys() == wanted.keys()
-    assert [name for name in wanted if not same_bytes(tensors[name], wanted[name])] == []
-    assert read_config(got).get("quantization_config") == read_config(want).get("quantization_config")
-    sidecars = [folder / "hf_quant_config.json" for folder in (got, want)]
-    texts = [json.loads(path.read_text()) if path.exists() else None for path in sidecars]
-    assert texts[0] == texts[1]
+def read_configs(folder, without):
+    """config.json and any hf_quant_config.json, less those entries of their lists."""
+
+    def prune(item):
+        return item | {key: sorted(set(item[key]) - without) for key in item.keys() & {"ignore", "exclude_modules"}}
+
+    paths = (folder / name for name in ("config.json", "hf_quant_config.json"))
+    return [json.loads(path.read_text(), object_hook=prune) for path in paths if path.exists()]
+
+
+def assert_same_files(got, want, aliases=frozenset()):
+    assert_same_tensors(read_tensors(got), read_tensors(want))
+    assert read_configs(got, aliases) == read_configs(want, set())
 
 
 @pytest.mark.parametrize("case", OURS, ids="-".join)
@@ -81,7 +87,7 @@ def test_a_producers_checkpoint_loads_and_is_saved_as_it_was(exported, tmp_path,
     assert_same_logits(blockscale.from_pretrained(folder, dtype="float32"), plain)
 
 
-@pytest.mark.filterwarnings("ignore:load these")
+@pytest.mark.filterwarnings("ignore:.*leave the dialect to its default")
 @pytest.mark.parametrize("case", OURS, ids="-".join)
 def test_quantize_model_saves_what_the_command_writes(plain, quantized, tmp_path, case, device):
     family, dialect, format = case
@@ -89,20 +95,28 @@ def test_quantize_model_saves_what_the_command_writes(plain, quantized, tmp_path
     assert blockscale.quantize_model(model, format, dialect=dialect) is model
     assert plain_matrices(model) == []
     model.save_pretrained(tmp_path / "saved")
-    assert_same_files(tmp_path / "saved", quantized(*case))
+    # Only Python knows the modules' names in memory, which it lists too.
+    stored = {name.rpartition(".")[0] for name in read_tensors(tmp_path / "saved")}
+    assert_same_files(tmp_path / "saved", quantized(*case), dict(model.named_modules()).keys() - stored)
 
 
 @pytest.mark.parametrize(
-    ("family", "format", "words"),
-    [("qwen3_moe", "nvfp4", "drops their global"), ("mixtral", "mxfp8", "refuses"), ("granitemoe", "mxfp4", "missing")],
+    ("family", "format", "dialect", "words"),
+    [
+        ("qwen3_moe", "nvfp4", "compressed-tensors", "drops the global scales"),
+        ("granitemoe", "mxfp4", "compressed-tensors", "only as stacks"),
+        ("llama", "mxfp8", "modelopt", "without its scales"),
+    ],
 )
-def test_saving_warns_of_experts_that_transformers_misreads(tmp_path, family, format, words):
-    model = blockscale.quantize_model(tiny_model(family), format)
-    with pytest.warns(UserWarning, match=words):
-        model.save_pretrained(tmp_path)
+def test_saving_warns_only_of_a_named_dialect_that_a_loader_misreads(tmp_path, family, format, dialect, words):
+    with pytest.warns(UserWarning, match=words) as caught:
+        blockscale.quantize_model(tiny_model(family), format, dialect=dialect).save_pretrained(tmp_path)
+    assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        blockscale.quantize_model(tiny_model(family), format).save_pretrained(tmp_path)
 
 
-@pytest.mark.filterwarnings("error:load these")
 @pytest.mark.parametrize(("family", "format"), [("gpt_oss", "mxfp4"), ("llama", "nvfp4"), ("qwen3_moe", "mxfp4")])
 def test_the_producers_loaders_read_what_is_saved(tmp_path, family, format):
     model = blockscale.quantize_model(tiny_model(family), format)

@@ -1,21 +1,29 @@
 """Checkpoints that the modules' state dicts do not spell by themselves: loaded, saved and loaded again."""
 
 import json
+import pickle
 
 import blockscale
 import pytest
 import torch
 from command import blockscale as command
-from command import read_config, read_tensors, same_bytes, write_model
-from plain_models import TOKENS, assert_same_logits, dequantized
+from command import read_config, read_tensors, write_model
+from plain_models import TOKENS, assert_same_logits, assert_same_tensors, dequantized
 
 
 def round_trip(folder, scratch):
-    """Returns the config that was saved."""
-    model = blockscale.from_pretrained(folder, dtype=torch.float32)
-    assert_same_logits(model, dequantized(folder, scratch))
+    """Asserts that the checkpoint is saved as it came. Then changes a weight, and returns the config saved for that."""
+    assert_same_logits(blockscale.from_pretrained(folder, dtype=torch.float32), dequantized(folder, scratch))
+    model = blockscale.from_pretrained(folder)
+    pickle.loads(pickle.dumps(model)).save_pretrained(scratch / "same", max_shard_size="100KB")
+    assert_same_tensors(read_tensors(scratch / "same"), read_tensors(folder))
+    assert read_config(scratch / "same") == read_config(folder)
+    assert torch.equal(blockscale.from_pretrained(scratch / "same")(TOKENS).logits, model(TOKENS).logits)
+
+    attention = model.model.layers[1].self_attn
+    attention.q_proj.set_weights(*attention.k_proj.get_weights())
     model.save_pretrained(scratch / "saved")
-    assert command("verify", scratch / "saved", "--device", "cpu")["warnings"] == []
+    assert command("verify", scratch / "saved", "--device", "cpu")["faults"] == []
     assert torch.equal(blockscale.from_pretrained(scratch / "saved")(TOKENS).logits, model(TOKENS).logits)
     return read_config(scratch / "saved")
 
@@ -33,7 +41,6 @@ def as_torchao(source, folder, attention, rest):
     return folder
 
 
-@pytest.mark.filterwarnings("ignore:.*will not be saved")
 @pytest.mark.parametrize(
     ("family", "attention", "rest", "algorithm"),
     [
@@ -42,12 +49,14 @@ def as_torchao(source, folder, attention, rest):
         ("qwen3_moe", "mxfp8_e5m2", "nvfp4", "MIXED_PRECISION"),
     ],
 )
-def test_torchaos_model_is_saved_as_modelopts(plain, tmp_path, family, attention, rest, algorithm):
+def test_torchaos_model_is_saved_as_it_came_or_once_changed_as_modelopts(
+    plain, tmp_path, family, attention, rest, algorithm
+):
     folder = as_torchao(plain(family), tmp_path / "model", attention, rest)
     assert round_trip(folder, tmp_path)["quantization_config"]["quant_algo"] == algorithm
 
 
-def test_deepseeks_model_is_saved_as_modelopts(quantized, tmp_path):
+def test_deepseeks_model_is_saved_as_it_came_or_once_changed_as_modelopts(quantized, tmp_path):
     """MXFP4, but for one layer in FP8 with a scale for its tile."""
     source, tensors = quantized("qwen3_moe", "modelopt", "mxfp4"), {}
     for name, tensor in read_tensors(source).items():
@@ -70,23 +79,27 @@ def test_quarks_model_is_saved_as_it_was(quantized, tmp_path):
     assert round_trip(folder, tmp_path)["quantization_config"] == quark_config()["quantization_config"]
 
 
-@pytest.mark.filterwarnings("error:.*will not be saved")
 @pytest.mark.parametrize("dialect", ["compressed-tensors", "modelopt"])
-def test_tensors_that_the_model_does_not_use_are_saved_or_named(quantized, tmp_path, monkeypatch, dialect):
+def test_tensors_that_the_model_does_not_use_are_saved(quantized, tmp_path, dialect):
     """Scales for the KV cache, and a quantized draft layer."""
     source = quantized("mixtral", dialect)
     tensors = read_tensors(source)
     draft = {name.replace("layers.1.", "layers.2."): tensors[name].clone() for name in tensors if "layers.1." in name}
     tensors |= {f"model.layers.{layer}.self_attn.{own}_scale": torch.tensor(0.03) for layer in (0, 1) for own in "kv"}
     folder = write_model(tmp_path / "model", tensors | draft, read_config(source))
+    blockscale.from_pretrained(folder).save_pretrained(tmp_path / "saved")
+    assert_same_tensors(read_tensors(tmp_path / "saved"), tensors | draft)
 
-    def assert_saves(want):
-        blockscale.from_pretrained(folder).save_pretrained(tmp_path / "saved")
-        got = read_tensors(tmp_path / "saved")
-        assert got.keys() == want.keys()
-        assert all(same_bytes(got[name], want[name]) for name in want)
 
-    assert_saves(tensors | draft)
-    monkeypatch.setattr("blockscale._transformers.leftovers.MAX_KEPT_BYTES", 1000)
-    with pytest.warns(UserWarning, match=rf"model\.layers\.2\..* and {len(draft) - 1} more tensors"):
-        assert_saves(tensors)
+def test_a_decoded_weight_is_saved_quantized_until_it_changes(quantized, tmp_path):
+    source = quantized("llama", "modelopt", "mxfp4")
+    tensors, name = read_tensors(source), "model.embed_tokens.weight"
+    embedding = blockscale.quantize(tensors[name], "mxfp4")
+    tensors |= {name: embedding.codes.view(torch.uint8), f"{name}_scale": embedding.scales.view(torch.uint8)}
+    model = blockscale.from_pretrained(write_model(tmp_path / "model", tensors, read_config(source)))
+    model.save_pretrained(tmp_path / "same")
+    assert_same_tensors(read_tensors(tmp_path / "same"), tensors)
+    model.model.embed_tokens.weight.data[3, 3] = 1.01
+    model.save_pretrained(tmp_path / "changed")
+    del tensors[f"{name}_scale"]
+    assert_same_tensors(read_tensors(tmp_path / "changed"), tensors | {name: model.model.embed_tokens.weight.data})

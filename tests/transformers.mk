@@ -1,0 +1,13 @@
+# The whole-model tests on the newest transformers that pip gives. The virtual environment has the oldest that we allow.
+NEWEST_TRANSFORMERS = $(abspath $(BUILD))/newest-transformers
+TRANSFORMERS_TESTS = $(addprefix tests/python/package/test_,$\
+	$(addsuffix .py,models round_trips saving refusals families released))
+
+.PHONY: test-newest-transformers
+test-full: test-newest-transformers
+
+test-newest-transformers: install-python
+	rm -rf $(NEWEST_TRANSFORMERS)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-warn-conflicts --target $(NEWEST_TRANSFORMERS) \
+		'transformers<6'
+	PYTHONPATH=$(NEWEST_TRANSFORMERS) $(PYTEST) -m "full or not full" $(TRANSFORMERS_TESTS)
