@@ -100,6 +100,9 @@ class Layout:
         """
         linears = [path for path, module in self.quantized.items() if not isinstance(module, QUANTIZED_EXPERTS)]
         left_out = {self.conversion_of(f"{path}.weight") for path in linears if self.place_of_linear(path).is_converted}
+        left_out |= {
+            self.conversion_of(f"{path}.{own}") for path in self.quantized.keys() - linears for own in STACK_NAMES
+        }
         single: list[str] = []
         layers: dict[str, list[str]] = {}
         for key in state:

@@ -159,7 +159,7 @@ class ModuleMapping:
         path, module = parent_of(key), self._model.get_submodule(parent_of(key))
         if converter is None and type(module) is torch.nn.Linear and self._can_replace(path, name):
             probe_linear(module, path)
-            layer = self._linear(name, (module.out_features, module.in_features), module.bias is not None)
+            layer = self._linear(name, module.weight.shape, module.bias is not None)
             self._add(path, parent_of(name), layer)
         else:
             self._decode(name)

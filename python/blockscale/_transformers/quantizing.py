@@ -74,7 +74,7 @@ def _candidates(model: Any, ignore: Sequence[str]) -> tuple[dict[str, list[int]]
             except NotImplementedError as error:
                 inputs[path], obstacles[path] = [], str(error)
         elif type(module) is torch.nn.Linear:
-            inputs[path] = [module.in_features]
+            inputs[path] = [module.weight.shape[1]]
             if uses[id(module.weight)] > 1 or f"{path}.weight" in (*tied, *tied.values()):
                 obstacles[path] = f"{path} shares its weight with another module"
             elif is_read_directly(model, path, in_training=True):

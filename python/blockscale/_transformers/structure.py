@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.fx
-from transformers import activations
+from transformers import GenerationMixin, PreTrainedModel, activations
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 ELEMENTWISE_MODULES = (
@@ -51,6 +51,10 @@ def replace_module(model: torch.nn.Module, path: str, new: torch.nn.Module) -> N
     model.set_submodule(path, new.train(old.training))
 
 
+# Their source is long to parse, and knows no model's layers.
+_GENERIC = {*PreTrainedModel.__mro__, GenerationMixin}
+
+
 class _Shallow(torch.fx.Tracer):
     def is_leaf_module(self, *_: Any) -> bool:
         return True
@@ -82,15 +86,15 @@ def is_elementwise_mlp(module: torch.nn.Module) -> bool:
 
 
 def _weights_in(node: ast.AST, skipped: tuple[str, ...]) -> Iterator[str]:
-    """Each `name` of a `self.name.weight`, outside initialisers and the branches whose test starts as `skipped`."""
+    """Each `a.b` of a `self.a.b.weight`, outside initialisers and the branches whose test starts as `skipped`."""
     children = list(ast.iter_child_nodes(node))
     match node:
         case ast.FunctionDef(name=name) if "init" in name or name.endswith("reset_parameters"):
             return
         case ast.If(test=test, orelse=otherwise) if ast.unparse(test).startswith(skipped):
             children = list(otherwise)
-        case ast.Attribute(value=ast.Attribute(value=ast.Name(id="self"), attr=name), attr="weight"):
-            yield name
+        case ast.Attribute(value=owner, attr="weight") if ast.unparse(owner).startswith("self."):
+            yield ast.unparse(owner).removeprefix("self.")
     for child in children:
         yield from _weights_in(child, skipped)
 
@@ -106,7 +110,11 @@ def _weights_read_by(owner: type, in_training: bool) -> frozenset[str]:
 
 
 def is_read_directly(model: torch.nn.Module, path: str, in_training: bool) -> bool:
-    """Whether the layer's parent uses its `weight`, as Mamba's mixer does. A packed layer has none."""
-    parent, _, own = path.rpartition(".")
-    owners = [owner for owner in type(model.get_submodule(parent)).__mro__ if not owner.__module__.startswith("torch.")]
-    return any(own in _weights_read_by(owner, in_training) for owner in owners)
+    """Whether a module around the layer uses its `weight`, as Mamba's mixer does. A packed layer has none."""
+    parts = path.split(".")
+    for depth in range(len(parts)):
+        classes = type(model.get_submodule(".".join(parts[:depth]))).__mro__
+        owners = [owner for owner in classes if owner.__module__.partition(".")[0] != "torch" and owner not in _GENERIC]
+        if any(".".join(parts[depth:]) in _weights_read_by(owner, in_training) for owner in owners):
+            return True
+    return False

@@ -121,7 +121,8 @@ def exact_model(family, dtype=torch.float32, **changes):
     torch.manual_seed(0)
     model, generator = auto_class(config).from_config(config, dtype=dtype).eval(), torch.Generator().manual_seed(1)
     for name, weight in model.named_parameters():
-        if weight.is_floating_point() and weight.dim() in (2, 3) and min(weight.shape[-2:]) > 1 and "conv" not in name:
+        is_matrix = weight.dim() == 2 or (weight.dim() == 3 and "conv" not in name)
+        if weight.is_floating_point() and is_matrix and min(weight.shape[-2:]) > 1:
             weight.copy_(
                 exact_matrices(weight.shape, 2.0 ** round(math.log2(0.3 / weight.shape[-1] ** 0.5)), generator)
             )
