@@ -66,8 +66,10 @@ class _HookCaller(HfQuantizer):
 class _Placeholder(torch.nn.Module):
     """Has the size of the module that will replace it, so that a device map counts that size."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, original: torch.nn.Module, size: int) -> None:
         super().__init__()
+        # An initialiser of a module around it may fill these. They are on the meta device, and in no state dict.
+        vars(self).update(original._parameters)
         self.register_buffer("room", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
 
 
@@ -235,9 +237,11 @@ def _load_around_placeholders(
         with torch.device("cpu"):  # transformers has made the meta device the default.
             mappings.append(ModuleMapping(model, checkpoint, tensors, stored))
         for path, layer in mappings[0].layers.items():
-            model.set_submodule(path, _Placeholder(layer.bytes if options["device_map"] else 0))
+            model.set_submodule(
+                path, _Placeholder(model.get_submodule(path), layer.bytes if options["device_map"] else 0)
+            )
             parent = model.get_submodule(parent_of(path))
-            # Some initialisers use their children's weights, which a placeholder lacks.
+            # Some initialisers use attributes of their children that a placeholder lacks.
             parent._is_hf_initialized = not parent._buffers
         shapes.update({key: tensor.shape for key, tensor in model.state_dict().items()})
 

@@ -27,13 +27,15 @@ def scheme_of(module: torch.nn.Module) -> Scheme:
 
 
 def _config_of(layout: Layout) -> dict[str, Any]:
-    """The rules read only names and counts."""
+    """The rules read only names, counts and which parts the model has. Other values may not be JSON."""
 
-    def scalars(config: Any) -> dict[str, Any]:
-        return {key: value for key, value in config.to_dict().items() if isinstance(value, str | int)}
+    def pruned(values: dict[Any, Any]) -> dict[str, Any]:
+        kept = {
+            key: value for key, value in values.items() if isinstance(key, str) and isinstance(value, str | int | dict)
+        }
+        return {key: pruned(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
-    config, text = layout.model.config, layout.model.config.get_text_config()
-    return scalars(config) | ({} if text is config else {"text_config": scalars(text)})
+    return pruned(layout.model.config.to_dict())
 
 
 def _entry(layout: Layout, path: str, module: Any) -> Entry | None:
