@@ -75,6 +75,7 @@ blockscale_status blockscale_checkpoint_describe(const blockscale_checkpoint* ch
         .codes_tensor = found.elements->name.c_str(),
         .scales_tensor = found.scales->name.c_str(),
         .global_scale_tensor = found.global_scale != nullptr ? found.global_scale->name.c_str() : nullptr,
+        // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): each name is a literal.
         .dialect = name_of(checkpoint->files.dialect_of(found)).data()};
     std::memcpy(weight, &stored, std::min(size, sizeof stored));
   });

@@ -20,7 +20,7 @@ constexpr std::array kReservedNames{kConfigName, kModelOptConfigName, kIndexName
 
 // The comparison is by identity, since the files of the Hugging Face cache are links that lead out of the folder.
 template <class Iterator>
-bool holds(Iterator entries, const fs::path& file) {
+bool holds(const Iterator& entries, const fs::path& file) {
   return std::any_of(begin(entries), end(entries), [&](const fs::directory_entry& entry) {
     std::error_code absent;
     return fs::equivalent(entry, file, absent);
