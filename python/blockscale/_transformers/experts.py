@@ -56,7 +56,7 @@ def _activation_of(module: Any) -> ExpertActivation | None:
 def describe_experts(module: Any, path: str) -> Experts:
     """Raises NotImplementedError, with the cause, for experts that a `MoE` cannot replace."""
     subject = f"{path} is a {type(module).__name__}"
-    if not is_experts(module) or not hasattr(type(module), "_apply_gate"):
+    if not is_experts(module) or not hasattr(module, "has_gate"):
         raise NotImplementedError(f"{subject}, which does not have transformers' common layout and call for experts")
     if not module.has_gate:
         raise NotImplementedError(f"{subject}, whose experts have no gate, which is not supported")

@@ -115,18 +115,17 @@ def _dtype_for(dtype: torch.dtype | str, config: Any, on_gpu: bool) -> torch.dty
 
 
 def _check_loading(
-    model: Any, shapes: Mapping[str, torch.Size], missing: set[str], mapping: ModuleMapping, folder: Path
+    model: Any, shapes: Mapping[str, torch.Size], report: Mapping[str, Any], mapping: ModuleMapping, folder: Path
 ) -> None:
-    """transformers would fill a missing tensor with noise, and under a quantizer it takes one of any shape."""
-    if missing:
+    """transformers would fill a missing tensor with noise, and some versions take one of any shape under a quantizer."""
+    if missing := report["missing_keys"]:
         more = f" or {len(missing) - 1} more" * (len(missing) > 1)
         unused = f"; its quantized {min(mapping.unused)} fits no module of the model" if mapping.unused else ""
         raise ValueError(f"{folder}: has no tensor for {min(missing)}{more}{unused}")
-    for key, tensor in model.state_dict().items():
-        if tensor.shape != shapes[key]:
-            raise ValueError(
-                f"{folder}: {key} is {list(tensor.shape)}, but the model's config needs {list(shapes[key])}"
-            )
+    loaded = [(key, tensor.shape, shapes[key]) for key, tensor in model.state_dict().items()]
+    for key, found, wanted in (*sorted(report["mismatched_keys"]), *loaded):
+        if found != wanted:
+            raise ValueError(f"{folder}: {key} is {list(found)}, but the model's config needs {list(wanted)}")
 
 
 def _build(layer: StoredLayer, role: str | None, parallel: str | None, group: Any, **options: Any) -> torch.nn.Module:
@@ -245,6 +244,7 @@ def _load_around_placeholders(
             parent._is_hf_initialized = not parent._buffers
         shapes.update({key: tensor.shape for key, tensor in model.state_dict().items()})
 
+    options["ignore_mismatched_sizes"] = True  # Its error would not name the tensor, and ours below does.
     model, report = model_class.from_pretrained(
         None, state_dict=tensors, quantization_config=_Hook(prepare), output_loading_info=True, **options
     )
@@ -254,7 +254,7 @@ def _load_around_placeholders(
     # The closure is left in garbage that only the cycle collector frees, and must not keep the model alive.
     mapping, given = mappings.pop(), list(tensors)
     tensors.clear()
-    _check_loading(model, shapes, report["missing_keys"], mapping, folder)
+    _check_loading(model, shapes, report, mapping, folder)
     return model, mapping, given, report
 
 
