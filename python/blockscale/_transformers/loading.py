@@ -117,7 +117,7 @@ def _dtype_for(dtype: torch.dtype | str, config: Any, on_gpu: bool) -> torch.dty
 def _check_loading(
     model: Any, shapes: Mapping[str, torch.Size], report: Mapping[str, Any], mapping: ModuleMapping, folder: Path
 ) -> None:
-    """transformers would fill a missing tensor with noise, and some versions take one of any shape under a quantizer."""
+    """transformers would fill a missing tensor with noise, and some versions take a tensor of any shape."""
     if missing := report["missing_keys"]:
         more = f" or {len(missing) - 1} more" * (len(missing) > 1)
         unused = f"; its quantized {min(mapping.unused)} fits no module of the model" if mapping.unused else ""

@@ -1,6 +1,7 @@
 """What a module holds, and what its code does with its linear layers."""
 
 import ast
+import fnmatch
 import functools
 import inspect
 import operator
@@ -86,15 +87,20 @@ def is_elementwise_mlp(module: torch.nn.Module) -> bool:
 
 
 def _weights_in(node: ast.AST, skipped: tuple[str, ...]) -> Iterator[str]:
-    """Each `a.b` of a `self.a.b.weight`, outside initialisers and the branches whose test starts as `skipped`."""
+    """Globs for the layers whose `weight` is read: `a.b` for `self.a.b.weight`, and `*.a.b` for `block.a.b.weight`.
+
+    Initialisers do not count, nor do the branches whose test starts as `skipped`.
+    """
     children = list(ast.iter_child_nodes(node))
     match node:
         case ast.FunctionDef(name=name) if "init" in name or name.endswith("reset_parameters"):
             return
         case ast.If(test=test, orelse=otherwise) if ast.unparse(test).startswith(skipped):
             children = list(otherwise)
-        case ast.Attribute(value=owner, attr="weight") if ast.unparse(owner).startswith("self."):
-            yield ast.unparse(owner).removeprefix("self.")
+        case ast.Attribute(value=owner, attr="weight"):
+            root, *names = ast.unparse(owner).rpartition("]")[2].split(".")
+            if root == "self" or len(names) > 1:
+                yield "*." * (root != "self") + ".".join(names)
     for child in children:
         yield from _weights_in(child, skipped)
 
@@ -115,6 +121,7 @@ def is_read_directly(model: torch.nn.Module, path: str, in_training: bool) -> bo
     for depth in range(len(parts)):
         classes = type(model.get_submodule(".".join(parts[:depth]))).__mro__
         owners = [owner for owner in classes if owner.__module__.partition(".")[0] != "torch" and owner not in _GENERIC]
-        if any(".".join(parts[depth:]) in _weights_read_by(owner, in_training) for owner in owners):
+        globs = [glob for owner in owners for glob in _weights_read_by(owner, in_training)]
+        if any(fnmatch.fnmatchcase(".".join(parts[depth:]), glob) for glob in globs):
             return True
     return False

@@ -277,6 +277,7 @@ def test_quantize_model_changes_nothing_unless_it_can_finish():
         ("mamba", {"time_step_rank": 32}, {"x_proj", "dt_proj", "out_proj"}),
         ("jamba", {"num_experts": 4, "mamba_dt_rank": 32, "attn_layer_period": 2, "attn_layer_offset": 1}, {"dt_proj"}),
         ("bloom", {}, set()),
+        ("rwkv", {}, {"output", "value", "head"}),  # The model rescales these in a loop over its blocks.
     ],
 )
 def test_a_layer_whose_weight_the_model_reads_stays_plain(tmp_path, family, shape, kept):
