@@ -49,7 +49,8 @@ def _activation_of(module: Any) -> ExpertActivation | None:
     if type(module)._apply_gate is not _default_apply_gate:
         return None
     functions = {type(ACT2FN[name]): function for name, function in FUNCTION_OF_CONFIG_NAME.items() if name in ACT2FN}
-    function = functions.get(type(getattr(module, "act_fn", None)))
+    own = getattr(module, "act_fn", None)
+    function = "silu" if own is torch.nn.functional.silu else functions.get(type(own))
     return None if function is None else ExpertActivation(function)
 
 

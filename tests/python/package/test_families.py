@@ -78,6 +78,7 @@ def sweep(model, formats, scratch):
         ("granitemoe", "mxfp8", "refused"),  # transformers reads its experts only as stacks.
         ("laguna", "mxfp4", "right"),  # Its renamings cannot be reversed.
         ("hrm_text", "nvfp4", "refused"),  # Its files join Q, K and V.
+        ("lfm2_moe", "mxfp4", "right"),  # Its activation is a function, not a module.
         ("nemotron_h", "nvfp4", "have no gate"),
         ("llama4_text", "nvfp4", "common layout and call"),
         ("jetmoe", "nvfp4", "common layout and call"),
