@@ -227,7 +227,7 @@ void expect_the_instruction(Format a, Format b, TensorMma mma, std::pair<Code, C
     mma.instruction = made.desc_;
     mma.a = mma.b = CuteTile<128>::descriptor(1024);
     EXPECT_STREQ(mma.fault(), nullptr);
-    EXPECT_EQ(std::tuple(mma.n(), mma.scale(false), mma.scale(true)), std::tuple(kN, byte, 0));
+    EXPECT_EQ(std::tuple(mma.n(), mma.scale_byte(false), mma.scale_byte(true)), std::tuple(kN, byte, 0));
     EXPECT_EQ(std::pair(mma.code(false), mma.code(true)), codes);
   }
 }
