@@ -1,6 +1,7 @@
 """Metadata, options and tensors that could change a result are honoured or refused by name."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -49,6 +50,27 @@ def test_a_key_of_the_quantization_config(quantized, damaged, tmp_path, dialect,
     assert_refused(model, tmp_path, f"'{key}' is ")
     model = damaged(config={"quantization_config": section | {key: False}}, family="llama", dialect=dialect)
     assert blockscale("inspect", model)["dialect"] == dialect
+
+
+@pytest.mark.parametrize(
+    ("dialect", "file", "path", "value"),
+    [
+        ("modelopt", "hf_quant_config.json", "checkpoint_weight_scale_layout", "swizzled"),
+        ("modelopt", "hf_quant_config.json", "quantization/quantized_layers/lm_head/swap_weight_nibbles", True),
+        ("compressed-tensors", "config.json", "quantization_config/config_groups/group_0/weights/swap_nibbles", True),
+        ("compressed-tensors", "config.json", "quantization_config/config_groups/group_0/weights/type", "int"),
+        ("compressed-tensors", "config.json", "quantization_config/config_groups/group_0/format", "pack-quantized"),
+    ],
+)
+def test_a_key_at_any_depth(quantized, tmp_path, dialect, file, path, value):
+    model = shutil.copytree(quantized("llama", dialect), tmp_path / "model")
+    section = document = json.loads((model / file).read_text())
+    *parents, key = path.split("/")
+    for parent in parents:
+        section = section.setdefault(parent, {})
+    section[key] = value
+    (model / file).write_text(json.dumps(document))
+    assert_refused(model, tmp_path, f"'{key}' is ")
 
 
 @pytest.mark.parametrize(("codes", "scales"), [("up_proj_packed", "up_proj_scale"), ("w13", "w13_scale")])

@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from command import COMMAND, blockscale, refusal, write_model
+from command import COMMAND, blockscale, read_config, read_tensors, refusal, write_model
 from raw_files import write_entries
 from safetensors.torch import load_file, save_file
 from test_conversion import SMALL_DISK, bytes_written, on_small_disk, snapshot
@@ -82,6 +82,8 @@ def test_an_empty_folder_can_be_used_again_after_a_signal(source, tmp_path, how)
         (".", "head/model.safetensors", "would replace a file"),
         (".", "../blob.safetensors", "would replace a file"),
         ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "would replace a file"),
+        (".", "../linked/model.safetensors", "would replace a file"),
+        ("model-00001-of-00002.safetensors", "adapter.safetensors", "would replace a file"),
         ("model-00001-of-00002.safetensors", "model.safetensors", "would be read as part of the model"),
     ],
 )
@@ -90,12 +92,59 @@ def test_no_output_replaces_or_hides_a_file_of_the_input(tmp_path, given, output
     blockscale("quantize", two, model := tmp_path / "model", "--format=mxfp4", "--max-shard-size=1")
     (model / "hf_quant_config.json").unlink()
     (model / "head").mkdir()
-    for name in ("adapter.safetensors", "head/model.safetensors", "../blob.safetensors"):
+    (tmp_path / "linked").mkdir()
+    (model / "2_Dense").symlink_to("../linked")
+    for name in ("adapter.safetensors", "head/model.safetensors", "../blob.safetensors", "2_Dense/model.safetensors"):
         (model / name).write_text("precious")
     (model / "tokenizer.json").symlink_to("../blob.safetensors")
     before = snapshot(tmp_path)
     assert expected in refusal("dequantize", model / given, model / output)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("stale", ["config.json", "hf_quant_config.json", "model.safetensors.index.json"])
+def test_a_single_file_does_not_join_another_models_description(source, tmp_path, stale):
+    (other := tmp_path / "other").mkdir()
+    (other / stale).write_text("{}")
+    assert f"be read with {other / stale}" in refusal("quantize", source, other / "model.safetensors", "--format=mxfp8")
+    assert names_in(other) == [stale]
+
+
+def test_one_shard_does_not_become_a_model(tmp_path):
+    two = write_model(tmp_path / "two", {f"{name}.weight": torch.ones(8, 32) for name in "ab"}, {})
+    blockscale("quantize", two, model := tmp_path / "model", "--format=mxfp4", "--max-shard-size=1")
+    shard = model / "model-00001-of-00002.safetensors"
+    assert "is one shard of 2; name its folder" in refusal("dequantize", shard, tmp_path / "half")
+    assert blockscale("dequantize", shard, tmp_path / "half.safetensors")["converted"] == 1
+
+
+def test_a_model_that_lacks_an_expert_is_not_converted(plain, quantized, tmp_path):
+    for command, whole, options in (("quantize", plain, ["--format=nvfp4"]), ("dequantize", quantized, [])):
+        tensors, config = read_tensors(whole("qwen3_moe")), read_config(whole("qwen3_moe"))
+        rest = {name: tensor for name, tensor in tensors.items() if ".experts.1." not in name}
+        model = write_model(tmp_path / command, rest, config)
+        assert "expert 1 is missing" in refusal(command, model, tmp_path / "out", *options)
+
+
+def test_only_copies_of_the_model_are_left_out(source, tmp_path):
+    copies = ["model.fp16.safetensors", "pytorch_model-00001-of-00002.bin", "pytorch_model.bin.index.json"]
+    additions = ["model-mtp.safetensors", "model.visual.safetensors", "mmproj.gguf", "faiss.index.json", "model.json"]
+    for name in copies + additions:
+        (source / name).write_text(name)
+    assert blockscale("quantize", source, out := tmp_path / "out", "--format=nvfp4")["left_out"] == copies
+    assert [(out / name).read_text() for name in additions] == additions
+
+
+def test_carrying_files_publishes_nothing_new(source, tmp_path):
+    (tmp_path / "private.txt").write_text("beside the model")
+    (source / "up").symlink_to("..")
+    modes = {"notes.txt": 0o600, "run.sh": 0o755}
+    for name, mode in modes.items():
+        (source / name).touch()
+        (source / name).chmod(mode)
+    blockscale("quantize", source, out := tmp_path / "out", "--format=nvfp4")
+    assert names_in(out) == sorted([*MODEL_FILES, *modes])
+    assert {name: (out / name).stat().st_mode & 0o777 for name in modes} == modes
 
 
 def test_runs_output_does_not_join_or_spoil_the_model(quantized, tmp_path):

@@ -25,6 +25,9 @@ constexpr auto kKnownKeys = std::to_array<std::string_view>(
      // compressed-tensors'.
      "format", "config_groups", "quantization_status", "global_compression_ratio", "sparsity_config",
      "transform_config", "run_compressed", "use_optimized_inference",
+     // Those of a group in "config_groups", and of its weights.
+     "targets", "weights", "input_activations", "output_activations", "num_bits", "type", "symmetric", "strategy",
+     "block_structure", "dynamic", "actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs",
      // Quark's.
      "algo_config", "export", "global_quant_config", "layer_quant_config", "layer_type_quant_config", "quant_mode",
      "softmax_quant_spec",
@@ -43,6 +46,15 @@ void refuse_unknown_keys(const Config& section) {
     if (is_off(value) || key.starts_with("kv_cache") || std::ranges::count(kKnownKeys, key) > 0) continue;
     section.refuse(key, "that option of a quantization config is not supported, and could change what the weights mean",
                    Status::kUnsupported);
+  }
+  for (const std::string_view key : {"config_groups", "quantized_layers"}) {
+    const Json::Object* entries = section.find(key).object();
+    if (entries == nullptr) continue;
+    for (const auto& [name, entry] : *entries) {
+      for (const Json* part : {&entry, &entry["weights"]}) {
+        if (part->object() != nullptr) refuse_unknown_keys(Config(*part, section.source()));
+      }
+    }
   }
 }
 
@@ -114,6 +126,17 @@ Declaration read_modelopt(const Config& section) {
   return declaration;
 }
 
+// A lone group must agree with the format that the top of its config declares.
+void check_only_group(const Config& section, const Json& group, const Declaration& declaration) {
+  const Config weights(group["weights"], section.source());
+  check_group_size(weights, declaration);
+  const std::string conflict = fmt::format("the config's own 'format' is {}", section.find("format").dump());
+  if (weights.text("type").value_or("float") != "float") weights.refuse("type", conflict, Status::kUnsupported);
+  if (!group["format"].is_null() && group["format"] != section.find("format")) {
+    Config(group, section.source()).refuse("format", conflict, Status::kUnsupported);
+  }
+}
+
 Declaration read_compressed_tensors(const Config& section) {
   Declaration declaration = read_scheme(section, Dialect::kCompressedTensors, "format");
   if (const auto* transforms = section.find("transform_config").object(); transforms && !transforms->empty()) {
@@ -126,7 +149,7 @@ Declaration read_compressed_tensors(const Config& section) {
     // Each of several groups may have its own format, whatever the top says.
     if (groups->size() > 1) declaration.formats = {};
     for (const auto& [name, group] : *groups) {
-      check_group_size(Config(group["weights"], section.source()), declaration);
+      if (!declaration.formats.empty()) check_only_group(section, group, declaration);
       const Json::Array* targets = group["targets"].array();
       declaration.covers_every_linear |=
           targets != nullptr && std::ranges::count(*targets, Json("Linear")) > 0 && !group["weights"].is_null();
@@ -199,6 +222,7 @@ std::vector<Declaration> read_declarations(const Config& config, const Shards& s
     const Config keys(nested.is_null() ? document : nested, path.string());
     declarations.push_back(read_modelopt(keys));
     refuse_unknown_keys(keys);
+    if (!nested.is_null()) refuse_unknown_keys(Config(document, path.string()));
   }
   return declarations;
 }

@@ -3,12 +3,15 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <charconv>
 #include <deque>
 #include <map>
 #include <unordered_set>
 #include <utility>
 
 #include "base/text_writer.h"
+#include "checkpoint/model/module_rules.h"
+#include "checkpoint/model/numbered_experts.h"
 #include "checkpoint/model/torchao.h"
 #include "checkpoint/tools/other_files.h"
 #include "checkpoint/tools/output_check.h"
@@ -45,6 +48,27 @@ void refuse_repeated_names(const Checkpoint& source, const Shard& all) {
            source.shards().path().string(), tensor.name);
     }
   });
+}
+
+// One shard may be converted to one file, but what looks like a whole model must be one.
+void refuse_part_of_model(const Checkpoint& source, bool is_one_file) {
+  const Shards& shards = source.shards();
+  if (shards.is_gguf()) return;
+  const std::string stem = shards.path().stem().string();
+  const size_t of = stem.rfind("-of-");
+  int shard_count = 1;
+  if (!shards.is_folder() && of != std::string::npos) {
+    std::from_chars(stem.data() + of + 4, stem.data() + stem.size(), shard_count);
+  }
+  if (shard_count > 1) {
+    if (is_one_file) return;
+    fail(Status::kInvalidArgument, "{}: is one shard of {}; name its folder to convert the model",
+         shards.path().string(), shard_count);
+  }
+  const ModuleRules rules(source.config(), {});
+  for (const LayerName& layer : source.layers()) {
+    if (rules.is_in_language_model(layer.prefix)) find_numbered_experts(shards, source.config(), layer.prefix);
+  }
 }
 
 std::vector<Shard> cut_into_shards(const NewModel& model, std::optional<int64_t> shard_bytes) {
@@ -135,6 +159,11 @@ void carry(const fs::path& from, const fs::path& to, const std::function<void(in
     on_written(0);  // Progress counts only tensors, but its callback may want to stop the write.
   });
   copy.commit();
+  // A private file stays private, and a script stays executable. Not every file system has modes.
+  const fs::perms others_write = fs::perms::group_write | fs::perms::others_write;
+  std::error_code ignored;
+  fs::permissions(to, (fs::status(from).permissions() & fs::perms::all & ~others_write) | fs::perms::owner_write,
+                  ignored);
 }
 
 }  // namespace
@@ -160,6 +189,7 @@ WrittenModel write_model(const Checkpoint& source, const NewModel& model, const 
          "of this name, end it with a slash)",
          destination.path.string());
   }
+  refuse_part_of_model(source, is_one_file);
   refuse_repeated_names(source, {model.pieces});
   const std::vector<Shard> shards =
       cut_into_shards(model, is_one_file ? std::nullopt : std::optional(destination.shard_bytes));

@@ -15,14 +15,23 @@ namespace fs = std::filesystem;
 constexpr std::array<std::string_view, 10> kWeightExtensions{".safetensors", ".bin",     ".pt",   ".pth", ".ckpt",
                                                              ".gguf",        ".msgpack", ".onnx", ".h5",  ".ot"};
 
-// How frameworks name a whole model's weights, up to a shard's number. Any other file of weights is an addition, such
-// as an adapter or a head.
+// How frameworks name a whole model's weights. Any other file of weights is an addition, such as an adapter or a head.
 constexpr std::array<std::string_view, 6> kModelStems{"model",      "pytorch_model", "tf_model",
                                                       "flax_model", "rust_model",    "consolidated"};
+// Beside a number and an extension, only these may follow the stem: "model-mtp.safetensors" is an addition.
+constexpr std::array<std::string_view, 6> kShardWords{"of", "index", "json", "fp16", "bf16", "fp32"};
 
-bool is_copy_of_model(const std::string& name) {
-  if (name.ends_with(".index.json") || extension_of(name) == ".gguf") return true;
-  return names_weights(name) && std::ranges::count(kModelStems, name.substr(0, name.find_first_of(".-"))) > 0;
+bool is_copy_of_model(std::string name) {
+  std::ranges::replace(name, '-', '.');
+  fs::path rest = name;
+  bool has_weights = false;
+  for (; rest.has_extension(); rest = rest.stem()) {
+    const std::string word = extension_of(rest).substr(1);
+    const bool is_number = word.find_first_not_of("0123456789") == std::string::npos;
+    if (!names_weights(rest) && !is_number && std::ranges::count(kShardWords, word) == 0) return false;
+    has_weights |= names_weights(rest);
+  }
+  return has_weights && std::ranges::count(kModelStems, rest.string()) > 0;
 }
 
 class Lister {
@@ -30,6 +39,10 @@ class Lister {
   Lister(const Shards& source, const fs::path& output) : root_(source.path()), output_(output) {
     for (const std::string_view name : {kConfigName, kModelOptConfigName, kIndexName}) replaced_.emplace(name);
     for (const TensorFile& file : source.files()) replaced_.insert(file.path().lexically_relative(root_));
+    for (fs::path above = fs::canonical(root_); above.has_relative_path();) {
+      above = above.parent_path();
+      ancestors_.push_back(above);
+    }
   }
 
   OtherFiles list() && {
@@ -50,7 +63,7 @@ class Lister {
           fs::equivalent(entry, output_, absent))
         continue;
       if (entry.is_directory()) {
-        // A link may lead back to a folder that holds it.
+        // A link to a folder that holds it would copy the model again, and all that lies beside the model.
         if (std::ranges::any_of(ancestors_, [&](const fs::path& above) { return fs::equivalent(entry, above); }))
           continue;
         files_.carried.push_back(path);

@@ -15,7 +15,7 @@ struct OtherFiles {
   std::vector<std::string> left_out;  // Other copies of the old weights, which a loader might prefer to the new ones.
 };
 
-// Hidden files, such as Git's, are in neither list. Nor is `output`, if it lies inside the folder.
+// Hidden files, such as Git's, are in neither list. Nor are links that lead back up, or `output` if it lies inside.
 OtherFiles list_other_files(const Shards& source, const std::filesystem::path& output);
 
 // In lower case, with its dot.
