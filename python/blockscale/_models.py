@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -35,9 +36,13 @@ def quantize_model(
     dialect: str | None = None,
     ignore: Sequence[str] = (),
     activations: str | None = None,
+    source: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Packs a transformers model's experts and linear layers in place, but for those that match a glob in `ignore`."""
+    """Packs a transformers model's experts and linear layers in place, but for those that match a glob in `ignore`.
+
+    `source` is the folder that the model was loaded from, which is needed only if the model does not lead there.
+    """
     from ._transformers import quantizing
 
-    quantizing.quantize_model(model, format, dialect, ignore, activations)
+    quantizing.quantize_model(model, format, dialect, ignore, activations, None if source is None else Path(source))
     return model

@@ -315,6 +315,7 @@ def from_pretrained(
         extras = Extras(refusal="each rank holds only its share of this model; load it without `parallel` to save it")
     else:
         _note_quantized(source, model, mapping, stored)
+        source.hold_small_tensors()
         schemes = {path: scheme_of(module) for path, module in quantized_modules(model)}
         extras = Extras(read_text(folder / MODELOPT_CONFIG_NAME), source=source, schemes=schemes)
     set_extras(model, extras)

@@ -4,6 +4,7 @@ import collections
 import fnmatch
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from .experts import describe_experts, holds_experts, is_experts
 from .layout import Layout, quantized_modules
 from .probe import probe_experts, probe_linear
 from .saving import Extras, as_text, extras_of, set_extras
-from .source import find_source
+from .source_search import find_source, was_loaded
 from .structure import is_read_directly, replace_module
 
 
@@ -133,7 +134,7 @@ def _probe(model: Any, paths: Iterable[str]) -> None:
             probe_linear(module, path)
 
 
-def _plan(model: Any, request: Request) -> Extras:
+def _plan(model: Any, request: Request, source: Path | None) -> Extras:
     """Refuses before anything has changed."""
     if already := next(quantized_modules(model), None):
         raise ValueError(f"model is already quantized: {already[0]} is {rules.scheme_of(already[1]).format}")
@@ -143,7 +144,7 @@ def _plan(model: Any, request: Request) -> Extras:
         if not any(_matches(path, pattern) for path, _ in model.named_modules()):
             warnings.warn(f"ignore has {pattern!r}, which matches no name in model.named_modules()", stacklevel=5)
     layout = Layout(model, None)
-    layout.source = find_source(model, layout.state, layout.names)
+    layout.source = find_source(model, layout.state, layout.names, source)
     inputs, obstacles = _candidates(model, request.ignore)
     dialect, verdicts = rules.plan(layout, request.format, request.dialect, inputs, obstacles)
     _check_experts(model, request.format, verdicts, obstacles)
@@ -197,14 +198,14 @@ def _finish(model: Any, extras: Extras) -> None:
     schemes = dict.fromkeys(job.paths, rules.Scheme(job.request.format, job.dialect))
     declared = rules.declare(Layout(model, extras.source), schemes, job.request.dialect is not None)
     model.config.quantization_config = declared.quantization_config
-    set_extras(
-        model, Extras(as_text(declared.modelopt_config), declared.warning, source=extras.source, schemes=schemes)
-    )
+    done = Extras(as_text(declared.modelopt_config), declared.warning, source=extras.source, schemes=schemes)
+    done.has_lost_source = extras.source is None and was_loaded(model)
+    set_extras(model, done)
 
 
 @torch.no_grad()
 def quantize_model(
-    model: Any, format: str, dialect: str | None, ignore: Sequence[str], activations: str | None
+    model: Any, format: str, dialect: str | None, ignore: Sequence[str], activations: str | None, source: Path | None
 ) -> None:
     # No config can say that MXFP8 codes are E5M2, so other loaders would take them for E4M3.
     choose({name: None for name in FORMATS if name != "mxfp8_e5m2"}, format, "format")
@@ -216,7 +217,7 @@ def quantize_model(
     request = Request(format, dialect, [ignore] if isinstance(ignore, str) else list(ignore), activations)
     extras = extras_of(model)
     if extras is None or extras.job is None:
-        extras = _plan(model, request)
+        extras = _plan(model, request, source)
     elif extras.job.request != request:
         raise ValueError(extras.refusal)
     try:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import fnmatch
 import functools
 import json
 import os
@@ -22,6 +23,7 @@ from .folders import CONFIG_NAME, staged
 from .layout import Layout, quantized_modules
 from .rules import Scheme, declare, scheme_of
 from .source import Source
+from .source_search import draft_key
 from .tensor_files import INDEX_NAME, SINGLE_NAME, earlier_weight_files, write_shards
 
 _ATTRIBUTE = "_blockscale_extras"
@@ -41,6 +43,7 @@ class Extras:
     schemes: dict[str, Scheme] | None = None  # The quantized modules that the model's config describes.
     refusal: str | None = None  # Why the model cannot be saved.
     job: Any = None  # What an interrupted `quantize_model` has left to do.
+    has_lost_source: bool = False  # The model came from files that could not be found or read.
 
 
 def extras_of(model: Any) -> Extras | None:
@@ -70,7 +73,30 @@ def _config_document(model: Any, source: Source | None) -> Document:
     return document
 
 
-def _write(folder: Path, model: Any, extras: Extras, state_dict: Any, max_bytes: int) -> None:
+def _keep_kv_cache_settings(old: Any, new: Any) -> None:
+    """They do not depend on which layers are packed, and their scales are saved."""
+    if isinstance(old, dict) and isinstance(new, dict) and ("quant_algo" in old) == ("quant_algo" in new):
+        new.update({key: value for key, value in old.items() if key.startswith("kv_cache")})
+        _keep_kv_cache_settings(old.get("quantization"), new.get("quantization"))
+
+
+def _remaining_files(folder: Path, extras: Extras) -> set[str]:
+    """The names that a save there leaves in place. Raises for one that a loader would use with the new model."""
+    names = {path.name for path in folder.glob("*")} - set(_superseded(folder, extras)) if folder.is_dir() else set()
+    for name in sorted(names):
+        if name == "adapter_config.json" or fnmatch.fnmatchcase(name, "consolidated*.safetensors"):
+            raise FileExistsError(
+                f"{folder / name} would be loaded over or in place of the saved model; move it, or save elsewhere"
+            )
+    return names
+
+
+def _superseded(folder: Path, extras: Extras) -> list[str]:
+    own = extras.source.own_files_in(folder) if extras.source else []
+    return [*earlier_weight_files(folder), *own, MODELOPT_CONFIG_NAME]
+
+
+def _write(folder: Path, model: Any, extras: Extras, state_dict: Any, max_bytes: int, needs_index: bool) -> None:
     source = extras.source
     layout = Layout(model, source)
     contents = Contents(layout, state_dict, extras.tensors)
@@ -79,11 +105,15 @@ def _write(folder: Path, model: Any, extras: Extras, state_dict: Any, max_bytes:
     came_undeclared = source is not None and source.is_quantized and not source.quantization_config
     is_declared = bool(quantization_config or came_undeclared)
     as_loaded = is_declared and extras.schemes in (None, schemes) and contents.has_original_values()
+    warning = extras.warning
     if not as_loaded:
-        declaration = declare(layout, schemes, is_dialect_named=False)
+        declaration = declare(layout, schemes, is_dialect_named=warning is not None)
+        _keep_kv_cache_settings(quantization_config, declaration.quantization_config)
+        _keep_kv_cache_settings(sidecar and json.loads(sidecar), declaration.modelopt_config)
         quantization_config, sidecar = declaration.quantization_config, as_text(declaration.modelopt_config)
-    elif extras.warning is not None:
-        warnings.warn(extras.warning, stacklevel=4)
+        warning = declaration.warning
+    if warning is not None:
+        warnings.warn(warning, stacklevel=4)
 
     if model.is_remote_code():
         custom_object_save(model, folder, config=model.config)
@@ -95,7 +125,7 @@ def _write(folder: Path, model: Any, extras: Extras, state_dict: Any, max_bytes:
             (folder / name).write_text(text, encoding="utf-8")
     config_files.write_generation_config(folder, model, source.config if source else None)
     metadata = source.metadata if source and as_loaded else {}
-    write_shards(folder, lambda: contents.produce(as_loaded), max_bytes, metadata)
+    write_shards(folder, lambda: contents.produce(as_loaded), max_bytes, metadata, needs_index)
 
 
 def _push(folder: Path, names: list[str], token: Any, options: dict[str, Any]) -> None:
@@ -121,6 +151,12 @@ def _save(
 ) -> None:
     if extras.refusal is not None:
         raise NotImplementedError(extras.refusal)
+    if extras.has_lost_source and (key := draft_key(model)):
+        raise FileNotFoundError(
+            f"the config has {key}, but the draft layers are only in the files of {model.name_or_path!r}, which could "
+            f"not be found, are already quantized or no longer fit the model; pass their folder to quantize_model as "
+            f"`source`, or set the config's {key} to 0 to save without them"
+        )
     options.pop("save_peft_format", None)  # It concerns only adapters.
     options["variant"] = variant
     for name, usual in _FIXED_OPTIONS.items():
@@ -130,12 +166,10 @@ def _save(
     if not model.should_save_on_this_rank(is_main_process):
         return
 
-    def superseded(folder: Path) -> list[str]:
-        own = extras.source.own_files_in(folder) if extras.source else []
-        return [*earlier_weight_files(folder), *own, MODELOPT_CONFIG_NAME]
-
-    with staged(save_directory, superseded) as staging:
-        _write(staging, model, extras, state_dict, max_bytes)
+    # Without an index, engines load every .safetensors file of the folder.
+    needs_index = any(name.endswith(".safetensors") for name in _remaining_files(Path(save_directory), extras))
+    with staged(save_directory, lambda folder: _superseded(folder, extras)) as staging:
+        _write(staging, model, extras, state_dict, max_bytes, needs_index)
         names = [path.name for path in staging.iterdir()]
     if push_to_hub:
         _push(Path(save_directory), names, token, options)

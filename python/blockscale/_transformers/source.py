@@ -1,23 +1,20 @@
 """What a model remembers of the checkpoint that it came from, so that a save gives all of it back."""
 
 import dataclasses
-import json
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
 import torch
-import transformers
 from torch import Tensor
 
 from .._formats import Part
 from .._ops import dequantize
-from .config_files import QUANTIZATION_KEYS, StoredConfig
-from .folders import CONFIG_NAME
+from .config_files import StoredConfig
 from .names import ONE_EXPERT, Names, parent_of
-from .tensor_files import TORCH_TYPES, Kind, OpenFile, StoredTensor, read_headers, weight_files
+from .tensor_files import TORCH_TYPES, Kind, OpenFile, StoredTensor
+
+_HELD_TOTAL_BYTES = 64 << 20
 
 
 class Original(NamedTuple):
@@ -81,6 +78,14 @@ class Source:
             if self.dtype and name not in self.decoded and TORCH_TYPES.get(stored[name].kind.dtype) != state[key].dtype:
                 self.cast[name] = stored[name].for_keeping()
 
+    def hold_small_tensors(self) -> None:
+        """Most models have few unused tensors, and can then be saved whatever becomes of their files."""
+        room = _HELD_TOTAL_BYTES
+        for name, tensor in sorted(self.unused.items(), key=lambda item: item[1].kind.bytes):
+            room -= tensor.kind.bytes
+            if room >= 0:
+                self.unused[name] = tensor.held()
+
     def own_files_in(self, folder: Path) -> list[str]:
         """These are superseded by a save there, whatever they are called."""
         return [file[0] for file in self.files if (folder / file[0]).exists() and identify(folder / file[0]) == file]
@@ -89,60 +94,3 @@ class Source:
 def identify(path: Path) -> tuple[str, int, int]:
     status = path.stat()
     return path.name, status.st_dev, status.st_ino
-
-
-def _folder_of(model: Any) -> Path | None:
-    if getattr(model, "_weight_conversions", None) is None or not model.name_or_path:  # It was not loaded from files.
-        return None
-    if Path(model.name_or_path).is_dir():
-        return Path(model.name_or_path)
-    revision = getattr(model.config, "_commit_hash", None)
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(model.name_or_path, CONFIG_NAME, revision=revision)
-    except ValueError:  # It is the path of a folder that is gone.
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
-
-
-def _class_that_reads(document: dict[str, Any], model: Any) -> Any:
-    """The class of that config, if the model is the one that it describes, or that one's language model."""
-    if any(document.get(key) for key in (*QUANTIZATION_KEYS, "transformers_weights")):
-        return None
-    if document.get("model_type") == model.config.model_type:
-        architectures = document.get("architectures") or [type(model).__name__]
-        return type(model.config) if type(model).__name__ in architectures else None
-    if document.get("model_type") not in transformers.CONFIG_MAPPING or not model.can_generate():
-        return None
-    whole = transformers.CONFIG_MAPPING[document["model_type"]]
-    return whole if whole.sub_configs.get("text_config") is type(model.config) else None
-
-
-def _depth(values: dict[str, Any]) -> Any:
-    return (values.get("text_config") or values).get("num_hidden_layers")
-
-
-def find_source(model: Any, state: Mapping[str, Tensor], names: Names) -> Source | None:
-    """For a model that transformers loaded, and so without the tensors that it had no place for.
-
-    A model with another head or fewer layers is a new model, and has no source.
-    """
-    folder = _folder_of(model)
-    if folder is None or not (folder / CONFIG_NAME).exists():
-        return None
-    document, files = json.loads((folder / CONFIG_NAME).read_bytes()), weight_files(folder)
-    config_class = _class_that_reads(document, model)
-    if config_class is None or not files or not all(map(os.path.exists, files)):
-        return None
-    config = StoredConfig.read(folder, config_class, model)
-    if _depth(config.values) != _depth(model.config.to_dict()):
-        return None
-    stored, metadata = read_headers(files)
-    declared = document.get("dtype") or document.get("torch_dtype")
-    dtype = model.dtype if declared in (None, str(model.dtype).removeprefix("torch.")) else None
-    source = Source(config, [identify(path) for path in files], metadata, dtype)
-    source.sort_tensors(stored, stored, state, names)
-    for name in list(source.unused):  # A module that was changed since loading has given these up.
-        path, own = names.module_of(name)
-        if path is not None and own in ("weight", "bias"):
-            del source.unused[name]
-    return source

@@ -104,8 +104,11 @@ class StoredTensor:
     def load(self) -> Tensor:
         return self._bytes().view(TORCH_TYPES[self.kind.dtype]).view(self.kind.shape)
 
+    def held(self) -> "StoredTensor":
+        return StoredTensor(self.kind, self._bytes())
+
     def for_keeping(self) -> "StoredTensor":
-        return self if self.kind.bytes > _HELD_BYTES else StoredTensor(self.kind, self._bytes())
+        return self if self.kind.bytes > _HELD_BYTES else self.held()
 
     def __deepcopy__(self, _: Any) -> "StoredTensor":
         return self
@@ -206,6 +209,7 @@ def write_shards(
     produce: Callable[[], Iterator[tuple[str, Tensor | StoredTensor]]],
     max_bytes: int,
     metadata: Mapping[str, str],
+    needs_index: bool,
 ) -> None:
     """A header comes before its data, so `produce` is called twice, and no tensor is held for longer than its turn."""
     kinds: dict[str, Kind] = {}
@@ -218,6 +222,6 @@ def write_shards(
         file_name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE_NAME
         _write_shard(folder / file_name, shard, tensors, {"format": "pt", **metadata})
         places.update(dict.fromkeys(shard, file_name))
-    if len(shards) > 1:
+    if len(shards) > 1 or needs_index:
         index = {"metadata": {"total_size": sum(kind.bytes for kind in kinds.values())}, "weight_map": places}
         (folder / INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

@@ -18,7 +18,7 @@ import pytest
 import torch
 import transformers
 from any_family import exact_model, logits
-from blockscale._transformers import folders
+from blockscale._transformers import folders, source
 from command import read_config, read_tensors, same_bytes, write_model
 from models import tiny_model
 from plain_models import TOKENS, assert_same_tensors
@@ -51,6 +51,12 @@ def occupied(quantized, tmp_path):
     return folder
 
 
+@pytest.fixture
+def streamed(monkeypatch):
+    """Unused tensors stay in their files, as large ones do."""
+    monkeypatch.setattr(source, "_HELD_TOTAL_BYTES", 0)
+
+
 @pytest.fixture(params=["exchanged", "mount point"])
 def without_exchange(request, monkeypatch):
     def refuse(*_):
@@ -69,7 +75,10 @@ def test_a_save_replaces_the_old_model_and_nothing_else(model, occupied, tmp_pat
     (tmp_path / "link").symlink_to(occupied)
     before = occupied.stat()
     model.save_pretrained(tmp_path / "link")
-    assert files_of(occupied) == files_of(tmp_path / "fresh") | others
+    files = files_of(occupied)
+    # The index hides inputs.safetensors from engines.
+    assert set(json.loads(files.pop("model.safetensors.index.json"))["weight_map"].values()) == {"model.safetensors"}
+    assert files == files_of(tmp_path / "fresh") | others
     assert (occupied.stat().st_ino, occupied.stat().st_mode) == (before.st_ino, before.st_mode)
     assert (occupied / "config.json").stat().st_mode & 0o777 == 0o600
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fresh", "link", "model"]
@@ -144,7 +153,7 @@ def test_a_save_that_is_stopped_at_any_step_leaves_one_whole_model(tmp_path, wit
     assert outcomes == {0, 1}
 
 
-def test_the_source_survives_a_save_over_it(quantized, tmp_path):
+def test_the_source_survives_a_save_over_it(quantized, tmp_path, streamed):
     """Its one file has a name that no save would write or remove by itself."""
     tensors = read_tensors(quantized("llama")) | DRAFT
     folder = write_model(tmp_path / "model", tensors, read_config(quantized("llama")))
@@ -159,7 +168,7 @@ def test_the_source_survives_a_save_over_it(quantized, tmp_path):
     assert_same_tensors(read_tensors(folder), tensors)
 
 
-def test_a_source_that_was_overwritten_is_named(quantized, tmp_path):
+def test_a_source_that_was_overwritten_is_named(quantized, tmp_path, streamed):
     folder = write_model(tmp_path / "model", read_tensors(quantized("llama")) | DRAFT, read_config(quantized("llama")))
     model = blockscale.from_pretrained(folder)
     with (folder / "model.safetensors").open("ab") as file:
@@ -169,7 +178,37 @@ def test_a_source_that_was_overwritten_is_named(quantized, tmp_path):
     assert not (tmp_path / "saved").exists()
 
 
-def test_quantize_model_keeps_what_transformers_left_in_the_files(plain, tmp_path):
+def test_small_unused_tensors_outlast_their_file(quantized, tmp_path):
+    folder = write_model(tmp_path / "model", read_tensors(quantized("llama")) | DRAFT, read_config(quantized("llama")))
+    model = blockscale.from_pretrained(folder)
+    os.utime(folder / "model.safetensors", (0, 0))
+    model.save_pretrained(tmp_path / "saved")
+    assert same_bytes(read_tensors(tmp_path / "saved")["mtp.fc.weight"], DRAFT["mtp.fc.weight"])
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "consolidated.safetensors"])
+def test_a_file_that_would_win_over_the_save_is_named(model, occupied, name):
+    (occupied / name).write_text("{}")
+    before = files_of(occupied)
+    with pytest.raises(FileExistsError, match=name):
+        model.save_pretrained(occupied)
+    assert files_of(occupied) == before
+
+
+def test_kv_cache_settings_outlast_a_swapped_layer(quantized, tmp_path):
+    folder = shutil.copytree(quantized("llama", "modelopt"), tmp_path / "model")
+    config, sidecar = read_config(folder), folder / "hf_quant_config.json"
+    scheme = config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
+    (folder / "config.json").write_text(json.dumps(config))
+    sidecar.write_text(sidecar.read_text().replace('"kv_cache_quant_algo": null', '"kv_cache_quant_algo": "FP8"'))
+    model = blockscale.from_pretrained(folder)
+    model.model.layers[0].self_attn.o_proj = torch.nn.Linear(128, 128, bias=False, dtype=model.dtype)
+    model.save_pretrained(folder)
+    assert read_config(folder)["quantization_config"]["kv_cache_scheme"] == scheme
+    assert json.loads(sidecar.read_text())["quantization"]["kv_cache_quant_algo"] == "FP8"
+
+
+def test_quantize_model_keeps_what_transformers_left_in_the_files(plain, tmp_path, streamed):
     config = read_config(plain("llama")) | {"our_own_key": [1, 2]}
     folder = write_model(tmp_path / "model", read_tensors(plain("llama")) | DRAFT, config)
     generation = '{"temperature": 0.6, "our_own_key": 3}'  # transformers loads this, but refuses to save it.
@@ -278,7 +317,7 @@ def test_del_frees_a_model_at_once(quantized, tmp_path):
             gc.enable()
 
 
-def test_a_copy_saves_itself_and_a_pickle_needs_no_files(quantized, tmp_path):
+def test_a_copy_saves_itself_and_a_pickle_needs_no_files(quantized, tmp_path, streamed):
     tensors = read_tensors(quantized("llama")) | DRAFT
     folder = write_model(tmp_path / "model", tensors, read_config(quantized("llama")))
     model, pickled = blockscale.from_pretrained(folder), io.BytesIO()
