@@ -8,7 +8,7 @@ from models import tiny_model
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "full: downloads a large model; runs only if -m names it")
+    config.addinivalue_line("markers", "full: is slow, or downloads a large model; runs only if -m names it")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     if not COMMAND.exists():
         raise pytest.UsageError(f"{COMMAND} is not built; run make build, or set BLOCKSCALE_COMMAND")
@@ -16,7 +16,7 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("full") and "full" not in item.config.getoption("markexpr"):
-        pytest.skip("downloads a large model; select it with -m full")
+        pytest.skip("is slow, or downloads a large model; select it with -m full")
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
 

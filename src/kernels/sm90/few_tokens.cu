@@ -314,8 +314,8 @@ Problem one_launch(Problem problem) {
   return problem;
 }
 
-// Clusters are as large as still lets every CTA start at once. A cluster must fit within one group of SMs, which wastes
-// some room.
+// Returns the largest cluster size at which every CTA starts at once. A cluster must fit within one group of SMs, which
+// wastes some room.
 int cluster_ctas(const Problem& problem, const Device& device) {
   const int64_t room = int64_t{device.cores} * kFewCtasPerSm * 15 / 16 / (problem.m * token_clusters(problem));
   return static_cast<int>(std::bit_floor(static_cast<uint32_t>(std::clamp<int64_t>(room, 1, kMostClusterCtas))));
