@@ -14,6 +14,11 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kCtasPerSm = 3;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ / 100 >= 10 && __CUDA_ARCH__ / 100 <= 11
+constexpr int kResidentCtas = 2;  // There the main loop needs more than a third of an SM's registers.
+#else
+constexpr int kResidentCtas = kCtasPerSm;
+#endif
 constexpr int kWarpRows = 16;
 constexpr int kMmas = 4;
 constexpr int kTileSlots = kMmas * cuda::kSlotStep;
@@ -101,7 +106,7 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, kCtasPerSm) exact_product(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, kResidentCtas) exact_product(const __grid_constant__ Params params) {
   __shared__ Tables tables;
   const uint32_t byte = threadIdx.x;
   const Element element = element_of(params.format);
