@@ -47,13 +47,14 @@ class Model:
 
 @functools.cache
 def models() -> dict[str, Model]:
-    """The command's presets, by name."""
+    """The command's presets, by name, but for those whose experts the peers cannot compute."""
     return {
         row["name"]: Model(
             **{key: row[key] for key in ("name", "experts", "top_k", "hidden", "intermediate", "format", "has_bias")},
             swiglu=Swiglu(row["swiglu_alpha"], row["swiglu_limit"] or math.inf, row["swiglu_up_offset"]),
         )
         for row in command.report("models")["models"]
+        if row["activation_function"] == "silu" and not row["clamp_after"] and not row["weights_on_input"]
     }
 
 

@@ -17,6 +17,12 @@ from bench.results import Json
 WINDOW = 512
 
 
+def read_windows(model: str, text: Path, count: int) -> torch.Tensor:
+    words = " ".join(text.read_text().split())
+    tokens: torch.Tensor = transformers.AutoTokenizer.from_pretrained(model)(words, return_tensors="pt").input_ids[0]
+    return tokens.unfold(0, WINDOW, WINDOW)[:count]
+
+
 @torch.no_grad()
 def perplexity(model: Any, windows: torch.Tensor) -> float:
     return math.exp(sum(model(window[None], labels=window[None]).loss.item() for window in windows) / len(windows))
@@ -57,9 +63,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens, from the start")
     recording.add_flags(parser)
     options = parser.parse_args()
-    text = " ".join(options.text.read_text().split())
-    tokens = transformers.AutoTokenizer.from_pretrained(options.model)(text, return_tensors="pt").input_ids[0]
-    windows = tokens.unfold(0, WINDOW, WINDOW)[: options.windows]
+    windows = read_windows(options.model, options.text, options.windows)
     plain = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     recording.record(measured_rows(plain, Path(options.model).name, windows), "cpu", options)
 

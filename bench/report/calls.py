@@ -1,4 +1,4 @@
-"""The tables of the portable kernels, and of the time for which a call keeps the host."""
+"""The tables of what `blockscale bench` times, and of the time for which a call keeps the host."""
 
 from bench.report import tables
 from bench.report.rows import of_suite, provenance
@@ -20,6 +20,26 @@ def portable(results: Json) -> str:
         "over the GPU's own kernel",
         "over cuBLAS BF16",
     ]
+    return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))
+
+
+def expert_kinds(results: Json) -> str:
+    def line(row: Json) -> list[str]:
+        ratios = [tables.quotient(row["us"], us) for us in (row["floor_us"], row["peers_us"]["swiglu"])]
+        return [f"`{row['case']}`", str(row["size"]), tables.time(row["us"]), *ratios]
+
+    rows = of_suite(results, "expert_kinds")
+    header = ["model", "tokens", "µs", "time over the floor", "over a SwiGLU layer"]
+    return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))
+
+
+def float_scales(results: Json) -> str:
+    def line(row: Json) -> list[str]:
+        ratios = [tables.quotient(row["us"], us) for us in (row["floor_us"], row["peers_us"].get("cublas_bf16"))]
+        return [f"{row['size']}x{row['case'].split('/')[1]}", tables.time(row["us"]), *ratios, f"`{row['kernel']}`"]
+
+    rows = of_suite(results, "float_scales")
+    header = ["MxNxK", "µs", "time over the floor", "over cuBLAS BF16", "kernel"]
     return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))
 
 

@@ -1,4 +1,4 @@
-"""The tables of whole models: their speed, and their perplexity."""
+"""The tables of whole models: their speed, and their accuracy."""
 
 from bench.report import tables
 from bench.report.rows import of_suite, provenance
@@ -37,3 +37,14 @@ def perplexity(results: Json) -> str:
     header = ["model", "tokens", "weights", "activations", "MB in memory", "perplexity"]
     spans = [f"No row's MXFP4 scales span more than 2^{row['widest_row']}." for row in rows if "widest_row" in row]
     return tables.captioned(tables.table(header, list(map(line, rows))), " ".join([*spans, provenance(results, rows)]))
+
+
+def divergence(results: Json) -> str:
+    def line(row: Json) -> list[str]:
+        model, weights = row["case"].split("/")
+        figures = [f"{row['absmax_kl']:.4f}", f"{row['kl']:.4f}", f"{row['kl'] / row['absmax_kl'] - 1:+.0%}"]
+        return [model, str(row["size"]), weights.upper(), *figures]
+
+    rows = of_suite(results, "divergence")
+    header = ["model", "tokens", "weights", "KL divergence", "with `search_scales`", "change"]
+    return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))

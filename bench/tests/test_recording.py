@@ -6,7 +6,17 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from bench import checkpoint_tools, command, host_time, portable, recording, reference, scale_search
+from bench import (
+    checkpoint_tools,
+    command,
+    expert_kinds,
+    float_scales,
+    host_time,
+    portable,
+    recording,
+    reference,
+    scale_search,
+)
 from bench.cases import Model
 from bench.pytorch import host_time as python_host_time
 from bench.report import calls, checkpoints
@@ -61,6 +71,21 @@ def test_the_portable_kernel_stands_beside_the_fastest_other(recorded):
     assert row["kernel"] == "cpu_portable"
     assert list(row["peers_us"]) == ["tuned"]
     assert "| `nvfp4/256x256` | 16 |" in calls.portable(results)
+
+
+def test_an_expert_without_a_gate_stands_beside_a_swiglu_with_as_many_weights(recorded):
+    (nano,) = (row for row in command.report("models")["models"] if row["name"] == "nemotron-3-nano")
+    flags, weights = expert_kinds.swiglu_twin(nano)
+    assert flags[-1] == "--n=1216"
+    assert 3 * 1216 * weights == pytest.approx(2 * 1856)
+    on_cpu = ["--device=cpu", "--profiling-iterations=1"]
+    results = recorded(expert_kinds.measured_rows(nano | {"experts": 6}, on_cpu, [1], rounds=1))
+    assert "| `nemotron-3-nano` | 1 |" in calls.expert_kinds(results)
+
+
+def test_float_scales(recorded):
+    results = recorded(float_scales.measured_rows(256, [1, 4], ["--device=cpu", "--profiling-iterations=1"]))
+    assert "| 4x256x256 |" in calls.float_scales(results)
 
 
 def test_the_scale_search(recorded, tmp_path):

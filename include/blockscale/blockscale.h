@@ -57,7 +57,13 @@ typedef int32_t blockscale_dtype;
 enum { BLOCKSCALE_BF16 = 1, BLOCKSCALE_F16 = 2, BLOCKSCALE_F32 = 3, BLOCKSCALE_I32 = 4, BLOCKSCALE_I64 = 5 };
 
 typedef int32_t blockscale_format;
-enum { BLOCKSCALE_NVFP4 = 1, BLOCKSCALE_MXFP4 = 2, BLOCKSCALE_MXFP8_E4M3 = 3, BLOCKSCALE_MXFP8_E5M2 = 4 };
+enum {
+  BLOCKSCALE_NVFP4 = 1,
+  BLOCKSCALE_MXFP4 = 2,
+  BLOCKSCALE_MXFP8_E4M3 = 3,
+  BLOCKSCALE_MXFP8_E5M2 = 4,
+  BLOCKSCALE_FP8 = 5 /* E4M3 with float scales; only for packed weights */
+};
 
 typedef int32_t blockscale_scale_layout;
 enum { BLOCKSCALE_SCALES_LINEAR = 0, BLOCKSCALE_SCALES_TILED_128X4 = 1 };
@@ -75,6 +81,11 @@ typedef struct blockscale_matrix {
   int64_t scales_stride_bytes;  /* linear layout only */
   float* global_scale;          /* NVFP4: one value, in the same kind of memory as `codes`; NULL means 1 */
   int64_t global_scale_divides; /* nonzero for compressed-tensors' and Transformer Engine's sense */
+  /* FP8 only: `scales` is a matrix of floats, each of which multiplies a tile of this many rows and columns. Tiles at
+   * the edges may be cut short, so a large one covers a whole row or the whole matrix. A GPU takes tiles of whole rows,
+   * and those whose sides are multiples of 32. What the library writes has the default tile, 1 x 32. */
+  int64_t tile_rows; /* 0 means 1 */
+  int64_t tile_cols; /* 0 means 32; a multiple of 32 */
 } blockscale_matrix;
 
 /* The sizes of a contiguous matrix of this format, layout and shape. */
@@ -112,6 +123,10 @@ typedef struct blockscale_quantize_args {
 
 BLOCKSCALE_API blockscale_status blockscale_quantize(const blockscale_quantize_args* args);
 
+/* The same for weights, but each block gets the nearby scale with the least squared error. It runs on the CPU, and
+ * takes finite values in contiguous rows, and contiguous codes and linear scales. */
+BLOCKSCALE_API blockscale_status blockscale_quantize_searching(const blockscale_quantize_args* args);
+
 typedef struct blockscale_dequantize_args {
   size_t size;
   blockscale_device device;
@@ -126,6 +141,7 @@ BLOCKSCALE_API blockscale_status blockscale_dequantize(const blockscale_dequanti
 
 /* ---- Routers ---- */
 
+/* Presets of the choices below. */
 typedef int32_t blockscale_router;
 enum {
   BLOCKSCALE_SOFTMAX_TOPK = 1,   /* Qwen3-MoE, Mixtral */
@@ -133,11 +149,25 @@ enum {
   BLOCKSCALE_GROUPED_SIGMOID = 3 /* DeepSeek-V3 */
 };
 
-/* Gives each token top_k distinct experts, best first, whatever the logits. A tie goes to the lower id. */
+typedef int32_t blockscale_score_function;
+enum {
+  BLOCKSCALE_SCORE_SOFTMAX = 1, /* over all the experts */
+  BLOCKSCALE_SCORE_SIGMOID = 2,
+  BLOCKSCALE_SCORE_SQRT_SOFTPLUS = 3 /* sqrt(log(1 + exp(logit))); DeepSeek-V4 */
+};
+
+typedef int32_t blockscale_group_score;
+enum {
+  BLOCKSCALE_GROUP_BEST_TWO = 0, /* the sum of a group's two best; DeepSeek-V3 */
+  BLOCKSCALE_GROUP_BEST = 1      /* DeepSeek-V2 */
+};
+
+/* Gives each token top_k distinct experts, best first, whatever the logits. Experts are chosen by score + choice_bias,
+ * from the best groups, and weighed by their score alone. A tie goes to the lower id. */
 typedef struct blockscale_route_args {
   size_t size;
   blockscale_device device;
-  blockscale_router router;
+  blockscale_router router; /* 0 is allowed if `score` is set */
   int64_t tokens;
   int64_t experts;
   int64_t top_k;
@@ -145,13 +175,15 @@ typedef struct blockscale_route_args {
   int64_t logits_stride; /* in elements */
   blockscale_dtype logits_dtype;
   int32_t renormalize;      /* divide the chosen weights by their sum */
-  const float* choice_bias; /* grouped sigmoid: [experts] or NULL; it chooses, but does not weigh */
-  int64_t groups;           /* grouped sigmoid; 0 means 1 */
-  int64_t groups_kept;      /* grouped sigmoid; 0 means all */
+  const float* choice_bias; /* [experts] or NULL */
+  int64_t groups;           /* 0 means 1 */
+  int64_t groups_kept;      /* 0 means all */
   double scaling;           /* multiplies the weights; 0 means 1 */
   int32_t* topk_ids;        /* out: [tokens, top_k] */
   float* topk_weights;      /* out: [tokens, top_k] */
   void* stream;
+  blockscale_score_function score; /* 0 means the preset's */
+  blockscale_group_score group_score;
 } blockscale_route_args;
 
 BLOCKSCALE_API blockscale_status blockscale_route(const blockscale_route_args* args);
@@ -197,8 +229,8 @@ BLOCKSCALE_API blockscale_status blockscale_weights_attach(const blockscale_plan
                                                            blockscale_weights** weights);
 
 /* Copies one matrix back into host memory with linear scales, and blocks. `index` is a GEMM's group; expert e of a
- * layer has its gate at 3e, its up at 3e + 1 and its down at 3e + 2. The bytes are the source's, but for blocks whose
- * values are all zeros. `bias` may be NULL. */
+ * layer has its gate at 3e, its up at 3e + 1 and its down at 3e + 2, or without a gate its up at 2e and its down at 2e
+ * + 1. The bytes are the source's, but for blocks whose values are all zeros. `bias` may be NULL. */
 BLOCKSCALE_API blockscale_status blockscale_weights_unpack(const blockscale_weights* weights, int64_t index,
                                                            const blockscale_matrix* output, float* bias);
 
@@ -264,14 +296,18 @@ BLOCKSCALE_API blockscale_status blockscale_gemm_run(const blockscale_plan* plan
 /* ---- The mixture-of-experts layer ----
  *
  * expert(x) = down(f(g) * (u + up_offset)), g = min(gate(x), limit), u = clamp(up(x), +-limit)
- * output[t] = sum over j of topk_weights[t, j] * expert[topk_ids[t, j]](input[t]), plus shared(input[t])
+ * output[t] = sum over j of topk_weights[t, j] * expert[topk_ids[t, j]](input[t]), plus
+ *             shared_weights[t] * shared(input[t])
  */
 
 /* The gate's function f. */
 typedef int32_t blockscale_activation_function;
 enum {
-  BLOCKSCALE_SILU = 0,     /* g * sigmoid(alpha * g), which makes the expert a SwiGLU */
-  BLOCKSCALE_GELU_TANH = 1 /* g / 2 * (1 + tanh(sqrt(2 / pi) * (g + 0.044715 * g^3))), which makes it a GeGLU */
+  BLOCKSCALE_SILU = 0,      /* g * sigmoid(alpha * g), which makes the expert a SwiGLU */
+  BLOCKSCALE_GELU_TANH = 1, /* g / 2 * (1 + tanh(sqrt(2 / pi) * (g + 0.044715 * g^3))); Gemma 4 */
+  BLOCKSCALE_GELU = 2,      /* g / 2 * (1 + erf(g / sqrt(2))) */
+  BLOCKSCALE_RELU2 = 3,     /* max(g, 0)^2; Nemotron-3, without a gate */
+  BLOCKSCALE_SITU = 4       /* situ_beta * tanh(g / situ_beta) * sigmoid(g); Kimi K3 */
 };
 
 typedef struct blockscale_moe_desc {
@@ -284,16 +320,25 @@ typedef struct blockscale_moe_desc {
   int64_t top_k;
   int64_t hidden;
   int64_t intermediate;
-  int64_t shared_intermediate; /* the shared expert's width, a multiple of `intermediate`; 0 for none */
+  int64_t shared_intermediate; /* the shared expert's width; 0 for none */
   double swiglu_alpha;         /* 0 means 1; gpt-oss has 1.702 */
   double swiglu_limit;         /* 0 means no clamp; gpt-oss has 7 */
   double swiglu_up_offset;     /* gpt-oss has 1 */
   const char* kernel;          /* NULL, or the name of a kernel to force */
   blockscale_activations activations;
   int32_t batch_invariant; /* if not 0, a row's bits do not depend on the rest of its batch */
-  blockscale_activation_function
-      activation_function; /* the limit and the offset apply to any; only SiLU has an alpha */
-  int32_t reserved;        /* 0 */
+  /* The limit and the offset apply to any function. Only SiLU has an alpha. */
+  blockscale_activation_function activation_function;
+  int32_t ungated;          /* if not 0, expert(x) = down(f(min(up(x), limit))), where f must be BLOCKSCALE_RELU2 */
+  int32_t clamp_after;      /* if not 0, min(f(gate(x)), limit) takes the place of f(g); Step-3.7 */
+  int32_t weights_on_input; /* if not 0, a term is expert(weight * input); only with a gate and no bias; Llama 4 */
+  double situ_beta;         /* SiTU needs it; Kimi K3 has 4 */
+  double situ_linear_beta;  /* SiTU only: if not 0, u becomes this times tanh(u / this); Kimi K3 has 25 */
+  /* A shared expert that differs in these, or whose width is no multiple of `intermediate`, takes launches of its own.
+   */
+  double shared_swiglu_limit;      /* 0 means swiglu_limit, and infinity no clamp */
+  blockscale_format shared_format; /* 0 means `format`; `activations` applies to it where it goes with that format */
+  int32_t reserved;                /* 0 */
 } blockscale_moe_desc;
 
 BLOCKSCALE_API blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscale_plan** plan);
@@ -301,7 +346,7 @@ BLOCKSCALE_API blockscale_status blockscale_moe_plan(const blockscale_moe_desc* 
 /* Interleaved gate and up rows (gpt-oss) are two matrices with doubled strides. */
 typedef struct blockscale_expert {
   size_t size;
-  const blockscale_linear* gate; /* [intermediate, hidden] */
+  const blockscale_linear* gate; /* [intermediate, hidden], or NULL if the plan is ungated */
   const blockscale_linear* up;   /* [intermediate, hidden] */
   const blockscale_linear* down; /* [hidden, intermediate] */
 } blockscale_expert;
@@ -324,8 +369,9 @@ typedef struct blockscale_moe_args {
   void* workspace;
   int64_t workspace_bytes;
   void* stream;
-  blockscale_dtype ids_dtype; /* I32 or I64; 0 means I32 */
-  int32_t reserved;           /* 0 */
+  blockscale_dtype ids_dtype;  /* I32 or I64; 0 means I32 */
+  int32_t reserved;            /* 0 */
+  const float* shared_weights; /* [tokens], such as the sigmoid of Qwen's shared_expert_gate; NULL means 1 */
 } blockscale_moe_args;
 
 BLOCKSCALE_API blockscale_status blockscale_moe_run(const blockscale_plan* plan, const blockscale_moe_args* args);
@@ -334,8 +380,9 @@ BLOCKSCALE_API blockscale_status blockscale_moe_run(const blockscale_plan* plan,
 
 typedef struct blockscale_checkpoint blockscale_checkpoint;
 
-/* A Hugging Face model folder, a .safetensors file or a .gguf file. Reads headers and configs, and no weights. A
- * checkpoint may be shared between threads, and the strings that it gives live as long as it does. */
+/* A Hugging Face model folder or the name of a cached one, a .safetensors file or a .gguf file. Reads headers and
+ * configs, and no weights. A checkpoint may be shared between threads, and the strings that it gives live as long as it
+ * does. */
 BLOCKSCALE_API blockscale_status blockscale_checkpoint_open(const char* path, blockscale_checkpoint** checkpoint);
 BLOCKSCALE_API void blockscale_checkpoint_close(blockscale_checkpoint* checkpoint);
 
@@ -354,9 +401,11 @@ typedef struct blockscale_stored_weight {
   const char* scales_tensor;
   const char* global_scale_tensor; /* or NULL */
   const char* dialect;             /* such as "modelopt" or "compressed-tensors" */
+  int64_t tile_rows;               /* what each of the file's scales covers */
+  int64_t tile_cols;
 } blockscale_stored_weight;
 
-/* Set `size` first. BLOCKSCALE_UNSUPPORTED if the weight is sound but not block-scaled. */
+/* Set `size` first. BLOCKSCALE_UNSUPPORTED if the weight is sound but in none of the formats. */
 BLOCKSCALE_API blockscale_status blockscale_checkpoint_describe(const blockscale_checkpoint* checkpoint,
                                                                 const char* name, blockscale_stored_weight* weight);
 

@@ -30,7 +30,7 @@ struct Linear {
 };
 
 struct Expert {
-  Linear gate;
+  Linear gate;  // Left as it is if the experts have no gate.
   Linear up;
   Linear down;
 };
@@ -171,7 +171,7 @@ class MoePlan : public Plan {
     std::vector<blockscale_expert> views;
     for (Expert& expert : experts) {
       blockscale_expert& view = *detail::sized(views.emplace_back());
-      view.gate = &linears.emplace_back(detail::view_of(expert.gate));
+      if (expert.gate.weight.format != 0) view.gate = &linears.emplace_back(detail::view_of(expert.gate));
       view.up = &linears.emplace_back(detail::view_of(expert.up));
       view.down = &linears.emplace_back(detail::view_of(expert.down));
     }

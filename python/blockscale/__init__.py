@@ -1,7 +1,7 @@
 """Block-scaled (NVFP4, MXFP4, MXFP8) layers for PyTorch, on NVIDIA GPUs and the CPU."""
 
 from . import _library, distributed, nn
-from ._activations import Swiglu
+from ._activations import Situ, Swiglu
 from ._checkpoint import Checkpoint
 from ._formats import Expert, Quantized
 from ._models import from_pretrained, quantize_model
@@ -15,6 +15,7 @@ __all__ = [
     "MoE",
     "QuantLinear",
     "Quantized",
+    "Situ",
     "Swiglu",
     "cmake_prefix_path",
     "dequantize",

@@ -7,6 +7,7 @@ import os
 from typing import Any, NamedTuple
 
 from . import _library as c
+from ._float_scales import BLOCK, Tile
 from ._formats import FORMAT_NAMES, Device, Quantized, empty_matrix, whole_blocks
 from ._packing import c_matrix
 
@@ -22,6 +23,7 @@ class StoredMatrix:
     divides: bool
     rows: range
     cols: range
+    transposed: bool = False  # Whether the file holds its transpose, which only FP8 under one scale allows.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -31,7 +33,18 @@ class StoredMatrix:
         kept = whole_blocks(cols, len(self.cols), self.format)
         return dataclasses.replace(self, rows=self.rows[rows], cols=self.cols[kept.start : kept.stop])
 
+    def transpose(self) -> "StoredMatrix":
+        return dataclasses.replace(self, rows=self.cols, cols=self.rows, transposed=True)
+
+    def _read_transposed(self) -> Quantized:
+        width = -(-self.rows.stop // BLOCK) * BLOCK
+        stored = dataclasses.replace(self, rows=self.cols, cols=range(width), transposed=False).to("cpu")
+        codes = stored.codes.T[self.rows.start : self.rows.stop : self.rows.step].contiguous()
+        return Quantized(self.format, codes, stored.scales[0, 0]).part()
+
     def to(self, device: Device) -> Quantized:
+        if self.transposed:
+            return self._read_transposed().to(device)
         matrix = empty_matrix(self.format, len(self.rows), len(self.cols), self.divides)
         args = c.ReadArgs(
             name=self.name.encode(),
@@ -58,6 +71,7 @@ class StoredWeight(NamedTuple):
     is_stack: bool
     tensors: list[str]  # The codes, the scales and any global scale.
     dialect: str
+    tile: Tile  # What each of the file's scales covers.
 
 
 class Checkpoint:
@@ -73,7 +87,7 @@ class Checkpoint:
         self.names: list[str] = [name.decode() for name in listed]
 
     def __getitem__(self, name: str) -> StoredWeight:
-        """Raises NotImplementedError if the weight is sound but not block-scaled."""
+        """Raises NotImplementedError if the weight is sound but in none of the formats."""
         found = c.StoredWeight()
         c.checkpoint_describe(self._files, name.encode(), found)
         layout = FORMAT_NAMES[found.format], bool(found.global_scale_divides), range(found.rows), range(found.cols)
@@ -83,4 +97,5 @@ class Checkpoint:
             found.stack > 0,
             [tensor.decode() for tensor in tensors if tensor],
             found.dialect.decode(),
+            (found.tile_rows, found.tile_cols),
         )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._float_scales import FP8, StoredScales, repeated
 from ._formats import FORMATS, Part, Quantized, describe
 from ._library import TABLES
 
@@ -45,35 +46,47 @@ class OneByOne:
     """Each matrix has tensors of its own, under a prefix such as "3.up_proj."."""
 
     dialect: str
+    float_scales: Mapping[str, StoredScales] = dataclasses.field(default_factory=dict)  # By prefix, for FP8.
 
     @property
     def divides(self) -> bool:
         return bool(WRITTEN[self.dialect]["nvfp4"]["global_scale_divides"])
 
-    def _keys(self, prefix: str, format: str) -> list[str]:
-        return [prefix + name for name in _tensor_names(self.dialect, format)]
+    def _stored_scales(self, prefix: str) -> StoredScales:
+        return self.float_scales.get(prefix, StoredScales())
 
-    def keys(self, prefixes: Sequence[str], format: str, has_bias: bool) -> list[str]:
-        return [key for prefix in prefixes for key in self._keys(prefix, format) + [f"{prefix}bias"] * has_bias]
+    def _keys(self, prefix: str, format: str) -> list[str]:
+        names = ("weight", self._stored_scales(prefix).name) if format == FP8 else _tensor_names(self.dialect, format)
+        return [prefix + name for name in names]
+
+    def keys(self, prefixes: Sequence[str], formats: Sequence[str], has_bias: bool) -> list[str]:
+        pairs = zip(prefixes, formats, strict=True)
+        return [key for prefix, format in pairs for key in self._keys(prefix, format) + [f"{prefix}bias"] * has_bias]
+
+    def _tensors(self, prefix: str, weight: Quantized) -> list[Tensor]:
+        if weight.format == FP8:
+            return [weight.codes.view(FORMATS[FP8].code_dtype), self._stored_scales(prefix).write(weight.scales)]
+        shape = WRITTEN[self.dialect][weight.format]["global_scale_shape"]
+        return [*_stored(weight), *([] if weight.global_scale is None else [weight.global_scale.reshape(shape)])]
 
     def write(self, prefixes: Sequence[str], parts: Sequence[Part]) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
         for prefix, part in zip(prefixes, parts, strict=True):
             weight = part.weight.to("cpu")
-            shape = WRITTEN[self.dialect][weight.format]["global_scale_shape"]
-            scale = [] if weight.global_scale is None else [weight.global_scale.reshape(shape)]
-            state.update(zip(self._keys(prefix, weight.format), [*_stored(weight), *scale], strict=True))
+            state.update(zip(self._keys(prefix, weight.format), self._tensors(prefix, weight), strict=True))
             if part.bias is not None:
                 state[f"{prefix}bias"] = part.bias
         return state
 
-    def read(self, prefixes: Sequence[str], format: str, state: Mapping[str, Tensor]) -> list[Part]:
-        def read_one(prefix: str) -> Part:
+    def read(self, prefixes: Sequence[str], formats: Sequence[str], state: Mapping[str, Tensor]) -> list[Part]:
+        def read_one(prefix: str, format: str) -> Part:
             codes, scales, *scale = (state[key] for key in self._keys(prefix, format))
+            if format == FP8 and (tile := self._stored_scales(prefix).tile) and scales.is_floating_point():
+                scales = repeated(scales, codes.shape, tile) if tile[1] % FORMATS[FP8].block == 0 else scales
             weight = Quantized(format, codes, scales, scale[0] if scale else None, self.divides and bool(scale))
             return Part(weight, state.get(f"{prefix}bias"))
 
-        return [read_one(prefix) for prefix in prefixes]
+        return list(map(read_one, prefixes, formats))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +97,7 @@ class Stacks:
     suffixes: tuple[str, ...]  # Of the codes, the scales and any global scale.
     divides = False
 
-    def keys(self, prefixes: Sequence[str], format: str, has_bias: bool) -> list[str]:
+    def keys(self, prefixes: Sequence[str], formats: Sequence[str], has_bias: bool) -> list[str]:
         suffixes = self.suffixes + ("_bias",) * has_bias
         return [stack + suffix for stack in ("gate_up_proj", "down_proj") for suffix in suffixes]
 
@@ -111,7 +124,7 @@ class Stacks:
             state[f"{name}_bias"] = stack(biases).contiguous()
         return state
 
-    def read(self, prefixes: Sequence[str], format: str, state: Mapping[str, Tensor]) -> list[Part]:
+    def read(self, prefixes: Sequence[str], formats: Sequence[str], state: Mapping[str, Tensor]) -> list[Part]:
         experts = len(prefixes) // 3
         order = [("gate_up_proj", slice(0, None, 2)), ("gate_up_proj", slice(1, None, 2)), ("down_proj", slice(None))]
         return [self._read(state, name, expert, experts, rows) for expert in range(experts) for name, rows in order]

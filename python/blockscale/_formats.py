@@ -1,12 +1,13 @@
 """Block-scaled tensors as checkpoints hold them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from ._float_scales import FP8, by_block
 from ._library import TABLES
 
 Device = torch.device | str | int
@@ -20,7 +21,7 @@ class Format(NamedTuple):
     code_dtype: torch.dtype
     scale_dtype: torch.dtype
     has_global_scale: bool
-    usual_recipe: str
+    usual_recipe: str | None  # None if nothing is quantized to it.
 
 
 _TORCH_TYPES = {
@@ -28,6 +29,7 @@ _TORCH_TYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
     "e8m0": torch.float8_e8m0fnu,
+    "f32": torch.float32,
 }
 FORMATS: dict[str, Format] = {
     row["name"]: Format(
@@ -68,7 +70,10 @@ def whole_blocks(cols: slice, length: int, format: str) -> range:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantized:
-    """Values [..., K] with blocks along K. Codes and scales are uint8, or PyTorch's own types for the format."""
+    """Values [..., K] with blocks along K. Codes and scales are uint8, or PyTorch's own types for the format.
+
+    In "fp8" they are a matrix, whose scales are floats: one for all of it, for each row, or for each tile.
+    """
 
     format: str
     codes: Tensor
@@ -93,10 +98,11 @@ class Quantized:
         if self.tiled:
             raise ValueError("tiled scales cannot be cut; quantize with tiled=False")
         kept, layout = whole_blocks(cols, self.shape[-1], self.format), format_of(self.format)
+        scales = by_block(self.scales, self.shape, "scales") if self.format == FP8 else self.scales
         return dataclasses.replace(
             self,
             codes=self.codes[..., rows, kept.start // layout.per_byte : kept.stop // layout.per_byte],
-            scales=self.scales[..., rows, kept.start // layout.block : kept.stop // layout.block],
+            scales=scales[..., rows, kept.start // layout.block : kept.stop // layout.block],
         )
 
 
@@ -121,12 +127,23 @@ class Part(NamedTuple):
 
 
 class Expert(NamedTuple):
-    gate: Matrix  # [intermediate, hidden]
+    gate: Matrix | None  # [intermediate, hidden], or None if the expert has no gate.
     up: Matrix  # [intermediate, hidden]
     down: Matrix  # [hidden, intermediate]
     gate_bias: Tensor | None = None
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+
+    @classmethod
+    def from_parts(cls, parts: Sequence[tuple[Matrix, Tensor | None]]) -> "Expert":
+        *_, up, down = parts
+        gate = parts[0] if len(parts) > 2 else (None, None)
+        return cls(gate[0], up[0], down[0], gate[1], up[1], down[1])
+
+    def parts(self) -> list[Part]:
+        """The gate if there is one, then up and down."""
+        rest = [Part(self.up, self.up_bias), Part(self.down, self.down_bias)]
+        return rest if self.gate is None else [Part(self.gate, self.gate_bias), *rest]
 
 
 def empty_matrix(format: str, rows: int, cols: int, divides: bool) -> Quantized:
@@ -134,7 +151,7 @@ def empty_matrix(format: str, rows: int, cols: int, divides: bool) -> Quantized:
     return Quantized(
         format,
         torch.empty(rows, cols // layout.per_byte, dtype=torch.uint8, device="cpu"),
-        torch.empty(rows, cols // layout.block, dtype=torch.uint8, device="cpu"),
+        torch.empty(rows, cols // layout.block, dtype=torch.float32 if format == FP8 else torch.uint8, device="cpu"),
         torch.empty((), dtype=torch.float32, device="cpu") if layout.has_global_scale else None,
         divides,
     )

@@ -45,7 +45,18 @@ class Matrix(Sized):
         (c_void_p, "scales"),
         (c_int64, "scales_stride_bytes"),
         (c_void_p, "global_scale"),
-        (c_int64, "global_scale_divides"),
+        (c_int64, "global_scale_divides tile_rows tile_cols"),
+    )
+
+
+class QuantizeArgs(Sized):
+    _fields_ = _fields(
+        (c_int32, "device dtype"),
+        (c_void_p, "input"),
+        (c_int64, "input_stride"),
+        (POINTER(Matrix), "output"),
+        (c_int32, "recipe compute_global_scale"),
+        (c_void_p, "stream"),
     )
 
 
@@ -72,7 +83,9 @@ class MoeDesc(Sized):
         (c_int64, "experts top_k hidden intermediate shared_intermediate"),
         (c_double, "swiglu_alpha swiglu_limit swiglu_up_offset"),
         (c_char_p, "kernel"),
-        (c_int32, "activations batch_invariant activation_function reserved"),
+        (c_int32, "activations batch_invariant activation_function ungated clamp_after weights_on_input"),
+        (c_double, "situ_beta situ_linear_beta shared_swiglu_limit"),
+        (c_int32, "shared_format reserved"),
     )
 
 
@@ -81,6 +94,7 @@ class StoredWeight(Sized):
         (c_int32, "format global_scale_divides"),
         (c_int64, "stack rows cols"),
         (c_char_p, "codes_tensor scales_tensor global_scale_tensor dialect"),
+        (c_int64, "tile_rows tile_cols"),
     )
 
 
@@ -118,6 +132,7 @@ class Handle(c_void_p):
 
 
 _OUT = POINTER(Handle)
+quantize_searching = _checked("quantize_searching", POINTER(QuantizeArgs))
 gemm_plan = _checked("gemm_plan", POINTER(GemmDesc), _OUT)
 moe_plan = _checked("moe_plan", POINTER(MoeDesc), _OUT)
 gemm_pack = _checked("gemm_pack", Handle, POINTER(Linear), c_int64, c_void_p, _OUT)

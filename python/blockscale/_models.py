@@ -21,12 +21,18 @@ def from_pretrained(
     parallel: str | None = None,
     group: Any = None,
     model_class: Any = None,
+    quantize: str | None = None,
     **options: Any,
 ) -> Any:
-    """A transformers model whose block-scaled weights stay packed. transformers' options are honoured or refused."""
+    """A transformers model whose block-scaled weights stay packed. transformers' options are honoured or refused.
+
+    With a format to `quantize` to, the layers that are plain floats are packed as they are read. That takes
+    `quantize_model`'s `dialect`, `ignore`, `experts_only` and `search_scales`.
+    """
     from ._transformers import loading
 
-    return loading.from_pretrained(name_or_folder, device, dtype, activations, parallel, group, model_class, **options)
+    arguments = device, dtype, activations, parallel, group, model_class, quantize
+    return loading.from_pretrained(name_or_folder, *arguments, **options)
 
 
 def quantize_model(
@@ -35,14 +41,18 @@ def quantize_model(
     *,
     dialect: str | None = None,
     ignore: Sequence[str] = (),
+    experts_only: bool = False,
+    search_scales: bool = False,
     activations: str | None = None,
     source: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Packs a transformers model's experts and linear layers in place, but for those that match a glob in `ignore`.
 
+    Layers that are packed already stay as they are, so a second call can give the rest another format.
     `source` is the folder that the model was loaded from, which is needed only if the model does not lead there.
     """
     from ._transformers import quantizing
 
-    quantizing.quantize_model(model, format, dialect, ignore, activations, None if source is None else Path(source))
+    request = quantizing.request_for(format, activations, dialect, ignore, experts_only, search_scales)
+    quantizing.quantize_model(model, request, None if source is None else Path(source))
     return model

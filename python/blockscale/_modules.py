@@ -8,12 +8,12 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor
 
-from ._activations import FUNCTIONS, Swiglu
+from ._activations import FUNCTIONS, ExpertActivation, Situ, Swiglu
 from ._autograd import needs_backward
-from ._formats import Device, Expert, Matrix, Part, Quantized, choose
+from ._formats import Device, Expert, Matrix, Part, Quantized, choose, format_of
 from ._ops import OPS, quantize
 from ._packed_module import PackedModule, common_fields
-from ._packing import GemmSpec, MoeSpec, by_expert, make_plan
+from ._packing import GemmSpec, MoeSpec, make_plan
 
 _linear, _linear_no_grad = OPS.linear.default, OPS.linear.no_grad
 _moe, _moe_no_grad = OPS.moe.default, OPS.moe.no_grad
@@ -47,8 +47,10 @@ def _as_expert(expert: object, name: str) -> Expert:
     if not isinstance(expert, tuple | list) or not 3 <= len(expert) <= 6:
         raise TypeError(f"{name} is a {type(expert).__name__}, but must be Expert(gate, up, down), with any biases")
     named = Expert(*expert)
-    for part, weight in zip(Expert._fields, named[:3], strict=False):
-        _shape_of(weight, f"{name}.{part}")
+    for part in Expert._fields[named.gate is None : 3]:
+        _shape_of(getattr(named, part), f"{name}.{part}")
+    if named.gate is None and named.gate_bias is not None:
+        raise ValueError(f"{name} has a gate_bias, but no gate")
     return named
 
 
@@ -192,7 +194,7 @@ class GroupedLinear(PackedModule):
         return f"{shape}, bias={self._spec.has_bias}, format={self.format!r}"
 
 
-def _as_swiglu(swiglu: Any) -> Swiglu:
+def as_swiglu(swiglu: Any) -> Swiglu:
     """A plain tuple serves too."""
     values = swiglu if isinstance(swiglu, tuple | list) else [getattr(swiglu, name, None) for name in Swiglu._fields]
     if len(values) != 3 or not all(isinstance(value, SupportsFloat) for value in values):
@@ -200,8 +202,20 @@ def _as_swiglu(swiglu: Any) -> Swiglu:
     return Swiglu(*values)
 
 
+def _as_situ(situ: Any) -> Situ:
+    if (
+        not isinstance(situ, tuple | list)
+        or len(situ) not in (1, 2)
+        or not all(isinstance(one, SupportsFloat) for one in situ)
+    ):
+        raise TypeError(f"situ is {situ!r}, but must be Situ(beta, linear_beta), of numbers")
+    return Situ(*map(float, situ))
+
+
 class MoE(PackedModule):
     """The weighted sum of each token's experts, plus the shared one. An id outside the layer adds nothing."""
+
+    _spec: MoeSpec
 
     def __init__(
         self,
@@ -214,6 +228,12 @@ class MoE(PackedModule):
         shared_intermediate: int = 0,
         activation_function: str = "silu",
         swiglu: Swiglu = Swiglu(),  # noqa: B008 (It is immutable.)
+        situ: Situ | None = None,
+        gated: bool = True,
+        clamp_after: bool = False,
+        weights_on_input: bool = False,
+        shared_format: str | None = None,
+        shared_limit: float | None = None,
         device: Device | None = None,
         dtype: torch.dtype = torch.bfloat16,
         activations: str | None = None,
@@ -225,9 +245,12 @@ class MoE(PackedModule):
         shared_intermediate = _size(shared_intermediate, "shared_intermediate")
         if len(part_names) != 3 or len(set(part_names)) != 3:
             raise ValueError(f"part_names is {part_names!r}, but must be three different names")
-        swiglu = _as_swiglu(swiglu)
+        swiglu = as_swiglu(swiglu)
         if swiglu.alpha == 0 or not swiglu.limit > 0:
             raise ValueError(f"swiglu is {swiglu}, but alpha may not be 0, and the limit must be above it")
+        if shared_limit is not None and not shared_limit > 0:
+            raise ValueError(f"shared_limit is {shared_limit}, but must be above 0")
+        betas = Situ(0.0) if situ is None else _as_situ(situ)
         spec = MoeSpec(
             **common_fields(format, dtype, bias, activations),
             experts=experts,
@@ -238,32 +261,45 @@ class MoE(PackedModule):
             limit=0.0 if swiglu.limit == math.inf else float(swiglu.limit),
             up_offset=float(swiglu.up_offset),
             function=choose(FUNCTIONS, activation_function, "activation_function"),
+            gated=bool(gated),
+            clamp_after=bool(clamp_after),
+            weights_on_input=bool(weights_on_input),
+            situ_beta=betas.beta,
+            situ_linear_beta=betas.linear_beta,
+            shared_format=0 if shared_format in (None, format) else format_of(str(shared_format)).number,
+            shared_limit=float(shared_limit or 0),
         )
         make_plan(spec, torch.device("cpu"))  # Before anything of that length is made.
         owners = [*map(str, range(experts)), *["shared"] * (shared_intermediate > 0)]
-        super().__init__(spec, [f"{owner}.{part}." for owner in owners for part in part_names], device, dialect)
+        parts = part_names[-spec.matrices_per_expert :]
+        super().__init__(spec, [f"{owner}.{part}." for owner in owners for part in parts], device, dialect)
         self.experts, self.hidden, self.intermediate = experts, hidden, intermediate
         self.shared_intermediate, self.swiglu = shared_intermediate, swiglu
 
     @property
     def activation_function(self) -> str:
-        assert isinstance(self._spec, MoeSpec)
         return self._spec.function
+
+    @property
+    def gated(self) -> bool:
+        return self._spec.gated
 
     @classmethod
     def from_weights(cls, experts: Sequence[Expert], shared: Expert | None = None, **options: Any) -> "MoE":
         experts, shared = as_experts(experts, shared)
-        gate = experts[0].gate
-        intermediate, hidden = gate.shape
+        up = experts[0].up
+        intermediate, hidden = up.shape
         every = [*experts, *([shared] if shared else [])]
+        options = {"gated": experts[0].gate is not None} | with_device(up, options)
         module = cls(
             len(experts),
             hidden,
             intermediate,
             any(bias is not None for expert in every for bias in expert[3:]),
-            format=gate.format,
-            shared_intermediate=shared.gate.shape[0] if shared else 0,
-            **with_device(gate, options),
+            format=up.format,
+            shared_intermediate=shared.up.shape[0] if shared else 0,
+            shared_format=shared.up.format if shared else None,
+            **options,
         )
         module.set_weights(experts, shared)
         return module
@@ -277,26 +313,36 @@ class MoE(PackedModule):
             given = "missing" if shared is None else "given"
             raise ValueError(f"shared is {given}, but shared_intermediate is {self.shared_intermediate}")
         every = [*experts, *([shared] if shared else [])]
-        self._set_parts([part for expert in every for part in map(Part, expert[:3], expert[3:])])
+        for at, expert in enumerate(every):
+            if (expert.gate is not None) != self.gated:
+                name, has = f"experts[{at}]" if at < self.experts else "shared", "no" if self.gated else "a"
+                raise ValueError(f"{name} has {has} gate, but the module has gated={self.gated}")
+        self._set_parts([part for expert in every for part in expert.parts()])
 
     def get_weights(self) -> tuple[list[Expert], Expert | None]:
         """Copies of the routed experts and of the shared one, on the CPU."""
-        triples = by_expert(self._parts())
-        every = [Expert(gate[0], up[0], down[0], gate[1], up[1], down[1]) for gate, up, down in triples]
+        every = [Expert.from_parts(parts) for parts in self._spec.by_expert(self._parts())]
         return every[: self.experts], every[-1] if self.shared_intermediate else None
 
     def kernel(self, tokens: int, top_k: int) -> str:
         return self._weights(_size(top_k, "top_k")).kernel(_size(tokens, "tokens"))
 
-    def forward(self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    def forward(
+        self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor, shared_weights: Tensor | None = None
+    ) -> Tensor:
+        """`shared_weights` has a factor of the shared expert's output for each token."""
         if input.dtype is not self._dtype:
             input = self._autocast(input)
-        op = _moe if needs_backward(input.requires_grad or topk_weights.requires_grad) else _moe_no_grad
-        output: Tensor = op(input, topk_ids, topk_weights, self._buffers["packed"], self._key)
+        requires_grad = input.requires_grad or topk_weights.requires_grad
+        if shared_weights is not None and shared_weights.requires_grad:
+            requires_grad = True
+        op = _moe if needs_backward(requires_grad) else _moe_no_grad
+        output: Tensor = op(input, topk_ids, topk_weights, self._buffers["packed"], self._key, shared_weights)
         return output
 
     def extra_repr(self) -> str:
         shape = f"{self.experts}, {self.hidden}, {self.intermediate}, bias={self._spec.has_bias}"
         shared = f", shared_intermediate={self.shared_intermediate}" if self.shared_intermediate else ""
-        function = f", activation_function={self.activation_function!r}" if self.activation_function != "silu" else ""
-        return f"{shape}, format={self.format!r}{shared}{function}"
+        usual, own = ExpertActivation().options(), self._spec.activation().options()
+        changed = "".join(f", {name}={value!r}" for name, value in own.items() if value != usual[name])
+        return f"{shape}, format={self.format!r}{shared}{changed}"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._autograd import needs_backward, register
+from ._float_scales import BLOCK, FP8, by_block
 from ._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
 from ._library import TABLES
 
@@ -15,16 +16,23 @@ _quantize, _quantize_no_grad = OPS.quantize.default, OPS.quantize.no_grad
 RECIPES: dict[str, int] = {row["name"]: row["value"] for row in TABLES["recipes"]}
 DIVIDING_RECIPES = tuple(row["name"] for row in TABLES["recipes"] if row["global_scale_divides"])
 ROUTERS: dict[str, int] = {row["name"]: row["value"] for row in TABLES["routers"]}
+SCORE_FUNCTIONS: dict[str, int] = {row["name"]: row["value"] for row in TABLES["score_functions"]}
+GROUP_SCORES: dict[str, int] = {row["name"]: row["value"] for row in TABLES["group_scores"]}
 _ROUTER_PRESETS = {row["value"]: row for row in TABLES["routers"]}
+
+
+def recipe_or_usual(format: str, recipe: str | None) -> str:
+    usual = format_of(format).usual_recipe
+    if usual is None:
+        raise ValueError(f"format is {format!r}, which is only read; for 8 bits, quantize to 'mxfp8'")
+    return choose(RECIPES, recipe, "recipe") if recipe else usual
 
 
 def quantize(
     input: Tensor, format: str, *, recipe: str | None = None, global_scale: Tensor | None = None, tiled: bool = False
 ) -> Quantized:
     """Quantizes along the last dimension, by default as ModelOpt does. NVFP4 computes a missing global scale."""
-    layout = format_of(format)
-    number = layout.number
-    recipe = choose(RECIPES, recipe, "recipe") if recipe else layout.usual_recipe
+    number, recipe = format_of(format).number, recipe_or_usual(format, recipe)
     divides = recipe in DIVIDING_RECIPES
     tracked = _needs_grad(input, "input") or (global_scale is not None and _needs_grad(global_scale, "global_scale"))
     op = _quantize if tracked else _quantize_no_grad
@@ -42,6 +50,10 @@ def dequantize(input: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     if not hasattr(input, "divides"):
         raise TypeError(f"input is a {type(input).__name__}, but must be Quantized; see blockscale.quantize")
     number, scale = format_of(input.format).number, input.global_scale
+    if input.format == FP8:
+        scales = by_block(input.scales, input.shape, "scales")
+        elements = input.codes.view(FORMATS[FP8].code_dtype).float().view(*scales.shape, BLOCK)
+        return (elements * scales[..., None]).flatten(1).to(dtype)
     op = OPS.dequantize.default if _needs_grad(scale, "global_scale") else OPS.dequantize.no_grad
     scaling = () if scale is None else (scale, input.divides)
     output: Tensor = op(input.codes, input.scales, number, dtype, input.tiled, *scaling)
@@ -53,20 +65,33 @@ def route(
     top_k: int,
     router: str = "softmax_topk",
     *,
+    score: str | None = None,
     renormalize: bool = False,
     choice_bias: Tensor | None = None,
     groups: int = 1,
     groups_kept: int | None = None,
+    group_score: str = "best_two",
     scaling: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's `top_k` expert ids in int32 and their weights in float32, best first."""
+    """Each token's `top_k` expert ids in int32 and their weights in float32, best first.
+
+    `router` is a preset of the other choices, and `score` takes the place of its score function.
+    """
     kind = ROUTERS[choose(ROUTERS, router, "router")]
     tracked = _needs_grad(logits, "logits") or _needs_grad(choice_bias, "choice_bias")
     op = OPS.route.default if tracked else OPS.route.no_grad
-    if choice_bias is None and groups == 1 and groups_kept is None and scaling == 1:
+    if (
+        score is None
+        and choice_bias is None
+        and (groups, groups_kept, group_score, scaling) == (1, None, "best_two", 1)
+    ):
         weights, ids = op(logits, top_k, kind, renormalize)
     else:
-        weights, ids = op(logits, top_k, kind, renormalize, choice_bias, groups, groups_kept or groups, scaling)
+        function = 0 if score is None else SCORE_FUNCTIONS[choose(SCORE_FUNCTIONS, score, "score")]
+        ranking = GROUP_SCORES[choose(GROUP_SCORES, group_score, "group_score")]
+        weights, ids = op(
+            logits, top_k, kind, renormalize, choice_bias, groups, groups_kept or groups, scaling, function, ranking
+        )
     return ids, weights
 
 
@@ -105,7 +130,7 @@ def _fake_route(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _keep_route(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    logits, _, ctx.router, ctx.renormalize, *_, ctx.scaling = inputs
+    logits, _, ctx.router, ctx.renormalize, *_, ctx.scaling, ctx.score, _ = inputs
     ctx.save_for_backward(logits, *output)
 
 
@@ -120,8 +145,12 @@ def _route_backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | 
     if over_chosen:
         to_log = to_log - total * weights / ctx.scaling
     result = torch.zeros_like(values).scatter(-1, ids, to_log)
-    if preset["score"] == "sigmoid":
+    score = ctx.score or SCORE_FUNCTIONS[preset["score"]]
+    if score == SCORE_FUNCTIONS["sigmoid"]:
         result = result * torch.sigmoid(-values)
+    elif score == SCORE_FUNCTIONS["sqrtsoftplus"]:
+        values = values.clamp(min=-30)  # Below this the ratio is 1, and its terms would underflow.
+        result = result * torch.sigmoid(values) / (2 * torch.nn.functional.softplus(values))
     elif not over_chosen:
         result = result - total * values.softmax(-1)
     return (result.to(logits.dtype), *[None] * (len(ctx.needs_input_grad) - 1))

@@ -1,14 +1,16 @@
 """What the modules share: packed weights that move, save and load as ordinary ones do."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ._dialects import CARRIED, DIALECTS, Stacks
+from ._dialects import CARRIED, DIALECTS, OneByOne, Stacks
+from ._float_scales import FP8, SCALE_NAMES, StoredScales
 from ._formats import FORMAT_NAMES, Device, Part, Quantized, choose, format_of
-from ._packing import ACTIVATIONS, Packed, Spec, declare, make_plan, pack
+from ._packing import ACTIVATIONS, MoeSpec, Packed, Spec, declare, make_plan, pack
 from ._products import forget_unpacked
 
 Module = TypeVar("Module", bound="PackedModule")
@@ -18,6 +20,16 @@ def common_fields(format: str, dtype: torch.dtype, bias: bool, activations: str 
     """The fields that both kinds of spec have."""
     number, input_quant = format_of(format).number, ACTIVATIONS[choose(ACTIVATIONS, activations, "activations")]
     return {"format": number, "dtype": dtype, "has_bias": bool(bias), "activations": input_quant}
+
+
+def refuse_adapter(keys: Iterable[str], known: Collection[str], prefix: str) -> None:
+    """PEFT passes over the modules that it cannot adapt, and then loads without `strict`, which would drop these."""
+    for key in keys:
+        if "lora_" in key and key.partition(".")[0] not in known:
+            raise NotImplementedError(
+                f"{prefix}{key} is an adapter's, but that layer is packed and takes none; merge the adapter into the "
+                "unquantized model and quantize that, or leave the layer out with ignore="
+            )
 
 
 class _AnyStateName:
@@ -46,6 +58,7 @@ class SpelledState(torch.nn.Module):
 
 class PackedModule(SpelledState):
     packed: Tensor
+    _float_scales: Mapping[str, StoredScales] = {}  # By prefix: the form in which FP8's scales came.
 
     def __init__(self, spec: Spec, prefixes: Sequence[str], device: Device | None, dialect: str | None) -> None:
         """`prefixes` name the matrices in the state dict."""
@@ -83,8 +96,8 @@ class PackedModule(SpelledState):
         size = 0
         make_plan(spec, torch.device("cpu") if device.type == "meta" else device)
         if device.type == "meta":
-            layout = format_of(FORMAT_NAMES[spec.format])
-            size = sum(rows * (cols // layout.per_byte + cols // layout.block) for rows, cols in spec.shapes())
+            for (rows, cols), layout in zip(spec.shapes(), map(format_of, spec.formats()), strict=True):
+                size += rows * (cols // layout.per_byte + cols // layout.block)
         self._hold(spec, torch.empty(size, dtype=torch.uint8, device=device), 0)
 
     def _has_weights(self) -> bool:
@@ -103,9 +116,11 @@ class PackedModule(SpelledState):
             raise ValueError(f"{len(parts)} matrices were given, but the module has {len(self._prefixes)}")
         if self.device.type == "meta":
             raise ValueError("the module is on the meta device; call to_empty first")
-        senses = {getattr(part.weight, "divides", False) for part in parts}
-        dialect = self.dialect or dialect or ("compressed-tensors" if True in senses else "modelopt")
-        if format_of(self.format).has_global_scale and senses != {DIALECTS[dialect].divides}:
+        scaled = zip(parts, self._spec.formats(), strict=True)
+        senses = {getattr(part.weight, "divides", False) for part, own in scaled if format_of(own).has_global_scale}
+        divides = any(getattr(part.weight, "divides", False) for part in parts)
+        dialect = self.dialect or dialect or ("compressed-tensors" if divides else "modelopt")
+        if senses - {DIALECTS[dialect].divides}:
             wanted = "divide" if DIALECTS[dialect].divides else "multiply"
             raise ValueError(f"dialect is {dialect!r}, so every global scale must {wanted}; choose its recipe")
         if self._has_weights():
@@ -118,7 +133,7 @@ class PackedModule(SpelledState):
 
     def _parts(self) -> list[tuple[Quantized, Tensor | None]]:
         weights = self._weights()
-        divides = format_of(self.format).has_global_scale and DIALECTS[self.dialect or "modelopt"].divides
+        divides = DIALECTS[self.dialect or "modelopt"].divides
         parts = (weights.unpack(index, divides) for index in range(len(self._prefixes)))
         return [(weight, None if bias is None else bias.to(self._bias_dtype)) for weight, bias in parts]
 
@@ -157,18 +172,38 @@ class PackedModule(SpelledState):
             self._set_parts([Part(*part) for part in parts])
 
     def _can_spell(self, dialect: str) -> bool:
-        spelling = DIALECTS[dialect]
+        spelling, spec = DIALECTS[dialect], self._spec
         if not isinstance(spelling, Stacks):
             return True
-        return spelling.format == self.format and getattr(self._spec, "shared_intermediate", None) == 0
+        return (
+            spelling.format == self.format and isinstance(spec, MoeSpec) and spec.gated and not spec.shared_intermediate
+        )
 
-    def _keys(self, dialect: str) -> list[str]:
-        return DIALECTS[dialect].keys(self._prefixes, self.format, self._spec.has_bias)
+    def _spelling(self, dialect: str, float_scales: Mapping[str, StoredScales] | None = None) -> OneByOne | Stacks:
+        spelling = DIALECTS[dialect]
+        if isinstance(spelling, Stacks):
+            return spelling
+        return dataclasses.replace(spelling, float_scales=float_scales or self._float_scales)
+
+    def _keys(self, dialect: str, float_scales: Mapping[str, StoredScales] | None = None) -> list[str]:
+        return self._spelling(dialect, float_scales).keys(self._prefixes, self._spec.formats(), self._spec.has_bias)
+
+    def _spell(self, parts: Sequence[Part]) -> dict[str, Tensor]:
+        """The state dict that the module would have with these weights."""
+        return self._spelling(self.dialect or "modelopt").write(self._prefixes, parts)
+
+    def _float_scales_in(self, state: Mapping[str, Tensor]) -> dict[str, StoredScales]:
+        found = dict(self._float_scales)
+        for prefix, format, shape in zip(self._prefixes, self._spec.formats(), self._spec.shapes(), strict=True):
+            for name in SCALE_NAMES if format == FP8 else ():
+                if (scales := state.get(prefix + name)) is not None:
+                    found[prefix] = found.get(prefix, StoredScales()).like(name, scales, shape)
+        return found
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.dialect is not None and self._has_weights():
-            state = DIALECTS[self.dialect].write(self._prefixes, [Part(*part) for part in self._parts()])
+            state = self._spell([Part(*part) for part in self._parts()])
             destination.update({prefix + key: tensor for key, tensor in (state | self._carried).items()})
 
     def _load_from_state_dict(
@@ -184,12 +219,14 @@ class PackedModule(SpelledState):
         state = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
         # PyTorch loads whatever a user has added to the module.
         added = {*self._parameters, *self._buffers, *self._modules} - {"packed"}
+        refuse_adapter(state.keys(), added, prefix)
         plain = {prefix + key: state.pop(key) for key in list(state) if key.partition(".")[0] in added}
         super()._load_from_state_dict(plain, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         dialect = self.dialect or max(
             filter(self._can_spell, DIALECTS), key=lambda name: len(state.keys() & self._keys(name))
         )
-        keys = dict.fromkeys(self._keys(dialect))
+        float_scales = self._float_scales_in(state)
+        keys = dict.fromkeys(self._keys(dialect, float_scales))
         carried = {key: tensor.to("cpu", copy=True) for key, tensor in state.items() if key.endswith(CARRIED)}
         unexpected_keys.extend(prefix + key for key in state if key not in keys and key not in carried)
         missing = [prefix + key for key in keys if key not in state]
@@ -202,8 +239,10 @@ class PackedModule(SpelledState):
             if self.device.type == "meta" and local_metadata.get("assign_to_params_buffers"):
                 self._clear(self._spec, state[next(iter(keys))].device)
             known = {key: state[key] for key in keys}
-            self._set_parts(DIALECTS[dialect].read(self._prefixes, self.format, known), dialect)
+            self._set_parts(
+                self._spelling(dialect, float_scales).read(self._prefixes, self._spec.formats(), known), dialect
+            )
         except ValueError as error:
             error_msgs.append(f"in {prefix.rstrip('.') or 'the module'}: {error}")
         else:
-            self._carried = carried
+            self._carried, self._float_scales = carried, float_scales

@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from . import _library as c
-from ._activations import FUNCTIONS, ExpertActivation, Swiglu
+from ._activations import FUNCTIONS, ExpertActivation, Situ, Swiglu
 from ._first_use import test_at_first_use
+from ._float_scales import FP8, by_block
 from ._formats import FORMAT_NAMES, Part, Quantized, T, choose, describe, empty_matrix, format_of
 
 DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 # The values of the modules' `activations` option. None leaves the input as it is given.
 ACTIVATIONS = {row["name"] if row["value"] else None: row["value"] for row in c.TABLES["activations"]}
 _BLOCK_SCALED_ACTIVATIONS = {row["value"] for row in c.TABLES["activations"] if row["block_scaled"]}
-MATRICES_PER_EXPERT = 3  # An expert has a gate, an up and a down matrix, in that order.
 
 
 # Pickled modules hold both kinds of spec by position, so a new field goes last and has a default.
@@ -39,6 +39,9 @@ class GemmSpec(NamedTuple):
     def shapes(self) -> list[tuple[int, int]]:
         return [(self.n, self.k)] * max(self.groups, 1)
 
+    def formats(self) -> list[str]:
+        return [FORMAT_NAMES[self.format]] * max(self.groups, 1)
+
 
 class MoeSpec(NamedTuple):
     format: int
@@ -53,21 +56,42 @@ class MoeSpec(NamedTuple):
     limit: float  # 0 for none.
     up_offset: float
     function: str = "silu"
+    gated: bool = True
+    clamp_after: bool = False
+    weights_on_input: bool = False
+    situ_beta: float = 0.0
+    situ_linear_beta: float = 0.0
+    shared_format: int = 0  # For these two, 0 means the routed experts'.
+    shared_limit: float = 0.0
 
-    def activation(self) -> ExpertActivation:
-        return ExpertActivation(self.function, Swiglu(self.alpha, self.limit or math.inf, self.up_offset))
+    def activation(self, of_shared: bool = False) -> ExpertActivation:
+        limit = (self.shared_limit if of_shared else 0) or self.limit or math.inf
+        weighs_input = self.weights_on_input and not of_shared
+        situ = Situ(self.situ_beta, self.situ_linear_beta) if self.situ_beta else None
+        return ExpertActivation(
+            self.function, Swiglu(self.alpha, limit, self.up_offset), self.gated, self.clamp_after, weighs_input, situ
+        )
+
+    @property
+    def matrices_per_expert(self) -> int:
+        """An expert has a gate if it is gated, an up and a down matrix, in that order."""
+        return 2 + self.gated
 
     def shapes(self) -> list[tuple[int, int]]:
         widths = [self.intermediate] * self.experts + [self.shared_intermediate] * (self.shared_intermediate > 0)
-        hidden = self.hidden
-        return [shape for width in widths for shape in ((width, hidden), (width, hidden), (hidden, width))]
+        inward = self.matrices_per_expert - 1
+        return [shape for width in widths for shape in (*[(width, self.hidden)] * inward, (self.hidden, width))]
+
+    def formats(self) -> list[str]:
+        each = [self.format] * self.experts + [self.shared_format or self.format] * (self.shared_intermediate > 0)
+        return [FORMAT_NAMES[format] for format in each for _ in range(self.matrices_per_expert)]
+
+    def by_expert(self, matrices: Sequence[T]) -> list[Sequence[T]]:
+        count = self.matrices_per_expert
+        return [matrices[at : at + count] for at in range(0, len(matrices), count)]
 
 
 Spec = GemmSpec | MoeSpec
-
-
-def by_expert(matrices: Sequence[T]) -> list[Sequence[T]]:
-    return [matrices[at : at + MATRICES_PER_EXPERT] for at in range(0, len(matrices), MATRICES_PER_EXPERT)]
 
 
 def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None = None) -> c.GemmDesc | c.MoeDesc:
@@ -103,6 +127,13 @@ def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None =
         swiglu_limit=spec.limit,
         swiglu_up_offset=spec.up_offset,
         activation_function=FUNCTIONS[spec.function],
+        ungated=not spec.gated,
+        clamp_after=spec.clamp_after,
+        weights_on_input=spec.weights_on_input,
+        situ_beta=spec.situ_beta,
+        situ_linear_beta=spec.situ_linear_beta,
+        shared_swiglu_limit=spec.shared_limit,
+        shared_format=spec.shared_format,
     )
 
 
@@ -155,9 +186,8 @@ def _host_floats(tensor: Tensor | None, count: int, name: str) -> Tensor | None:
     return tensor.detach().to("cpu", torch.float32).contiguous()
 
 
-def _on_host(part: Part, name: str, shape: tuple[int, int], spec: Spec) -> tuple[Quantized, Tensor | None]:
+def _on_host(part: Part, name: str, shape: tuple[int, int], format: str, spec: Spec) -> tuple[Quantized, Tensor | None]:
     """Checks all that the library cannot see through a pointer."""
-    format = FORMAT_NAMES[spec.format]
     if not hasattr(part.weight, "divides"):
         raise TypeError(f"{name} is a {type(part.weight).__name__}, but must be Quantized; see blockscale.quantize")
     if (part.weight.format, part.weight.shape) != (format, shape):
@@ -170,24 +200,28 @@ def _on_host(part: Part, name: str, shape: tuple[int, int], spec: Spec) -> tuple
     rows, blocks = shape[0], shape[1] // layout.block
     scales = weight.scales.flatten() if weight.tiled else weight.scales
     scales_shape = (512 * -(-rows // 128) * -(-blocks // 4),) if weight.tiled else (rows, blocks)
+    if format == FP8:
+        scales = by_block(scales, shape, f"{name}.scales").contiguous()
+    else:
+        scales = _host_bytes(scales, layout.scale_dtype, scales_shape, f"{name}.scales")
     weight = dataclasses.replace(
         weight,
         codes=_host_bytes(weight.codes, layout.code_dtype, tuple(weight.codes.shape), f"{name}.codes"),
-        scales=_host_bytes(scales, layout.scale_dtype, scales_shape, f"{name}.scales"),
+        scales=scales,
         global_scale=_host_floats(weight.global_scale, 1, f"{name}.global_scale"),
     )
     return weight, _host_floats(part.bias, rows, f"{name}'s bias")
 
 
 def _all_on_host(spec: Spec, parts: Sequence[Part], names: Sequence[str]) -> list[tuple[Quantized, Tensor | None]]:
-    def fetch(part: Part, name: str, shape: tuple[int, int]) -> tuple[Quantized, Tensor | None]:
-        return _on_host(part, name, shape, spec)
+    def fetch(part: Part, name: str, shape: tuple[int, int], format: str) -> tuple[Quantized, Tensor | None]:
+        return _on_host(part, name, shape, format, spec)
 
     # Another thread would not be on the caller's CUDA stream.
     if len(parts) == 1 or any(isinstance(part.weight, Quantized) for part in parts):
-        return list(map(fetch, parts, names, spec.shapes()))
+        return list(map(fetch, parts, names, spec.shapes(), spec.formats()))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(fetch, parts, names, spec.shapes()))
+        return list(pool.map(fetch, parts, names, spec.shapes(), spec.formats()))
 
 
 def _allocate(plan: c.Handle, device: torch.device) -> Tensor:
@@ -219,8 +253,8 @@ def _pack_into(storage: Tensor, plan: c.Handle, spec: Spec, parts: Sequence[Part
     if isinstance(spec, GemmSpec):
         c.gemm_pack(plan, (c.Linear * len(linears))(*linears), len(linears), storage.data_ptr(), weights)
     else:
-        triples = by_expert([ctypes.pointer(linear) for linear in linears])
-        experts = [c.Expert(gate=gate, up=up, down=down) for gate, up, down in triples]
+        each = spec.by_expert([ctypes.pointer(linear) for linear in linears])
+        experts = [c.Expert(gate=own[0] if spec.gated else None, up=own[-2], down=own[-1]) for own in each]
         c.moe_pack(plan, (c.Expert * len(experts))(*experts), len(experts), storage.data_ptr(), weights)
     tag = ctypes.c_int64()
     c.weights_tag(weights, tag)
@@ -238,7 +272,7 @@ class Packed:
     """Weights that a tensor already holds."""
 
     def __init__(self, spec: Spec, storage: Tensor, tag: int, top_k: int = 4) -> None:
-        self._spec, self._storage, self._shapes = spec, storage, spec.shapes()
+        self._spec, self._storage, self._shapes, self._formats = spec, storage, spec.shapes(), spec.formats()
         self._plan = make_plan(spec, storage.device, top_k)
         size = ctypes.c_int64()
         c.plan_packed_bytes(self._plan, size)
@@ -264,7 +298,9 @@ class Packed:
     def unpack(self, index: int, divides: bool = False) -> tuple[Quantized, Tensor | None]:
         """A matrix and its float32 bias, on the CPU."""
         rows, cols = self._shapes[index]
-        weight = empty_matrix(FORMAT_NAMES[self._spec.format], rows, cols, divides)
+        weight = empty_matrix(
+            self._formats[index], rows, cols, divides and format_of(self._formats[index]).has_global_scale
+        )
         bias = torch.empty(rows, dtype=torch.float32, device="cpu") if self._spec.has_bias else None
         c.weights_unpack(self._weights, index, c_matrix(weight), None if bias is None else bias.data_ptr())
         return weight, bias

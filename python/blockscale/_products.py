@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._activations import ExpertActivation
 from ._autograd import register
 from ._formats import Quantized
 from ._ops import OPS, dequantize
-from ._packing import DECLARED, MATRICES_PER_EXPERT, MoeSpec, Packed, Spec
+from ._packing import DECLARED, Packed, Spec
 
 # No GPU kernel multiplies by a packed matrix's transpose. So a GPU keeps each matrix that a backward pass has used a
 # second time, in the checkpoint's layout and at the same few bits a value.
@@ -57,39 +58,56 @@ def _linear_backward(grad: Tensor, group_sizes: Tensor | None, packed: Tensor, k
 
 
 def _expert_backward(
-    spec: MoeSpec, matrices: list[tuple[Tensor, Tensor | None]], input: Tensor, grad: Tensor, factors: Tensor
+    activation: ExpertActivation,
+    matrices: list[tuple[Tensor, Tensor | None]],
+    input: Tensor,
+    grad: Tensor,
+    factors: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """For one expert's rows: the gradients of the input and of the routing weights, in float32."""
-    (gate, gate_bias), (up, up_bias), (down, down_bias) = matrices
-    raw_g, raw_u = (input @ gate.T).float(), (input @ up.T).float()
-    if gate_bias is not None and up_bias is not None:
-        raw_g, raw_u = raw_g + gate_bias, raw_u + up_bias
-    activation = spec.activation()
-
+    *inward, (down, down_bias) = matrices
+    products = [(input @ weight.T).float() + (0 if bias is None else bias) for weight, bias in inward]
     to_hidden = (grad @ down).float()
-    to_factors = (to_hidden * activation.apply(raw_g, raw_u)).sum(-1)
-    if down_bias is not None:
-        to_factors += grad.float() @ down_bias
+    if activation.weights_on_input:
+        slopes = activation.derivatives([product * factors[:, None] for product in products])
+        to_factors = (to_hidden * (slopes[0] * products[0] + slopes[1] * products[1])).sum(-1)
+    else:
+        slopes = activation.derivatives(products)
+        to_factors = (to_hidden * activation.apply(products)).sum(-1)
+        if down_bias is not None:
+            to_factors += grad.float() @ down_bias
     to_hidden *= factors[:, None]
-    to_g, to_u = (to_hidden * derivative for derivative in activation.derivatives(raw_g, raw_u))
-    return (to_g.to(input.dtype) @ gate).float() + (to_u.to(input.dtype) @ up).float(), to_factors
+    terms = [
+        ((to_hidden * slope).to(input.dtype) @ weight).float()
+        for slope, (weight, _) in zip(slopes, inward, strict=True)
+    ]
+    return sum(terms[1:], terms[0]), to_factors
 
 
 @torch.library.custom_op("blockscale::moe_backward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _moe_backward(
-    grad: Tensor, input: Tensor, topk_ids: Tensor, topk_weights: Tensor, packed: Tensor, key: int
-) -> tuple[Tensor, Tensor]:
+    grad: Tensor,
+    input: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    packed: Tensor,
+    shared_weights: Tensor | None,
+    key: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The last result is for the shared expert's weights, in float32 and with one value for each row."""
     spec, tag = DECLARED[key]
     decode = _decoder(spec, packed, tag)
     rows, grad_rows = input.reshape(-1, spec.hidden), grad.reshape(-1, spec.hidden)
     ids, factors = topk_ids.flatten(), topk_weights.flatten().float()
     to_input = rows.new_zeros(rows.shape, dtype=torch.float32)
-    to_factors = factors.new_zeros(factors.shape)
+    to_factors, to_shared = factors.new_zeros(factors.shape), factors.new_zeros(len(rows))
 
     def through(expert: int, tokens: Tensor | slice, weights: Tensor) -> tuple[Tensor, Tensor]:
-        matrices = [decode(MATRICES_PER_EXPERT * expert + part) for part in range(MATRICES_PER_EXPERT)]
+        count = spec.matrices_per_expert
+        matrices = [decode(count * expert + part) for part in range(count)]
+        activation = spec.activation(of_shared=expert == spec.experts)
         with torch.autocast(input.device.type, enabled=False):
-            return _expert_backward(spec, matrices, rows[tokens], grad_rows[tokens], weights)
+            return _expert_backward(activation, matrices, rows[tokens], grad_rows[tokens], weights)
 
     ids = ids.where((ids >= 0) & (ids < spec.experts), spec.experts)
     counts = torch.bincount(ids, minlength=spec.experts + 1).tolist()
@@ -99,8 +117,14 @@ def _moe_backward(
             to_rows, to_factors[slots] = through(expert, tokens, factors[slots])
             to_input.index_add_(0, tokens, to_rows)
     if spec.shared_intermediate:
-        to_input += through(spec.experts, slice(None), factors.new_ones(len(rows)))[0]
-    return to_input.to(input.dtype).view(input.shape), to_factors.to(topk_weights.dtype).view(topk_weights.shape)
+        shared = factors.new_ones(len(rows)) if shared_weights is None else shared_weights.flatten().float()
+        to_rows, to_shared = through(spec.experts, slice(None), shared)
+        to_input += to_rows
+    return (
+        to_input.to(input.dtype).view(input.shape),
+        to_factors.to(topk_weights.dtype).view(topk_weights.shape),
+        to_shared,
+    )
 
 
 def _fake_linear(input: Tensor, group_sizes: Tensor | None, packed: Tensor, key: int) -> Tensor:
@@ -117,8 +141,11 @@ def _fake_moe(input: Tensor, *_: Any) -> Tensor:
 
 
 @_moe_backward.register_fake
-def _fake_moe_backward(grad: Tensor, input: Tensor, ids: Tensor, weights: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return input.new_empty(input.shape), weights.new_empty(weights.shape)
+def _fake_moe_backward(
+    grad: Tensor, input: Tensor, ids: Tensor, weights: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    to_shared = input.new_empty(input.shape[:-1], dtype=torch.float32).flatten()
+    return input.new_empty(input.shape), weights.new_empty(weights.shape), to_shared
 
 
 def _keep_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -127,8 +154,8 @@ def _keep_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _keep_moe(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.key = inputs
-    ctx.save_for_backward(*tensors)
+    *tensors, ctx.key, shared_weights = inputs
+    ctx.save_for_backward(*tensors, shared_weights)
 
 
 def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -136,8 +163,17 @@ def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _moe_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    to_input, to_weights = OPS.moe_backward(grad, *ctx.saved_tensors, ctx.key)
-    return to_input, None, to_weights, None, None
+    *tensors, shared = ctx.saved_tensors
+    to_input, to_weights, to_shared = OPS.moe_backward(grad, *tensors, shared, ctx.key)
+    gradients = (
+        to_input,
+        None,
+        to_weights,
+        None,
+        None,
+        None if shared is None else to_shared.view(shared.shape).to(shared.dtype),
+    )
+    return gradients[: len(ctx.needs_input_grad)]
 
 
 register("linear", _fake_linear, _linear_gradients, _keep_linear)

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._activations import Swiglu
 from ._collectives import Exchange, Gather, Group, Replicated, Sum
 from ._formats import Expert, Matrix, choose, describe, format_of
-from ._modules import MoE, QuantLinear, as_experts, with_device
+from ._modules import MoE, QuantLinear, as_experts, as_swiglu, with_device
 from ._packing import DTYPES
 
 __all__ = ["ColumnParallelLinear", "ExpertParallelMoE", "RowParallelLinear", "TensorParallelMoE", "shares"]
@@ -79,10 +80,17 @@ class _MaybeEmpty(_Parallel):
         return input.to(self._like.dtype)
 
 
+def _for_shared(options: dict[str, Any]) -> dict[str, Any]:
+    """The shared expert runs as a layer of one routed expert, and so takes its own limit as theirs."""
+    if (limit := options.get("shared_limit")) is None:
+        return options
+    return options | {"swiglu": as_swiglu(options.get("swiglu", Swiglu()))._replace(limit=limit)}
+
+
 class _ParallelMoE(_MaybeEmpty):
     def __init__(self, experts: Sequence[Expert], group: Group, options: dict[str, Any]) -> None:
-        super().__init__(experts[0].gate, group, options)
-        self.hidden = experts[0].gate.shape[1]
+        super().__init__(experts[0].up, group, options)
+        self.hidden = experts[0].up.shape[1]
         self.routed: MoE | None = None
         self.shared: MoE | None = None
 
@@ -138,7 +146,7 @@ class ExpertParallelMoE(_ParallelMoE):
         if _length(self.share):
             self.routed = MoE.from_weights(experts[self.share], **options)
         if shared is not None and (tokens == "sharded" or self.rank == self.ranks - 1):
-            self.shared = MoE.from_weights([shared], **options)
+            self.shared = MoE.from_weights([shared], **_for_shared(options))
 
     def forward(self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         self._check(input, topk_ids, topk_weights)
@@ -176,15 +184,17 @@ class TensorParallelMoE(_ParallelMoE):
         experts, shared = as_experts(experts, shared)
         super().__init__(experts, group, options)
         self.routed = self._own_slices(experts, options)
-        self.shared = None if shared is None else self._own_slices([shared], options)
+        self.shared = None if shared is None else self._own_slices([shared], _for_shared(options))
 
     def _own_slices(self, experts: Sequence[Expert], options: dict[str, Any]) -> MoE | None:
-        own = self._shares(experts[0].gate.shape[0], experts[0].gate)[self.rank]
+        own = self._shares(experts[0].up.shape[0], experts[0].up)[self.rank]
 
         def sliced(expert: Expert) -> Expert:
             biases = [None if bias is None else bias[own] for bias in (expert.gate_bias, expert.up_bias)]
             biases.append(expert.down_bias if self.rank == 0 else None)
-            return Expert(expert.gate.part(own), expert.up.part(own), expert.down.part(cols=own), *biases)
+            return Expert(
+                expert.gate and expert.gate.part(own), expert.up.part(own), expert.down.part(cols=own), *biases
+            )
 
         return MoE.from_weights([sliced(expert) for expert in experts], **options) if _length(own) else None
 

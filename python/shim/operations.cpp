@@ -60,7 +60,7 @@ Tensor dequantize(const Tensor& codes, const Tensor& scales, int64_t format, Sca
 // Floats come first here too, or torch.library.opcheck cannot sum the results.
 std::tuple<Tensor, Tensor> route(const Tensor& logits, int64_t top_k, int64_t router, bool renormalize,
                                  const std::optional<Tensor>& choice_bias, int64_t groups, int64_t groups_kept,
-                                 double scaling) {
+                                 double scaling, int64_t score, int64_t group_score) {
   const blockscale_device device = device_of(logits);
   const blockscale_dtype dtype = float_dtype(logits.scalar_type(), "logits");
   const Rows rows(logits, "logits");
@@ -94,7 +94,9 @@ std::tuple<Tensor, Tensor> route(const Tensor& logits, int64_t top_k, int64_t ro
                                    .scaling = scaling,
                                    .topk_ids = static_cast<int32_t*>(ids.data_ptr()),
                                    .topk_weights = static_cast<float*>(weights.data_ptr()),
-                                   .stream = stream_of(device)};
+                                   .stream = stream_of(device),
+                                   .score = static_cast<blockscale_score_function>(score),
+                                   .group_score = static_cast<blockscale_group_score>(group_score)};
   check(blockscale_route(&args));
   return {weights, ids};
 }
@@ -112,7 +114,7 @@ constexpr std::array kOps{
        TORCH_BOX(&dequantize)},
     Op{"route",
        "(Tensor logits, int top_k, int router, bool renormalize, Tensor? choice_bias=None, int groups=1, "
-       "int groups_kept=1, float scaling=1.0) -> (Tensor, Tensor)",
+       "int groups_kept=1, float scaling=1.0, int score=0, int group_score=0) -> (Tensor, Tensor)",
        TORCH_BOX(&route)},
 };
 

@@ -157,7 +157,20 @@ void check_routing(const Tensor& input, const Tensor& ids, const Tensor& factors
   }
 }
 
-Tensor moe(const Tensor& input, const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& packed, int64_t key) {
+// A linear layer of one output gives a last dimension of 1.
+Tensor checked_shared_weights(const Tensor& weights, const Tensor& input, blockscale_device device) {
+  check_device(weights, "shared_weights", device);
+  float_dtype(weights.scalar_type(), "shared_weights");
+  const Shape column = with_cols(input, 1);
+  if (shape_of(weights) != column && shape_of(weights) != Shape(column.begin(), column.end() - 1)) {
+    refuse("shared_weights is ", describe(weights), ", but must have a value for each row of input, which is ",
+           describe(input));
+  }
+  return dense(weights, ScalarType::Float);
+}
+
+Tensor moe(const Tensor& input, const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& packed, int64_t key,
+           const std::optional<Tensor>& shared_weights) {
   MoeLayer& layer = MoeLayer::find(key);
   const blockscale_device device = layer.desc.device;
   const Rows rows = input_rows(input, device, layer.type(), layer.desc.hidden);
@@ -165,29 +178,35 @@ Tensor moe(const Tensor& input, const Tensor& topk_ids, const Tensor& topk_weigh
   const ScalarType ids_type = index_type(topk_ids, "topk_ids");
   const Tensor ids = dense(topk_ids, ids_type);
   const Tensor factors = dense(topk_weights, ScalarType::Float);
+  std::optional<Tensor> shared_factors;
+  if (shared_weights) shared_factors = checked_shared_weights(*shared_weights, input, device);
   const blockscale_plan* plan = layer.plan(ids.size(-1));
   const Weights weights = attach(plan, packed, device, layer.tag);
   Tensor output = empty(device, shape_of(input), layer.type());
   const Workspace workspace = workspace_for(plan, device, rows.count);
-  const blockscale_moe_args args{.size = sizeof args,
-                                 .weights = weights.get(),
-                                 .tokens = rows.count,
-                                 .input = rows.data,
-                                 .input_stride = rows.stride,
-                                 .output = output.data_ptr(),
-                                 .topk_ids = ids.data_ptr(),
-                                 .topk_weights = static_cast<const float*>(factors.data_ptr()),
-                                 .workspace = workspace.data,
-                                 .workspace_bytes = workspace.bytes,
-                                 .stream = stream_of(device),
-                                 .ids_dtype = ids_type == ScalarType::Int ? BLOCKSCALE_I32 : BLOCKSCALE_I64};
+  const blockscale_moe_args args{
+      .size = sizeof args,
+      .weights = weights.get(),
+      .tokens = rows.count,
+      .input = rows.data,
+      .input_stride = rows.stride,
+      .output = output.data_ptr(),
+      .topk_ids = ids.data_ptr(),
+      .topk_weights = static_cast<const float*>(factors.data_ptr()),
+      .workspace = workspace.data,
+      .workspace_bytes = workspace.bytes,
+      .stream = stream_of(device),
+      .ids_dtype = ids_type == ScalarType::Int ? BLOCKSCALE_I32 : BLOCKSCALE_I64,
+      .shared_weights = shared_factors ? static_cast<const float*>(shared_factors->data_ptr()) : nullptr};
   check(blockscale_moe_run(plan, &args));
   return output;
 }
 
 constexpr std::array kOps{
     Op{"linear", "(Tensor input, Tensor? group_sizes, Tensor packed, int key) -> Tensor", TORCH_BOX(&linear)},
-    Op{"moe", "(Tensor input, Tensor topk_ids, Tensor topk_weights, Tensor packed, int key) -> Tensor",
+    Op{"moe",
+       "(Tensor input, Tensor topk_ids, Tensor topk_weights, Tensor packed, int key, Tensor? shared_weights=None) -> "
+       "Tensor",
        TORCH_BOX(&moe)},
 };
 

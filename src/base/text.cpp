@@ -16,6 +16,16 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return pieces;
 }
 
+std::string regex_escaped(std::string_view text) {
+  constexpr std::string_view kSpecial = R"(.^$*+?()[]{}|\)";
+  std::string result;
+  for (const char letter : text) {
+    if (kSpecial.find(letter) != std::string_view::npos) result += '\\';
+    result += letter;
+  }
+  return result;
+}
+
 std::string human_bytes(int64_t bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);
   constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB"};

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <new>
 
+#include "base/limits.h"
 #include "formats/dtype.h"
 #include "formats/layer.h"
 #include "formats/recipe.h"
@@ -21,7 +22,7 @@ constexpr bool same(Enum ours, int theirs) {
 static_assert(same(Status::kInvalidArgument, BLOCKSCALE_INVALID_ARGUMENT) &&
               same(Status::kInternal, BLOCKSCALE_INTERNAL_ERROR));
 static_assert(same(DType::kBf16, BLOCKSCALE_BF16) && same(DType::kI64, BLOCKSCALE_I64));
-static_assert(same(Format::kNvfp4, BLOCKSCALE_NVFP4) && same(Format::kMxfp8E5m2, BLOCKSCALE_MXFP8_E5M2));
+static_assert(same(Format::kNvfp4, BLOCKSCALE_NVFP4) && same(Format::kFp8, BLOCKSCALE_FP8));
 static_assert(same(ScaleLayout::kTiled128x4, BLOCKSCALE_SCALES_TILED_128X4));
 static_assert(same(Recipe::kMxFloor, BLOCKSCALE_MX_FLOOR) &&
               same(Recipe::kTransformerEngine, BLOCKSCALE_NVFP4_TRANSFORMER_ENGINE));
@@ -99,7 +100,27 @@ ScaledMatrix matrix_of(const blockscale_matrix& matrix) {
   return view_as<ScaledMatrix>(view_of(matrix), {.divides = matrix.global_scale_divides != 0});
 }
 
-HostOutput output_of(const blockscale_matrix& matrix) { return HostOutput(view_of(matrix)); }
+ScaleTile tile_of(const blockscale_matrix& matrix, std::string_view name) {
+  ScaleTile tile;
+  if (matrix.tile_rows == 0 && matrix.tile_cols == 0) return tile;
+  if (!has_float_scales(static_cast<Format>(matrix.format))) {
+    fail(Status::kInvalidArgument, "{} has a tile_rows or a tile_cols, which only FP8 with float scales has", name);
+  }
+  // No tile need be larger than the largest matrix.
+  if (matrix.tile_rows != 0) tile.rows = std::min(matrix.tile_rows, kMaxSharedExperts * kMaxDimension);
+  if (matrix.tile_cols != 0) tile.cols = std::min(matrix.tile_cols, kMaxSharedExperts * kMaxDimension);
+  if (tile.rows < 0 || tile.cols < 0 || tile.cols % block_size(Format::kFp8) != 0) {
+    fail(Status::kInvalidArgument,
+         "{} has tiles of {} x {}, but both must be positive, and the columns a multiple of {}", name, matrix.tile_rows,
+         matrix.tile_cols, block_size(Format::kFp8));
+  }
+  return tile;
+}
+
+HostOutput output_of(const blockscale_matrix& matrix) {
+  if (tile_of(matrix, "output") != ScaleTile{}) fail(Status::kUnsupported, "output must have the default tile, 1 x 32");
+  return HostOutput(view_of(matrix));
+}
 
 }  // namespace blockscale::capi
 

@@ -6,6 +6,7 @@
 #include "arch/device.h"
 #include "base/error.h"
 #include "blockscale/blockscale.h"
+#include "formats/float_scales.h"
 #include "formats/matrix.h"
 #include "ops/scaled_output.h"
 #include "ops/unpack.h"
@@ -77,6 +78,9 @@ Matrix oriented(const blockscale_matrix* theirs, bool columnwise, std::string_vi
 ScaledOutput scaled_output_of(const blockscale_matrix* theirs, blockscale_recipe recipe, size_t product = 0);
 
 Device device_of(blockscale_device device);
+
+// Fails on a tile that the format cannot have.
+ScaleTile tile_of(const blockscale_matrix& matrix, std::string_view name);
 
 // The global scale's value is left at 1: only the caller knows whether its pointer can be read.
 ScaledMatrix matrix_of(const blockscale_matrix& matrix);

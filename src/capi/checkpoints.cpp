@@ -76,7 +76,9 @@ blockscale_status blockscale_checkpoint_describe(const blockscale_checkpoint* ch
         .scales_tensor = found.scales->name.c_str(),
         .global_scale_tensor = found.global_scale != nullptr ? found.global_scale->name.c_str() : nullptr,
         // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): each name is a literal.
-        .dialect = name_of(checkpoint->files.dialect_of(found)).data()};
+        .dialect = name_of(checkpoint->files.dialect_of(found)).data(),
+        .tile_rows = found.tile ? found.tile->rows : 1,
+        .tile_cols = found.tile ? found.tile->cols : block_size(*found.format)};
     std::memcpy(weight, &stored, std::min(size, sizeof stored));
   });
 }
@@ -96,8 +98,7 @@ blockscale_status blockscale_checkpoint_read(const blockscale_checkpoint* checkp
     for (int64_t row = 0; row < shape.rows; ++row) {
       std::copy_n(source.row_codes(row) + code_bytes(shape.format, call.first_col),
                   code_bytes(shape.format, shape.cols), output.codes(row, 0));
-      std::copy_n(source.scales + source.scale_offset(row, call.first_col / block_size(shape.format)), shape.blocks(),
-                  output.scales(row, 0));
+      std::copy_n(source.scales_at(row, call.first_col), shape.row_scale_bytes(), output.scales(row, 0));
     }
     output.set_multiplier(source.global_scale.multiplier());
     MappedFile::release(weight.element_rows(call.index).slice(rows).extent());

@@ -1,5 +1,6 @@
 // The operations that need no plan.
 #include "capi/boundary.h"
+#include "checkpoint/tools/scale_search.h"
 #include "ops/operand.h"
 #include "ops/quantize.h"
 #include "ops/route.h"
@@ -7,29 +8,50 @@
 using namespace blockscale;
 using namespace blockscale::capi;
 
+namespace {
+
+QuantizeArgs quantize_args_of(const blockscale_quantize_args& call) {
+  const auto output = oriented<OutputMatrix>(call.output, false, "output");
+  const auto recipe = static_cast<Recipe>(call.recipe);
+  if (is_nvfp4_recipe(recipe)) check_global_scale_sense(recipe, output.global_scale);
+  return {.output = output,
+          .recipe = recipe,
+          .dtype = static_cast<DType>(call.dtype),
+          .input = call.input,
+          .input_stride = call.input_stride,
+          .compute_global_scale = call.compute_global_scale != 0,
+          .stream = call.stream};
+}
+
+}  // namespace
+
 blockscale_status blockscale_matrix_bytes(const blockscale_matrix* matrix, int64_t* codes_bytes,
                                           int64_t* scales_bytes) {
   return guard([&] {
-    const ScaledMatrix shape = matrix_of(read_sized(matrix, "matrix"));
-    check_matrix_shape(shape);
+    const blockscale_matrix theirs = read_sized(matrix, "matrix");
+    const ScaledMatrix shape = matrix_of(theirs);
+    check_weight_shape(shape);
     required(codes_bytes, "codes_bytes") = shape.rows * code_bytes(shape.format, shape.cols);
-    required(scales_bytes, "scales_bytes") = scale_bytes(shape.scale_layout, shape.rows, shape.blocks());
+    const ScaleTile tile = tile_of(theirs, "matrix");
+    required(scales_bytes, "scales_bytes") = has_float_scales(shape.format)
+                                                 ? tile.count(shape.rows, shape.cols) * int64_t{sizeof(float)}
+                                                 : scale_bytes(shape.scale_layout, shape.rows, shape.blocks());
   });
 }
 
 blockscale_status blockscale_quantize(const blockscale_quantize_args* args) {
   return guard([&] {
     const blockscale_quantize_args call = read_sized(args, "args");
-    const auto output = oriented<OutputMatrix>(call.output, false, "output");
-    const auto recipe = static_cast<Recipe>(call.recipe);
-    if (is_nvfp4_recipe(recipe)) check_global_scale_sense(recipe, output.global_scale);
-    quantize(device_of(call.device), {.output = output,
-                                      .recipe = recipe,
-                                      .dtype = static_cast<DType>(call.dtype),
-                                      .input = call.input,
-                                      .input_stride = call.input_stride,
-                                      .compute_global_scale = call.compute_global_scale != 0,
-                                      .stream = call.stream});
+    quantize(device_of(call.device), quantize_args_of(call));
+  });
+}
+
+blockscale_status blockscale_quantize_searching(const blockscale_quantize_args* args) {
+  return guard([&] {
+    const blockscale_quantize_args call = read_sized(args, "args");
+    if (call.device != BLOCKSCALE_CPU)
+      fail(Status::kUnsupported, "device is {}, but scales are searched only on the CPU", call.device);
+    quantize_searching(quantize_args_of(call));
   });
 }
 
@@ -53,12 +75,14 @@ blockscale_status blockscale_route(const blockscale_route_args* args) {
   return guard([&] {
     const blockscale_route_args call = read_sized(args, "args");
     const int64_t groups = call.groups != 0 ? call.groups : 1;
-    const Router preset = preset_router(static_cast<RouterKind>(call.router));
-    const Router router{.score = preset.score,
+    const bool has_preset = call.router != 0 || call.score == 0;
+    const Router preset = has_preset ? preset_router(static_cast<RouterKind>(call.router)) : Router{};
+    const Router router{.score = call.score != 0 ? static_cast<ScoreFunction>(call.score) : preset.score,
                         .renormalize = preset.renormalize || call.renormalize != 0,
                         .groups = groups,
                         .groups_kept = call.groups_kept != 0 ? call.groups_kept : groups,
-                        .scaling = call.scaling != 0 ? static_cast<float>(call.scaling) : 1};
+                        .scaling = call.scaling != 0 ? static_cast<float>(call.scaling) : 1,
+                        .group_score = static_cast<GroupScore>(call.group_score)};
     route(device_of(call.device), {.router = router,
                                    .tokens = call.tokens,
                                    .experts = call.experts,

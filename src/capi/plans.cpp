@@ -41,6 +41,11 @@ const Kind& plan_as(const blockscale_plan* plan, std::string_view maker) {
 const GemmPlan& gemm_plan(const blockscale_plan* plan) { return plan_as<GemmPlan>(plan, "blockscale_gemm_plan"); }
 const MoePlan& moe_plan(const blockscale_plan* plan) { return plan_as<MoePlan>(plan, "blockscale_moe_plan"); }
 
+template <class Ours, class Theirs>
+std::optional<Ours> unless_zero(Theirs value) {
+  return value != 0 ? std::optional(static_cast<Ours>(value)) : std::nullopt;
+}
+
 std::string_view name_or_none(const char* kernel) { return kernel != nullptr ? kernel : ""; }
 
 // The floats of a mapped checkpoint need not be aligned.
@@ -49,9 +54,31 @@ void read_floats(float* to, const float* from, int64_t count, const Device& devi
   std::memcpy(to, from, count * sizeof *to);
 }
 
+void repeat_scales(Linear& linear, const ScaleTile& tile, const Device& device, const std::string& name) {
+  ScaledMatrix& weight = linear.weight;
+  check_weight_shape(weight);
+  if (weight.rows == 0 || weight.cols == 0) return;
+  const Operand tiles(name, weight.scales, 1, ceil_div(weight.rows, tile.rows),
+                      ceil_div(weight.cols, tile.cols) * int64_t{sizeof(float)}, weight.scales_stride_bytes);
+  check_host_memory(weight.scales, device, name);
+  auto repeated = std::make_shared<std::vector<float>>(weight.rows * weight.blocks());
+  for (int64_t row = 0; row < weight.rows; ++row) {
+    const uint8_t* const own = weight.scales + row / tile.rows * tiles.stride();
+    repeat_for_blocks(
+        tile, weight.cols, [&](int64_t i) { return scale_in_row(weight.format, own, i); },
+        &(*repeated)[row * weight.blocks()]);
+  }
+  weight.scales = reinterpret_cast<const uint8_t*>(repeated->data());
+  weight.scales_stride_bytes = weight.row_scale_bytes();
+  linear.repeated_scales = std::move(repeated);
+}
+
 Linear linear_of(const blockscale_linear& source, const Device& device, const std::string& name) {
   const blockscale_matrix matrix = read_sized(source.weight, name + ".weight");
   Linear linear{matrix_of(matrix)};
+  if (const ScaleTile tile = tile_of(matrix, name + ".weight"); tile != ScaleTile{}) {
+    repeat_scales(linear, tile, device, name + ".scales");
+  }
   if (matrix.global_scale != nullptr) {
     read_floats(&linear.weight.global_scale.value, matrix.global_scale, 1, device, name + ".global_scale");
   }
@@ -67,7 +94,8 @@ Expert expert_of(const blockscale_expert& source, const Device& device, const st
   const auto part = [&](const blockscale_linear* linear, const std::string& part_name) {
     return linear_of(read_sized(linear, part_name), device, part_name);
   };
-  return {part(source.gate, name + ".gate"), part(source.up, name + ".up"), part(source.down, name + ".down")};
+  return {source.gate != nullptr ? part(source.gate, name + ".gate") : Linear{}, part(source.up, name + ".up"),
+          part(source.down, name + ".down")};
 }
 
 template <class Theirs, class Ours>
@@ -173,7 +201,12 @@ blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscal
     const blockscale_moe_desc layer = read_sized(desc, "desc");
     check_reserved(layer.reserved, "desc");
     ExpertActivation activation{.up_offset = static_cast<float>(layer.swiglu_up_offset),
-                                .function = static_cast<ActivationFunction>(layer.activation_function)};
+                                .function = static_cast<ActivationFunction>(layer.activation_function),
+                                .gated = layer.ungated == 0,
+                                .clamps_after = layer.clamp_after != 0,
+                                .weighs_input = layer.weights_on_input != 0,
+                                .situ_beta = static_cast<float>(layer.situ_beta),
+                                .situ_linear_beta = static_cast<float>(layer.situ_linear_beta)};
     if (layer.swiglu_alpha != 0) activation.alpha = static_cast<float>(layer.swiglu_alpha);
     if (layer.swiglu_limit != 0) activation.limit = static_cast<float>(layer.swiglu_limit);
     return MoePlan(device_of(layer.device),
@@ -183,7 +216,9 @@ blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscal
                     .activation = activation,
                     .has_bias = layer.has_bias != 0,
                     .input_quant = static_cast<InputQuant>(layer.activations),
-                    .batch_invariant = layer.batch_invariant != 0},
+                    .batch_invariant = layer.batch_invariant != 0,
+                    .shared_format = unless_zero<Format>(layer.shared_format),
+                    .shared_limit = unless_zero<float>(layer.shared_swiglu_limit)},
                    name_or_none(layer.kernel));
   });
 }
@@ -210,6 +245,7 @@ blockscale_status blockscale_moe_run(const blockscale_plan* plan, const blocksca
                         .ids_dtype = call.ids_dtype != 0 ? static_cast<DType>(call.ids_dtype) : DType::kI32,
                         .topk_weights = call.topk_weights,
                         .workspace = {call.workspace, call.workspace_bytes},
-                        .stream = call.stream});
+                        .stream = call.stream,
+                        .shared_weights = call.shared_weights});
   });
 }

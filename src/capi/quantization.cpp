@@ -39,12 +39,13 @@ Module read_module(const Config& object) {
   }
   Module module{.name = *name,
                 .kind = kind == "linear" ? ModuleKind::kLinear : ModuleKind::kExperts,
-                .is_fp8 = object.text("format") == "fp8",
                 .ignored = object.flag("ignored").value_or(false),
                 .stacked = object.flag("stacked").value_or(false),
+                .stacked_as_in_memory = object.flag("stacked_as_in_memory").value_or(false),
+                .has_tiles = object.flag("has_tiles").value_or(false),
                 .converted = object.flag("converted").value_or(false)};
   if (kind == "other") module.kind = ModuleKind::kOther;
-  if (object.text("format") && !module.is_fp8) module.format = named(object, "format", kFormats);
+  if (object.text("format")) module.format = named(object, "format", kWeightFormats);
   for (const Json& alias : list(object, "aliases")) {
     if (alias.string() == nullptr) object.refuse("aliases", "must hold strings");
     module.aliases.push_back(*alias.string());

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "capi/boundary.h"
 #include "checkpoint/model/dialects.h"
+#include "checkpoint/model/families.h"
 #include "formats/layer.h"
 #include "kernels/kernel.h"
 
@@ -24,16 +25,14 @@ std::string_view scale_name(ScaleType type) {
   switch (type) {
     case ScaleType::kE8m0: return "e8m0";
     case ScaleType::kE4m3: return "e4m3";
+    case ScaleType::kF32: return "f32";
   }
   return "unknown";
 }
 
-std::string_view score_name(ScoreFunction score) {
-  switch (score) {
-    case ScoreFunction::kSoftmax: return "softmax";
-    case ScoreFunction::kSigmoid: return "sigmoid";
-  }
-  return "unknown";
+template <class Enum>
+Json::Object describe_choice(Enum choice) {
+  return {{"name", name_of(choice)}, {"value", static_cast<int>(choice)}};
 }
 
 Json::Object describe_format(Format format) {
@@ -46,7 +45,7 @@ Json::Object describe_format(Format format) {
           {"block_cols", info.block_cols},
           {"scale_type", scale_name(info.scale_type)},
           {"has_global_scale", info.has_global_scale},
-          {"usual_recipe", name_of(usual_recipe(format))}};
+          {"usual_recipe", has_float_scales(format) ? Json() : Json(name_of(usual_recipe(format)))}};
 }
 
 Json::Object describe_recipe(Recipe recipe) {
@@ -59,7 +58,7 @@ Json::Object describe_recipe(Recipe recipe) {
 Json::Object describe_router(const RouterPreset& preset) {
   return {{"name", preset.name},
           {"value", static_cast<int>(preset.kind)},
-          {"score", score_name(preset.router.score)},
+          {"score", name_of(preset.router.score)},
           {"renormalize", preset.router.renormalize}};
 }
 
@@ -120,6 +119,22 @@ Json::Object describe_dialect(Dialect dialect) {
   return {{"name", name_of(dialect)}, {"formats", std::move(formats)}};
 }
 
+Json::Array stack_names(const Family& family) {
+  Json::Array names;
+  for (const StackLayout* layout : {family.stacks, family.shared_stacks}) {
+    if (layout != nullptr) names.emplace_back(layout->down);
+  }
+  return names;
+}
+
+Json::Object describe_family(const Family& family) {
+  const std::vector<std::string_view> types = split(family.model_types, ' ');
+  const char* const runs = family.router ? "layer" : "experts";
+  return {{"model_types", Json::Array(types.begin(), types.end())},
+          {"runs", family.has(Trait::kOwnExperts) ? "gemms" : runs},
+          {"down_stacks", stack_names(family)}};
+}
+
 Json::Array carried_tensors() {
   Json::Array names(kActivationScales.begin(), kActivationScales.end());
   names.insert(names.end(), kCacheScales.begin(), kCacheScales.end());
@@ -127,14 +142,17 @@ Json::Array carried_tensors() {
 }
 
 Json::Object all_tables() {
-  return {{"formats", table(kFormats, describe_format)},
+  return {{"formats", table(kWeightFormats, describe_format)},
           {"recipes", table(kRecipes, describe_recipe)},
           {"routers", table(kRouterPresets, describe_router)},
+          {"score_functions", table(kScoreFunctions, describe_choice<ScoreFunction>)},
+          {"group_scores", table(kGroupScores, describe_choice<GroupScore>)},
           {"activations", table(kInputQuants, describe_input_quant)},
           {"activation_functions", table(kActivationFunctions, describe_function)},
           {"architectures", table(kArchs, describe_arch)},
           {"dialects", table(kWrittenDialects, describe_dialect)},
           {"schemes", table(kSchemes, describe_scheme)},
+          {"families", table(families(), describe_family)},
           {"carried_tensors", carried_tensors()}};
 }
 

@@ -36,7 +36,7 @@ namespace blockscale::cli {
 namespace {
 
 constexpr std::string_view kPrefix = "blockscale: ";
-constexpr const char* kCheckpointHelp = "A Hugging Face model folder, a .safetensors file or a .gguf file";
+constexpr const char* kCheckpointHelp = "A model folder or a cached Hub name, a .safetensors file or a .gguf file";
 
 // The subcommand that was chosen, with its options.
 struct Invocation {
@@ -91,8 +91,10 @@ void add_run(CLI::App& app, Invocation& invocation) {
   flags.usage("blockscale run CHECKPOINT|--model NAME [OPTIONS]");
   CLI::App& source = *flags.add_option_group("Weights");
   source.add_option("CHECKPOINT", options.checkpoint, kCheckpointHelp);
-  CLI::Option* const model = source.add_option("--model", options.model, "Seeded weights of this model's shape")
-                                 ->check(CLI::IsMember(preset_names()));
+  CLI::Option* const model =
+      source.add_option("--model", options.model, "Seeded weights of a shape that `blockscale models` lists")
+          ->check(CLI::IsMember(preset_names()).description(""))
+          ->type_name("NAME");
   source.require_option(1);
   flags.add_option("--layer", options.layer, "The model's own layer number; by default its first MoE layer")
       ->excludes(model);
@@ -101,7 +103,7 @@ void add_run(CLI::App& app, Invocation& invocation) {
   add_choice(flags, "--hidden-act", options.hidden_act, "The activation function, if no config names it", functions)
       ->excludes(model);
   flags.add_option("--input", options.input,
-                   "A safetensors file: hidden_states, and perhaps topk_ids and topk_weights");
+                   "A safetensors file: hidden_states, and perhaps topk_ids and topk_weights, or input_ids");
   flags.add_option("--output", options.output, "The safetensors file to write, with the tensor 'output'");
   flags
       .add_option("--tokens", options.tokens,
@@ -132,7 +134,7 @@ void add_problem_flags(CLI::App& app, ProblemFlags& problem) {
   add_list(flags, "--k", problem.k, "SIZES", "Columns of the input, or a layer's hidden width");
   add_list(flags, "--groups,--num_groups,--num-groups,--batch_count,--batch-count", problem.groups, "SIZES",
            "Products, or experts");
-  add_list(flags, "--model", problem.models, "NAMES", fmt::format("{}", fmt::join(preset_names(), ", ")));
+  add_list(flags, "--model", problem.models, "NAMES", "Shapes that `blockscale models` lists");
   add_list(flags, "--top-k", problem.top_k, "SIZES", "Experts for each token");
   add_list(flags, "--routing", problem.routing, "NAMES", "How tokens spread over the experts: uniform, zipf or hot");
   add_list(flags, "--pass", problem.passes, "NAMES", "Of rmsnorm: train, eval or backward");
@@ -291,7 +293,9 @@ void add_verify(CLI::App& app, Invocation& invocation) {
 }
 
 void add_conversion_flags(CLI::App& flags, ConversionOptions& options) {
-  flags.add_option("IN", options.input, "A model folder, a .safetensors file or, to dequantize, a .gguf file")
+  flags
+      .add_option("IN", options.input,
+                  "A model folder or a cached Hub name, a .safetensors file or, to dequantize, a .gguf file")
       ->required();
   flags.add_option("OUT", options.output, "A .safetensors file, or a folder that is new or empty")->required();
   flags.add_option("--max-shard-size", options.shard_bytes, "Start a new file in the folder past this; by default 5GB")
@@ -308,6 +312,10 @@ void add_quantize(CLI::App& app, Invocation& invocation) {
   add_choice(flags, "--dialect", options.dialect,
              "Whose names and rounding to use; by default one that no common loader misreads",
              std::vector(kWrittenDialects.begin(), kWrittenDialects.end()));
+  add_list(flags, "--ignore", options.ignore, "GLOBS",
+           "Leave the modules with these names alone, such as '*.self_attn'")
+      ->allow_extra_args(false);
+  flags.add_flag("--experts-only", options.experts_only, "Leave all but the routed experts alone");
   flags.add_flag("--search-scales", options.search_scales, "Give each block the nearby scale with the least error");
 }
 

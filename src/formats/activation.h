@@ -8,11 +8,13 @@
 #include <type_traits>
 
 #include "base/enum_set.h"
+#include "base/math.h"
+#include "formats/elements.h"
 
 namespace blockscale {
 
 // The values are the C API's.
-enum class ActivationFunction : int32_t { kSilu, kGeluTanh };
+enum class ActivationFunction : int32_t { kSilu, kGeluTanh, kGelu, kRelu2, kSitu };
 
 struct ActivationInfo {
   ActivationFunction function;
@@ -25,6 +27,9 @@ inline constexpr std::array kActivationFunctions{
     ActivationInfo{ActivationFunction::kSilu, "silu", {"silu", "swish"}, true},
     ActivationInfo{
         ActivationFunction::kGeluTanh, "gelu_tanh", {"gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_tanh"}},
+    ActivationInfo{ActivationFunction::kGelu, "gelu", {"gelu", "gelu_python"}},
+    ActivationInfo{ActivationFunction::kRelu2, "relu2", {"relu2"}},
+    ActivationInfo{ActivationFunction::kSitu, "situ", {"situ"}},
 };
 
 // Returns null if the value is no function's.
@@ -45,12 +50,18 @@ constexpr auto with_activation(ActivationFunction function, Visit visit) {
   switch (function) {
     case kSilu: return visit(std::integral_constant<ActivationFunction, kSilu>{});
     case kGeluTanh: return visit(std::integral_constant<ActivationFunction, kGeluTanh>{});
+    case kGelu: return visit(std::integral_constant<ActivationFunction, kGelu>{});
+    case kRelu2: return visit(std::integral_constant<ActivationFunction, kRelu2>{});
+    case kSitu: return visit(std::integral_constant<ActivationFunction, kSitu>{});
   }
   __builtin_unreachable();
 }
 
-// These functions are g * sigmoid(slope * g), where the slope may depend on g. A back end that has a sigmoid has all
-// of them.
+inline constexpr EnumSet<ActivationFunction> kEveryFunction{ActivationFunction::kSilu, ActivationFunction::kGeluTanh,
+                                                            ActivationFunction::kGelu, ActivationFunction::kRelu2,
+                                                            ActivationFunction::kSitu};
+
+// These functions are g * sigmoid(slope * g), where the slope may depend on g.
 inline constexpr EnumSet<ActivationFunction> kSigmoidGates{ActivationFunction::kSilu, ActivationFunction::kGeluTanh};
 
 // Returns that slope, times any constant that the caller has folded into `alpha`.
@@ -65,15 +76,51 @@ constexpr float sigmoid_slope(float alpha, [[maybe_unused]] float g) {
   }
 }
 
-// A gated expert's hidden value is function(g) * (u + up_offset), where g = min(gate, limit) and
-// u = clamp(up, -limit, limit). The default is SwiGLU.
+// blockscale.h gives the arithmetic. The default is SwiGLU.
 struct ExpertActivation {
-  float alpha = 1;  // SiLU is g * sigmoid(alpha * g).
+  float alpha = 1;
   float limit = std::numeric_limits<float>::infinity();
   float up_offset = 0;
   ActivationFunction function = ActivationFunction::kSilu;
-  bool gated = true;  // An expert without a gate applies the function to its up product.
+  bool gated = true;          // An expert without a gate applies the function to its up product.
+  bool clamps_after = false;  // The limit bounds the function's result, not its argument.
+  bool weighs_input = false;  // A routing weight multiplies the expert's input, not its output.
+  float situ_beta = 0;
+  float situ_linear_beta = 0;  // 0 leaves the up product as it is.
+
+  // Nearly every model's is such, so the kernels have a shorter path for it.
+  constexpr bool is_sigmoid_gate() const { return gated && !weighs_input && kSigmoidGates.contains(function); }
 };
+
+// An activation as the kernels take it.
+struct KernelActivation : ExpertActivation {
+  // It bounds the function's argument. Above zero each function rises, and below zero none is positive, so a clamp
+  // after the function is a clamp before it, at the point where it reaches the limit.
+  float gate_limit = std::numeric_limits<float>::infinity();
+  float inverse_beta = 0;
+  float inverse_linear_beta = 0;
+};
+
+// The functions in FP32. `Math` has a back end's exp, tanh and divide.
+template <ActivationFunction kFunction, class Math>
+[[gnu::always_inline]] BLOCKSCALE_HOST_DEVICE inline float apply_function(const KernelActivation& activation, float g) {
+  using enum ActivationFunction;
+  if constexpr (kFunction == kRelu2) {
+    const float positive = float_from_bits(select_bits(g < 0, 0, float_bits(g)));
+    return positive * positive;
+  } else if constexpr (kFunction == kSitu) {
+    return Math::divide(activation.situ_beta * Math::tanh(g * activation.inverse_beta), 1 + Math::exp(-g));
+  } else if constexpr (kFunction == kGelu) {
+    // The normal distribution's tail, to within 7.5e-8: Abramowitz and Stegun, 26.2.17.
+    const float t = Math::divide(1, 1 + 0.2316419F * float_from_bits(magnitude_bits(g)));
+    const float series =
+        t * (0.31938153F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F))));
+    const float tail = 0.39894228F * series * Math::exp(-0.5F * g * g);
+    return g * float_from_bits(select_bits(g < 0, float_bits(tail), float_bits(1 - tail)));
+  } else {
+    return Math::divide(g, 1 + Math::exp(sigmoid_slope<kFunction>(-activation.alpha, g) * g));
+  }
+}
 
 // An expert's matrices are its gate if it has one, then up, then down.
 constexpr int64_t matrices_per_expert(bool gated) { return gated ? 3 : 2; }

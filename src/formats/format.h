@@ -12,12 +12,17 @@
 namespace blockscale {
 
 // The values of both enums are the C API's.
-enum class Format : int32_t { kNvfp4 = 1, kMxfp4, kMxfp8E4m3, kMxfp8E5m2 };
+enum class Format : int32_t { kNvfp4 = 1, kMxfp4, kMxfp8E4m3, kMxfp8E5m2, kFp8 };
 enum class ScaleLayout : int32_t { kLinear, kTiled128x4 };
 
+// The formats with a byte of scale for each block. Every operation takes these.
 inline constexpr std::array kFormats{Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3, Format::kMxfp8E5m2};
+// Packed weights may also be FP8 with float scales. A checkpoint has one for a whole matrix, a row or a tile. We repeat
+// it for each block that it covers, so that rows and columns can be cut as in any other format.
+inline constexpr std::array kWeightFormats{Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3, Format::kMxfp8E5m2,
+                                           Format::kFp8};
 
-enum class ScaleType : uint8_t { kE8m0, kE4m3 };
+enum class ScaleType : uint8_t { kE8m0, kE4m3, kF32 };
 
 // All that defines a format. One scale serves a block of block_rows x block_cols elements.
 struct FormatInfo {
@@ -38,12 +43,13 @@ constexpr FormatInfo info_of(Format format) {
     case Format::kMxfp4: return {"mxfp4", e2m1(), 1, 32, ScaleType::kE8m0, false};
     case Format::kMxfp8E4m3: return {"mxfp8", e4m3(), 1, 32, ScaleType::kE8m0, false};
     case Format::kMxfp8E5m2: return {"mxfp8_e5m2", e5m2(), 1, 32, ScaleType::kE8m0, false};
+    case Format::kFp8: return {"fp8", e4m3(), 1, 32, ScaleType::kF32, false};
   }
   return {"unknown", e4m3(), 1, 32, ScaleType::kE8m0, false};  // An error may have to name a caller's bad value.
 }
 
 // The helpers below and MatrixView take these for granted, so a format that differs needs more than its row.
-static_assert(std::ranges::all_of(kFormats, [](Format format) {
+static_assert(std::ranges::all_of(kWeightFormats, [](Format format) {
   const FormatInfo info = info_of(format);
   return info.block_rows == 1 && (info.block_cols == 16 || info.block_cols == 32) &&
          (info.bits() == 4 || info.bits() == 8);
@@ -55,6 +61,8 @@ constexpr int block_size(Format format) { return info_of(format).block_cols; }
 constexpr ScaleType scale_type_of(Format format) { return info_of(format).scale_type; }
 constexpr bool has_global_scale(Format format) { return info_of(format).has_global_scale; }
 constexpr bool is_fp4(Format format) { return info_of(format).bits() == 4; }
+constexpr bool has_float_scales(Format format) { return scale_type_of(format) == ScaleType::kF32; }
+constexpr int bytes_per_scale(Format format) { return has_float_scales(format) ? 4 : 1; }
 constexpr int64_t code_bytes(Format format, int64_t elements) { return is_fp4(format) ? elements / 2 : elements; }
 
 // Calls visit(std::integral_constant<Format, format>{}), to turn a checked run-time format into a template argument.
@@ -65,8 +73,15 @@ constexpr auto with_format(Format format, Visit visit) {
     case Format::kMxfp4: return visit(std::integral_constant<Format, Format::kMxfp4>{});
     case Format::kMxfp8E4m3: return visit(std::integral_constant<Format, Format::kMxfp8E4m3>{});
     case Format::kMxfp8E5m2: return visit(std::integral_constant<Format, Format::kMxfp8E5m2>{});
+    case Format::kFp8: break;
   }
   __builtin_unreachable();
+}
+
+// The same for any of kWeightFormats.
+template <class Visit>
+constexpr auto with_weight_format(Format format, Visit visit) {
+  return format == Format::kFp8 ? visit(std::integral_constant<Format, Format::kFp8>{}) : with_format(format, visit);
 }
 
 // How many blocks cover `length` elements. Each divisor is a constant, since a GPU divides slowly by any other.
@@ -78,6 +93,7 @@ constexpr float decode_scale(uint32_t byte, Format format) {
   switch (scale_type_of(format)) {
     case ScaleType::kE8m0: return decode_e8m0(byte);
     case ScaleType::kE4m3: return decode(byte, e4m3());
+    case ScaleType::kF32: break;
   }
   __builtin_unreachable();
 }

@@ -58,6 +58,12 @@ constexpr bool suits(InputQuant input_quant, Format weights) {
   return !is_block_scaled(input_quant) || format_of(input_quant) == weights;
 }
 
+// A shared expert in a format of its own takes its input as given, unless the layer's mode also goes with that format.
+constexpr InputQuant input_quant_for_shared(InputQuant input_quant, Format weights) {
+  const bool goes = input_quant == InputQuant::kInt8 ? is_fp4(weights) : suits(input_quant, weights);
+  return goes ? input_quant : InputQuant::kAsGiven;
+}
+
 // kInt8 cuts a row into the weights' blocks, and maps each block's largest magnitude to 127. Below this magnitude that
 // factor would overflow, and the block counts as zeros.
 inline constexpr float kInt8LeastMagnitude = 0x1p-120F;
@@ -73,7 +79,7 @@ constexpr float nvfp4_row_scale(float amax) {
 // they can be quantized as they are made. Returns 0 if there is no bound, or one so large that it would cost precision.
 constexpr float hidden_amax(InputQuant input_quant, const ExpertActivation& activation) {
   const float limit = activation.limit;
-  if (input_quant != InputQuant::kFp8 || !activation.gated || !kSigmoidGates.contains(activation.function)) return 0;
+  if (input_quant != InputQuant::kFp8 || !activation.is_sigmoid_gate()) return 0;
   const float bound = limit * (limit + std::max(activation.up_offset, -activation.up_offset));
   const bool holds_below_zero = activation.alpha * limit >= 1;  // Below zero, a sigmoid gate stays above -0.28 / alpha.
   return holds_below_zero && bound >= 1 && bound <= 112 ? bound : 0;

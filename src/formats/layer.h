@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "formats/activation.h"
@@ -10,8 +11,25 @@
 
 namespace blockscale {
 
-// How a router turns logits into the scores that weigh the experts.
-enum class ScoreFunction : uint8_t { kSoftmax, kSigmoid };
+// How a router turns logits into the scores that weigh the experts. The values of both enums are the C API's.
+enum class ScoreFunction : int32_t { kSoftmax = 1, kSigmoid, kSqrtSoftplus };
+// What a group of experts is ranked by: the sum of its two best, or its best.
+enum class GroupScore : int32_t { kBestTwo, kBest };
+
+inline constexpr std::array kScoreFunctions{ScoreFunction::kSoftmax, ScoreFunction::kSigmoid,
+                                            ScoreFunction::kSqrtSoftplus};
+inline constexpr std::array kGroupScores{GroupScore::kBestTwo, GroupScore::kBest};
+
+constexpr std::string_view name_of(ScoreFunction score) {
+  switch (score) {
+    case ScoreFunction::kSoftmax: return "softmax";
+    case ScoreFunction::kSigmoid: return "sigmoid";
+    case ScoreFunction::kSqrtSoftplus: return "sqrtsoftplus";
+  }
+  return "unknown";
+}
+
+constexpr std::string_view name_of(GroupScore score) { return score == GroupScore::kBest ? "best" : "best_two"; }
 
 struct Router {
   ScoreFunction score = ScoreFunction::kSoftmax;
@@ -19,6 +37,7 @@ struct Router {
   int64_t groups = 1;        // Experts are chosen only from the best `groups_kept` of this many equal groups.
   int64_t groups_kept = 1;
   float scaling = 1;
+  GroupScore group_score = GroupScore::kBestTwo;
 };
 
 // The routers that the APIs offer by name. The values are the C API's.
@@ -54,6 +73,14 @@ struct MoeDesc {
   bool has_bias = false;
   InputQuant input_quant = InputQuant::kAsGiven;
   bool batch_invariant = false;
+  std::optional<Format> shared_format;  // These two are the routed experts' unless they are given.
+  std::optional<float> shared_limit;
+
+  constexpr ExpertActivation shared_activation() const {
+    ExpertActivation own = activation;
+    own.limit = shared_limit.value_or(own.limit);
+    return own;
+  }
 
   // The same layer for activations of another type.
   constexpr MoeDesc with_input(DType type, InputQuant quant = InputQuant::kAsGiven) const {

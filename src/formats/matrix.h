@@ -1,7 +1,9 @@
-// Views of block-scaled matrices. They own nothing but biases.
+// Views of block-scaled matrices. Only a Linear owns anything.
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+#include <memory>
 #include <vector>
 
 #include "formats/format.h"
@@ -45,13 +47,20 @@ struct MatrixView {
   constexpr int64_t length() const { return columnwise ? rows : cols; }
   constexpr int64_t blocks() const { return blocks_in(format, length()); }
 
+  constexpr int64_t row_scale_bytes() const { return blocks() * bytes_per_scale(format); }
+
   constexpr Byte* row_codes(int64_t row) const { return codes + row * codes_stride_bytes; }
   constexpr Byte* codes_at(int64_t row, int64_t col) const { return row_codes(row) + code_bytes(format, col); }
+  // For linear scales of a matrix that is not columnwise.
+  constexpr Byte* scales_at(int64_t row, int64_t col) const {
+    return scales + row * scales_stride_bytes + col / block_size(format) * bytes_per_scale(format);
+  }
   constexpr uint32_t code(int64_t line, int64_t at) const {
     return columnwise ? *codes_at(at, line) : code_at(row_codes(line), at, format);
   }
 
-  // Linear scales have the codes' own orientation. Tiled ones always go by line, as the tensor cores want them.
+  // Linear scales have the codes' own orientation. Tiled ones always go by line, as the tensor cores want them. These
+  // two are for scales of one byte.
   constexpr int64_t scale_offset(int64_t line, int64_t block) const {
     if (scale_layout != ScaleLayout::kLinear) return tiled_scale_offset(line, block, blocks());
     return columnwise ? block * scales_stride_bytes + line : line * scales_stride_bytes + block;
@@ -64,6 +73,19 @@ using ScaledMatrix = MatrixView<const uint8_t, GlobalScale>;
 // The operands of a call, in its device's memory.
 using InputMatrix = MatrixView<const uint8_t, StoredGlobalScale<const float>>;
 using OutputMatrix = MatrixView<uint8_t, StoredGlobalScale<float>>;
+
+// The value of a block's scale, in any format. `scales` are those of its row.
+inline float scale_in_row(Format format, const uint8_t* scales, int64_t block) {
+  if (!has_float_scales(format)) return decode_scale(scales[block], format);
+  float scale = 0;
+  std::memcpy(&scale, scales + block * sizeof scale, sizeof scale);
+  return scale;
+}
+
+inline float scale_of(const ScaledMatrix& matrix, int64_t row, int64_t block) {
+  if (!has_float_scales(matrix.format)) return decode_scale(matrix.scale(row, block), matrix.format);
+  return scale_in_row(matrix.format, matrix.scales_at(row, 0), block);
+}
 
 // The same bytes under another kind of view. The caller sets the global scale.
 template <class To, class From>
@@ -88,11 +110,12 @@ constexpr InputMatrix as_input(const ScaledMatrix& matrix) {
 // y = x * weight^T + bias
 struct Linear {
   ScaledMatrix weight;
-  std::vector<float> bias;  // [weight.rows], or empty.
+  std::vector<float> bias;                                    // [weight.rows], or empty.
+  std::shared_ptr<const std::vector<float>> repeated_scales;  // It keeps float scales that `weight` views.
 };
 
 struct Expert {
-  Linear gate;
+  Linear gate;  // It has no rows if the expert has no gate.
   Linear up;
   Linear down;
 };

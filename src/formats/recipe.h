@@ -63,7 +63,8 @@ constexpr bool global_scale_divides(Recipe recipe) { return info_of(recipe).glob
 // Activations are quantized by this recipe.
 constexpr Recipe usual_recipe(Format format) {
   switch (scale_type_of(format)) {
-    case ScaleType::kE8m0: return Recipe::kMxRceil;
+    case ScaleType::kE8m0:
+    case ScaleType::kF32: return Recipe::kMxRceil;
     case ScaleType::kE4m3: return Recipe::kModelOpt;
   }
   __builtin_unreachable();

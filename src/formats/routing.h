@@ -25,7 +25,7 @@ constexpr Rank rank_of(float score) {
 // kNanRank gives NaN back.
 constexpr float score_of(Rank rank) { return float_from_bits(rank >= 0x80000000U ? rank - 0x80000000U : 0U - rank); }
 
-// DeepSeek scores a group by the sum of its two best.
+// A group's two best ranks.
 struct BestTwo {
   Rank first = kNoRank;
   Rank second = kNoRank;
@@ -34,7 +34,9 @@ struct BestTwo {
     second = std::max(second, std::min(first, rank));
     first = std::max(first, rank);
   }
-  constexpr Rank sum() const { return rank_of(score_of(first) + score_of(second)); }
+  constexpr Rank rank(GroupScore by) const {
+    return by == GroupScore::kBest ? first : rank_of(score_of(first) + score_of(second));
+  }
 };
 
 // Groups of one drop nothing that could have been chosen, since at least top_k of them are kept.
@@ -42,28 +44,32 @@ constexpr bool drops_groups(const Router& router, int64_t experts) {
   return router.groups_kept < router.groups && router.groups < experts;
 }
 
-// Whether a weight's denominator runs over every expert, and not just the chosen ones.
-constexpr bool sums_all_experts(const Router& router) {
-  return router.score == ScoreFunction::kSoftmax && !router.renormalize;
+// A softmax keeps the order of the logits. So unless scores are added to a bias or to each other, the logits can stand
+// for them, and only the chosen experts' scores are needed.
+constexpr bool chooses_by_logit(const Router& router, int64_t experts, bool has_choice_bias) {
+  return router.score == ScoreFunction::kSoftmax && !has_choice_bias && !drops_groups(router, experts);
 }
 
-BLOCKSCALE_HOST_DEVICE inline float sigmoid_score(float logit) { return 1 / (1 + std::exp(-logit)); }
+// What a token's softmax subtracts from each logit, and divides each exponential by.
+struct Softmax {
+  float largest = 0;
+  float total = 1;
+};
 
-// Experts are chosen by this rank. A softmax keeps the order of the logits, so they stand for it.
-BLOCKSCALE_HOST_DEVICE inline Rank choice_rank(const Router& router, float logit, float choice_bias) {
-  return rank_of(router.score == ScoreFunction::kSigmoid ? sigmoid_score(logit) + choice_bias : logit);
+BLOCKSCALE_HOST_DEVICE inline float expert_score(const Router& router, float logit, const Softmax& softmax) {
+  switch (router.score) {
+    case ScoreFunction::kSoftmax: return std::exp(logit - softmax.largest) / softmax.total;
+    case ScoreFunction::kSigmoid: return 1 / (1 + std::exp(-logit));
+    case ScoreFunction::kSqrtSoftplus: return std::sqrt(logit > 20 ? logit : std::log1p(std::exp(logit)));
+  }
+  __builtin_unreachable();
 }
 
-// A weight's numerator. `best_logit` is the first chosen expert's.
-BLOCKSCALE_HOST_DEVICE inline float expert_score(const Router& router, float logit, float best_logit) {
-  return router.score == ScoreFunction::kSigmoid ? sigmoid_score(logit) : std::exp(logit - best_logit);
-}
-
-// `total` is the sum of the scores. A NaN logit ranks last, so it would vanish if it did not spoil the weights.
-constexpr float expert_weight(const Router& router, float score, float total, bool saw_nan) {
+// `total` is what the score is divided by, if `divides`. A NaN logit ranks last, so it would vanish if it did not spoil
+// the weights.
+constexpr float expert_weight(const Router& router, float score, bool divides, float total, bool saw_nan) {
   if (saw_nan) return float_from_bits(kFloatNanBits);
-  if (router.score == ScoreFunction::kSoftmax) return score / total * router.scaling;
-  return (router.renormalize ? score / (total + 1e-20F) : score) * router.scaling;
+  return (divides ? score / (total + 1e-20F) : score) * router.scaling;
 }
 
 }  // namespace blockscale

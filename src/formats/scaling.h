@@ -89,6 +89,7 @@ constexpr BlockScale block_scale(Format format, Recipe recipe, float amax, float
   switch (scale_type_of(format)) {
     case ScaleType::kE8m0: return mx_block_scale(amax, element_of(format), recipe);
     case ScaleType::kE4m3: return nvfp4_block_scale(amax, global, recipe);
+    case ScaleType::kF32: break;  // Nothing is quantized to such a format.
   }
   __builtin_unreachable();
 }

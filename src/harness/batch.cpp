@@ -7,6 +7,7 @@
 
 #include "base/parallel.h"
 #include "base/random.h"
+#include "formats/routing.h"
 #include "ops/route.h"
 
 namespace blockscale {
@@ -47,18 +48,33 @@ float dot(std::span<const float> a, const float* b) {
   return std::accumulate(lanes.begin(), lanes.end(), 0.0F);
 }
 
-std::vector<float> router_logits(const Layer& layer, const HiddenStates& states) {
-  const int64_t experts = layer.desc.shape.experts;
-  std::vector<float> logits(states.tokens * experts);
+// [tokens, rows of the weight]
+std::vector<float> logits_of(std::span<const float> weight, const HiddenStates& states) {
+  const int64_t rows = std::ssize(weight) / states.hidden;
+  std::vector<float> logits(states.tokens * rows);
   parallel_for(states.tokens, [&](int64_t token, int) {
     std::vector<float> state(states.hidden);
     for (int64_t col = 0; col < states.hidden; ++col) state[col] = states.at(token, col);
-    for (int64_t expert = 0; expert < experts; ++expert) {
-      const float bias = layer.router_bias.empty() ? 0 : layer.router_bias[expert];
-      logits[token * experts + expert] = dot(state, &layer.router_weight[expert * states.hidden]) + bias;
-    }
+    for (int64_t row = 0; row < rows; ++row) logits[token * rows + row] = dot(state, &weight[row * states.hidden]);
   });
   return logits;
+}
+
+std::vector<float> router_logits(const LayerRouter& router, const HiddenStates& states) {
+  std::vector<float> logits = logits_of(router.weight, states);
+  for (size_t at = 0; at < logits.size(); ++at) {
+    if (!router.bias.empty()) logits[at] += router.bias[at % router.bias.size()];
+    if (router.logit_cap != 0) logits[at] = router.logit_cap * std::tanh(logits[at] / router.logit_cap);
+  }
+  return logits;
+}
+
+void look_up(const LayerRouter& router, std::span<const float> logits, int64_t token_id, std::span<int32_t> ids,
+             std::span<float> weights) {
+  std::copy_n(&router.token_experts[token_id * std::ssize(ids)], ids.size(), ids.begin());
+  std::ranges::transform(ids, weights.begin(), [&](int32_t id) { return expert_score(router.choice, logits[id], {}); });
+  const float total = std::accumulate(weights.begin(), weights.end(), 0.0F);
+  for (float& weight : weights) weight = expert_weight(router.choice, weight, router.choice.renormalize, total, false);
 }
 
 }  // namespace
@@ -88,20 +104,36 @@ Routing seeded_routing(const MoeShape& shape, int64_t tokens, Skew skew, uint64_
   }
 }
 
-Routing apply_router(const Layer& layer, const HiddenStates& states) {
-  const int64_t slots = states.tokens * layer.desc.shape.top_k;
-  Routing routing{layer.desc.shape.top_k, std::vector<int32_t>(slots, 0), std::vector<float>(slots, 1)};
-  if (layer.router_weight.empty()) return routing;
-  const std::vector<float> logits = router_logits(layer, states);
-  route(cpu_device(), {.router = layer.router,
+Routing apply_router(const Layer& layer, const HiddenStates& states, std::span<const int64_t> token_ids) {
+  const int64_t experts = layer.desc.shape.experts;
+  const int64_t top_k = layer.desc.shape.top_k;
+  Routing routing{top_k, std::vector<int32_t>(states.tokens * top_k, 0), std::vector<float>(states.tokens * top_k, 1)};
+  if (!layer.router) return routing;
+  const LayerRouter& router = *layer.router;
+  const std::vector<float> logits = router_logits(router, states);
+  if (!router.token_experts.empty()) {
+    for (int64_t token = 0; token < states.tokens; ++token) {
+      look_up(router, std::span(logits).subspan(token * experts, experts), token_ids[token],
+              std::span(routing.ids).subspan(token * top_k, top_k),
+              std::span(routing.weights).subspan(token * top_k, top_k));
+    }
+    return routing;
+  }
+  route(cpu_device(), {.router = router.choice,
                        .tokens = states.tokens,
-                       .experts = layer.desc.shape.experts,
-                       .top_k = layer.desc.shape.top_k,
+                       .experts = experts,
+                       .top_k = top_k,
                        .logits = logits.data(),
-                       .choice_bias = layer.choice_bias.empty() ? nullptr : layer.choice_bias.data(),
+                       .choice_bias = router.choice_bias.empty() ? nullptr : router.choice_bias.data(),
                        .topk_ids = routing.ids.data(),
                        .topk_weights = routing.weights.data()});
   return routing;
+}
+
+std::vector<float> shared_weights_of(const Layer& layer, const HiddenStates& states) {
+  std::vector<float> weights = logits_of(layer.shared_gate, states);
+  for (float& weight : weights) weight = 1 / (1 + std::exp(-weight));
+  return weights;
 }
 
 int64_t experts_in_use(std::span<const Routing> routings, int64_t experts) {

@@ -27,11 +27,12 @@ struct HiddenStates {
   float at(int64_t token, int64_t col) const { return load_float(values.data(), dtype, token * hidden + col); }
 };
 
-// Both arrays are [tokens, top_k]. An id is an expert of the layer, or -1.
+// Ids and weights are [tokens, top_k]. An id is an expert of the layer, or -1.
 struct Routing {
   int64_t top_k = 0;
   std::vector<int32_t> ids;
   std::vector<float> weights;
+  std::vector<float> shared_weights;  // One for each token, or none if the shared expert has no gate of its own.
 };
 
 enum class Skew : uint8_t {
@@ -52,8 +53,12 @@ HiddenStates seeded_states(DType dtype, int64_t tokens, int64_t hidden);
 
 Routing seeded_routing(const MoeShape& shape, int64_t tokens, Skew skew, uint64_t seed);
 
-// What the layer's own router chooses. A dense layer sends every token to its one expert.
-Routing apply_router(const Layer& layer, const HiddenStates& states);
+// What the layer's own router chooses. A dense layer sends every token to its one expert. `token_ids` are for a router
+// that looks experts up by them.
+Routing apply_router(const Layer& layer, const HiddenStates& states, std::span<const int64_t> token_ids = {});
+
+// Empty if the layer's shared expert has no gate of its own.
+std::vector<float> shared_weights_of(const Layer& layer, const HiddenStates& states);
 
 // How many different experts the routings name between them.
 int64_t experts_in_use(std::span<const Routing> routings, int64_t experts);

@@ -17,7 +17,10 @@ Problem scaled_problem(const Case& point) {
   check_range(point.groups, 1, kMaxExperts, "the number of products");
   const std::span sizes = point.ragged_sizes.empty() ? std::span(&point.size, 1) : std::span(point.ragged_sizes);
   for (const ProductSize& size : sizes) {
-    for (const Format format : {*point.a_format, point.problem.format}) check_blocked_length(size.k, format, "k");
+    for (const Format format : {*point.a_format, point.problem.format}) {
+      check_format(format, "the format");
+      check_blocked_length(size.k, format, "k");
+    }
   }
   const auto [m, n, k] = sizes.front();
   return matmul_problem({.a = {.format = *point.a_format, .rows = m, .cols = k},
@@ -136,6 +139,7 @@ void Case::derive_problem() {
                .top_k = model.desc.shape.top_k};
     size = {size.m};
   } else {
+    check_format(problem.format, "the format");
     check_blocked_length(size.k, problem.format, "k");
     problem = {.op = operation == kQuantize ? Op::kQuantize : Op::kDequantize,
                .format = problem.format,

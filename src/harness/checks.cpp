@@ -22,7 +22,7 @@ reference::Values read_rows(const ScaledMatrix& matrix, int64_t first, int64_t c
   ScaledMatrix slab = matrix;
   slab.rows = count;
   slab.codes = matrix.row_codes(first);
-  slab.scales += matrix.scale_offset(first, 0);
+  slab.scales = matrix.scales_at(first, 0);
   return reference::dequantize(slab);
 }
 
@@ -72,7 +72,8 @@ SquaredError quantizing_error(const InputMatrix& got, Recipe recipe,
 }
 
 int64_t stored_bytes(Format format, int64_t rows, int64_t cols) {
-  return rows * (code_bytes(format, cols) + cols / block_size(format));
+  // Float scales are so few in a checkpoint that they do not count.
+  return rows * (code_bytes(format, cols) + (has_float_scales(format) ? 0 : cols / block_size(format)));
 }
 
 }  // namespace blockscale

@@ -34,6 +34,8 @@ std::vector<Case> candidate_cases(const Needs& needs, const Device& device) {
   for (const int64_t k : {416, 1280}) {
     cases.push_back({.operation = kBlockScaledGemm, .problem = operands, .size = {tall, 328, k}, .a_format = a_format});
   }
+  if (has_float_scales(operands.format))
+    std::erase_if(cases, [](const Case& point) { return point.a_format.has_value(); });
   for (Case& point : cases) point.derive_problem();
   return cases;
 }

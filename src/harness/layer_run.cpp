@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/parallel.h"
+#include "harness/checks.h"
 
 namespace blockscale {
 namespace {
@@ -36,7 +37,7 @@ bool holds_poison(const HiddenStates& states) {
 int64_t source_bytes(const Expert& expert) {
   int64_t bytes = 0;
   for (const ScaledMatrix& matrix : {expert.gate.weight, expert.up.weight, expert.down.weight}) {
-    bytes += matrix.rows * (code_bytes(matrix.format, matrix.cols) + matrix.blocks());
+    bytes += stored_bytes(matrix.format, matrix.rows, matrix.cols);
   }
   return bytes;
 }
@@ -52,19 +53,22 @@ LayerRun::LayerRun(const Layer& layer, const Device& device, Timer& timer, const
       device_input_(copy_to(device, input.values.data(), input.values.bytes())),
       device_output_(device, input.values.bytes()) {
   for (const Routing& routing : routings_) {
-    device_routings_.push_back({copy_to(device, routing.ids), copy_to(device, routing.weights)});
+    device_routings_.push_back(
+        {copy_to(device, routing.ids), copy_to(device, routing.weights), copy_to(device, routing.shared_weights)});
   }
 }
 
 void LayerRun::call(const MoePlan& plan, const PackedWeights& weights, const DeviceRouting& routing,
                     void* stream) const {
-  plan.run(weights, {.tokens = output_.tokens,
-                     .input = device_input_.data(),
-                     .output = device_output_.data(),
-                     .topk_ids = routing.ids.data(),
-                     .topk_weights = routing.weights.as<float>(),
-                     .workspace = {workspace_.data(), workspace_.bytes()},
-                     .stream = stream});
+  plan.run(weights,
+           {.tokens = output_.tokens,
+            .input = device_input_.data(),
+            .output = device_output_.data(),
+            .topk_ids = routing.ids.data(),
+            .topk_weights = routing.weights.as<float>(),
+            .workspace = {workspace_.data(), workspace_.bytes()},
+            .stream = stream,
+            .shared_weights = routing.shared_weights.bytes() > 0 ? routing.shared_weights.as<float>() : nullptr});
 }
 
 void LayerRun::run(const MoePlan& plan, const PackedWeights& weights) {
@@ -142,7 +146,8 @@ int64_t LayerRun::make_copies(WeightCopies& copies) const {
   while (std::ssize(copies) < count) {
     const PackedWeights& first = copies.front();
     Buffer copy = copy_to(device_, first.data, first.bytes);
-    copies.push_back({first.problem, first.ordinal, first.packing, copy.data(), first.bytes, std::move(copy)});
+    copies.push_back(
+        {first.problem, first.ordinal, first.packing, copy.data(), first.bytes, std::move(copy), first.annex});
   }
   return count;
 }

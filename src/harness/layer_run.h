@@ -44,6 +44,7 @@ class LayerRun {
   struct DeviceRouting {
     Buffer ids;
     Buffer weights;
+    Buffer shared_weights;
   };
 
   void call(const MoePlan& plan, const PackedWeights& weights, const DeviceRouting& routing, void* stream) const;

@@ -4,118 +4,61 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "base/error.h"
-#include "base/random.h"
 
 namespace blockscale {
 namespace {
 
+using enum Format;
+using enum ScoreFunction;
+
 constexpr Router kSoftmaxRouter{.renormalize = true};
-constexpr Router kDeepSeekRouter{
-    .score = ScoreFunction::kSigmoid, .renormalize = true, .groups = 8, .groups_kept = 4, .scaling = 2.5F};
+constexpr Router kSigmoidRouter{.score = kSigmoid, .renormalize = true};
+constexpr Router kDeepSeekV3Router{
+    .score = kSigmoid, .renormalize = true, .groups = 8, .groups_kept = 4, .scaling = 2.5F};
+constexpr Router kDeepSeekV4Router{.score = kSqrtSoftplus, .renormalize = true, .scaling = 1.5F};
 
-// Shapes are experts, top-k, hidden, intermediate. dsv3-tp8 is one of eight ranks' share of the routed experts.
-constexpr std::array kPresets{
-    Preset{"gpt-oss-20b", gpt_oss_layer(Format::kMxfp4, {32, 4, 2880, 2880}), kSoftmaxRouter},
-    Preset{"gpt-oss-120b", gpt_oss_layer(Format::kMxfp4, {128, 4, 2880, 2880}), kSoftmaxRouter},
-    Preset{"qwen3-30b", {.format = Format::kNvfp4, .shape = {128, 8, 2048, 768}}, kSoftmaxRouter},
-    Preset{"dsv3-tp8", {.format = Format::kNvfp4, .shape = {256, 8, 7168, 256}}, kDeepSeekRouter},
-    Preset{"mixtral-8x7b", {.format = Format::kNvfp4, .shape = {8, 2, 4096, 14336}}, kSoftmaxRouter},
-    Preset{"qwen3-235b", {.format = Format::kNvfp4, .shape = {128, 8, 4096, 1536}}, kSoftmaxRouter},
-};
+constexpr ExpertActivation kClamped{.limit = 10};
+constexpr ExpertActivation kRelu2{.function = ActivationFunction::kRelu2, .gated = false};
+constexpr ExpertActivation kSitu{.function = ActivationFunction::kSitu, .situ_beta = 4, .situ_linear_beta = 25};
+constexpr ExpertActivation kWeighedInput{.weighs_input = true};
 
-constexpr double kGateUpDeviation = 2.5;  // Of a product's outputs, for inputs of variance 1.
-constexpr double kDownDeviation = 0.25;
-constexpr float kBiasDeviation = 0.25F;
-
-// Draws bytes from a fixed list.
-struct Palette {
-  std::vector<uint8_t> bytes;
-  double rms = 0;  // Of the values that they stand for.
-
-  std::vector<uint8_t> draw(int64_t count, Random& random) const {
-    std::array<uint8_t, 256> table{};
-    for (size_t i = 0; i < table.size(); ++i) table[i] = bytes[i % bytes.size()];
-    std::vector<uint8_t> drawn(round_up(count, 8));
-    uint8_t* const out = drawn.data();
-    for (int64_t i = 0; i < count; i += 8) {
-      const uint64_t word = random.bits();
-      for (int j = 0; j < 8; ++j) out[i + j] = table[word >> (8 * j) & 0xFF];
-    }
-    return drawn;
-  }
-};
-
-template <class Value>
-Palette make_palette(std::initializer_list<uint32_t> firsts, uint32_t count, const Value& value) {
-  Palette palette;
-  for (const uint32_t first : firsts) {
-    for (uint32_t byte = first; byte < first + count; ++byte) {
-      palette.bytes.push_back(static_cast<uint8_t>(byte));
-      palette.rms += std::pow(value(byte), 2);
-    }
-  }
-  palette.rms = std::sqrt(palette.rms / static_cast<double>(palette.bytes.size()));
-  return palette;
+constexpr MoeDesc layer(Format format, const MoeShape& shape, const ExpertActivation& activation = {}) {
+  return {.format = format, .shape = shape, .activation = activation};
 }
 
-// Every pair of FP4 codes; or FP8's 32 largest magnitudes, with either sign.
-Palette code_palette(Format format) {
-  const Element element = element_of(format);
-  if (is_fp4(format)) return make_palette({0}, 256, [&](uint32_t byte) { return decode(byte & 0xF, element); });
-  const uint32_t first = element.max_code - 31;
-  return make_palette({first, first | element.sign_bit()}, 32, [&](uint32_t byte) { return decode(byte, element); });
-}
-
-// Four binades. NVFP4's are E4M3's highest, as quantizers leave them; the others' lie around `wanted_rms`.
-Palette scale_palette(Format format, double wanted_rms) {
-  const auto value = [&](uint32_t byte) { return decode_scale(byte, format); };
-  if (scale_type_of(format) == ScaleType::kE4m3) return make_palette({e4m3().max_code - 31}, 32, value);
-  const double rms_from_one = make_palette({127}, 4, value).rms;
-  return make_palette({static_cast<uint32_t>(127 + std::lround(std::log2(wanted_rms / rms_from_one)))}, 4, value);
-}
-
-// Matrices of one shape. Each is a window on the same random bytes, further along than the one before: all differ in
-// every place, and a layer of gigabytes costs one matrix to make.
-class MatrixPool {
- public:
-  MatrixPool(Layer& layer, int64_t rows, int64_t cols, int64_t matrices, double deviation, uint64_t seed = 0)
-      : random_(rows + (seed << 32), layer.storage.size()), has_bias_(layer.desc.has_bias) {
-    const Format format = layer.desc.format;
-    const double weight_rms = deviation / std::sqrt(static_cast<double>(cols));
-    const Palette codes = code_palette(format);
-    const Palette scales = scale_palette(format, weight_rms / codes.rms);
-    if (has_global_scale(format)) global_scale_ = static_cast<float>(weight_rms / (codes.rms * scales.rms));
-    const auto keep = [&](const Palette& palette, int64_t row_bytes) {
-      return layer.storage.emplace_back(palette.draw(rows * row_bytes + matrices * kStepBytes, random_)).data();
-    };
-    next_ = {.format = format, .rows = rows, .cols = cols};
-    next_.codes_stride_bytes = code_bytes(format, cols);
-    next_.codes = keep(codes, next_.codes_stride_bytes);
-    next_.scales_stride_bytes = next_.blocks();
-    next_.scales = keep(scales, next_.scales_stride_bytes);
-  }
-
-  Linear next() {
-    Linear linear{next_, std::vector<float>(has_bias_ ? next_.rows : 0)};
-    if (has_global_scale(next_.format))
-      linear.weight.global_scale.value = global_scale_ * (0.75F + random_.uniform() / 2);
-    for (float& bias : linear.bias) bias = bf16_to_float(float_to_bf16(kBiasDeviation * random_.bell()));
-    next_.codes += kStepBytes;
-    next_.scales += kStepBytes;
-    return linear;
-  }
-
- private:
-  static constexpr int64_t kStepBytes = 1009;  // A prime, so that rows of two matrices seldom line up.
-
-  Random random_;
-  bool has_bias_;
-  float global_scale_ = 1;
-  ScaledMatrix next_;
-};
+// Shapes are experts, top-k, hidden, intermediate. dsv3-tp8 is one of eight ranks' share of the routed experts. Where
+// the experts work in a latent space, as the larger Nemotrons' and Kimi K3's do, `hidden` is that space's width.
+constexpr auto kPresets = std::to_array<Preset>({
+    {"gpt-oss-20b", gpt_oss_layer(kMxfp4, {32, 4, 2880, 2880}), kSoftmaxRouter},
+    {"gpt-oss-120b", gpt_oss_layer(kMxfp4, {128, 4, 2880, 2880}), kSoftmaxRouter},
+    {"qwen3-30b", layer(kNvfp4, {128, 8, 2048, 768}), kSoftmaxRouter},
+    {"dsv3-tp8", layer(kNvfp4, {256, 8, 7168, 256}), kDeepSeekV3Router},
+    {"mixtral-8x7b", layer(kNvfp4, {8, 2, 4096, 14336}), kSoftmaxRouter},
+    {"qwen3-235b", layer(kNvfp4, {128, 8, 4096, 1536}), kSoftmaxRouter},
+    {"qwen3.5-122b", layer(kNvfp4, {256, 8, 3072, 1024}), kSoftmaxRouter},
+    {"qwen3.5-397b", layer(kNvfp4, {512, 10, 4096, 1024}), kSoftmaxRouter},
+    {"qwen3.6-35b", layer(kNvfp4, {256, 8, 2048, 512}), kSoftmaxRouter},
+    {"deepseek-v3", layer(kNvfp4, {256, 8, 7168, 2048}), kDeepSeekV3Router},
+    {"deepseek-v4-flash", layer(kMxfp4, {256, 6, 4096, 2048}, kClamped), kDeepSeekV4Router},
+    {"deepseek-v4-pro", layer(kMxfp4, {384, 6, 7168, 3072}, kClamped), kDeepSeekV4Router},
+    {"gemma-4-26b", layer(kNvfp4, {128, 8, 2816, 704}, {.function = ActivationFunction::kGeluTanh}), kSoftmaxRouter},
+    {"glm-5", layer(kNvfp4, {256, 8, 6144, 2048}), kSigmoidRouter},
+    {"glm-5.3-flash", layer(kNvfp4, {288, 8, 4096, 2048}, kClamped), kSigmoidRouter},
+    {"kimi-k2.5", layer(kNvfp4, {384, 8, 7168, 2048}), kSigmoidRouter},
+    {"kimi-k3", layer(kMxfp4, {896, 16, 3584, 3072}, kSitu), kSigmoidRouter},
+    {"llama-4-scout", layer(kNvfp4, {16, 1, 5120, 8192}, kWeighedInput), {.score = kSigmoid}},
+    {"llama-4-maverick", layer(kNvfp4, {128, 1, 5120, 8192}, kWeighedInput), {.score = kSigmoid}},
+    {"minimax-m2.5", layer(kNvfp4, {256, 8, 3072, 1536}), kSigmoidRouter},
+    {"minimax-m3", layer(kMxfp8E4m3, {128, 4, 6144, 3072}, {.alpha = 1.702F, .limit = 7, .up_offset = 1}),
+     kSigmoidRouter},
+    {"mistral-small-4", layer(kNvfp4, {128, 4, 4096, 2048}), kSoftmaxRouter},
+    {"nemotron-3-nano", layer(kNvfp4, {128, 6, 2688, 1856}, kRelu2), kSigmoidRouter},
+    {"nemotron-3-super", layer(kNvfp4, {512, 22, 1024, 2688}, kRelu2), kSigmoidRouter},
+    {"nemotron-3-ultra", layer(kNvfp4, {512, 22, 2048, 5120}, kRelu2), kSigmoidRouter},
+    {"step-3.7-flash", layer(kNvfp4, {288, 8, 4096, 1280}, {.limit = 7, .clamps_after = true}), kSigmoidRouter},
+});
 
 }  // namespace
 
@@ -131,31 +74,6 @@ const Preset& find_preset(std::string_view name) {
     fail(Status::kInvalidArgument, "there is no model '{}'; the models are {}", name, fmt::join(preset_names(), ", "));
   }
   return *model;
-}
-
-SeededMatrices seeded_matrices(Format format, int64_t rows, int64_t cols, int64_t count, double deviation,
-                               uint64_t seed) {
-  Layer owner{.desc = {.format = format}};
-  MatrixPool pool(owner, rows, cols, count, deviation * std::sqrt(static_cast<double>(cols)), seed);
-  SeededMatrices matrices{std::move(owner.storage)};
-  for (int64_t index = 0; index < count; ++index) matrices.linears.push_back(pool.next());
-  return matrices;
-}
-
-Layer seeded_layer(const Preset& model) {
-  const MoeShape& shape = model.desc.shape;
-  Layer layer{.desc = model.desc, .router = model.router};
-  MatrixPool inward(layer, shape.intermediate, shape.hidden, 2 * shape.experts, kGateUpDeviation);
-  MatrixPool outward(layer, shape.hidden, shape.intermediate, shape.experts, kDownDeviation);
-  for (int64_t expert = 0; expert < shape.experts; ++expert) {
-    layer.experts.push_back({inward.next(), inward.next(), outward.next()});
-  }
-
-  Random random(shape.experts, shape.hidden);
-  layer.router_weight.resize(shape.experts * shape.hidden);
-  const float deviation = 1 / std::sqrt(static_cast<float>(shape.hidden));
-  for (float& weight : layer.router_weight) weight = deviation * random.bell();
-  return layer;
 }
 
 }  // namespace blockscale

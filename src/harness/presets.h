@@ -1,11 +1,10 @@
-// Well-known models' MoE layers, with seeded weights in place of the trained ones.
+// Well-known models' MoE layers.
 #pragma once
 
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/model/layer.h"
 #include "ops/moe.h"
 
 namespace blockscale {
@@ -31,18 +30,5 @@ struct Preset {
 
 std::vector<std::string> preset_names();
 const Preset& find_preset(std::string_view name);
-
-// Matrices of one shape that differ in every place, without biases. Rows are contiguous.
-struct SeededMatrices {
-  std::vector<std::vector<uint8_t>> storage;
-  std::vector<Linear> linears;
-};
-
-// Their values have about that deviation.
-SeededMatrices seeded_matrices(Format format, int64_t rows, int64_t cols, int64_t count, double deviation,
-                               uint64_t seed);
-
-// For inputs of variance 1, gate and up reach gpt-oss's clamp now and then, and the output is of order 1.
-Layer seeded_layer(const Preset& model);
 
 }  // namespace blockscale

@@ -28,14 +28,17 @@ ReferenceOutput::ReferenceOutput(const Layer& layer, const HiddenStates& input, 
   reference::Values states;
   std::vector<int64_t> ids;
   reference::Values weights;
+  reference::Values shared_weights;
   for (const int64_t token : tokens_) {
     for (int64_t col = 0; col < input.hidden; ++col) states.push_back(input.at(token, col));
     for (int64_t slot = token * shape.top_k; slot < (token + 1) * shape.top_k; ++slot) {
       ids.push_back(routing.ids[slot]);
       weights.push_back(routing.weights[slot]);
     }
+    if (!routing.shared_weights.empty()) shared_weights.push_back(routing.shared_weights[token]);
   }
-  values_ = reference::moe(shape, layer.desc.activation, layer.experts, states, ids, weights, input_quant, input.dtype);
+  values_ = reference::moe(shape, layer.desc.activation, layer.experts, states, ids, weights, input_quant, input.dtype,
+                           {shared_weights, layer.desc.shared_limit});
 
   reference::Values best_possible;
   for (double& value : values_) {

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "harness/known_answers.h"
 #include "harness/layer_run.h"
-#include "harness/presets.h"
+#include "harness/seeded_weights.h"
 #include "harness/this_build.h"
 #include "kernels/registry.h"
 
@@ -58,7 +58,7 @@ void test_case(const Case& point, const RunSettings& settings, SelfTest& result)
 std::vector<Case> other_operations() {
   using enum Operation;
   std::vector<Case> cases;
-  for (const Format format : kFormats) {
+  for (const Format format : kWeightFormats) {
     const Case matrix{.problem = {.format = format}, .size = {kTokens, 0, 256}};
     const auto add = [&](Operation operation) -> Case& {
       Case& point = cases.emplace_back(matrix);
@@ -68,6 +68,7 @@ std::vector<Case> other_operations() {
     };
     add(kGemm);
     add(kGroupedGemm).groups = 8;
+    if (has_float_scales(format)) continue;
     add(kBlockScaledGemm).a_format = format;
     add(kQuantize);
     add(kDequantize);
@@ -95,7 +96,7 @@ SelfTest self_test(const Device& device) {
   if (const std::string why = why_no_code(device); !why.empty()) return {.failures = {why}};
   SelfTest result;
   attempt(result, [&] { test_other_operations(device, result); });
-  for (const Format format : kFormats) {
+  for (const Format format : kWeightFormats) {
     for (const DType dtype : {DType::kBf16, DType::kF16, DType::kF32}) {
       if (dtype == DType::kF32 && !device.is_cpu()) continue;
       attempt(result, [&] { test_layer(device, format, dtype, InputQuant::kAsGiven, result); });

@@ -18,8 +18,9 @@ foreach(name decoded scaled matmul)
 endforeach()
 
 # Hopper
-target_sources(blockscale_core PRIVATE cuda/weights/band_packing.cpp cuda/common/tensor_maps.cpp sm90/fp8_packing.cpp sm90/planner.cpp)
-foreach(name few_tokens skinny mxfp4 nvfp4 mxfp8 fp8 matmul)
+target_sources(blockscale_core PRIVATE cuda/weights/band_packing.cpp cuda/weights/float_scale_packing.cpp)
+target_sources(blockscale_core PRIVATE cuda/common/tensor_maps.cpp sm90/fp8_packing.cpp sm90/planner.cpp)
+foreach(name few_tokens skinny mxfp4 nvfp4 mxfp8 float_scales fp8 matmul)
   blockscale_kernels(sm90/${name}.cu TARGETS 90a OPTIONS ${waits})
 endforeach()
 

@@ -28,7 +28,7 @@ struct Problem {
   int64_t groups = 1;          // MoE: the routed experts.
   int64_t top_k = 0;
   // A wide shared expert is cut into this many of the routed width. They follow the routed ones in the packed
-  // weights, and every token uses each with weight 1.
+  // weights, and every token uses each. A layer may have nothing else, so that `groups` and `top_k` are 0.
   int64_t shared_experts = 0;
   bool has_bias = false;
   InputQuant input_quant = InputQuant::kAsGiven;
@@ -67,7 +67,9 @@ struct MoeCall {
   const void* topk_ids = nullptr;  // Unchecked: an id outside [0, groups) adds nothing.
   DType ids_dtype = DType::kI32;
   const float* topk_weights = nullptr;
-  ExpertActivation activation;
+  const float* shared_weights = nullptr;  // One for each token. Null means 1.
+  bool adds_to_output = false;
+  KernelActivation activation;
   const std::byte* gate_up = nullptr;
   const std::byte* down = nullptr;
   std::byte* workspace = nullptr;

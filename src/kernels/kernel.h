@@ -32,8 +32,7 @@ struct Needs {
   EnumSet<InputQuant> input_quant{InputQuant::kAsGiven};
   EnumSet<Format> a_formats;              // The formats that a matmul takes for A. Empty means any.
   EnumSet<ActivationFunction> functions;  // The activation functions that its layers can apply.
-  bool takes_ungated_experts = false;
-  bool first_use_test = false;  // The kernel has never run on hardware: see first_use.h.
+  bool first_use_test = false;            // The kernel has never run on hardware: see first_use.h.
 };
 
 inline constexpr Needs kAnyFloat{.dtypes = {DType::kBf16, DType::kF16, DType::kF32}};

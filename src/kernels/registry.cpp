@@ -19,7 +19,6 @@ enum class Obstacle : uint8_t {
   kFormatOfA,
   kDType,
   kFunction,
-  kUngated,
   kFeatures,
   kSharedMemory,
   kOwnRule,
@@ -55,7 +54,6 @@ Obstacle find_obstacle(const KernelFile& file, const Kernel& kernel, const Probl
   if (!needs.a_formats.empty() && !needs.a_formats.contains_all(problem.a_formats)) return Obstacle::kFormatOfA;
   if (!needs.dtypes.contains(problem.dtype)) return Obstacle::kDType;
   if (problem.op == Op::kMoe && !needs.functions.contains(problem.function)) return Obstacle::kFunction;
-  if (problem.op == Op::kMoe && !problem.gated && !needs.takes_ungated_experts) return Obstacle::kUngated;
   if (!device.features.contains_all(needs.features)) return Obstacle::kFeatures;
   if (!device.is_cpu() && needs.smem_bytes > device.arch->smem_per_block) return Obstacle::kSharedMemory;
   if (kernel.refuse != nullptr && kernel.refuse(problem, device) != nullptr) return Obstacle::kOwnRule;
@@ -102,7 +100,6 @@ std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& ker
       return fmt::format("takes {}, not {}", names_of(needs.dtypes, " or "), name_of(problem.dtype));
     case Obstacle::kFunction:
       return fmt::format("applies {}, not {}", names_of(needs.functions, " or "), name_of(problem.function));
-    case Obstacle::kUngated: return "takes only experts that have a gate";
     case Obstacle::kFeatures:
       return fmt::format("needs {}, which {} lacks", names_of(needs.features, " and ", device.features), device.name);
     case Obstacle::kSharedMemory:

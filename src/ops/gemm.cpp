@@ -28,7 +28,7 @@ void check_group_sizes(const Problem& gemm, const Device& device, const GemmArgs
 }  // namespace
 
 Problem problem_of(const GemmDesc& desc) {
-  check_format(desc.format, "format");
+  check_weight_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
   check_input_quant(desc.input_quant, desc.format);
   check_range(desc.n, 0, kMaxDimension, "n");

@@ -13,7 +13,7 @@ namespace {
 // In a ScaledMatrix, as everywhere, a stride of 0 means contiguous.
 ScaledMatrix with_explicit_strides(ScaledMatrix matrix) {
   if (matrix.codes_stride_bytes == 0) matrix.codes_stride_bytes = code_bytes(matrix.format, matrix.cols);
-  if (matrix.scales_stride_bytes == 0) matrix.scales_stride_bytes = matrix.blocks();
+  if (matrix.scales_stride_bytes == 0) matrix.scales_stride_bytes = matrix.row_scale_bytes();
   return matrix;
 }
 
@@ -26,6 +26,20 @@ void check_global_scale(const ScaledMatrix& weight, std::string_view name) {
   if (!has_global_scale(weight.format) && scale.value != 1) {
     fail(Status::kInvalidArgument, "{} has a global scale of {}, but {} has none", name, scale.value,
          name_of(weight.format));
+  }
+}
+
+void check_float_scales(const ScaledMatrix& weight, std::string_view name) {
+  if (weight.scale_layout != ScaleLayout::kLinear) {
+    fail(Status::kInvalidArgument, "{} has float scales, whose layout must be linear", name);
+  }
+  for (int64_t row = 0; row < weight.rows; ++row) {
+    for (int64_t block = 0, blocks = weight.blocks(); block < blocks; ++block) {
+      if (const float scale = scale_of(weight, row, block); !is_finite(scale) || scale < 0) {
+        fail(Status::kInvalidArgument, "{} has a scale of {} in row {}, but each must be finite and not negative", name,
+             scale, row);
+      }
+    }
   }
 }
 
@@ -58,9 +72,10 @@ void check_linear(const Linear& linear, const LinearSpec& spec, const Device& de
   check_scale_layout(weight.scale_layout, fmt::format("{}.scale_layout", name));
   check_source_array(fmt::format("{}.codes", name), weight.codes, weight.rows, code_bytes(weight.format, weight.cols),
                      weight.codes_stride_bytes, device);
-  check_source_array(fmt::format("{}.scales", name), weight.scales, weight.rows, weight.blocks(),
+  check_source_array(fmt::format("{}.scales", name), weight.scales, weight.rows, weight.row_scale_bytes(),
                      tiled ? 0 : weight.scales_stride_bytes, device);
   check_global_scale(weight, name);
+  if (has_float_scales(weight.format)) check_float_scales(with_explicit_strides(weight), name);
   if (linear.bias.empty()) return;
   if (!spec.has_bias) fail(Status::kInvalidArgument, "{} has a bias, but the plan was made without has_bias", name);
   if (std::ssize(linear.bias) != spec.rows) {
@@ -70,6 +85,10 @@ void check_linear(const Linear& linear, const LinearSpec& spec, const Device& de
 
 Group Group::plain(const GroupShape& shape, const Linear& linear, int64_t piece) {
   return {shape, {&linear, 0, 2, piece * shape.k}, {&linear, 1, 2, piece * shape.k}};
+}
+
+Group Group::ungated(const GroupShape& shape, const Linear& up, int64_t piece) {
+  return {shape, {&up, piece * shape.rows, 2, 0}, {&up, piece * shape.rows + 1, 2, 0}};
 }
 
 Group Group::gated(const GroupShape& shape, const Linear& gate, const Linear& up, int64_t piece) {
@@ -99,7 +118,7 @@ GroupSource::Half Group::half(const Window& window, int64_t rows, uint8_t* until
   part.codes = whole.row_codes(window.first_row) + code_bytes(whole.format, window.first_col);
   part.codes_stride_bytes *= window.row_step;
   if (whole.scale_layout == ScaleLayout::kLinear) {
-    part.scales += whole.scale_offset(window.first_row, first_block);
+    part.scales = whole.scales_at(window.first_row, window.first_col);
     part.scales_stride_bytes *= window.row_step;
   } else {
     part.scales = untiled;

@@ -29,7 +29,8 @@ class Group {
   // Columns [piece * shape.k, (piece + 1) * shape.k) of a matrix. The pieces' products are summed, so only the first
   // has the bias.
   static Group plain(const GroupShape& shape, const Linear& linear, int64_t piece = 0);
-  // Piece `piece` of the rows of each.
+  // These two take piece `piece` of the rows of each matrix.
+  static Group ungated(const GroupShape& shape, const Linear& up, int64_t piece = 0);
   static Group gated(const GroupShape& shape, const Linear& gate, const Linear& up, int64_t piece = 0);
 
   const GroupShape& shape() const { return shape_; }

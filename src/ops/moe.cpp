@@ -7,42 +7,83 @@
 
 #include "base/checked.h"
 #include "base/limits.h"
+#include "ops/expert_activation.h"
 #include "ops/launch.h"
 
 namespace blockscale {
 namespace {
 
-void check_activation(const ExpertActivation& activation) {
-  const ActivationInfo* const info = find_activation(activation.function);
-  if (info == nullptr) {
-    fail(Status::kInvalidArgument, "activation_function is {}, which is no activation function",
-         static_cast<int>(activation.function));
-  }
-  if (!info->takes_alpha && activation.alpha != 1)
-    fail(Status::kInvalidArgument, "swiglu_alpha is {}, but {} has no alpha", activation.alpha, info->name);
-  if (!std::isfinite(activation.alpha))
-    fail(Status::kInvalidArgument, "swiglu_alpha is {}, but must be finite", activation.alpha);
-  if (std::isnan(activation.limit) || activation.limit <= 0) {
-    fail(Status::kInvalidArgument, "swiglu_limit is {}, but must be positive", activation.limit);
-  }
-  if (!std::isfinite(activation.up_offset)) {
-    fail(Status::kInvalidArgument, "swiglu_up_offset is {}, but must be finite", activation.up_offset);
+// A shared expert joins the routed ones, as some more of their width, if it is like them in all else.
+bool shared_is_apart(const MoeDesc& desc) {
+  const MoeShape& shape = desc.shape;
+  return shape.shared_intermediate > 0 && (shape.shared_intermediate % shape.intermediate != 0 ||
+                                           shape.shared_intermediate > kMaxSharedExperts * shape.intermediate ||
+                                           desc.shared_format.value_or(desc.format) != desc.format ||
+                                           desc.shared_activation().limit != desc.activation.limit);
+}
+
+// A layer of nothing but the shared expert.
+Problem shared_problem_of(const MoeDesc& desc) {
+  Problem problem = problem_of(desc);
+  problem.format = desc.shared_format.value_or(desc.format);
+  problem.input_quant = input_quant_for_shared(desc.input_quant, problem.format);
+  problem.n = desc.shape.shared_intermediate;
+  problem.groups = problem.top_k = 0;
+  problem.shared_experts = 1;
+  return problem;
+}
+
+void check_shared_expert(const MoeDesc& desc) {
+  const Format format = desc.shared_format.value_or(desc.format);
+  check_weight_format(format, "shared_format");
+  check_range(desc.shape.shared_intermediate, 0, kMaxSharedExperts * kMaxDimension, "shared_intermediate");
+  if (!shared_is_apart(desc)) return;
+  check_blocked_length(desc.shape.hidden, format, "hidden");
+  check_blocked_length(desc.shape.shared_intermediate, format, "shared_intermediate");
+  if (const float limit = desc.shared_activation().limit; std::isnan(limit) || limit <= 0) {
+    fail(Status::kInvalidArgument, "shared_swiglu_limit is {}, but must be positive", limit);
   }
 }
 
 void check_expert(const Expert& expert, size_t index, int64_t width, const Problem& layer, const Device& device) {
   const LinearSpec inward{layer.format, width, layer.k, layer.has_bias};
   const LinearSpec outward{layer.format, layer.k, width, layer.has_bias};
-  check_linear(expert.gate, inward, device, fmt::format("experts[{}].gate", index));
+  if (layer.gated) {
+    if (expert.gate.weight.rows == 0 && expert.gate.weight.cols == 0) {
+      fail(Status::kInvalidArgument, "experts[{}].gate is null, but the plan is for experts that have a gate", index);
+    }
+    check_linear(expert.gate, inward, device, fmt::format("experts[{}].gate", index));
+  } else if (expert.gate.weight.rows != 0) {
+    fail(Status::kInvalidArgument, "experts[{}] has a gate, but the plan is for experts without one", index);
+  }
   check_linear(expert.up, inward, device, fmt::format("experts[{}].up", index));
   check_linear(expert.down, outward, device, fmt::format("experts[{}].down", index));
+}
+
+// The groups of the first product, then those of the second. `first` numbers the experts for errors.
+std::vector<Group> groups_of(const Problem& layer, std::span<const Expert> experts, size_t first,
+                             const Device& device) {
+  std::vector<Group> groups;
+  std::vector<Group> down_groups;
+  for (size_t index = 0; index < experts.size(); ++index) {
+    const Expert& expert = experts[index];
+    const int64_t pieces = static_cast<int64_t>(index) < layer.groups ? 1 : layer.shared_experts;
+    check_expert(expert, first + index, pieces * layer.n, layer, device);
+    for (int64_t piece = 0; piece < pieces; ++piece) {
+      groups.push_back(layer.gated ? Group::gated(layer.gate_up_shape(), expert.gate, expert.up, piece)
+                                   : Group::ungated(layer.gate_up_shape(), expert.up, piece));
+      down_groups.push_back(Group::plain(layer.down_shape(), expert.down, piece));
+    }
+  }
+  groups.insert(groups.end(), down_groups.begin(), down_groups.end());
+  return groups;
 }
 
 }  // namespace
 
 Problem problem_of(const MoeDesc& desc) {
   const MoeShape& shape = desc.shape;
-  check_format(desc.format, "format");
+  check_weight_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
   check_input_quant(desc.input_quant, desc.format);
   check_range(shape.experts, 1, kMaxExperts, "experts");
@@ -50,12 +91,8 @@ Problem problem_of(const MoeDesc& desc) {
   check_range(shape.top_k, 1, kMaxTopK, "top_k");
   check_blocked_length(shape.hidden, desc.format, "hidden");
   check_blocked_length(shape.intermediate, desc.format, "intermediate");
-  check_range(shape.shared_intermediate, 0, kMaxSharedExperts * shape.intermediate, "shared_intermediate");
-  if (shape.shared_intermediate % shape.intermediate != 0) {
-    fail(Status::kUnsupported, "shared_intermediate is {}, but must be a multiple of intermediate, {}",
-         shape.shared_intermediate, shape.intermediate);
-  }
-  check_activation(desc.activation);
+  check_activation(desc.activation, desc.has_bias);
+  check_shared_expert(desc);
   return {.op = Op::kMoe,
           .format = desc.format,
           .dtype = desc.dtype,
@@ -63,41 +100,41 @@ Problem problem_of(const MoeDesc& desc) {
           .k = shape.hidden,
           .groups = shape.experts,
           .top_k = shape.top_k,
-          .shared_experts = shape.shared_intermediate / shape.intermediate,
+          .shared_experts = shared_is_apart(desc) ? 0 : shape.shared_intermediate / shape.intermediate,
           .has_bias = desc.has_bias,
           .input_quant = desc.input_quant,
           .function = desc.activation.function,
           .gated = desc.activation.gated};
 }
 
+MoePlan::MoePlan(const Device& device, const Problem& problem, const ExpertActivation& activation,
+                 std::string_view forced_kernel, bool batch_invariant)
+    : Plan(device, problem, forced_kernel, batch_invariant), activation_(for_kernels(activation)) {}
+
 MoePlan::MoePlan(const Device& device, const MoeDesc& desc, std::string_view forced_kernel)
-    : Plan(device, problem_of(desc), forced_kernel, desc.batch_invariant), activation_(desc.activation) {}
+    : MoePlan(device, problem_of(desc), desc.activation, forced_kernel, desc.batch_invariant) {
+  if (!shared_is_apart(desc)) return;
+  set_annex(std::make_shared<MoePlan>(
+      MoePlan(device, shared_problem_of(desc), desc.shared_activation(), {}, desc.batch_invariant)));
+}
 
 PackedWeights MoePlan::pack(std::span<const Expert> experts, void* storage) const {
   const Problem& layer = problem();
-  const bool has_shared = layer.shared_experts > 0;
-  if (std::ssize(experts) != layer.groups + (has_shared ? 1 : 0)) {
+  if (std::ssize(experts) != layer.groups + (has_shared_expert() ? 1 : 0)) {
     fail(Status::kInvalidArgument, "{} experts were given, but the plan needs {}{}", experts.size(), layer.groups,
-         has_shared ? " and then the shared one" : "");
+         has_shared_expert() ? " and then the shared one" : "");
   }
   const cuda::DeviceScope scope(device().ordinal);
-  std::vector<Group> groups;
-  std::vector<Group> down_groups;
-  for (size_t index = 0; index < experts.size(); ++index) {
-    const Expert& expert = experts[index];
-    const int64_t pieces = static_cast<int64_t>(index) < layer.groups ? 1 : layer.shared_experts;
-    check_expert(expert, index, pieces * layer.n, layer, device());
-    for (int64_t piece = 0; piece < pieces; ++piece) {
-      groups.push_back(Group::gated(layer.gate_up_shape(), expert.gate, expert.up, piece));
-      down_groups.push_back(Group::plain(layer.down_shape(), expert.down, piece));
-    }
-  }
-  groups.insert(groups.end(), down_groups.begin(), down_groups.end());
-  return pack_groups(groups, storage);
+  if (annex() == nullptr) return pack_groups(groups_of(layer, experts, 0, device()), storage);
+  const std::vector<Group> routed = groups_of(layer, experts.first(layer.groups), 0, device());
+  return pack_groups(routed, storage, groups_of(annex()->problem(), experts.last(1), layer.groups, device()));
 }
 
 void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
   check_call(weights, args.tokens);
+  if (args.shared_weights != nullptr && !has_shared_expert()) {
+    fail(Status::kInvalidArgument, "shared_weights was given, but the plan has no shared expert");
+  }
   if (args.ids_dtype != DType::kI32 && args.ids_dtype != DType::kI64) {
     fail(Status::kInvalidArgument, "ids_dtype is {} ({}), but must be i32 or i64", static_cast<int>(args.ids_dtype),
          name_of(args.ids_dtype));
@@ -110,28 +147,51 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
   const Operand output("output", args.output, element_bytes, layer.m, layer.k, args.output_stride, alignment_bytes());
   const Operand ids("topk_ids", args.topk_ids, dtype_bytes(args.ids_dtype), layer.m, layer.top_k);
   const Operand factors("topk_weights", args.topk_weights, sizeof(float), layer.m, layer.top_k);
+  const Operand shared("shared_weights", args.shared_weights, sizeof(float), 1,
+                       args.shared_weights != nullptr ? layer.m : 0);
   const Operand packed("the weights", weights.data, 1, 1, weights.bytes);
-  const auto [kernel, chunk] = chunks_within(weights, layer.m, args.workspace.bytes);
-  const Operand workspace = checked_workspace(args.workspace, chunk, workspace_of(*kernel, chunk));
-  output.check_apart_from({input, ids, factors, packed, workspace});
-  workspace.check_apart_from({input, ids, factors, packed});
+  const auto check_chunks = [&](const MoePlan& plan, const PackedWeights& own) {
+    const Chunks chunks = plan.chunks_within(own, layer.m, args.workspace.bytes);
+    const Operand workspace =
+        plan.checked_workspace(args.workspace, chunks.tokens, plan.workspace_of(*chunks.kernel, chunks.tokens));
+    output.check_apart_from({input, ids, factors, shared, packed, workspace});
+    workspace.check_apart_from({input, ids, factors, shared, packed});
+    return chunks;
+  };
+  const Chunks chunks = check_chunks(*this, weights);
 
-  for (int64_t first = 0; first < layer.m; first += chunk) {
-    const int64_t tokens = std::min(chunk, layer.m - first);
-    launch(*kernel, &Kernel::moe, problem_at(tokens), device(),
-           MoeCall{.input = static_cast<const std::byte*>(args.input) + first * input.stride() * element_bytes,
-                   .input_stride = input.stride(),
-                   .output = static_cast<std::byte*>(args.output) + first * output.stride() * element_bytes,
-                   .output_stride = output.stride(),
-                   .topk_ids =
-                       static_cast<const std::byte*>(args.topk_ids) + first * layer.top_k * dtype_bytes(args.ids_dtype),
-                   .ids_dtype = args.ids_dtype,
-                   .topk_weights = args.topk_weights + first * layer.top_k,
-                   .activation = activation_,
-                   .gate_up = weights.data,
-                   .down = weights.data + layer.all_groups() * weights.packing->group_bytes(layer.gate_up_shape()),
-                   .workspace = static_cast<std::byte*>(args.workspace.data),
-                   .stream = args.stream});
+  MoeCall call{.input = args.input,
+               .input_stride = input.stride(),
+               .output = args.output,
+               .output_stride = output.stride(),
+               .topk_ids = args.topk_ids,
+               .ids_dtype = args.ids_dtype,
+               .topk_weights = args.topk_weights,
+               .shared_weights = args.shared_weights,
+               .workspace = static_cast<std::byte*>(args.workspace.data),
+               .stream = args.stream};
+  if (const auto* const shared_plan = static_cast<const MoePlan*>(annex())) {
+    const PackedWeights shared_weights = weights.annex_weights();
+    shared_plan->launch_chunks(shared_weights, layer.m, check_chunks(*shared_plan, shared_weights), call);
+    call.adds_to_output = true;
+  }
+  launch_chunks(weights, layer.m, chunks, call);
+}
+
+void MoePlan::launch_chunks(const PackedWeights& weights, int64_t tokens, const Chunks& chunks, MoeCall call) const {
+  const Problem& layer = problem();
+  const int64_t element_bytes = dtype_bytes(layer.dtype);
+  call.activation = activation_;
+  call.gate_up = weights.data;
+  call.down = weights.data + layer.all_groups() * weights.packing->group_bytes(layer.gate_up_shape());
+  for (int64_t first = 0; first < tokens; first += chunks.tokens) {
+    MoeCall part = call;
+    part.input = static_cast<const std::byte*>(call.input) + first * call.input_stride * element_bytes;
+    part.output = static_cast<std::byte*>(call.output) + first * call.output_stride * element_bytes;
+    part.topk_ids = static_cast<const std::byte*>(call.topk_ids) + first * layer.top_k * dtype_bytes(call.ids_dtype);
+    part.topk_weights += first * layer.top_k;
+    if (call.shared_weights != nullptr) part.shared_weights += first;
+    launch(*chunks.kernel, &Kernel::moe, problem_at(std::min(chunks.tokens, tokens - first)), device(), part);
   }
 }
 

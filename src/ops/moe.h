@@ -19,6 +19,7 @@ struct MoeArgs {
   const float* topk_weights = nullptr;
   Workspace workspace;
   void* stream = nullptr;
+  const float* shared_weights = nullptr;
 };
 
 // How a batch is cut so that it fits a workspace.
@@ -38,10 +39,16 @@ class MoePlan : public Plan {
   Chunks chunks_within(const PackedWeights& weights, int64_t tokens, int64_t bytes) const;
 
  private:
+  MoePlan(const Device& device, const Problem& problem, const ExpertActivation& activation,
+          std::string_view forced_kernel, bool batch_invariant);
+
+  bool has_shared_expert() const { return problem().shared_experts > 0 || annex() != nullptr; }
+  // `call` has the whole batch's operands.
+  void launch_chunks(const PackedWeights& weights, int64_t tokens, const Chunks& chunks, MoeCall call) const;
   // 0 if no token fits.
   int64_t most_tokens_within(const Kernel& kernel, int64_t tokens, int64_t bytes) const;
 
-  ExpertActivation activation_;
+  KernelActivation activation_;
 };
 
 }  // namespace blockscale

@@ -55,9 +55,17 @@ void Operand::check_apart_from(std::initializer_list<Operand> others) const {
   }
 }
 
-void check_format(Format format, std::string_view what) {
-  if (std::ranges::find(kFormats, format) == kFormats.end()) {
+void check_weight_format(Format format, std::string_view what) {
+  if (std::ranges::find(kWeightFormats, format) == kWeightFormats.end()) {
     fail(Status::kInvalidArgument, "{} is {}, which is no block-scaled format", what, static_cast<int>(format));
+  }
+}
+
+void check_format(Format format, std::string_view what) {
+  check_weight_format(format, what);
+  if (has_float_scales(format)) {
+    fail(Status::kUnsupported, "{} is {}, which has float scales and serves only as packed weights", what,
+         name_of(format));
   }
 }
 
@@ -98,6 +106,11 @@ void check_blocked_length(int64_t length, Format format, std::string_view what) 
 
 void check_matrix_shape(const ScaledMatrix& matrix) {
   check_format(matrix.format, "format");
+  check_weight_shape(matrix);
+}
+
+void check_weight_shape(const ScaledMatrix& matrix) {
+  check_weight_format(matrix.format, "format");
   check_range(matrix.rows, 0, kMaxTokens, "rows");
   if (matrix.cols != 0) check_blocked_length(matrix.cols, matrix.format, "cols");
   check_scale_layout(matrix.scale_layout, "scale_layout");

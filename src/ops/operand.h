@@ -36,6 +36,8 @@ class Operand {
 };
 
 // These refuse what a C caller can pass for an enum.
+void check_weight_format(Format format, std::string_view what);
+// It also refuses the formats that only packed weights can have, as check_matrix_shape does.
 void check_format(Format format, std::string_view what);
 void check_input_quant(InputQuant input_quant, Format weights);
 void check_scale_layout(ScaleLayout layout, std::string_view what);
@@ -46,5 +48,6 @@ void check_blocked_length(int64_t length, Format format, std::string_view what);
 
 // The format, the scale layout and the shape of a matrix to quantize or dequantize. It may be empty.
 void check_matrix_shape(const ScaledMatrix& matrix);
+void check_weight_shape(const ScaledMatrix& matrix);
 
 }  // namespace blockscale

@@ -65,7 +65,10 @@ void pack_through_host(const Packing& packing, std::span<const Group> groups, co
 
 }  // namespace
 
-int64_t PackedWeights::tag() const { return tag_of(problem, *packing); }
+int64_t PackedWeights::tag() const {
+  const int64_t own = tag_of(problem, *packing);
+  return annex.packing == nullptr ? own : (own ^ tag_of(annex.problem, *annex.packing) >> 1) | 1;
+}
 
 Plan::Plan(const Device& device, const Problem& problem, std::string_view forced_kernel, bool batch_invariant)
     : device_(device), problem_(problem) {
@@ -81,6 +84,11 @@ Plan::Plan(const Device& device, const Problem& problem, std::string_view forced
   }
   for (KernelSet& set : ranked_kernel_sets(kernels, problem_at(1), device_, invariant))
     kernel_sets_.push_back({std::move(set)});
+}
+
+void Plan::set_annex(std::shared_ptr<const Plan> annex) {
+  alignment_bytes_ = std::max(alignment_bytes_, annex->alignment_bytes_);
+  annex_ = std::move(annex);
 }
 
 // Kernels are never asked about an empty problem.
@@ -100,10 +108,23 @@ int64_t Plan::packed_bytes(const Packing& packing) const {
   return checked_product({problem_.all_groups(), group_bytes}, "the packed weights");
 }
 
-int64_t Plan::packed_bytes() const {
+int64_t Plan::own_packed_bytes() const {
   int64_t bytes = 0;
   for (const KernelSet& set : kernel_sets_) bytes = std::max(bytes, packed_bytes(*set.packing));
   return bytes;
+}
+
+int64_t Plan::packed_bytes() const {
+  return annex_ ? round_up(own_packed_bytes(), kBufferAlignment) + annex_->packed_bytes() : own_packed_bytes();
+}
+
+PackedWeights Plan::laid_out(const Packing& packing, const Packing* of_annex) const {
+  PackedWeights weights{
+      .problem = problem_, .ordinal = device_.ordinal, .packing = &packing, .bytes = packed_bytes(packing)};
+  if (of_annex == nullptr) return weights;
+  weights.annex = {annex_->problem_, of_annex, round_up(weights.bytes, kBufferAlignment)};
+  weights.bytes = weights.annex.offset_bytes + annex_->packed_bytes(*of_annex);
+  return weights;
 }
 
 // On a GPU a layer asks for its slots' 16-bit values and a margin. Copies of quantized activations can need more.
@@ -112,15 +133,17 @@ int64_t Plan::workspace_bytes(int64_t m) const {
   const int64_t unchunked = unchunked_workspace_bytes(m);
   if (problem_.op != Op::kMoe || device_.is_cpu()) return unchunked;
   const int64_t bound = 2 * m * problem_.slots_per_token() * (problem_.k + problem_.n) + kMarginBytes;
-  return unchunked <= bound ? unchunked : std::max(bound, unchunked_workspace_bytes(1));
+  if (unchunked <= bound) return unchunked;
+  return std::max({bound, unchunked_workspace_bytes(1), annex_ ? annex_->workspace_bytes(m) : 0});
 }
 
 int64_t Plan::unchunked_workspace_bytes(int64_t m) const {
   const Problem problem = problem_at(m);
   if (m == 0 || problem_.n == 0 || workspace_users_.empty()) return 0;
   const auto bytes_of = [&](const Kernel* kernel) { return kernel->workspace_bytes(problem, device_); };
-  return bytes_of(workspace_users_[hungriest_.get(
+  const int64_t own = bytes_of(workspace_users_[hungriest_.get(
       m, [&] { return std::ranges::max_element(workspace_users_, {}, bytes_of) - workspace_users_.begin(); })]);
+  return annex_ ? std::max(own, annex_->unchunked_workspace_bytes(m)) : own;
 }
 
 int64_t Plan::workspace_of(const Kernel& kernel, int64_t m) const {
@@ -141,6 +164,9 @@ const Plan::PlannedSet& Plan::kernel_set_of(const PackedWeights& weights) const 
   if (layout_key(weights.problem) != layout_key(problem_) || weights.ordinal != device_.ordinal) {
     fail(Status::kInvalidArgument, "the weights were packed for another plan: {}, where this one is {}",
          describe(weights.problem, weights.ordinal), describe(problem_, device_.ordinal));
+  }
+  if ((weights.annex.packing == nullptr) != (annex_ == nullptr)) {
+    fail(Status::kInvalidArgument, "the weights were packed for another plan, with another shared expert");
   }
   const auto set = std::ranges::find(kernel_sets_, weights.packing, &KernelSet::packing);
   if (set == kernel_sets_.end()) {
@@ -165,6 +191,11 @@ const Packing& Plan::exact_packing(std::span<const Group> groups) const {
     const auto held = [&](const Group& group) { return packing.holds_exactly(group.shape(), group.source(scratch)); };
     if (packing.holds_exactly == nullptr || std::ranges::all_of(groups, held)) return packing;
   }
+  if (has_float_scales(problem_.format)) {
+    fail(Status::kUnsupported,
+         "a GPU cannot hold these fp8 weights: no code may be NaN, and the scales must be one for each row, or else "
+         "one for each aligned tile of 32 x 32 and within a factor of 2^60 of each other");
+  }
   const KernelSet& last = kernel_sets_.back();
   fail(Status::kUnsupported,
        "kernel '{}' cannot hold these weights exactly: their scales are outside what its packing {} folds for {}. "
@@ -181,28 +212,30 @@ void Plan::check_storage(const void* storage) const {
 
 PackedWeights Plan::attach(void* storage, int64_t tag) const {
   for (const KernelSet& set : kernel_sets_) {
-    if (tag_of(problem_, *set.packing) != tag) continue;
-    const int64_t bytes = packed_bytes(*set.packing);
-    check_storage_alignment(storage, bytes, device_);
-    return {problem_, device_.ordinal, set.packing, static_cast<std::byte*>(storage), bytes};
+    for (size_t i = 0; i < (annex_ ? annex_->kernel_sets_.size() : 1); ++i) {
+      PackedWeights weights = laid_out(*set.packing, annex_ ? annex_->kernel_sets_[i].packing : nullptr);
+      if (weights.tag() != tag) continue;
+      check_storage_alignment(storage, weights.bytes, device_);
+      weights.data = static_cast<std::byte*>(storage);
+      return weights;
+    }
   }
   fail(Status::kInvalidArgument, "tag is {}, so the weights were packed for another plan than this one, {}", tag,
        describe(problem_, device_.ordinal));
 }
 
-PackedWeights Plan::pack_groups(std::span<const Group> groups, void* storage) const {
+PackedWeights Plan::pack_groups(std::span<const Group> groups, void* storage,
+                                std::span<const Group> annex_groups) const {
   const cuda::DeviceScope scope(device_.ordinal);
   if (storage != nullptr) check_storage(storage);
-  const Packing& packing = exact_packing(groups);
-  PackedWeights weights{
-      .problem = problem_, .ordinal = device_.ordinal, .packing = &packing, .bytes = packed_bytes(packing)};
+  PackedWeights weights = laid_out(exact_packing(groups), annex_ ? &annex_->exact_packing(annex_groups) : nullptr);
   if (storage == nullptr) weights.owned = Buffer(device_, weights.bytes);
   weights.data = storage != nullptr ? static_cast<std::byte*>(storage) : weights.owned.data();
-  if (device_.is_cpu()) {
-    pack_in_place(packing, groups, weights.data);
-  } else {
-    pack_through_host(packing, groups, device_, weights.data);
-  }
+  const auto pack = [&](const Packing& packing, std::span<const Group> sources, std::byte* out) {
+    device_.is_cpu() ? pack_in_place(packing, sources, out) : pack_through_host(packing, sources, device_, out);
+  };
+  pack(*weights.packing, groups, weights.data);
+  if (annex_) pack(*weights.annex.packing, annex_groups, weights.data + weights.annex.offset_bytes);
   return weights;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,16 @@ struct PackedWeights {
   int64_t bytes = 0;
   Buffer owned;  // Empty if the caller gave the storage.
 
+  // The weights of the plan's annex, if it has one. They end the same bytes.
+  struct Annex {
+    Problem problem;
+    const Packing* packing = nullptr;
+    int64_t offset_bytes = 0;
+  } annex;
+
+  PackedWeights annex_weights() const {
+    return {annex.problem, ordinal, annex.packing, data + annex.offset_bytes, bytes - annex.offset_bytes};
+  }
   // A hash of all that says how to read the bytes. Never 0 or negative.
   int64_t tag() const;
 };
@@ -52,8 +63,13 @@ class Plan {
  protected:
   Plan(const Device& device, const Problem& problem, std::string_view forced_kernel, bool batch_invariant);
 
-  // Lays the groups end to end, in the best packing that holds them all exactly.
-  PackedWeights pack_groups(std::span<const Group> groups, void* storage) const;
+  // An annex is a second plan that a call runs too: that of a shared expert which differs from the routed ones.
+  void set_annex(std::shared_ptr<const Plan> annex);
+  const Plan* annex() const { return annex_.get(); }
+
+  // Lays the groups end to end, in the best packing that holds them all exactly. So too the annex's, after them.
+  PackedWeights pack_groups(std::span<const Group> groups, void* storage,
+                            std::span<const Group> annex_groups = {}) const;
 
   Problem problem_at(int64_t m) const;
   // Fails unless the weights are this plan's and m is within the limit.
@@ -79,12 +95,16 @@ class Plan {
   const PlannedSet& kernel_set_of(const PackedWeights& weights) const;
   const Packing& exact_packing(std::span<const Group> groups) const;
   int64_t packed_bytes(const Packing& packing) const;
+  int64_t own_packed_bytes() const;
+  // The weights of these packings, without their address. `of_annex` is null if there is no annex.
+  PackedWeights laid_out(const Packing& packing, const Packing* of_annex) const;
   void check_storage(const void* storage) const;
 
   Device device_;
   Problem problem_;
   std::vector<PlannedSet> kernel_sets_;  // The fastest first.
   std::vector<const Kernel*> workspace_users_;
+  std::shared_ptr<const Plan> annex_;
   LastChoice hungriest_;
   int64_t alignment_bytes_ = 1;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/parallel.h"
 #include "formats/ieee_scope.h"
 #include "ops/launch.h"
 #include "ops/operand.h"
@@ -108,6 +109,25 @@ void dequantize(const Device& device, const DequantizeArgs& args, std::string_vi
   const DequantizeCall call{
       .input = input, .output = args.output, .output_stride = output.stride(), .stream = args.stream};
   select_and_launch(&Kernel::dequantize, problem, device, call, forced_kernel);
+}
+
+void dequantize_weight(const ScaledMatrix& matrix, DType dtype, void* output) {
+  static const Device kCpu = cpu_device();
+  if (!has_float_scales(matrix.format))
+    return dequantize(kCpu, {.input = as_input(matrix), .dtype = dtype, .output = output});
+  std::array<float, 256> elements{};
+  for (uint32_t code = 0; code < elements.size(); ++code) elements[code] = decode(code, element_of(matrix.format));
+  const int64_t size = block_size(matrix.format);
+  parallel_for(matrix.rows, [&](int64_t row, int /*thread*/) {
+    const IeeeScope ieee;
+    const uint8_t* const codes = matrix.row_codes(row);
+    for (int64_t block = 0; block < matrix.blocks(); ++block) {
+      const float scale = scale_of(matrix, row, block);
+      for (int64_t col = block * size; col < (block + 1) * size; ++col) {
+        store_float(output, dtype, row * matrix.cols + col, elements[codes[col]] * scale);
+      }
+    }
+  });
 }
 
 }  // namespace blockscale

@@ -37,5 +37,7 @@ void check_given_global_scale(float scale);
 
 void quantize(const Device& device, const QuantizeArgs& args, std::string_view forced_kernel = {});
 void dequantize(const Device& device, const DequantizeArgs& args, std::string_view forced_kernel = {});
+// On the CPU, into contiguous rows. This one also takes the formats that only packed weights can have.
+void dequantize_weight(const ScaledMatrix& matrix, DType dtype, void* output);
 
 }  // namespace blockscale

@@ -1,5 +1,7 @@
 #include "ops/route.h"
 
+#include <algorithm>
+
 #include "base/checked.h"
 #include "base/limits.h"
 #include "ops/launch.h"
@@ -27,13 +29,14 @@ void check_groups(const RouteArgs& args) {
 void check_router(const RouteArgs& args) {
   const Router& router = args.router;
   if (!is_finite(router.scaling)) fail(Status::kInvalidArgument, "scaling is {}, but must be finite", router.scaling);
-  if (router.score == ScoreFunction::kSigmoid) {
-    check_groups(args);
-  } else if (args.choice_bias != nullptr || router.groups != 1 || router.groups_kept != 1) {
-    fail(Status::kInvalidArgument,
-         "choice_bias, groups and groups_kept are only for the grouped sigmoid router; add a softmax router's bias to "
-         "its logits");
+  if (std::ranges::count(kScoreFunctions, router.score) == 0) {
+    fail(Status::kInvalidArgument, "score is {}, which is no score function", static_cast<int>(router.score));
   }
+  if (std::ranges::count(kGroupScores, router.group_score) == 0) {
+    fail(Status::kInvalidArgument, "group_score is {}, but must be 0 (the best two) or 1 (the best)",
+         static_cast<int>(router.group_score));
+  }
+  check_groups(args);
 }
 
 }  // namespace

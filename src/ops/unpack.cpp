@@ -31,7 +31,8 @@ Place place_of(const PackedWeights& weights, int64_t index) {
   }
   const int64_t matrices = problem.expert_matrices();
   const int64_t interleaved = matrices - 1;  // All but the down matrix share a group, row by row.
-  check_range(index, 0, matrices * (problem.groups + (problem.shared_experts > 0 ? 1 : 0)) - 1, "index");
+  const bool has_shared = problem.shared_experts > 0 || weights.annex.packing != nullptr;
+  check_range(index, 0, matrices * (problem.groups + (has_shared ? 1 : 0)) - 1, "index");
   const int64_t expert = index / matrices;
   const int64_t pieces = expert < problem.groups ? 1 : problem.shared_experts;
   const int64_t gated_bytes = group_bytes(problem.gate_up_shape());
@@ -64,14 +65,15 @@ void unpack_group(const Packing& packing, const Place& place, int64_t piece, con
 }  // namespace
 
 HostOutput::HostOutput(const OutputMatrix& matrix) : matrix_(matrix) {
-  check_matrix_shape(view_as<ScaledMatrix>(matrix));
+  check_weight_shape(view_as<ScaledMatrix>(matrix));
   if (matrix.scale_layout != ScaleLayout::kLinear) fail(Status::kUnsupported, "output must have linear scales");
   if (has_global_scale(matrix.format) && matrix.global_scale.address == nullptr) {
     fail(Status::kInvalidArgument, "output.global_scale is null, but {} has one", name_of(matrix.format));
   }
   const Operand codes("output.codes", matrix.codes, 1, matrix.rows, code_bytes(matrix.format, matrix.cols),
                       matrix.codes_stride_bytes);
-  const Operand scales("output.scales", matrix.scales, 1, matrix.rows, matrix.blocks(), matrix.scales_stride_bytes);
+  const Operand scales("output.scales", matrix.scales, 1, matrix.rows, matrix.row_scale_bytes(),
+                       matrix.scales_stride_bytes);
   codes.check_apart_from({scales});
   matrix_.codes_stride_bytes = codes.stride();
   matrix_.scales_stride_bytes = scales.stride();
@@ -86,6 +88,10 @@ void HostOutput::set_multiplier(double multiplier) const {
 void unpack(const PackedWeights& weights, int64_t index, const HostOutput& output, float* bias) {
   const Packing& packing = *weights.packing;
   const Place place = place_of(weights, index);
+  const int64_t routed_matrices = weights.problem.expert_matrices() * weights.problem.groups;
+  if (weights.annex.packing != nullptr && index >= routed_matrices) {
+    return unpack(weights.annex_weights(), index - routed_matrices, output, bias);
+  }
   const OutputMatrix& matrix = output.matrix();
   if (matrix.format != place.shape.format || matrix.rows != place.rows() || matrix.cols != place.cols()) {
     fail(Status::kInvalidArgument, "output is {} [{}, {}], but matrix {} is {} [{}, {}]", name_of(matrix.format),

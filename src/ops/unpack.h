@@ -14,7 +14,7 @@ class HostOutput {
 
   const OutputMatrix& matrix() const { return matrix_; }
   uint8_t* codes(int64_t row, int64_t col) const { return matrix_.codes_at(row, col); }
-  uint8_t* scales(int64_t row, int64_t col) const { return &matrix_.scale(row, col / block_size(matrix_.format)); }
+  uint8_t* scales(int64_t row, int64_t col) const { return matrix_.scales_at(row, col); }
   // In the matrix's own sense, which may be the other one.
   void set_multiplier(double multiplier) const;
 

@@ -28,7 +28,7 @@ class RowDecoder {
     const uint8_t* codes = matrix_.row_codes(row);
     const int64_t size = block_size(format);
     for (int64_t block = 0; block < matrix_.blocks(); ++block) {
-      const double scale = decode_scale(matrix_.scale(row, block), format);
+      const double scale = scale_of(matrix_, row, block);
       for (int64_t col = block * size; col < (block + 1) * size; ++col) {
         values[col] = elements_[code_at(codes, col, format)] * scale;
       }
@@ -126,32 +126,50 @@ double apply_function(const ExpertActivation& activation, double g) {
     case ActivationFunction::kSilu: return g / (1 + std::exp(-activation.alpha * g));
     case ActivationFunction::kGeluTanh:
       return g / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g)));
+    case ActivationFunction::kGelu: return g / 2 * std::erfc(-g / std::numbers::sqrt2);
+    case ActivationFunction::kRelu2: return std::max(g, 0.0) * std::max(g, 0.0);
+    case ActivationFunction::kSitu:
+      return activation.situ_beta * std::tanh(g / activation.situ_beta) / (1 + std::exp(-g));
   }
   fail(Status::kInternal, "the reference has no activation function {}", static_cast<int>(activation.function));
 }
 
+double apply_clamped(const ExpertActivation& activation, double g) {
+  const double limit = activation.limit;
+  return activation.clamps_after ? std::min(apply_function(activation, g), limit)
+                                 : apply_function(activation, std::min(g, limit));
+}
+
 double activate(const ExpertActivation& activation, double gate, double up) {
   const double limit = activation.limit;
-  return apply_function(activation, std::min(gate, limit)) * (std::clamp(up, -limit, limit) + activation.up_offset);
+  const double beta = activation.situ_linear_beta;
+  up = std::clamp(up, -limit, limit);
+  return apply_clamped(activation, gate) * ((beta != 0 ? beta * std::tanh(up / beta) : up) + activation.up_offset);
 }
 
 struct Use {
   int64_t token;
+  double input_weight;
   double weight;
 };
 
 void add_expert(const Expert& expert, const ExpertActivation& activation, std::span<const Use> uses,
                 std::span<const double> input, InputQuant input_quant, DType dtype, Values& output) {
   if (uses.empty()) return;
-  const int64_t width = expert.gate.weight.cols;
+  const int64_t width = expert.up.weight.cols;
   Values gathered;
   for (const Use& use : uses) {
     const auto token = input.subspan(use.token * width, width);
     gathered.insert(gathered.end(), token.begin(), token.end());
   }
-  Values hidden = linear(expert.gate, gathered, input_quant);
-  const Values up = linear(expert.up, gathered, input_quant);
-  for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = activate(activation, hidden[i], up[i]);
+  // A token is quantized once for all its experts, and so before any weight. Experts that weigh it have no biases.
+  Values hidden = linear(expert.up, gathered, input_quant);
+  const Values gate = activation.gated ? linear(expert.gate, gathered, input_quant) : Values{};
+  for (size_t i = 0; i < hidden.size(); ++i) {
+    const double weight = uses[i / expert.up.weight.rows].input_weight;
+    hidden[i] = activation.gated ? activate(activation, weight * gate[i], weight * hidden[i])
+                                 : apply_clamped(activation, weight * hidden[i]);
+  }
   if (is_block_scaled(input_quant)) {
     for (double& value : hidden) value = round_to(dtype, static_cast<float>(value));
     hidden = through_format(hidden, expert.down.weight.cols, input_quant, hidden_amax(input_quant, activation));
@@ -213,7 +231,7 @@ Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> 
 
 Values moe(const MoeShape& shape, const ExpertActivation& activation, std::span<const Expert> experts,
            std::span<const double> input, std::span<const int64_t> topk_ids, std::span<const double> topk_weights,
-           InputQuant input_quant, DType dtype) {
+           InputQuant input_quant, DType dtype, const SharedExpert& shared) {
   const int64_t tokens = row_count(input, shape.hidden);
   const bool has_shared = shape.shared_intermediate > 0;
   if (std::ssize(experts) != shape.experts + (has_shared ? 1 : 0)) {
@@ -228,13 +246,22 @@ Values moe(const MoeShape& shape, const ExpertActivation& activation, std::span<
   for (int64_t token = 0; token < tokens; ++token) {
     for (int64_t slot = token * shape.top_k; slot < (token + 1) * shape.top_k; ++slot) {
       const int64_t id = topk_ids[slot];
-      if (id >= 0 && id < shape.experts) uses[id].push_back({token, topk_weights[slot]});
+      if (id < 0 || id >= shape.experts) continue;
+      const double weight = topk_weights[slot];
+      uses[id].push_back(activation.weighs_input ? Use{token, weight, 1} : Use{token, 1, weight});
     }
-    if (has_shared) uses.back().push_back({token, 1});
+    if (has_shared) uses.back().push_back({token, 1, shared.weights.empty() ? 1 : shared.weights[token]});
   }
   Values output(input.size());
-  for (size_t id = 0; id < experts.size(); ++id)
+  for (int64_t id = 0; id < shape.experts; ++id)
     add_expert(experts[id], activation, uses[id], input, input_quant, dtype, output);
+  if (has_shared) {
+    ExpertActivation own = activation;
+    own.limit = shared.limit.value_or(own.limit);
+    const Expert& expert = experts.back();
+    add_expert(expert, own, uses.back(), input, input_quant_for_shared(input_quant, expert.up.weight.format), dtype,
+               output);
+  }
   return output;
 }
 

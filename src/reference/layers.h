@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -24,11 +25,16 @@ Values linear(const Linear& linear, std::span<const double> input, InputQuant in
 Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> group_sizes,
                       std::span<const double> input, InputQuant input_quant = {});
 
+struct SharedExpert {
+  std::span<const double> weights;  // One for each token. Empty means 1.
+  std::optional<float> limit;       // By default the routed experts'.
+};
+
 // `experts` holds the routed experts, then the shared one if the shape has one. An id outside the layer adds nothing.
 // Block-scaled activations are made from values of `dtype`, so then the hidden ones are first rounded to it.
 Values moe(const MoeShape& shape, const ExpertActivation& activation, std::span<const Expert> experts,
            std::span<const double> input, std::span<const int64_t> topk_ids, std::span<const double> topk_weights,
-           InputQuant input_quant = {}, DType dtype = DType::kBf16);
+           InputQuant input_quant = {}, DType dtype = DType::kBf16, const SharedExpert& shared = {});
 
 // |got - want| / |want| in the L2 norm. Infinite if `got` holds a NaN; 0 if both are all zeros.
 double relative_error(std::span<const double> got, std::span<const double> want);

@@ -44,6 +44,7 @@ Action operation(const Instruction& instruction, With with) {
   if (name == "rcp") return with([](F a, F, F) { return 1 / a; });
   if (name == "sqrt") return with([](F a, F, F) { return std::sqrt(a); });
   if (name == "rsqrt") return with([](F a, F, F) { return static_cast<F>(1 / std::sqrt(double{a})); });
+  if (name == "tanh") return with([](F a, F, F) { return std::tanh(a); });
   if (name == "ex2") return with([](F a, F, F) { return std::exp2(a); });
   if (name == "copysign") return with([](F a, F b, F) { return std::copysign(b, a); });
   return {};

@@ -59,7 +59,8 @@ std::string with_true_length(std::string_view file) {
 // Touches both ends of each row, as packing will.
 void check_linear(const Linear& linear, const Layer& layer, int64_t rows, int64_t cols) {
   const ScaledMatrix& matrix = linear.weight;
-  require(matrix.format == layer.desc.format && matrix.rows == rows && matrix.cols == cols, "a matrix fits its layer");
+  const bool has_format = matrix.format == layer.desc.format || matrix.format == layer.desc.shared_format;
+  require(has_format && matrix.rows == rows && matrix.cols == cols, "a matrix fits its layer");
   require(std::ssize(linear.bias) == (layer.desc.has_bias ? rows : 0), "a bias fits its matrix");
   require(!first_row_with_nan_scale(matrix), "no scale is NaN");
   for (int64_t row = 0; row < rows; ++row) {
@@ -72,11 +73,11 @@ void check_layer(const Layer& layer) {
   const MoeShape& shape = layer.desc.shape;
   require(std::ssize(layer.experts) == shape.experts + (shape.shared_intermediate > 0 ? 1 : 0), "no expert is missing");
   require(shape.top_k >= 1 && shape.top_k <= shape.experts, "there are top-k experts");
-  require(layer.router_weight.empty() || std::ssize(layer.router_weight) == shape.experts * shape.hidden,
+  require(!layer.router || std::ssize(layer.router->weight) == shape.experts * shape.hidden,
           "the router fits its layer");
   for (int64_t index = 0; index < std::ssize(layer.experts); ++index) {
     const int64_t width = index < shape.experts ? shape.intermediate : shape.shared_intermediate;
-    check_linear(layer.experts[index].gate, layer, width, shape.hidden);
+    if (layer.desc.activation.gated) check_linear(layer.experts[index].gate, layer, width, shape.hidden);
     check_linear(layer.experts[index].up, layer, width, shape.hidden);
     check_linear(layer.experts[index].down, layer, shape.hidden, width);
   }

@@ -79,7 +79,7 @@ class Packings : public testing::TestWithParam<PackingCase> {
     ASSERT_NE(packing().restore_row, nullptr);
     const int block = block_size(shape.format);
     std::vector<uint8_t> codes(code_bytes(shape.format, shape.k));
-    std::vector<uint8_t> scales(shape.k / block);
+    std::vector<uint8_t> scales(shape.k / block * bytes_per_scale(shape.format));
     for (int64_t row = 0; row < shape.rows; ++row) {
       const RowTerms terms = packing().restore_row(shape, packed, row, codes.data(), scales.data());
       ASSERT_EQ(terms.multiplier, source.global_scale(row).multiplier()) << "row " << row;
@@ -87,9 +87,9 @@ class Packings : public testing::TestWithParam<PackingCase> {
       for (int64_t col = 0; col < shape.k; ++col) {
         const auto bytes_and_value = [&](const uint8_t* row_codes, const uint8_t* row_scales) {
           const auto code = code_at(row_codes, col, shape.format);
-          const uint8_t scale = row_scales[col / block];
-          return std::pair{std::pair{code, scale},
-                           double{decode(code, element_of(shape.format))} * decode_scale(scale, shape.format)};
+          const float scale = scale_in_row(shape.format, row_scales, col / block);
+          const uint32_t bits = has_float_scales(shape.format) ? float_bits(scale) : row_scales[col / block];
+          return std::pair{std::pair{code, bits}, double{decode(code, element_of(shape.format))} * scale};
         };
         const auto [got, got_value] = bytes_and_value(codes.data(), scales.data());
         const auto [want, want_value] = bytes_and_value(source.codes(row), source.scales(row));
@@ -128,7 +128,8 @@ TEST_P(Packings, InterleaveGateAndUp) {
 
 TEST_P(Packings, HoldWhatTheyClaimTo) {
   int held = 0;
-  for (uint32_t byte = 0; byte < 256; ++byte) {
+  // A float scale of NaN is refused before it comes to a packing.
+  for (uint32_t byte = 0; byte < (has_float_scales(format()) ? kE8m0Nan : 256); ++byte) {
     for (const auto& [anchored, with_nans] : {std::pair{false, false}, {true, false}, {false, true}}) {
       const Linear linear = every_code(store, format(), byte, anchored, with_nans);
       const Group group = Group::plain(shape(linear.weight.rows, linear.weight.cols), linear);
@@ -149,7 +150,8 @@ TEST_P(Packings, TakeLittleMoreRoomThanTheCheckpoint) {
     const int64_t weights =
         round_up(2 * width, side) * round_up(hidden, side) + round_up(hidden, side) * round_up(width, side);
     const int64_t bias_bytes = has_bias ? 2 * (2 * width + hidden) : 0;  // In BF16.
-    const int64_t source_bytes = code_bytes(format(), weights) + weights / block_size(format()) + bias_bytes;
+    const int64_t source_bytes =
+        code_bytes(format(), weights) + weights / block_size(format()) * bytes_per_scale(format()) + bias_bytes;
     const int64_t packed_bytes = packing().group_bytes(shape(2 * width, hidden, has_bias, true)) +
                                  packing().group_bytes(shape(hidden, width, has_bias));
     EXPECT_LE(100 * packed_bytes, 102 * source_bytes) << hidden << " x " << width;

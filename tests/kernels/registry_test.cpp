@@ -71,9 +71,7 @@ TEST(Select, GivesReasonsWithNumbers) {
 }
 
 TEST(Select, LetsAKernelRefuseAnExpertsArithmetic) {
-  Problem layer{.op = Op::kMoe, .m = 1, .n = 64, .k = 64, .top_k = 1, .gated = false};
-  EXPECT_REFUSED(supported_kernels(layer, cpu_device()), "only experts that have a gate");
-  layer.gated = true;
+  const Problem layer{.op = Op::kMoe, .m = 1, .n = 64, .k = 64, .top_k = 1};
   const auto without_functions = [] {
     static constexpr Kernel kKernel{
         .name = "bare", .needs = kAnyFloat, .moe = [](const Problem&, const Device&, const MoeCall&) { return 0; }};
@@ -188,7 +186,7 @@ TEST(Registry, SelectsWhatPlansRun) {
   for (const char* invariant : {"0", "1"}) {
     setenv("BLOCKSCALE_BATCH_INVARIANT", invariant, 1);
     for (const Device& device : built_devices()) {
-      for (const Format format : kFormats) {
+      for (const Format format : kWeightFormats) {
         for (const InputQuant quant : kInputQuants) {
           const Problem kind{.format = format, .m = 1, .n = 32, .k = 32, .input_quant = quant};
           if (!suits(quant, format) || select(kind, device).selected == nullptr) continue;

@@ -4,72 +4,11 @@
 #include <limits>
 
 #include "base/limits.h"
-#include "support/compare.h"
-#include "support/kernel_cases.h"
+#include "ops/moe_fixture.h"
 #include "support/streams.h"
-#include "support/trials.h"
 
 namespace blockscale::test {
 namespace {
-
-// With alpha 0 the sigmoid is exactly a half.
-constexpr ExpertActivation kBilinear{.alpha = 0};
-// gpt-oss's form, with a limit that a third of the seeded values pass.
-constexpr ExpertActivation kClamped{.alpha = 1.702F, .limit = 1, .up_offset = 1};
-
-class Moe : public KernelTest {
- protected:
-  // Nothing if the kernel turns the shape down.
-  std::optional<SeededMoe> make(const MoeShape& shape, Numbers numbers, const ExpertActivation& activation,
-                                bool has_bias) const {
-    const MoeDesc desc{format(), dtype(), shape, activation, has_bias, input_quant()};
-    if (refuses(problem_of(desc))) return std::nullopt;
-    std::optional<SeededMoe> moe(std::in_place, device(), desc, numbers, GetParam().kernel);
-    if (on_fp8_cores() && numbers == Numbers::kTrained) thin_first_product(*moe);  // They truncate long sums.
-    return moe;
-  }
-  // Makes the first product's sums exact. Otherwise their last bits can move a quantized hidden value by a whole step.
-  static void thin_first_product(SeededMoe& moe) {
-    for (Expert& expert : moe.experts) {
-      for (Linear* linear : {&expert.gate, &expert.up}) {
-        const ScaledMatrix& weight = linear->weight;
-        *linear = moe.store.seeded(moe.random, Numbers::kSparse, format(), weight.rows, weight.cols, moe.desc.has_bias);
-      }
-    }
-    moe.weights = moe.plan.pack(moe.experts);
-  }
-  auto make_exact(const MoeShape& shape, bool has_bias = true) const {
-    // With scales by block nothing is exact, and small integers would sit on the ties of the rounding.
-    const bool exact = input_quant() == InputQuant::kAsGiven || input_quant() == InputQuant::kFp8;
-    auto moe = make(shape, exact ? Numbers::kSparse : Numbers::kTrained, kBilinear, has_bias);
-    if (moe && !exact && is_block_scaled(input_quant())) thin_first_product(*moe);
-    return moe;
-  }
-  auto make_trained(const MoeShape& shape) const { return make(shape, Numbers::kTrained, kClamped, true); }
-
-  static testing::AssertionResult matches(const SeededMoe& moe, const Values& got, const Values& want) {
-    const MoeShape& shape = moe.desc.shape;
-    const auto compare = moe.numbers == Numbers::kTrained ? close_layer : same_when_rounded;
-    // The last bit of a sum can move one of the down product's 8-bit inputs by a step, which is BF16's own size.
-    // So is what the FP8 tensor cores truncate.
-    const bool coarse = input_quant() == InputQuant::kInt8 || (on_fp8_cores() && moe.numbers == Numbers::kTrained);
-    return compare(got, want, shape.hidden, coarse ? DType::kBf16 : dtype())
-           << "\n  tokens = " << std::ssize(got) / shape.hidden << ", experts = " << shape.experts
-           << ", top-k = " << shape.top_k << ", hidden = " << shape.hidden << ", intermediate = " << shape.intermediate
-           << ", shared = " << shape.shared_intermediate;
-  }
-
-  static testing::AssertionResult is_right(const SeededMoe& moe, const Batch& batch, const Surroundings& around = {}) {
-    return matches(moe, moe.run(batch, around), moe.expected(batch));
-  }
-
-  // The reference computes `period` tokens, and the batch repeats them.
-  static testing::AssertionResult is_right_repeated(SeededMoe& moe, int64_t period, int64_t tokens) {
-    const Batch pattern = moe.batch(period);
-    return matches(moe, moe.run(moe.resized(pattern, tokens)),
-                   repeated(moe.expected(pattern), tokens * moe.desc.shape.hidden));
-  }
-};
 
 // ---- Streams and graphs. These come first, so that the capture is the layer's first launch. ----
 
@@ -186,46 +125,6 @@ TEST_P(Moe, IsExactAtEveryWidth) {
     if (!moe) continue;
     ASSERT_TRUE(is_right(*moe, moe->batch(1)));
     ASSERT_TRUE(is_right(*moe, moe->batch(27)));
-  }
-}
-
-TEST_P(Moe, ComputesPlainAndClampedSwiglu) {
-  for (const bool clamped : {false, true}) {
-    auto moe = make({4, 2, 416, 160}, Numbers::kTrained, clamped ? kClamped : ExpertActivation{}, clamped);
-    if (!moe) continue;
-    for (const int64_t tokens : {1, 12, 100}) EXPECT_TRUE(is_right(*moe, moe->batch(tokens))) << "clamped: " << clamped;
-  }
-}
-
-TEST_P(Moe, ComputesAGeluGate) {
-  constexpr ExpertActivation kPlainGelu{.function = ActivationFunction::kGeluTanh};
-  constexpr ExpertActivation kClampedGelu{.limit = 2, .up_offset = 1, .function = ActivationFunction::kGeluTanh};
-  for (const bool clamped : {false, true}) {
-    auto moe = make({4, 2, 128, 96}, Numbers::kTrained, clamped ? kClampedGelu : kPlainGelu, clamped);
-    if (!moe) continue;
-    for (const int64_t tokens : {1, 40}) EXPECT_TRUE(is_right(*moe, moe->batch(tokens))) << "clamped: " << clamped;
-  }
-}
-
-// The gate reaches some hundreds on either side, where a careless sigmoid gives infinity over infinity.
-TEST_P(Moe, SaturatesOnLargeInputs) {
-  auto moe = make({2, 2, 128, 64}, Numbers::kTrained, {.alpha = 1.702F, .limit = 7, .up_offset = 1}, true);
-  if (!moe) return;
-  Batch batch = moe->batch(20);
-  for (double& value : batch.input) value *= 64;
-  EXPECT_TRUE(is_right(*moe, batch));
-}
-
-TEST_P(Moe, AddsTheSharedExpert) {
-  for (const int64_t pieces : {1, 2, 3}) {
-    const MoeShape shape{4, 2, 96, 3 * block(), pieces * 3 * block()};
-    auto moe = pieces == 3 ? make_trained(shape) : make_exact(shape);
-    if (!moe) continue;
-    for (const int64_t tokens : {2, 21, 170}) {
-      Batch batch = moe->batch(tokens);
-      batch.routing.ids[0] = batch.routing.ids[1] = 4;  // Where the shared expert lies in the packed weights.
-      ASSERT_TRUE(is_right(*moe, batch));
-    }
   }
 }
 

@@ -37,7 +37,8 @@ TEST(Planning, RefusesOnePastEachLimit) {
   EXPECT_REFUSED(plan_moe(&MoeShape::top_k, kMaxTopK + 1), "top_k is 65", "64");
   EXPECT_REFUSED(plan_moe(&MoeShape::hidden, kMaxDimension + 16), "hidden is 1048592", "1048576");
   EXPECT_REFUSED(plan_moe(&MoeShape::intermediate, kMaxDimension + 16), "intermediate is 1048592", "1048576");
-  EXPECT_REFUSED(plan_moe(&MoeShape::shared_intermediate, 33 * 32), "shared_intermediate is 1056", "1024");
+  EXPECT_REFUSED(plan_moe(&MoeShape::shared_intermediate, kMaxSharedExperts * kMaxDimension + 32),
+                 "shared_intermediate is 33554464", "33554432");
   const MoePlan plan(cpu_device(), kMoe);
   EXPECT_GT(plan.workspace_bytes(kMaxTokens), 0);
   EXPECT_REFUSED(plan.workspace_bytes(kMaxTokens + 1), "tokens is 16777217", "16777216");
@@ -50,7 +51,7 @@ TEST(Planning, RefusesWhatMakesNoSense) {
   EXPECT_REFUSED(plan_gemm(&GemmDesc::format, Format{}), "format is 0");
   EXPECT_REFUSED(plan_gemm(&GemmDesc::dtype, DType::kI32), "dtype", "i32");
   EXPECT_REFUSED(plan_moe(&MoeShape::top_k, 0), "top_k is 0");
-  EXPECT_REFUSED(plan_moe(&MoeShape::shared_intermediate, 48), "shared_intermediate is 48", "32");
+  EXPECT_REFUSED(plan_moe(&MoeShape::shared_intermediate, 40), "shared_intermediate is 40", "block of 16");
   EXPECT_REFUSED(MoePlan(cpu_device(), with(kMoe, &MoeDesc::activation, {.limit = -1})), "swiglu_limit is -1");
   EXPECT_REFUSED(MoePlan(cpu_device(), with(kMoe, &MoeDesc::activation, {.alpha = NAN})), "swiglu_alpha is nan");
   EXPECT_REFUSED(MoePlan(cpu_device(), with(kMoe, &MoeDesc::activation, {.function = ActivationFunction{77}})),

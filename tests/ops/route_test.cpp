@@ -137,6 +137,20 @@ TEST_P(Route, GivesDistinctValidIdsForAnyLogits) {
   }
 }
 
+TEST_P(Route, TakesEachChoiceWithEveryOther) {
+  for (const ScoreFunction score : kScoreFunctions) {
+    for (const GroupScore group_score : kGroupScores) {
+      for (const int choices : {0, 1, 2, 3, 4, 5, 6, 7}) {
+        const int64_t groups = choices & 1 ? 8 : 1;
+        const Layer layer{{score, (choices & 2) != 0, groups, ceil_div(groups, 3), 1.5, group_score}, 72, 6};
+        Values choice_bias(choices & 4 ? layer.experts : 0);
+        for (double& value : choice_bias) value = random.between(-64, 8) / 1024.0;
+        check(layer, logits(9 * layer.experts), choice_bias);
+      }
+    }
+  }
+}
+
 TEST_P(Route, SoftmaxDoesNotOverflow) { check({{kSoftmax}, 4, 2}, {-4096, 4096, 4096, 0}, {}); }
 
 TEST_P(Route, TakesMoreTokensThanOneGridDimension) { check({{kSoftmax, true}, 2, 1}, logits(2 * (4 * 65536 + 1)), {}); }
@@ -188,7 +202,8 @@ TEST(RouteChecks, NameWhatIsWrong) {
   EXPECT_REFUSED(with([](A a) { a.router.groups_kept = 5; }), "groups_kept is 5");
   EXPECT_REFUSED(with([](A a) { a.router.scaling = kNan; }), "scaling");
   EXPECT_REFUSED(preset_router({}), "router is 0");
-  EXPECT_REFUSED(with([](A a) { a.router = {kSoftmax, true}; }), "choice_bias");
+  EXPECT_REFUSED(with([](A a) { a.router.score = {}; }), "score is 0");
+  EXPECT_REFUSED(with([](A a) { a.router.group_score = GroupScore{2}; }), "group_score is 2");
   EXPECT_REFUSED(with([](A a) { a.logits_dtype = DType::kI32; }), "logits_dtype");
   EXPECT_REFUSED(with([](A a) { a.logits_stride = 7; }), "logits", "stride of 7");
   EXPECT_REFUSED(with([](A a) { a.logits_stride = int64_t{1} << 35; }), "logits", "past the limit");

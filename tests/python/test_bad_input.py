@@ -144,8 +144,8 @@ def test_a_dialect_that_is_unknown_or_not_the_tensors(damaged, tmp_path, section
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("model_type", "llama4"),
-        ("hidden_act", "gelu"),
+        ("model_type", "dbrx"),
+        ("hidden_act", "mish"),
         ("hidden_size", 256),
         ("moe_intermediate_size", 32),
         ("n_routed_experts", 16),

@@ -29,7 +29,7 @@ def test_quark_mxfp4(quantized, tmp_path):
         (quark_config(QUARK_MXFP4 | {"group_size": 16}), "'group_size' is 16, but the only quark scheme"),
         (quark_config(algo_config=[{"name": "rotation"}]), "rotated weights are not supported"),
         ({"quantization_config": {"quant_method": "torchao"}}, "says 'quant_method' is torchao"),
-        ({"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp8"}, "'quant_method' is \"fp8\", but"),
+        ({"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp8"}, "says 'quant_method' is fp8"),
     ],
 )
 def test_the_rest_are_refused_by_name(damaged, config, expected):
@@ -38,9 +38,11 @@ def test_the_rest_are_refused_by_name(damaged, config, expected):
 
 def deepseek_v4(folder, **changes):
     torch.manual_seed(0)
-    tensors = {
-        f"{EXPERT}weight": torch.randint(-128, 128, (48, 32), dtype=torch.int8),
-        f"{EXPERT}scale": torch.randint(120, 130, (48, 2), dtype=torch.uint8).view(torch.float8_e8m0fnu),
+    tensors = {}
+    for expert in (EXPERT, EXPERT.replace("w1", "w2"), EXPERT.replace("w1", "w3")):
+        tensors[f"{expert}weight"] = torch.randint(-128, 128, (64, 32), dtype=torch.int8)
+        tensors[f"{expert}scale"] = torch.randint(120, 130, (64, 2), dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    tensors |= {
         f"{ATTENTION}weight": torch.randn(256, 384).to(torch.float8_e4m3fn),
         f"{ATTENTION}scale": torch.arange(120, 126, dtype=torch.uint8).reshape(2, 3).view(torch.float8_e8m0fnu),
     }
@@ -48,22 +50,23 @@ def deepseek_v4(folder, **changes):
     return write_model(folder, {k: v for k, v in (tensors | changes).items() if v is not None}, config)
 
 
-def test_deepseek_v4s_weights_are_read_and_its_router_is_refused(tmp_path):
+def test_deepseek_v4s_weights_are_read_as_transformers_reads_them(tmp_path):
     folder = deepseek_v4(tmp_path / "model")
     report = blockscale("inspect", folder)
     assert (report["dialect"], list(report["formats"])) == ("deepseek", ["mxfp4", "mxfp8"])
-    assert blockscale("verify", folder)["weights"] == 2
-    assert "'model_type' is \"deepseek_v4\", but" in refusal("run", folder)
+    assert blockscale("verify", folder)["weights"] == 4
 
     blockscale("dequantize", folder, tmp_path / "out", "--dtype", "f32")
     stored, got = read_tensors(folder), read_tensors(tmp_path / "out")
-    assert (len(got), read_config(tmp_path / "out")) == (2, {"model_type": "deepseek_v4"})
+    assert (len(got), read_config(tmp_path / "out")) == (4, {"model_type": "deepseek_v4"})
     for module in (EXPERT, ATTENTION):
         want = Fp8Dequantize(None)._dequantize_one(stored[f"{module}weight"], stored[f"{module}scale"], torch.float32)
         assert torch.equal(got[f"{module}weight"], want)
 
 
-@pytest.mark.parametrize(("scale", "expected"), [(None, "is missing"), (torch.ones(2, 2).byte(), "needs [2, 3]")])
+@pytest.mark.parametrize(
+    ("scale", "expected"), [(None, "is missing"), (torch.ones(2, 5).byte(), "or for each row or tile")]
+)
 def test_deepseek_v4_with_a_bad_scale(tmp_path, scale, expected):
     message = refusal("inspect", deepseek_v4(tmp_path / "model", **{f"{ATTENTION}scale": scale}))
     assert f"'{ATTENTION}scale'" in message

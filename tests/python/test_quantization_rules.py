@@ -1,4 +1,4 @@
-"""The C functions that give a binding the command's rules."""
+"""Which modules are quantized: the command's flags, and the C functions that give a binding its rules."""
 
 import ctypes
 import json
@@ -85,3 +85,32 @@ def test_mixed_formats():
 def test_a_bad_request(change, expected):
     status, sentence = ask("plan", **{"format": "nvfp4", "modules": []} | change)
     assert (status, expected in sentence) == (INVALID_ARGUMENT, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        (["--experts-only"], "self_attn"),
+        (["--ignore", "*.self_attn"], "self_attn"),
+        (["--ignore=*.experts"], "experts"),
+    ],
+)
+def test_modules_that_the_user_leaves_plain(plain, tmp_path, flags, kept):
+    blockscale("quantize", *flags, plain("qwen3_moe"), tmp_path / "out", "--format=nvfp4")
+    scales = [name for name in read_tensors(tmp_path / "out") if name.endswith("weight_scale")]
+    assert scales
+    assert not any(kept in name for name in scales)
+    assert blockscale("verify", tmp_path / "out", "--device=cpu")["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--ignore=*.atention", "matches no linear layer"),
+        ("--experts-only", "leaves nothing"),
+        ("--ignore=*", "leaves nothing"),
+    ],
+)
+def test_a_choice_of_modules_that_is_a_mistake(plain, tmp_path, flag, message):
+    assert message in refusal("quantize", plain("llama"), tmp_path / "out", "--format=nvfp4", flag)
+    assert not (tmp_path / "out").exists()

@@ -130,7 +130,7 @@ def test_a_zero_scale_over_zeros_is_sound(quantized, damaged):
     ("config", "expected", "ran"),
     [
         ({"scoring_func": "softmax"}, "not checked: ", ["layer", "layer"]),
-        ({"hidden_act": "gelu"}, "not checked: ", ["gemms", "gemms"]),
+        ({"hidden_act": "mish"}, "not checked: ", ["gemms", "gemms"]),
         ({"num_hidden_layers": 3}, "a feed-forward layer for only 2", ["layer", "layer"]),
     ],
 )

@@ -42,6 +42,7 @@ std::vector<KernelCase> forced_cases(Op op) {
       KernelCase one{.gpu = file.targets != "cpu", .kernel = kernel.name};
       needs.a_formats.for_each([&](Format format) { one.a_format = format; });
       needs.formats.for_each([&](Format format) {
+        if (op == Op::kMatmul && has_float_scales(format)) return;  // Only packed weights have them.
         needs.dtypes.for_each([&](DType dtype) {
           needs.input_quant.for_each([&](InputQuant input_quant) {
             std::tie(one.format, one.dtype, one.input_quant) = std::tie(format, dtype, input_quant);
@@ -58,10 +59,10 @@ std::vector<KernelCase> forced_cases(Op op) {
   return cases;
 }
 
-std::vector<KernelCase> planned_cases() {
+std::vector<KernelCase> planned_cases(std::span<const Format> formats) {
   std::vector<KernelCase> cases;
   for (const bool gpu : {false, true}) {
-    for (const Format format : kFormats) {
+    for (const Format format : formats) {
       for (const DType dtype : {DType::kBf16, DType::kF16, DType::kF32}) {
         if (!gpu || dtype != DType::kF32) cases.push_back({gpu, {}, format, dtype});
       }

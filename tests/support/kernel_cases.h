@@ -7,6 +7,7 @@
 #include <functional>
 #include <optional>
 #include <ostream>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -37,7 +38,7 @@ std::ostream& operator<<(std::ostream& out, const KernelCase& kernel_case);
 std::vector<KernelCase> forced_cases(Op op);
 
 // Each kind of device, in each format and type that it promises, with no kernel forced.
-std::vector<KernelCase> planned_cases();
+std::vector<KernelCase> planned_cases(std::span<const Format> formats = kFormats);
 
 // Those of `cases` that are for a GPU.
 std::vector<KernelCase> on_gpu(std::vector<KernelCase> cases);

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "formats/float_scales.h"
+
 namespace blockscale::test {
 namespace {
 
@@ -29,9 +31,30 @@ void fill_scales(const ScaledMatrix& matrix, Draw draw) {
   std::generate_n(const_cast<uint8_t*>(matrix.scales), matrix.rows * matrix.blocks(), draw);
 }
 
+// Float scales take turns at the kinds of tile that checkpoints have.
+template <class Draw>
+void fill_float_scales(Random& random, const ScaledMatrix& matrix, Draw draw) {
+  const std::array tiles{ScaleTile{32, 32}, ScaleTile{128, 128}, ScaleTile{1, matrix.cols}, ScaleTile{32, 64}};
+  const ScaleTile tile = tiles[random.between(0, 3)];
+  std::vector<float> scales(matrix.blocks());
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    if (row % tile.rows == 0) repeat_for_blocks(tile, matrix.cols, [&](int64_t) { return draw(); }, scales.data());
+    std::memcpy(const_cast<uint8_t*>(matrix.scales_at(row, 0)), scales.data(), matrix.row_scale_bytes());
+  }
+}
+
+template <class Draw>
+void fill_powers_of_two(Random& random, const ScaledMatrix& matrix, Draw exponent) {
+  if (has_float_scales(matrix.format))
+    return fill_float_scales(random, matrix, [&] { return std::ldexp(1.0F, exponent()); });
+  fill_scales(matrix, [&] { return power_of_two_scale(matrix.format, exponent()); });
+}
+
 void make_trained(Random& random, ScaledMatrix& matrix) {
   fill_codes(random, Numbers::kTrained, matrix);
   const float unit = 1 / (3 * std::sqrt(static_cast<float>(matrix.cols)));  // Codes have a deviation of 3.
+  if (has_float_scales(matrix.format))
+    return fill_float_scales(random, matrix, [&] { return unit * (0.2F + random.uniform()); });
   if (matrix.format != Format::kNvfp4) {
     fill_scales(matrix, [&] { return power_of_two_scale(matrix.format, std::ilogb(unit) + random.between(-2, 1)); });
     return;
@@ -45,7 +68,7 @@ void make_trained(Random& random, ScaledMatrix& matrix) {
 void make_exact(Random& random, ScaledMatrix& matrix) {
   fill_codes(random, Numbers::kExact, matrix);
   const int highest = random.between(1, 2);
-  fill_scales(matrix, [&] { return power_of_two_scale(matrix.format, random.between(-2, highest)); });
+  fill_powers_of_two(random, matrix, [&] { return random.between(-2, highest); });
   if (matrix.format == Format::kNvfp4) {
     matrix.global_scale = {std::ldexp(1.0F, random.between(-1, 1)), random.between(0, 1) == 1};
   }
@@ -54,12 +77,12 @@ void make_exact(Random& random, ScaledMatrix& matrix) {
 // The scale that a block happens to have decides which code gives the entry its value.
 void make_sparse(Random& random, ScaledMatrix& matrix) {
   const Format format = matrix.format;
-  fill_scales(matrix, [&] { return power_of_two_scale(format, random.between(-1, 1)); });
+  fill_powers_of_two(random, matrix, [&] { return random.between(-1, 1); });
   for (int64_t row = 0; row < matrix.rows; ++row) {
     for (int entry = 0; entry < 2; ++entry) {
       const int col = random.between(0, static_cast<int>(matrix.cols) - 1);
       const auto value = static_cast<float>(random.between(1, 2) * (2 * random.between(0, 1) - 1));
-      const float scale = decode_scale(matrix.scale(row, col / block_size(format)), format);
+      const float scale = scale_of(matrix, row, col / block_size(format));
       set_code(matrix, row, col, encode(value / scale, element_of(format)));
     }
   }
@@ -93,21 +116,28 @@ void set_code(const ScaledMatrix& matrix, int64_t row, int64_t col, uint32_t cod
   byte = static_cast<uint8_t>(code);
 }
 
+void set_float_scale(const ScaledMatrix& matrix, int64_t row, int64_t block, float scale) {
+  std::memcpy(const_cast<uint8_t*>(matrix.scales_at(row, block * block_size(matrix.format))), &scale, sizeof scale);
+}
+
 void set_scale(const ScaledMatrix& matrix, int64_t row, int64_t block, uint32_t byte) {
+  if (has_float_scales(matrix.format)) return set_float_scale(matrix, row, block, decode_e8m0(byte));
   const_cast<uint8_t&>(matrix.scales[matrix.scale_offset(row, block)]) = static_cast<uint8_t>(byte);
 }
 
 uint8_t* WeightStore::allocate(int64_t bytes, uint8_t fill) { return arrays_.emplace_back(bytes, fill).data(); }
 
 Linear WeightStore::blank(Format format, int64_t rows, int64_t cols) {
-  const int64_t blocks = cols / block_size(format);
-  return {{.format = format,
-           .rows = rows,
-           .cols = cols,
-           .codes = allocate(rows * code_bytes(format, cols), 0),
-           .codes_stride_bytes = code_bytes(format, cols),
-           .scales = allocate(rows * blocks, power_of_two_scale(format, 0)),
-           .scales_stride_bytes = blocks}};
+  const int64_t scale_bytes = blocks_in(format, cols) * bytes_per_scale(format);
+  const ScaledMatrix matrix{.format = format,
+                            .rows = rows,
+                            .cols = cols,
+                            .codes = allocate(rows * code_bytes(format, cols), 0),
+                            .codes_stride_bytes = code_bytes(format, cols),
+                            .scales = allocate(rows * scale_bytes, power_of_two_scale(format, 0)),
+                            .scales_stride_bytes = scale_bytes};
+  for (int64_t at = 0; has_float_scales(format) && at < rows * matrix.blocks(); ++at) set_float_scale(matrix, 0, at, 1);
+  return {matrix};
 }
 
 Linear WeightStore::seeded(Random& random, Numbers numbers, Format format, int64_t rows, int64_t cols, bool has_bias) {
@@ -143,7 +173,7 @@ Linear WeightStore::scattered(const Linear& linear, ScaleLayout layout) {
   const ScaledMatrix& from = linear.weight;
   Linear result = linear;
   ScaledMatrix& to = result.weight;
-  to.scale_layout = layout;
+  if (!has_float_scales(to.format)) to.scale_layout = layout;
   to.codes_stride_bytes += 3;
   to.scales_stride_bytes += 5;
   uint8_t* codes = allocate(1 + to.rows * to.codes_stride_bytes, kNan) + 1;
@@ -151,7 +181,10 @@ Linear WeightStore::scattered(const Linear& linear, ScaleLayout layout) {
   to.scales = allocate(1 + scale_bytes(ScaleLayout::kTiled128x4, to.rows, to.scales_stride_bytes), kNan) + 1;
   for (int64_t row = 0; row < to.rows; ++row) {
     std::memcpy(codes + row * to.codes_stride_bytes, from.row_codes(row), code_bytes(to.format, to.cols));
-    for (int64_t block = 0; block < to.blocks(); ++block) set_scale(to, row, block, from.scale(row, block));
+    for (int64_t block = 0; block < to.blocks(); ++block) {
+      has_float_scales(to.format) ? set_float_scale(to, row, block, scale_of(from, row, block))
+                                  : set_scale(to, row, block, from.scale(row, block));
+    }
   }
   return result;
 }

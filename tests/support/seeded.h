@@ -47,7 +47,9 @@ class WeightStore {
 
 // For matrices from a WeightStore.
 void set_code(const ScaledMatrix& matrix, int64_t row, int64_t col, uint32_t code);
+// A float scale gets the byte's value in E8M0.
 void set_scale(const ScaledMatrix& matrix, int64_t row, int64_t block, uint32_t byte);
+void set_float_scale(const ScaledMatrix& matrix, int64_t row, int64_t block, float scale);
 
 uint8_t power_of_two_scale(Format format, int exponent);
 

@@ -58,11 +58,13 @@ SeededMoe::SeededMoe(const Device& device, const MoeDesc& description, Numbers k
       numbers(kind),
       random(desc.shape.hidden * 1000003 + desc.shape.intermediate),
       plan(device, desc, kernel) {
-  const auto add_expert = [&](int64_t width) {
-    experts.push_back(store.seeded_expert(random, numbers, desc.format, desc.shape.hidden, width, desc.has_bias));
+  const auto add_expert = [&](Format format, int64_t width) {
+    experts.push_back(store.seeded_expert(random, numbers, format, desc.shape.hidden, width, desc.has_bias));
+    if (!desc.activation.gated) experts.back().gate = {};
   };
-  for (int64_t expert = 0; expert < desc.shape.experts; ++expert) add_expert(desc.shape.intermediate);
-  if (desc.shape.shared_intermediate > 0) add_expert(desc.shape.shared_intermediate);
+  for (int64_t expert = 0; expert < desc.shape.experts; ++expert) add_expert(desc.format, desc.shape.intermediate);
+  if (desc.shape.shared_intermediate > 0)
+    add_expert(desc.shared_format.value_or(desc.format), desc.shape.shared_intermediate);
   weights = plan.pack(experts);
 }
 
@@ -74,12 +76,13 @@ Batch SeededMoe::batch(int64_t tokens) {
 Batch SeededMoe::resized(const Batch& batch, int64_t tokens) const {
   const int64_t slots = tokens * desc.shape.top_k;
   return {repeated(batch.input, tokens * desc.shape.hidden),
-          {repeated(batch.routing.ids, slots), repeated(batch.routing.weights, slots)}};
+          {repeated(batch.routing.ids, slots), repeated(batch.routing.weights, slots)},
+          repeated(batch.shared_weights, batch.shared_weights.empty() ? 0 : tokens)};
 }
 
 Values SeededMoe::expected(const Batch& batch) const {
   return reference::moe(desc.shape, desc.activation, experts, batch.input, batch.routing.ids, batch.routing.weights,
-                        desc.input_quant, desc.dtype);
+                        desc.input_quant, desc.dtype, {batch.shared_weights, desc.shared_limit});
 }
 
 Values SeededMoe::run(const Batch& batch, const Surroundings& around) const {
@@ -93,9 +96,11 @@ MoeTrial::MoeTrial(const SeededMoe& of, const Batch& batch, const Surroundings& 
     : moe(of),
       tokens(std::ssize(batch.input) / of.desc.shape.hidden),
       ids_dtype(around.ids_dtype),
+      has_shared_weights(!batch.shared_weights.empty()),
       input(of.plan.device(), of.desc.dtype, tokens, of.desc.shape.hidden, around.poison, around.input),
       ids(of.plan.device(), ids_dtype, tokens, of.desc.shape.top_k, around.poison, {.offset = 1}),
       factors(of.plan.device(), DType::kF32, tokens, of.desc.shape.top_k, around.poison, {.offset = 1}),
+      shared_factors(of.plan.device(), DType::kF32, 1, std::ssize(batch.shared_weights), around.poison, {.offset = 1}),
       output(of.plan.device(), of.desc.dtype, tokens, of.desc.shape.hidden, around.poison, around.output),
       workspace(of.plan.device(), of.plan.workspace_bytes(tokens), around.poison) {
   write(batch);
@@ -105,6 +110,7 @@ void MoeTrial::write(const Batch& batch) {
   input.write(batch.input);
   ids.write(batch.routing.ids);
   factors.write(batch.routing.weights);
+  shared_factors.write(batch.shared_weights);
 }
 
 MoeArgs MoeTrial::args(void* stream) const {
@@ -117,7 +123,8 @@ MoeArgs MoeTrial::args(void* stream) const {
           .ids_dtype = ids_dtype,
           .topk_weights = factors.as<float>(),
           .workspace = {workspace.data(), workspace.bytes()},
-          .stream = stream};
+          .stream = stream,
+          .shared_weights = has_shared_weights ? shared_factors.as<float>() : nullptr};
 }
 
 Values MoeTrial::result() const {

@@ -55,6 +55,7 @@ struct GemmTrial {
 struct Batch {
   Values input;
   Routing routing;
+  Values shared_weights;  // Empty for none.
 };
 
 struct SeededMoe {
@@ -87,9 +88,11 @@ struct MoeTrial {
   const SeededMoe& moe;
   int64_t tokens;
   DType ids_dtype;
+  bool has_shared_weights;
   Tensor input;
   Tensor ids;
   Tensor factors;
+  Tensor shared_factors;
   Tensor output;
   GuardedScratch workspace;
 };

@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from .._dialects import DIALECTS
 from .layout import Layout
 from .names import parent_of
 from .source import Original
@@ -29,7 +28,7 @@ class Contents:
         if given is not None:
             self._given, state = {path: {} for path in layout.quantized}, {}
             for key, tensor in given.items():
-                path = parent_of(key)
+                path = "" if key in layout.state else parent_of(key)
                 while path and path not in self._given:
                     path = parent_of(path)
                 (self._given[path] if path else state)[key.removeprefix(f"{path}.")] = tensor
@@ -64,11 +63,11 @@ class Contents:
         )
         if not state and self._given is None:
             raise ValueError(f"{path} has no weights to save")
-        return state
+        return {key: tensor for key, tensor in state.items() if f"{path}.{key}" not in self._layout.state}
 
     def _is_unchanged(self, path: str, original: Original) -> bool:
         module, state = self._layout.quantized[path], self._state_of(path)
-        wanted = DIALECTS[module.dialect].write(module._prefixes, original.checked_parts())
+        wanted = module._spell(original.checked_parts())
         return all(key in state and _same_bytes(state[key], tensor) for key, tensor in wanted.items())
 
     def has_original_values(self) -> bool:

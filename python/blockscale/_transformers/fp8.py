@@ -1,4 +1,4 @@
-"""The FP8 layers of a mixed checkpoint. Their scales are not block scales, so each call decodes them for PyTorch."""
+"""The few FP8 layers that no kernel takes: E5M2, an odd K, or scales for small groups. Each call decodes them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,18 +7,11 @@ import torch
 from torch import Tensor
 
 from .._activations import ExpertActivation
+from .._float_scales import SCALE_NAMES, repeated, tile_of
 from .._formats import describe
 from .._packed_module import SpelledState
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-TILE = 128
-SCALE_NAMES = ("weight_scale", "weight_scale_inv")  # Both multiply.
-
-
-def _tile_side(length: int, scales: int) -> int | None:
-    if scales == -(-length // TILE):
-        return TILE
-    return length // scales if scales and length % scales == 0 else None
 
 
 class Fp8Linear(SpelledState):
@@ -29,14 +22,12 @@ class Fp8Linear(SpelledState):
         self._scale_name = next(key for key in SCALE_NAMES if key in tensors)
         weight, scale = tensors["weight"], tensors[self._scale_name]
         self.out_features, self.in_features = weight.shape
-        rows = len(scale) if scale.dim() else 1
-        self._grid = rows, scale.numel() // max(rows, 1)
-        height, width = map(_tile_side, weight.shape, self._grid)
-        if height is None or width is None or not (scale.float().isfinite() & (scale.float() >= 0)).all():
+        tile = tile_of(weight.shape, scale.shape)
+        if tile is None or not (scale.float().isfinite() & (scale.float() >= 0)).all():
             raise ValueError(
                 f"{name}.{self._scale_name} is {describe(scale)}, but must tile {describe(weight)} with numbers"
             )
-        self._tile = height, width
+        self._tile = tile
         self._kinds = {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
         for key, tensor in tensors.items():
             self.register_buffer(f"{key}_bytes", tensor.flatten().view(torch.uint8).to(device, copy=True), False)
@@ -46,10 +37,7 @@ class Fp8Linear(SpelledState):
         return self.get_buffer(f"{key}_bytes").view(dtype).view(shape)
 
     def forward(self, input: Tensor) -> Tensor:
-        scale = self._tensor(self._scale_name).float().reshape(self._grid)
-        for axis, length in enumerate((self.out_features, self.in_features)):
-            if 1 < self._grid[axis] < length:
-                scale = scale.repeat_interleave(self._tile[axis], axis).narrow(axis, 0, length)
+        scale = repeated(self._tensor(self._scale_name), (self.out_features, self.in_features), self._tile, block=1)
         weight = (self._tensor("weight").float() * scale).to(input.dtype)
         bias = self._tensor("bias").to(input.dtype) if "bias" in self._kinds else None
         return torch.nn.functional.linear(input, weight, bias)
@@ -75,19 +63,23 @@ class Fp8Linear(SpelledState):
 class Fp8Experts(torch.nn.ModuleList):
     """Runs one expert at a time."""
 
-    activation_function = "silu"  # A module that was pickled without one has this.
+    _beside_swiglu: Mapping[str, Any] = {}  # A module that was pickled without these has the defaults.
 
     def __init__(self, experts: Sequence[Mapping[str, torch.nn.Module]], activation: ExpertActivation) -> None:
         super().__init__(torch.nn.ModuleDict(parts) for parts in experts)
-        self.activation_function, self.swiglu = activation
+        self.swiglu, self._beside_swiglu = activation.swiglu, activation._asdict()
+
+    @property
+    def gated(self) -> bool:
+        return bool(self._beside_swiglu.get("gated", True))
 
     def forward(self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        activation = ExpertActivation(self.activation_function, self.swiglu)
+        activation = ExpertActivation(**{**self._beside_swiglu, "swiglu": self.swiglu})
         output = torch.zeros_like(input, dtype=torch.float32)
         for id in topk_ids.unique().tolist():
             if 0 <= id < len(self):
-                gate, up, down = self[id].children()
+                *inward, down = self[id].children()
                 tokens, slots = torch.where(topk_ids == id)
-                rows = down(activation.apply(gate(input[tokens]), up(input[tokens])))
+                rows = down(activation.apply([linear(input[tokens]) for linear in inward]))
                 output.index_add_(0, tokens, rows.float() * topk_weights[tokens, slots, None])
         return output.to(input.dtype)

@@ -8,13 +8,23 @@ from torch import Tensor
 
 from .._modules import MoE
 from .._packed_module import PackedModule
-from .experts import STACK_NAMES
+from .experts import JOINED_STACKS, SEPARATE_STACKS, UNGATED_STACKS
 from .fp8 import Fp8Experts, Fp8Linear
-from .names import ONE_EXPERT, PART_NAMES, Names, parent_of
+from .names import PART_NAMES, Names, parent_of
+from .packed_experts import AllExperts, GroupedExperts
 from .source import Source
 
-QUANTIZED_TYPES = (PackedModule, Fp8Linear, Fp8Experts)
-QUANTIZED_EXPERTS = (MoE, Fp8Experts)
+QUANTIZED_TYPES = (PackedModule, GroupedExperts, Fp8Linear, Fp8Experts)
+QUANTIZED_EXPERTS = (MoE, GroupedExperts, Fp8Experts)
+
+
+def _replaced_tensors(module: Any) -> tuple[str, ...]:
+    """The names of the weights that the module had before it was quantized."""
+    if not isinstance(module, QUANTIZED_EXPERTS):
+        return ("weight",)
+    if isinstance(module, AllExperts):
+        return SEPARATE_STACKS
+    return JOINED_STACKS if module.gated else UNGATED_STACKS
 
 
 def quantized_modules(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -31,7 +41,7 @@ def plain_state(module: torch.nn.Module, prefix: str = "") -> dict[str, Tensor]:
     if next(quantized_modules(module), None) is None:
         return dict(module.state_dict(prefix=prefix))
     state: dict[str, Tensor] = {}
-    if not isinstance(module, QUANTIZED_TYPES):
+    if isinstance(module, GroupedExperts) or not isinstance(module, QUANTIZED_TYPES):
         module._save_to_state_dict(state, prefix, False)
         for name, child in module._modules.items():
             if child is not None:
@@ -51,7 +61,7 @@ class Layout:
         self.quantized, self.state = dict(quantized_modules(model)), plain_state(model)
         keys = list(self.state)
         for path, module in self.quantized.items():
-            keys += [f"{path}.{own}" for own in (STACK_NAMES if isinstance(module, QUANTIZED_EXPERTS) else ["weight"])]
+            keys += [f"{path}.{own}" for own in _replaced_tensors(module)]
         self.names = Names(model, keys)
 
     def module_of(self, key: str) -> Any:
@@ -82,12 +92,18 @@ class Layout:
     def place_of_experts(self, path: str) -> Place:
         prefix = self.source.prefixes.get(path) if self.source else None
         if prefix is None:
-            match = ONE_EXPERT.fullmatch(self.names.renamed_back(f"{path}.0.down_proj.weight"))
-            prefix = match[1] if match and self.names.module_at(match[1]) == path else path
+            prefix = next(
+                (one for one in self.names.prefixes_of_experts(path) if self.names.experts_at(one) == path), path
+            )
         for parts in PART_NAMES:
             if self.names.key_of(f"{prefix}.0.{parts[2]}.weight")[0] == f"{path}.down_proj":
                 return Place(prefix, False, parts)
         return Place(prefix, True)
+
+    def is_stacked_as_in_memory(self, path: str) -> bool:
+        """Whether the files would hold those experts, unquantized, in stacks of the same names."""
+        key = f"{path}.down_proj"
+        return self.names.conversion_of(key) is None and self.names.renamed_back(key).endswith("experts.down_proj")
 
     def place_of_quantized(self, path: str) -> Place:
         is_moe = isinstance(self.quantized[path], QUANTIZED_EXPERTS)
@@ -101,7 +117,9 @@ class Layout:
         linears = [path for path, module in self.quantized.items() if not isinstance(module, QUANTIZED_EXPERTS)]
         left_out = {self.conversion_of(f"{path}.weight") for path in linears if self.place_of_linear(path).is_converted}
         left_out |= {
-            self.conversion_of(f"{path}.{own}") for path in self.quantized.keys() - linears for own in STACK_NAMES
+            self.conversion_of(f"{path}.{own}")
+            for path in self.quantized.keys() - linears
+            for own in _replaced_tensors(self.quantized[path])
         }
         single: list[str] = []
         layers: dict[str, list[str]] = {}

@@ -1,7 +1,8 @@
-"""Loads a quantized checkpoint. transformers loads the plain tensors around placeholders, which we then replace."""
+"""Loads a checkpoint as a transformers model with packed layers."""
 
 import copy
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
@@ -10,67 +11,37 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
-from safetensors import safe_open
 from transformers.models.auto.auto_factory import _get_model_class
-from transformers.quantizers.auto import register_quantizer
-from transformers.quantizers.base import HfQuantizer
 from transformers.utils.logging import tqdm
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import distributed
 from .._checkpoint import Checkpoint
+from .._float_scales import FP8
 from .._formats import Device, choose
-from .._modules import MoE, QuantLinear
+from .._modules import QuantLinear
 from .._packing import DTYPES
 from .config_files import MODELOPT_CONFIG_NAME, QUANTIZATION_KEYS, StoredConfig, read_text
-from .experts import STACK_NAMES
+from .experts import STACK_NAMES, Call
 from .folders import restore_after_kill
 from .layout import quantized_modules
-from .module_mapping import ModuleMapping, StoredFp8, StoredLayer, StoredLinear
+from .module_mapping import ModuleMapping, StoredFp8, StoredLayer, StoredLinear, StoredMoe
 from .names import Names, parent_of
 from .options import HUB_OPTIONS, for_transformers, take_config, take_dtype, take_placement
+from .packed_experts import keep_beside, pack_experts, replace_experts
+from .placeholders import free_rooms, load_around_placeholders
+from .quantizing import Request, quantize_model, request_for
 from .rules import scheme_of
 from .saving import Extras, set_extras
 from .source import Original, Source, identify
+from .streaming import load_and_quantize
 from .structure import MLP_NAMES, is_elementwise_mlp, replace_module
-from .tensor_files import StoredTensor, read_headers, weight_files
+from .tensor_files import StoredTensor, lazy_tensors, read_headers, weight_files
 
+_TOWER = re.compile("vis|image|img")
 PARALLEL_EXPERTS: dict[str, Callable[..., torch.nn.Module]] = {
     "experts": distributed.ExpertParallelMoE,
     "tensor": distributed.TensorParallelMoE,
 }
-
-
-class _Hook(QuantizationConfigMixin):
-    """A quantizer is the one way to be called between the making of a model and its loading."""
-
-    def __init__(self, prepare: Callable[[Any], None]) -> None:
-        self.quant_method = "blockscale"  # type: ignore[assignment]
-        self.prepare = prepare
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": self.quant_method}
-
-
-@register_quantizer("blockscale")
-class _HookCaller(HfQuantizer):
-    is_trainable = True
-
-    def is_serializable(self) -> bool:
-        return True
-
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        self.quantization_config.prepare(model)  # type: ignore[attr-defined]
-
-
-class _Placeholder(torch.nn.Module):
-    """Has the size of the module that will replace it, so that a device map counts that size."""
-
-    def __init__(self, original: torch.nn.Module, size: int) -> None:
-        super().__init__()
-        # An initialiser of a module around it may fill these. They are on the meta device, and in no state dict.
-        vars(self).update(original._parameters)
-        self.register_buffer("room", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
 
 
 def _root_of(name: str | os.PathLike[str], subfolder: str, hub_options: Mapping[str, Any]) -> Path:
@@ -84,15 +55,27 @@ def _root_of(name: str | os.PathLike[str], subfolder: str, hub_options: Mapping[
     return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=deeper, **hub_options))
 
 
-def _lazy_tensors(paths: list[Path]) -> dict[str, Any]:
-    files = [safe_open(path, "pt") for path in paths]
-    return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
-
-
 def _take_quantization_config(config: Any) -> Any:
     owners = [config, config.get_text_config()]
     found = [vars(owner).pop(key, None) for owner in owners for key in QUANTIZATION_KEYS]
     return next(filter(None, found), None)
+
+
+def _class_of(config: Any, names: Iterable[str]) -> Any:
+    """The class that the config names. A multimodal model's files may hold its language model alone."""
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    fits = getattr(named, "config_class", None) in (type(config), type(config.get_text_config()))
+    is_causal = type(config) in transformers.AutoModelForCausalLM._model_mapping
+    if is_causal and "vision_config" in config.sub_configs and not any(_TOWER.search(name) for name in names):
+        return transformers.AutoModelForCausalLM
+    if fits:
+        return named
+    is_multimodal = type(config) in transformers.AutoModelForImageTextToText._model_mapping
+    return (
+        transformers.AutoModelForImageTextToText
+        if is_multimodal and not is_causal
+        else transformers.AutoModelForCausalLM
+    )
 
 
 def _concrete_class(model_class: Any, config: Any) -> tuple[Any, Any]:
@@ -114,38 +97,46 @@ def _dtype_for(dtype: torch.dtype | str, config: Any, on_gpu: bool) -> torch.dty
     return chosen
 
 
-def _check_loading(
-    model: Any, shapes: Mapping[str, torch.Size], report: Mapping[str, Any], mapping: ModuleMapping, folder: Path
-) -> None:
-    """transformers would fill a missing tensor with noise, and some versions take a tensor of any shape."""
-    if missing := report["missing_keys"]:
-        more = f" or {len(missing) - 1} more" * (len(missing) > 1)
-        unused = f"; its quantized {min(mapping.unused)} fits no module of the model" if mapping.unused else ""
-        raise ValueError(f"{folder}: has no tensor for {min(missing)}{more}{unused}")
-    loaded = [(key, tensor.shape, shapes[key]) for key, tensor in model.state_dict().items()]
-    for key, found, wanted in (*sorted(report["mismatched_keys"]), *loaded):
-        if found != wanted:
-            raise ValueError(f"{folder}: {key} is {list(found)}, but the model's config needs {list(wanted)}")
-
-
-def _build(layer: StoredLayer, role: str | None, parallel: str | None, group: Any, **options: Any) -> torch.nn.Module:
-    if isinstance(layer, StoredFp8):
-        return layer.build(options["device"])
-    options["dialect"] = layer.dialect
-    packed: QuantLinear | MoE
-    if isinstance(layer, StoredLinear):
-        if parallel == "tensor":
-            if role == "down_proj":
-                return distributed.RowParallelLinear(layer.weight, layer.bias, group=group, **options)
-            return distributed.ColumnParallelLinear(layer.weight, layer.bias, gather=not role, group=group, **options)
-        packed = QuantLinear.from_weights(layer.weight, layer.bias, **options)
-    else:
-        options.update(layer.activation.options(), part_names=layer.part_names)
-        if parallel:
-            return PARALLEL_EXPERTS[parallel](layer.experts, group=group, **options)
-        packed = MoE.from_weights(layer.experts, **options)
-    packed._carried = layer.carried
+def _build_linear(
+    layer: StoredLinear, role: str | None, parallel: str | None, group: Any, **options: Any
+) -> torch.nn.Module:
+    if parallel == "tensor":
+        if role == "down_proj":
+            return distributed.RowParallelLinear(layer.weight, layer.bias, group=group, **options)
+        return distributed.ColumnParallelLinear(layer.weight, layer.bias, gather=not role, group=group, **options)
+    packed = QuantLinear.from_weights(layer.weight, layer.bias, **options)
+    packed._carried, packed._float_scales = layer.beside.carried, layer.beside.float_scales
     return packed
+
+
+def _build_experts(
+    stored: StoredMoe, original: Any, parallel: str | None, group: Any, **options: Any
+) -> torch.nn.Module:
+    layer = stored.layer
+    if parallel and layer.call is not Call.ALL_EXPERTS:  # Every rank keeps the few shared experts whole.
+        if layer.activation is None:
+            raise NotImplementedError(
+                f"parallel is {parallel!r}, but a {type(original).__name__} cannot be shared between ranks"
+            )
+        options.update(layer.activation.options(), part_names=stored.part_names)
+        return PARALLEL_EXPERTS[parallel](stored.experts, group=group, **options)
+    packed = pack_experts(original, layer, stored.experts, stored.part_names, **options)
+    keep_beside(packed, stored.beside.carried, stored.beside.float_scales)
+    return packed
+
+
+def _replace_placeholder(model: Any, path: str, layer: StoredLayer, role: str | None, **options: Any) -> None:
+    placeholder = model.get_submodule(path)
+    if isinstance(layer, StoredFp8):
+        replace_module(model, path, layer.build(placeholder.room.device))
+        return
+    options.update(device=placeholder.room.device, dialect=layer.beside.dialect)
+    if layer.parts()[0].weight.format == FP8:  # Their kernels take the activations only as they are given.
+        options["activations"] = None
+    if isinstance(layer, StoredLinear):
+        replace_module(model, path, _build_linear(layer, role, **options))
+    else:
+        replace_experts(model, path, layer.layer, _build_experts(layer, placeholder.original(), **options))
 
 
 def _roles_in_mlps(model: Any, layers: Mapping[str, StoredLayer]) -> dict[str, str]:
@@ -178,16 +169,10 @@ def _warn_of_offloading(model: Any, layers: Mapping[str, StoredLayer]) -> None:
 
 def _replace_placeholders(model: Any, layers: Mapping[str, StoredLayer], device: Device | None, **options: Any) -> None:
     roles = _roles_in_mlps(model, layers) if options["parallel"] == "tensor" else {}
-    for path in layers:  # They are all freed first, so that the allocator can return their blocks.
-        placeholder = model.get_submodule(path)
-        placeholder.room = placeholder.room.new_empty(0)
-    torch.cuda.empty_cache()
-    if device is not None:
-        model.to(device)
+    free_rooms(model, layers, device)
     with tqdm(total=sum(layer.bytes for layer in layers.values()), desc="Packing", unit="B", unit_scale=True) as bar:
         for path, layer in layers.items():
-            placeholder = model.get_submodule(path)
-            replace_module(model, path, _build(layer, roles.get(path), device=placeholder.room.device, **options))
+            _replace_placeholder(model, path, layer, roles.get(path), **options)
             bar.update(layer.bytes)
 
 
@@ -213,7 +198,10 @@ def _note_quantized(source: Source, model: Any, mapping: ModuleMapping, stored: 
         if isinstance(layer, StoredFp8):
             continue
         module, names = model.get_submodule(path), mapping.tensor_names[path]
-        if {f"{mapping.prefixes[path]}.{key}" for key in (*module._keys(layer.dialect), *layer.carried)} == set(names):
+        own = {
+            f"{mapping.prefixes[path]}.{key}" for key in (*module._keys(layer.beside.dialect), *layer.beside.carried)
+        }
+        if own == set(names) and not layer.beside.is_reordered:
             source.kinds |= {name: stored[name].kind for name in names}
         else:
             source.respelled[path] = Original(layer.parts(), {name: stored[name] for name in names})
@@ -224,38 +212,36 @@ def _note_quantized(source: Source, model: Any, mapping: ModuleMapping, stored: 
         owners[parent_of(name)].tensors[name] = source.unused.pop(name)
 
 
-def _load_around_placeholders(
+def _load_quantized(
     model_class: Any, folder: Path, checkpoint: Checkpoint, stored: dict[str, StoredTensor], **options: Any
 ) -> tuple[Any, ModuleMapping, list[str], dict[str, Any]]:
     """Also returns the names of the tensors that transformers was given, and its report."""
-    tensors = _lazy_tensors(weight_files(folder))
+    tensors = lazy_tensors(weight_files(folder))
     mappings: list[ModuleMapping] = []
-    shapes: dict[str, torch.Size] = {}
 
-    def prepare(model: Any) -> None:
-        with torch.device("cpu"):  # transformers has made the meta device the default.
-            mappings.append(ModuleMapping(model, checkpoint, tensors, stored))
-        for path, layer in mappings[0].layers.items():
-            model.set_submodule(
-                path, _Placeholder(model.get_submodule(path), layer.bytes if options["device_map"] else 0)
-            )
-            parent = model.get_submodule(parent_of(path))
-            # Some initialisers use attributes of their children that a placeholder lacks.
-            parent._is_hf_initialized = not parent._buffers
-        shapes.update({key: tensor.shape for key, tensor in model.state_dict().items()})
+    def choose_layers(model: Any) -> tuple[dict[str, int], list[str]]:
+        mappings.append(ModuleMapping(model, checkpoint, tensors, stored))
+        return {path: layer.bytes for path, layer in mappings[0].layers.items()}, list(mappings[0].unused)
 
-    options["ignore_mismatched_sizes"] = True  # Its error would not name the tensor, and ours below does.
-    model, report = model_class.from_pretrained(
-        None, state_dict=tensors, quantization_config=_Hook(prepare), output_loading_info=True, **options
-    )
-    conversions = model._weight_conversions
-    model.hf_quantizer.remove_quantization_config(model)
-    model._weight_conversions = conversions
-    # The closure is left in garbage that only the cycle collector frees, and must not keep the model alive.
-    mapping, given = mappings.pop(), list(tensors)
+    model, report = load_around_placeholders(model_class, folder, tensors, choose_layers, **options)
+    given = list(tensors)
     tensors.clear()
-    _check_loading(model, shapes, report, mapping, folder)
-    return model, mapping, given, report
+    return model, mappings.pop(), given, report
+
+
+def _take_request(
+    format: str | None, activations: str | None, parallel: str | None, options: dict[str, Any]
+) -> Request | None:
+    chosen = {
+        name: options.pop(name) for name in ("dialect", "ignore", "experts_only", "search_scales") if name in options
+    }
+    if format is None:
+        if chosen:
+            raise ValueError(f"{min(chosen)} was given without quantize")
+        return None
+    if parallel is not None:
+        raise NotImplementedError("quantize and parallel were both given; quantize and save the model first")
+    return request_for(format, activations, **chosen)
 
 
 def _find_folder(name: str | os.PathLike[str], options: dict[str, Any]) -> Path:
@@ -275,8 +261,10 @@ def from_pretrained(
     parallel: str | None,
     group: Any,
     model_class: Any,
+    quantize: str | None,
     **options: Any,
 ) -> Any:
+    request = _take_request(quantize, activations, parallel, options)
     choose({None: None} | PARALLEL_EXPERTS, parallel, "parallel")
     if group is not None and parallel is None:
         raise ValueError("group was given without parallel")
@@ -284,20 +272,25 @@ def from_pretrained(
     asked_dtype, wants_report = take_dtype(dtype, options), options.pop("output_loading_info", False)
     folder = _find_folder(name, options)
     checkpoint = Checkpoint(folder)
-    if not checkpoint.names:
-        raise ValueError(f"{name} is not quantized; load it with transformers, and call blockscale.quantize_model")
+    if not checkpoint.names and request is None:
+        raise ValueError(f"{name} is not quantized; pass quantize='nvfp4', or call blockscale.quantize_model")
+    files = weight_files(folder)
+    stored, metadata = read_headers(files)
     config, config_class = take_config(folder, options)
     quantization_config = _take_quantization_config(config)
-    model_class, config = _concrete_class(model_class or transformers.AutoModelForCausalLM, config)
+    model_class, config = _concrete_class(model_class or _class_of(config, stored), config)
     options = for_transformers(folder, model_class, config, options)
     on_gpu = torch.cuda.is_available() if device_map else device is not None and torch.device(device).type == "cuda"
     dtype = _dtype_for(asked_dtype, config, on_gpu)
     has_own_dtype = asked_dtype == "auto" or dtype == config.dtype
 
-    files = weight_files(folder)
-    stored, metadata = read_headers(files)
     options.update(config=config, dtype=dtype, device_map=device_map)
-    model, mapping, given, report = _load_around_placeholders(model_class, folder, checkpoint, stored, **options)
+    if request is not None and not checkpoint.names:
+        model, report = load_and_quantize(model_class, folder, request, device, **options)
+        model.config.name_or_path = model.name_or_path = str(name)
+        return (model, report) if wants_report else model
+
+    model, mapping, given, report = _load_quantized(model_class, folder, checkpoint, stored, **options)
     stored_config, own_dtype = StoredConfig.read(folder, config_class, model), model.dtype if has_own_dtype else None
     source = Source(stored_config, [identify(path) for path in files], metadata, own_dtype, quantization_config)
     source.decoded = mapping.decoded
@@ -319,4 +312,6 @@ def from_pretrained(
         schemes = {path: scheme_of(module) for path, module in quantized_modules(model)}
         extras = Extras(read_text(folder / MODELOPT_CONFIG_NAME), source=source, schemes=schemes)
     set_extras(model, extras)
+    if request is not None:
+        quantize_model(model, request, None)
     return (model, report) if wants_report else model

@@ -7,24 +7,32 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import Concatenate, MergeModulelist
 
-from .._activations import ExpertActivation
 from .._checkpoint import Checkpoint, StoredWeight
 from .._dialects import CARRIED, DIALECTS, OneByOne
+from .._float_scales import FP8, SCALE_NAMES, StoredScales, fits_gpu
 from .._formats import FORMATS, Expert, Matrix, Part, describe
-from .experts import STACK_NAMES, Experts, describe_experts, is_experts
-from .fp8 import FP8_DTYPES, SCALE_NAMES, Fp8Experts, Fp8Linear
+from .experts import JOINED_STACKS, SEPARATE_STACKS, Call, Experts, describe_experts, is_experts
+from .fp8 import FP8_DTYPES, Fp8Experts, Fp8Linear
 from .names import ONE_EXPERT, PART_NAMES, Names, parent_of
 from .probe import probe_experts, probe_linear
 from .source import Original
 from .structure import is_read_directly
-from .tensor_files import StoredTensor
+from .tensor_files import TORCH_TYPES, StoredTensor
+
+
+class Beside(NamedTuple):
+    """What a module's state dict has beside its matrices, by keys and prefixes within the module."""
+
+    dialect: str
+    carried: dict[str, Tensor]
+    float_scales: dict[str, StoredScales]
+    is_reordered: bool = False  # Whether the file has the same names for bytes in another order.
 
 
 class StoredLinear(NamedTuple):
     weight: Matrix
     bias: Tensor | None
-    dialect: str
-    carried: dict[str, Tensor]
+    beside: Beside
     bytes: int
 
     def parts(self) -> list[Part]:
@@ -33,14 +41,13 @@ class StoredLinear(NamedTuple):
 
 class StoredMoe(NamedTuple):
     experts: list[Expert]
-    activation: ExpertActivation
+    layer: Experts
     part_names: tuple[str, str, str]
-    dialect: str
-    carried: dict[str, Tensor]
+    beside: Beside
     bytes: int
 
     def parts(self) -> list[Part]:
-        return [part for expert in self.experts for part in map(Part, expert[:3], expert[3:])]
+        return [part for expert in self.experts for part in expert.parts()]
 
 
 class StoredFp8(NamedTuple):
@@ -65,6 +72,8 @@ def _check_shape(name: str, shape: Sequence[int], wanted: Sequence[int]) -> None
 def _module_dialect(weight: StoredWeight) -> str:
     """The dialect of a module's state dict. One that is only read becomes the one whose global scale acts alike."""
     divides, format = weight.matrices[0].divides, weight.matrices[0].format
+    if format == FP8:
+        return "modelopt"
     fitting = [
         name
         for name, spelling in DIALECTS.items()
@@ -101,16 +110,19 @@ class ModuleMapping:
         self.unused: dict[str, tuple[str, str]] = {}  # The format and dialect of each weight that fits no module.
         self.unused_tensors: list[str] = []
 
-        stacks: dict[str, dict[str, str]] = {}
+        stacks: dict[str, list[str]] = {}
         for name in checkpoint.names:
-            path, own = self.names.module_of(name)
-            if path is not None and is_experts(model.get_submodule(path)) and own in STACK_NAMES:
-                stacks.setdefault(path, {})[own] = name
-            elif not self._map_expert(name):
+            if self._map_expert(name):
+                continue
+            path = parent_of(self.names.key_of(name)[0] or "")
+            if is_experts(model.get_submodule(path)):
+                stacks.setdefault(path, []).append(name)
+            else:
                 self._map_matrix(name)
         for path, names in stacks.items():
-            layer, prefix = self._stacked_experts(path, names), parent_of(names["down_proj"])
-            self._add(path, prefix if self.names.module_at(prefix) == path else path, layer)
+            prefixes = parent_of(names[0]), *self.names.prefixes_of_experts(path)
+            prefix = next((prefix for prefix in prefixes if self.names.experts_at(prefix) == path), path)
+            self._add(path, prefix, self._stacked_experts(path, names))
         tensors.update({name: _LazyDecoded(original) for name, original in self.decoded.items()})
 
     def _hand_over_taken(self) -> list[str]:
@@ -121,16 +133,15 @@ class ModuleMapping:
         self.layers[path], self.prefixes[path], self.tensor_names[path] = layer, prefix, self._hand_over_taken()
 
     def _describe_experts(self, path: str) -> Experts:
-        module = self._model.get_submodule(path)
-        layer = describe_experts(module, path)
-        probe_experts(module, path, layer)
+        layer = describe_experts(self._model.get_submodule(path), path)
+        probe_experts(self._model, path, layer)
         self.experts.append(path)
         return layer
 
     def _map_expert(self, name: str) -> bool:
-        """Whether the weight is part of a module of experts. Its first weight maps the whole module."""
+        """Whether the weight is one expert's, in a module of experts. Its first weight maps the whole module."""
         match = ONE_EXPERT.fullmatch(name)
-        path = self.names.module_at(match[1]) if match else None
+        path = self.names.experts_at(match[1]) if match else None
         if match and path is not None and is_experts(self._model.get_submodule(path)):
             if path not in self.layers:
                 self._check_only_stacked(name)
@@ -138,7 +149,7 @@ class ModuleMapping:
             return True
         key, _ = self.names.key_of(name)
         path = self.names.module_of(name)[0] if key is None else parent_of(key)
-        if path is not None and is_experts(self._model.get_submodule(path)):
+        if (match or key is None) and path is not None and is_experts(self._model.get_submodule(path)):
             self._describe_experts(path)
             raise NotImplementedError(f"{name} is quantized, but transformers must rearrange it to make {path}")
         return False
@@ -177,7 +188,7 @@ class ModuleMapping:
         tied = self._model.all_tied_weights_keys
         if not name.endswith(".weight") or f"{path}.weight" in (*tied, *tied.values()):
             return False
-        return self._is_fp8(name) or not is_read_directly(self._model, path, in_training=False)
+        return self._is_odd_fp8(name) or not is_read_directly(self._model, path, in_training=False)
 
     def _take(self, key: str) -> Tensor:
         if key not in self._tensors:
@@ -213,12 +224,17 @@ class ModuleMapping:
     def _scale_name(self, prefix: str) -> str:
         return next((own for own in SCALE_NAMES if prefix + own in self._tensors), SCALE_NAMES[0])
 
-    def _is_fp8(self, name: str) -> bool:
+    def _is_odd_fp8(self, name: str) -> bool:
+        """Whether it has float scales, and a type, a K or a tile that the kernels do not take."""
         prefix = name.removesuffix("weight")
-        weight, scale = self._tensors.get(name), self._tensors.get(prefix + self._scale_name(prefix))
-        return bool(
-            weight and scale and weight.get_dtype().startswith("F8") and scale.get_dtype() in ("F32", "BF16", "F16")
-        )
+        codes, scale = self._tensors.get(name), self._tensors.get(prefix + self._scale_name(prefix))
+        if not (codes and scale and codes.get_dtype().startswith("F8") and scale.get_dtype() in ("F32", "BF16", "F16")):
+            return False
+        try:
+            weight = self._checkpoint[name]
+        except NotImplementedError:
+            return True
+        return not fits_gpu(weight.matrices[0].shape, weight.tile)
 
     def _fp8_linear(self, name: str, shape: Sequence[int], has_bias: bool) -> StoredFp8:
         prefix = name.removesuffix("weight")
@@ -235,13 +251,22 @@ class ModuleMapping:
         return StoredFp8(lambda device: Fp8Linear(prefix[:-1], tensors, device), tensors["weight"].numel())
 
     def _linear(self, name: str, shape: Sequence[int], has_bias: bool) -> StoredLinear | StoredFp8:
-        if self._is_fp8(name):
-            return self._fp8_linear(name, shape, has_bias)
+        return (
+            self._fp8_linear(name, shape, has_bias)
+            if self._is_odd_fp8(name)
+            else self._packed_linear(name, shape, has_bias)
+        )
+
+    def _packed_linear(self, name: str, shape: Sequence[int], has_bias: bool) -> StoredLinear:
         prefix = name.removesuffix("weight")
         weight = self._take_weight(name, shape)
         bias = self._take_bias(f"{prefix}bias", shape[:1], has_bias)
         (matrix,) = weight.matrices
-        return StoredLinear(matrix, bias, _module_dialect(weight), self._take_carried(prefix), _bytes_of(matrix))
+        beside = Beside(_module_dialect(weight), self._take_carried(prefix), {}, weight.dialect == "comfyui")
+        if matrix.format == FP8 and (own := weight.tensors[1].removeprefix(prefix)) in SCALE_NAMES:
+            kind = self._stored[prefix + own].kind
+            beside.float_scales[""] = StoredScales(own, TORCH_TYPES[kind.dtype], tuple(kind.shape), weight.tile)
+        return StoredLinear(matrix, bias, beside, _bytes_of(matrix))
 
     def _decode(self, name: str) -> None:
         """For a weight that no `nn.Linear` multiplies by as it is stored, such as an embedding or a joined QKV."""
@@ -250,66 +275,124 @@ class ModuleMapping:
         tensors = {own: self._stored[own] for own in self._hand_over_taken()}
         self.decoded[name] = Original(list(map(Part, weight.matrices)), tensors, self._model.dtype, weight.is_stack)
 
+    def _odd_fp8_experts(self, prefix: str, layer: Experts, shapes: dict[str, tuple[int, int]]) -> StoredFp8:
+        if (activation := layer.activation) is None or layer.call is not Call.ROUTED:
+            raise NotImplementedError(f"{prefix} is FP8 that no kernel takes, in experts that only the kernels can run")
+        experts = [
+            {
+                part: self._fp8_linear(f"{prefix}.{id}.{part}.weight", shape, layer.has_bias)
+                for part, shape in shapes.items()
+            }
+            for id in range(layer.experts)
+        ]
+
+        def build(device: torch.device) -> Fp8Experts:
+            return Fp8Experts(
+                [{part: one.build(device) for part, one in parts.items()} for parts in experts], activation
+            )
+
+        return StoredFp8(build, sum(one.bytes for parts in experts for one in parts.values()))
+
     def _experts_one_by_one(self, path: str, prefix: str, part_name: str) -> StoredLayer:
         layer = self._describe_experts(path)
-        names = next(names for names in PART_NAMES if part_name in names)
-        if f"{prefix}.{layer.experts}.{names[0]}.weight" in self._quantized:
+        names = next((names for names in PART_NAMES if part_name in names), PART_NAMES[0])
+        if (
+            f"{prefix}.{layer.experts}.{names[1]}.weight" in self._quantized
+            or f"{prefix}.{layer.experts}.gate_up_proj.weight" in self._quantized
+        ):
             raise ValueError(f"{prefix} has more than the {layer.experts} experts that the model's config says")
-        inward = layer.intermediate, layer.hidden
-        shapes = dict(zip(names, (inward, inward, inward[::-1]), strict=True))
+        # Quark takes gpt-oss's stacks apart by expert, and leaves gate and up as they were.
+        is_joined = layer.interleaves and f"{prefix}.0.gate_up_proj.weight" in self._quantized
+        inward = dict.fromkeys(names[1 - layer.gated : 2], (layer.intermediate, layer.hidden))
+        shapes = layer.shapes() if is_joined else inward | {names[2]: (layer.hidden, layer.intermediate)}
+        if not is_joined and all(self._is_odd_fp8(f"{prefix}.0.{part}.weight") for part in shapes):
+            return self._odd_fp8_experts(prefix, layer, shapes)
         parts = {
-            f"{id}.{part}.": self._linear(f"{prefix}.{id}.{part}.weight", shape, layer.has_bias)
+            f"{id}.{part}.": self._packed_linear(f"{prefix}.{id}.{part}.weight", shape, layer.has_bias)
             for id in range(layer.experts)
             for part, shape in shapes.items()
         }
-        formats = {part.weight.format if isinstance(part, StoredLinear) else "fp8" for part in parts.values()}
-        if len(formats) > 1:
+        if len(formats := {part.weight.format for part in parts.values()}) > 1:
             raise NotImplementedError(f"{prefix} mixes {' and '.join(sorted(formats))}, but must have one format")
+
+        def expert(id: int) -> Expert:
+            places = layer.places() if is_joined else [(part, slice(None)) for part in shapes]
+            own = [(parts[f"{id}.{part}."], rows) for part, rows in places]
+            return Expert.from_parts(
+                [(one.weight.part(rows), None if one.bias is None else one.bias[rows]) for one, rows in own]
+            )
+
+        beside = next(iter(parts.values())).beside._replace(carried={}, float_scales={})
+        for key, part in parts.items() if not is_joined else ():
+            beside.carried.update({key + name: tensor for name, tensor in part.beside.carried.items()})
+            beside.float_scales.update({key + own: form for own, form in part.beside.float_scales.items()})
         size = sum(part.bytes for part in parts.values())
-        if formats == {"fp8"}:
-            builds = [part.build for part in parts.values() if isinstance(part, StoredFp8)]
+        return StoredMoe(list(map(expert, range(layer.experts))), layer, names, beside, size)
 
-            def build(device: torch.device) -> Fp8Experts:
-                linears = (build_one(device) for build_one in builds)
-                return Fp8Experts(
-                    [{name: next(linears) for name in names} for _ in range(layer.experts)], layer.activation
-                )
+    def _as_stored(self, path: str, layer: Experts, names: list[str]) -> tuple[Experts, dict[str, str]]:
+        """The stacks as the files hold them, which transformers would join, split or reorder, and each one's name."""
+        stacks: dict[str, str] = {}
+        for name in names:
+            key, converter = self.names.key_of(name)
+            steps = {type(step).__name__ for step in converter.operations} if converter else set()
+            if other := steps - {"Chunk", "Concatenate", "Interleave", "Transpose"}:
+                raise NotImplementedError(f"{name} is quantized, but transformers must apply {min(other)} to it")
+            own = str(key).removeprefix(f"{path}.")
+            if "Concatenate" in steps:
+                own = "gate_proj" if "gate_proj" in name else "up_proj"
+            stacks["gate_up_proj" if "Chunk" in steps else own] = name
+            layer = layer._replace(interleaves=layer.interleaves or "Interleave" in steps)
+        layouts = [layer.stacks, *((JOINED_STACKS, SEPARATE_STACKS) if layer.gated else ())]
+        found = [own for own in layouts if stacks.keys() == set(own)]
+        if not found:
+            raise NotImplementedError(f"{path} has only {' and '.join(stacks)} quantized, but must have one format")
+        return layer._replace(stacks=found[0]), stacks
 
-            return StoredFp8(build, size)
-        packed = {key: part for key, part in parts.items() if isinstance(part, StoredLinear)}
-        carried = {key + name: tensor for key, part in packed.items() for name, tensor in part.carried.items()}
-        flat = list(packed.values())
-        triples = zip(flat[0::3], flat[1::3], flat[2::3], strict=True)
-        experts = [Expert(g.weight, u.weight, d.weight, g.bias, u.bias, d.bias) for g, u, d in triples]
-        return StoredMoe(experts, layer.activation, names, flat[0].dialect, carried, size)
+    def _stacks_of(self, stored: Experts, names: dict[str, str]) -> dict[str, Sequence[Matrix]]:
+        """Under one scale, FP8 is quantized as it lies, and only the shapes tell which way that is."""
+        weights = {own: self._take_weight(name, None) for own, name in names.items()}
+        is_turned = all(
+            (weight.matrices[0].format, weight.matrices[0].shape, weight.tile) == (FP8, shape[::-1], shape[::-1])
+            for weight, shape in ((weights[own], shape) for own, shape in stored.shapes().items())
+        ) and (stored.is_transposed or stored.stacks == JOINED_STACKS)
+        stacks: dict[str, Sequence[Matrix]] = {}
+        for own, shape in stored.shapes().items():
+            stacks[own] = [matrix.transpose() if is_turned else matrix for matrix in weights[own].matrices]
+            _check_shape(
+                names[own],
+                [len(stacks[own])] * weights[own].is_stack + [*stacks[own][0].shape],
+                (stored.experts, *shape),
+            )
+        return stacks
 
-    def _stack(self, name: str, layer: Experts, rows: int, cols: int) -> tuple[StoredWeight, Any]:
-        weight = self._take_weight(name, (layer.experts, rows, cols))
-        return weight, self._take_bias(f"{name}_bias", (layer.experts, rows), layer.has_bias)
-
-    def _stacked_experts(self, path: str, names: dict[str, str]) -> StoredMoe:
+    def _stacked_experts(self, path: str, found: list[str]) -> StoredMoe:
         layer = self._describe_experts(path)
-        if names.keys() != set(STACK_NAMES):
-            raise NotImplementedError(f"{path} has only {' and '.join(names)} quantized, but must have one format")
-        stack, first = self._stack(names["gate_up_proj"], layer, 2 * layer.intermediate, layer.hidden)
-        down_stack, second = self._stack(names["down_proj"], layer, layer.hidden, layer.intermediate)
-        gate_up, down = stack.matrices, down_stack.matrices
-        experts = []
-        for id in range(layer.experts):
-            biases = [first[id, layer.gate_rows], first[id, layer.up_rows], second[id]] if layer.has_bias else []
-            experts.append(
-                Expert(gate_up[id].part(layer.gate_rows), gate_up[id].part(layer.up_rows), down[id], *biases)
+        stored, names = self._as_stored(path, layer, found)
+        stacks = self._stacks_of(stored, names)
+        biases = {
+            own: self._take_bias(f"{names[own]}_bias", (layer.experts, rows), layer.has_bias)
+            for own, (rows, _) in stored.shapes().items()
+        }
+
+        def expert(id: int) -> Expert:
+            places = [(stacks[own][id], biases[own], rows) for own, rows in stored.places()]
+            return Expert.from_parts(
+                [(matrix.part(rows), None if bias is None else bias[id, rows]) for matrix, bias, rows in places]
             )
 
         carried: dict[str, Tensor] = {}
         for own, name in names.items():
-            carried |= {f"{own}_{key}": tensor for key, tensor in self._take_carried(f"{name}_").items()}
+            beside = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+            carried |= {f"{own}_{key}": tensor for key, tensor in self._take_carried(beside).items()}
         # A module's state dict has stacks only in gpt-oss's layout. A save copies any others from the checkpoint.
-        dialect = _module_dialect(stack)
-        if layer.gate_rows.step == 2 and (
-            stack.dialect == "gpt-oss" or (down[0].format, dialect) == ("nvfp4", "modelopt")
-        ):
-            dialect = "gpt-oss" if stack.dialect == "gpt-oss" else "modelopt-gpt-oss"
+        down = self._checkpoint[names["down_proj"]]
+        dialect = _module_dialect(down)
+        is_gpt_oss = layer.interleaves and layer.activation is not None
+        if is_gpt_oss and (down.dialect == "gpt-oss" or (down.matrices[0].format, dialect) == ("nvfp4", "modelopt")):
+            dialect = "gpt-oss" if down.dialect == "gpt-oss" else "modelopt-gpt-oss"
         else:
             carried = {}
-        return StoredMoe(experts, layer.activation, PART_NAMES[0], dialect, carried, _bytes_of(*gate_up, *down))
+        size = _bytes_of(*(matrix for stack in stacks.values() for matrix in stack))
+        return StoredMoe(
+            list(map(expert, range(layer.experts))), layer, PART_NAMES[0], Beside(dialect, carried, {}), size
+        )

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,13 +15,25 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from .._library import TABLES
+
 # The names of gate, up and down, where each expert has tensors of its own.
 PART_NAMES = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
-ONE_EXPERT = re.compile(rf"(.*)\.(\d+)\.({'|'.join(name for names in PART_NAMES for name in names)})\.weight")
+ONE_EXPERT = re.compile(
+    rf"(.*)\.(\d+)\.(gate_up_proj|{'|'.join(name for names in PART_NAMES for name in names)})\.weight"
+)
+# What each family's files call the stack of down matrices, after the layer's name. The longest comes first.
+_DOWN_STACKS = sorted(
+    {name for family in TABLES["families"] for name in family["down_stacks"]}, key=lambda name: -len(name)
+)
 
 
 def parent_of(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def _owner_of(stack: str) -> str:
+    return "shared_experts" if stack.startswith("shared_") else "experts"
 
 
 def _layer_of(key: str) -> str:
@@ -48,6 +60,14 @@ class Names:
         steps = [copy.deepcopy(step).reverse_transform() for step in reversed(used)]
         self._back_renamings, self._back_converters = _sorted_steps(steps)
 
+    @staticmethod
+    def conversions_used_by(model: Any, names: Iterable[str]) -> list[Any]:
+        """What transformers records when it loads tensors of these names, and reverses when it saves."""
+        steps = copy.deepcopy(get_model_conversion_mapping(model))
+        for name in names:
+            rename_source_key(name, *_sorted_steps(steps))
+        return [step for step in steps if step.was_used()]
+
     def key_of(self, name: str) -> tuple[str | None, Any]:
         """The key that transformers loads a tensor into, if any, and the converter that it passes through, if any."""
         base = self._model.base_model_prefix
@@ -55,6 +75,10 @@ class Names:
         if key not in self._keys:
             return (name if name in self._keys else None), None
         return key, next((step for step in self._converters if pattern in step.source_patterns), None)
+
+    def pattern_of(self, name: str) -> str | None:
+        """The pattern by which a converter takes that tensor."""
+        return rename_source_key(name, self._renamings, self._converters)[1]
 
     def normal_form(self, name: str) -> str:
         """Two names that transformers takes for the same tensor have the same normal form."""
@@ -74,6 +98,21 @@ class Names:
         """The path of the module whose tensors' names start with `prefix` and a dot."""
         path, own = self.module_of(f"{prefix}.weight")
         return path if own == "weight" else None
+
+    def experts_at(self, prefix: str) -> str | None:
+        """The same for experts that are numbered after `prefix`, where a family's files may have only stacks."""
+        layer, _, own = prefix.rpartition(".")
+        keys = (self.key_of(f"{layer}.{stack}")[0] for stack in _DOWN_STACKS if _owner_of(stack) == own)
+        return self.module_at(prefix) or next(
+            (parent_of(key) for key in keys if key and key.endswith(".down_proj")), None
+        )
+
+    def prefixes_of_experts(self, path: str) -> Iterator[str]:
+        """Where the files might number that module's experts. The place of its stacks comes first."""
+        stack = self.renamed_back(f"{path}.down_proj")
+        yield from (stack.removesuffix(own) + _owner_of(own) for own in _DOWN_STACKS if stack.endswith(f".{own}"))
+        if match := ONE_EXPERT.fullmatch(self.renamed_back(f"{path}.0.down_proj.weight")):
+            yield match[1]
 
     def renamed_back(self, key: str) -> str:
         """The reverse of a renaming can match more than was meant, so a caller checks that the result leads back."""

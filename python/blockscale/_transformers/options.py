@@ -99,5 +99,5 @@ def for_transformers(folder: Path, model_class: Any, config: Any, options: dict[
         elif not (name in _WITHOUT_EFFECT or value is None or (value is False and name in _OFF_BY_DEFAULT)):
             _refuse(name, value)
     if (folder / GENERATION_CONFIG_NAME).exists() and passed.get("generation_config") is None:
-        passed["generation_config"] = load_with(transformers.GenerationConfig, folder / GENERATION_CONFIG_NAME)
+        passed["generation_config"] = load_with(model_class.generation_config_class, folder / GENERATION_CONFIG_NAME)
     return passed

@@ -1,9 +1,10 @@
 """Quantizes a model that is already in memory."""
 
 import collections
+import dataclasses
 import fnmatch
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,16 +14,19 @@ from transformers.utils.logging import tqdm
 
 from .._dialects import WRITTEN, recipe_for
 from .._formats import FORMATS, Expert, Quantized, choose
-from .._modules import MoE, QuantLinear
+from .._modules import QuantLinear
 from .._ops import quantize
 from .._packed_module import PackedModule
+from .._scale_search import quantize_searching
+from ..nn import Linear as TrainedLinear
 from . import rules
-from .experts import describe_experts, holds_experts, is_experts
-from .layout import Layout, quantized_modules
+from .experts import Experts, describe_experts, holds_experts, is_experts, outside_experts
+from .layout import QUANTIZED_TYPES, Layout
+from .packed_experts import pack_experts, replace_experts
 from .probe import probe_experts, probe_linear
 from .saving import Extras, as_text, extras_of, set_extras
 from .source_search import find_source, was_loaded
-from .structure import is_read_directly, replace_module
+from .structure import check_holds_only, is_read_directly, replace_module
 
 
 class Request(NamedTuple):
@@ -32,6 +36,23 @@ class Request(NamedTuple):
     dialect: str | None
     ignore: list[str]
     activations: str | None
+    experts_only: bool = False
+    search_scales: bool = False
+
+
+def request_for(
+    format: str,
+    activations: str | None,
+    dialect: str | None = None,
+    ignore: Sequence[str] = (),
+    experts_only: bool = False,
+    search_scales: bool = False,
+) -> Request:
+    # No config can say that MXFP8 codes are E5M2, so other loaders would take them for E4M3.
+    choose({name: None for name in WRITTEN["modelopt"] if name != "mxfp8_e5m2"}, format, "format")
+    choose({None: None} | {name: None for name in WRITTEN if format in WRITTEN[name]}, dialect, "dialect")
+    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+    return Request(format, dialect, patterns, activations, experts_only, search_scales)
 
 
 class Job(NamedTuple):
@@ -39,18 +60,21 @@ class Job(NamedTuple):
 
     request: Request
     dialect: str
-    paths: list[str]
-    largest: dict[str, Tensor]  # The magnitude that each linear layer's global scale is chosen for.
+    groups: list[list[str]]  # The paths of the modules to pack. Those in one list share a global scale.
     part_names: dict[str, tuple[str, str, str]]
+    largest: dict[str, Tensor]  # By a group's first path: the magnitude that its global scale is chosen for.
 
 
 def _largest(weight: Tensor) -> Tensor:
     return torch.linalg.vector_norm(weight, float("inf"))  # type: ignore[no-any-return]
 
 
-def _quantize(weight: Tensor, format: str, dialect: str, largest: Tensor) -> Quantized:
-    recipe = recipe_for(dialect, format, weight.dtype)
+def _quantize(weight: Tensor, job: Job, largest: Tensor) -> Quantized:
+    format = job.request.format
+    recipe = recipe_for(job.dialect, format, weight.dtype)
     scale = quantize(largest.to(weight.device).expand(32), format, recipe=recipe).global_scale
+    if job.request.search_scales:
+        return quantize_searching(weight, format, recipe, scale)
     return quantize(weight, format, recipe=recipe, global_scale=scale)
 
 
@@ -59,14 +83,19 @@ def _matches(path: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
 
 
-def _candidates(model: Any, ignore: Sequence[str]) -> tuple[dict[str, list[int]], dict[str, str]]:
+def _is_plain_linear(module: torch.nn.Module) -> bool:
+    """One that was trained in MXFP8 holds plain floats too."""
+    return type(module) is torch.nn.Linear or (type(module) is TrainedLinear and not module.return_bias)
+
+
+def _candidates(model: Any, request: Request) -> tuple[dict[str, list[int]], dict[str, str]]:
     """The widths of each linear layer's and experts' inputs, and why some of those modules cannot be packed."""
     tied = getattr(model, "all_tied_weights_keys", {})
     uses = collections.Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     inputs: dict[str, list[int]] = {}
     obstacles: dict[str, str] = {}
-    for path, module in model.named_modules():
-        if any(_matches(path, pattern) for pattern in ignore):
+    for path, module in outside_experts(model, QUANTIZED_TYPES):
+        if isinstance(module, QUANTIZED_TYPES) or any(_matches(path, pattern) for pattern in request.ignore):
             continue
         if holds_experts(module, path):
             try:
@@ -74,7 +103,7 @@ def _candidates(model: Any, ignore: Sequence[str]) -> tuple[dict[str, list[int]]
                 inputs[path] = [layer.hidden, layer.intermediate]
             except NotImplementedError as error:
                 inputs[path], obstacles[path] = [], str(error)
-        elif type(module) is torch.nn.Linear:
+        elif _is_plain_linear(module) and (not request.experts_only or "experts" in path.split(".")):
             inputs[path] = [module.weight.shape[1]]
             if uses[id(module.weight)] > 1 or f"{path}.weight" in (*tied, *tied.values()):
                 obstacles[path] = f"{path} shares its weight with another module"
@@ -107,122 +136,197 @@ def _check_experts(
         warnings.warn(
             f"{len(by_rule)} modules of experts, such as {by_rule[0]}, stay unquantized, like the rest of a tower or "
             "a draft layer",
-            stacklevel=6,
+            stacklevel=7,
         )
 
 
-def _check_weights(model: Any, groups: Mapping[str, str]) -> dict[str, Tensor]:
-    """Gives each linear layer the largest magnitude in its group, whose layers share one global scale."""
-    largest: dict[str, Tensor] = {}
-    for path, group in groups.items():
+def _check_weights(model: Any, group: Sequence[str]) -> Tensor:
+    """Returns the largest magnitude in the weights of the group's linear layers."""
+    largest = []
+    for path in group:
         for key, weight in model.get_submodule(path).named_parameters(path):
             if weight.is_meta or weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
                 raise ValueError(f"{key} is {weight.dtype} on {weight.device}, which cannot be quantized")
             if not (own := _largest(weight).cpu()).isfinite():
                 raise ValueError(f"{key} holds a NaN or an infinity")
-            if key == f"{path}.weight":
-                largest[group] = torch.maximum(own, largest.get(group, own))
-    return {path: largest[group] for path, group in groups.items() if not is_experts(model.get_submodule(path))}
+            largest += [own] * (key == f"{path}.weight")
+    return torch.stack(largest).max() if largest else torch.zeros(())
 
 
 def _probe(model: Any, paths: Iterable[str]) -> None:
     for path in paths:
         module = model.get_submodule(path)
         if is_experts(module):
-            probe_experts(module, path, describe_experts(module, path))
+            probe_experts(model, path, describe_experts(module, path))
+        elif type(module) is TrainedLinear:
+            check_holds_only(module, path, ["weight", "bias"], [])
         else:
             probe_linear(module, path)
 
 
-def _plan(model: Any, request: Request, source: Path | None) -> Extras:
+def _dialect_beside(layout: Layout, asked: str | None) -> str | None:
+    """A model has one dialect. The packed layers can change theirs, unless they hold more of a checkpoint's tensors."""
+    schemes = {path: rules.scheme_of(module) for path, module in layout.quantized.items()}
+    for path, (format, dialect) in schemes.items():
+        if format == "fp8" or any(getattr(module, "_carried", None) for module in layout.quantized[path].modules()):
+            if asked not in (None, dialect):
+                raise ValueError(f"dialect is {asked!r}, but {path} can be saved only in {dialect!r}")
+            asked = dialect
+    return asked
+
+
+def choose_layers(layout: Layout, request: Request) -> tuple[str, list[list[str]]]:
+    """The dialect, and the groups of `Job`. It needs none of the model's values."""
+    model = layout.model
+    inputs, obstacles = _candidates(model, request)
+    dialect, verdicts = rules.plan(layout, request.format, _dialect_beside(layout, request.dialect), inputs, obstacles)
+    _check_experts(model, request.format, {path: verdicts[path] for path in inputs}, obstacles)
+    groups: dict[str, list[str]] = {}
+    for path in inputs:
+        if not verdicts[path].kept and path not in obstacles:
+            groups.setdefault(verdicts[path].scale_group, []).append(path)
+    if not groups:
+        kinds = "experts" if request.experts_only else "nn.Linear or experts"
+        state = "is already quantized, and has no more" if layout.quantized else "has no"
+        raise ValueError(
+            f"model {state} {kinds} to quantize whose inputs are a multiple of {FORMATS[request.format].block}"
+        )
+    for path, module in layout.quantized.items():
+        if rules.scheme_of(module).format == request.format == "nvfp4" and verdicts[path].scale_group in groups:
+            raise ValueError(
+                f"{groups[verdicts[path].scale_group][0]} must share its global scale with {path}, since engines join "
+                "them; quantize them in one call"
+            )
+    return dialect, list(groups.values())
+
+
+def _schemes_after(layout: Layout, job: Job) -> dict[str, rules.Scheme]:
+    formats = {path: job.request.format for group in job.groups for path in group}
+    formats |= {path: rules.scheme_of(module).format for path, module in layout.quantized.items()}
+    return {path: rules.Scheme(format, job.dialect) for path, format in formats.items()}
+
+
+def _plan(model: Any, request: Request, source: Path | None, has_values: bool) -> Extras:
     """Refuses before anything has changed."""
-    if already := next(quantized_modules(model), None):
-        raise ValueError(f"model is already quantized: {already[0]} is {rules.scheme_of(already[1]).format}")
     if getattr(model, "hf_quantizer", None) is not None:
         raise ValueError(f"model is already quantized, by transformers' {type(model.hf_quantizer).__name__}")
+    if adapter := next((name for name, _ in model.named_parameters() if ".lora_" in name), None):
+        raise NotImplementedError(f"model holds an adapter, such as {adapter}; call merge_and_unload() first")
+    before = extras_of(model)
+    if before is not None and before.refusal is not None:
+        raise ValueError(f"model is already quantized, and {before.refusal}")
     for pattern in request.ignore:
         if not any(_matches(path, pattern) for path, _ in model.named_modules()):
             warnings.warn(f"ignore has {pattern!r}, which matches no name in model.named_modules()", stacklevel=5)
     layout = Layout(model, None)
-    layout.source = find_source(model, layout.state, layout.names, source)
-    inputs, obstacles = _candidates(model, request.ignore)
-    dialect, verdicts = rules.plan(layout, request.format, request.dialect, inputs, obstacles)
-    _check_experts(model, request.format, verdicts, obstacles)
-    groups = {path: one.scale_group for path, one in verdicts.items() if not one.kept and path not in obstacles}
-    if not groups:
-        block = FORMATS[request.format].block
-        raise ValueError(f"model has no nn.Linear or experts to quantize whose inputs are a multiple of {block}")
-    largest = _check_weights(model, groups)
-    _probe(model, groups)
-    part_names = {path: layout.place_of_experts(path).part_names for path in groups if path not in largest}
+    is_known = before is not None and before.source is not None
+    layout.source = before.source if before and is_known else find_source(model, layout.state, layout.names, source)
+    dialect, groups = choose_layers(layout, request)
+    largest = {group[0]: _check_weights(model, group) for group in groups if has_values}
+    paths = [path for group in groups for path in group]
+    _probe(model, paths)
+    part_names = {
+        path: layout.place_of_experts(path).part_names for path in paths if is_experts(model.get_submodule(path))
+    }
+    job = Job(request, dialect, groups, part_names, largest)
+    if layout.quantized:
+        rules.declare(layout, _schemes_after(layout, job), request.dialect is not None)
     call = ", ".join(f"{name}={value!r}" for name, value in request._asdict().items())
     refusal = (
         f"quantize_model was interrupted, so the model is half quantized; finish it by calling that again, with {call}"
     )
-    return Extras(source=layout.source, refusal=refusal, job=Job(request, dialect, list(groups), largest, part_names))
+    return Extras(tensors=before.tensors if before else {}, source=layout.source, refusal=refusal, job=job)
 
 
-def _quantize_experts(module: Any, path: str, format: str, **options: Any) -> MoE:
-    layer = describe_experts(module, path)
+def _quantized_experts(module: Any, layer: Experts, job: Job) -> list[Expert]:
+    def quantized(stack: Tensor) -> Quantized:
+        weight = stack.T if layer.is_transposed else stack
+        return _quantize(weight, job, _largest(weight)).to("cpu")
 
-    def quantized(stack: Tensor, expert: int) -> Quantized:
-        weight = stack[expert].T if module.is_transposed else stack[expert]
-        return _quantize(weight, format, options["dialect"], _largest(weight)).to("cpu")
+    def expert(id: int) -> Expert:
+        if len(layer.stacks) > 2:  # Gate and up share a global scale, as they do in one stack.
+            both = quantized(
+                torch.cat([getattr(module, name)[id] for name in layer.stacks[:2]], int(layer.is_transposed))
+            )
+            halves = both.part(slice(layer.intermediate)), both.part(slice(layer.intermediate, None))
+            matrices = dict(zip(layer.stacks, (*halves, quantized(module.down_proj[id])), strict=True))
+        else:
+            matrices = {name: quantized(getattr(module, name)[id]) for name in layer.stacks}
+        biases = {name: getattr(module, f"{name}_bias")[id] for name in layer.stacks if layer.has_bias}
+        return Expert.from_parts(
+            [(matrices[name].part(rows), biases[name][rows] if biases else None) for name, rows in layer.places()]
+        )
 
-    experts = []
-    for id in range(layer.experts):
-        gate_up, biases = quantized(module.gate_up_proj, id), []
-        if layer.has_bias:
-            biases = [module.gate_up_proj_bias[id, rows] for rows in (layer.gate_rows, layer.up_rows)]
-            biases.append(module.down_proj_bias[id])
-        down = quantized(module.down_proj, id)
-        experts.append(Expert(gate_up.part(layer.gate_rows), gate_up.part(layer.up_rows), down, *biases))
-    stack = module.down_proj
-    return MoE.from_weights(experts, device=stack.device, dtype=stack.dtype, **layer.activation.options(), **options)
+    return list(map(expert, range(layer.experts)))
 
 
-def _pack(module: Any, path: str, job: Job) -> PackedModule:
-    format, options = job.request.format, {"dialect": job.dialect, "activations": job.request.activations}
+def _pack(model: Any, path: str, job: Job, largest: Tensor) -> None:
+    module = model.get_submodule(path)
+    weight = module.down_proj if is_experts(module) else module.weight
+    options = {
+        "dialect": job.dialect,
+        "activations": job.request.activations,
+        "device": weight.device,
+        "dtype": weight.dtype,
+    }
     if is_experts(module):
-        return _quantize_experts(module, path, format, part_names=job.part_names[path], **options)
-    weight = _quantize(module.weight, format, job.dialect, job.largest[path])
-    return QuantLinear.from_weights(weight, module.bias, dtype=module.weight.dtype, **options)
+        layer = describe_experts(module, path)
+        packed = pack_experts(module, layer, _quantized_experts(module, layer, job), job.part_names[path], **options)
+        replace_experts(model, path, layer, packed)
+    else:
+        replace_module(model, path, QuantLinear.from_weights(_quantize(weight, job, largest), module.bias, **options))
 
 
-def _finish(model: Any, extras: Extras) -> None:
+def _is_packed(model: Any, path: str) -> bool:
+    return isinstance(model.get_submodule(path), QUANTIZED_TYPES)
+
+
+def _finish(model: Any, extras: Extras, fetch: Callable[[str], None] | None) -> None:
     job: Job = extras.job
     set_extras(model, extras)
-    for path in tqdm(job.paths, desc="Quantizing"):
-        if not isinstance(model.get_submodule(path), PackedModule):
-            replace_module(model, path, _pack(model.get_submodule(path), path, job))
-    schemes = dict.fromkeys(job.paths, rules.Scheme(job.request.format, job.dialect))
-    declared = rules.declare(Layout(model, extras.source), schemes, job.request.dialect is not None)
-    model.config.quantization_config = declared.quantization_config
-    done = Extras(as_text(declared.modelopt_config), declared.warning, source=extras.source, schemes=schemes)
+    for group in tqdm(job.groups, desc="Quantizing"):
+        if fetch is not None:
+            for path in group:
+                fetch(path)
+            job.largest[group[0]] = _check_weights(model, group)
+        for path in group:
+            if not _is_packed(model, path):
+                _pack(model, path, job, job.largest[group[0]])
+
+    layout = Layout(model, extras.source)
+    for module in model.modules():
+        if isinstance(module, PackedModule) and rules.scheme_of(module).dialect != job.dialect:
+            module.dialect = job.dialect
+    schemes = _schemes_after(layout, job)
+    declared = rules.declare(layout, schemes, job.request.dialect is not None)
+    if extras.source is not None and extras.source.is_quantized:
+        # The checkpoint's own spelling goes only with its own config, whose KV-cache settings a save still needs.
+        done = dataclasses.replace(extras, warning=declared.warning, schemes={}, refusal=None, job=None)
+    else:
+        model.config.quantization_config = declared.quantization_config
+        done = Extras(as_text(declared.modelopt_config), declared.warning, extras.tensors, extras.source, schemes)
     done.has_lost_source = extras.source is None and was_loaded(model)
     set_extras(model, done)
 
 
 @torch.no_grad()
 def quantize_model(
-    model: Any, format: str, dialect: str | None, ignore: Sequence[str], activations: str | None, source: Path | None
+    model: Any, request: Request, source: Path | None, fetch: Callable[[str], None] | None = None
 ) -> None:
-    # No config can say that MXFP8 codes are E5M2, so other loaders would take them for E4M3.
-    choose({name: None for name in FORMATS if name != "mxfp8_e5m2"}, format, "format")
-    choose({None: None} | {name: None for name in WRITTEN if format in WRITTEN[name]}, dialect, "dialect")
+    """`fetch` gives a module its values, if the model was loaded without them."""
     if not hasattr(model, "save_pretrained"):
         raise TypeError(
             f"model is a {type(model).__name__}, but must be from transformers; see QuantLinear.from_linear"
         )
-    request = Request(format, dialect, [ignore] if isinstance(ignore, str) else list(ignore), activations)
-    extras = extras_of(model)
+    before = extras = extras_of(model)
     if extras is None or extras.job is None:
-        extras = _plan(model, request, source)
+        extras = _plan(model, request, source, has_values=fetch is None)
+        extras.modelopt_config = before.modelopt_config if before else None
     elif extras.job.request != request:
         raise ValueError(extras.refusal)
     try:
-        _finish(model, extras)
+        _finish(model, extras, fetch)
     except BaseException:
-        if next(quantized_modules(model), None) is None:  # The model is still as it was.
-            set_extras(model, None)
+        if not any(_is_packed(model, path) for group in extras.job.groups for path in group):
+            set_extras(model, before)  # The model is still as it was.
         raise

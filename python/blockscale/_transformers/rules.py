@@ -1,13 +1,14 @@
 """Describes a model to the library, which chooses its layers and writes its config by the command's own rules."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from .._library import quantization_config, quantization_plan
-from .._packed_module import PackedModule
-from .experts import holds_experts, is_experts
+from .experts import holds_experts, is_experts, outside_experts
+from .fp8 import Fp8Experts, Fp8Linear
 from .layout import QUANTIZED_EXPERTS, Layout
 from .names import ONE_EXPERT, parent_of
 from .source import Source
@@ -20,10 +21,17 @@ class Scheme(NamedTuple):
     dialect: str
 
 
-def scheme_of(module: torch.nn.Module) -> Scheme:
-    if not isinstance(module, PackedModule):
+def scheme_of(module: Any) -> Scheme:
+    if isinstance(module, Fp8Linear | Fp8Experts):
         return Scheme("fp8", "modelopt")
     return Scheme(module.format, (module.dialect or "modelopt").replace("modelopt-gpt-oss", "modelopt"))
+
+
+def _has_tiles(module: Any) -> bool:
+    """Whether it is FP8 with more than one scale for a matrix."""
+    if isinstance(module, Fp8Linear):
+        return module._tensor(module._scale_name).numel() > 1
+    return any(math.prod(form.shape) > 1 for form in getattr(module, "_float_scales", {}).values())
 
 
 def _config_of(layout: Layout) -> dict[str, Any]:
@@ -41,7 +49,8 @@ def _config_of(layout: Layout) -> dict[str, Any]:
 def _entry(layout: Layout, path: str, module: Any) -> Entry | None:
     if isinstance(module, QUANTIZED_EXPERTS) or holds_experts(module, path):
         place = layout.place_of_experts(path)
-        return {"name": place.prefix, "aliases": [path], "kind": "experts", "stacked": place.is_converted}
+        stacks = {"stacked": place.is_converted, "stacked_as_in_memory": layout.is_stacked_as_in_memory(path)}
+        return {"name": place.prefix, "aliases": [path], "kind": "experts"} | stacks
     if path in layout.quantized or isinstance(module, torch.nn.Linear):
         place = layout.place_of_linear(path)
         return {"name": place.prefix, "aliases": [path], "kind": "linear", "converted": place.is_converted}
@@ -52,9 +61,8 @@ def _entry(layout: Layout, path: str, module: Any) -> Entry | None:
 
 def _entries(layout: Layout) -> dict[str, Entry]:
     """Every module that has a matrix, by its path."""
-    inside = tuple(f"{path}." for path, module in layout.quantized.items() if isinstance(module, QUANTIZED_EXPERTS))
-    modules = layout.model.named_modules(remove_duplicate=False)
-    found = {path: _entry(layout, path, module) for path, module in modules if not path.startswith(inside)}
+    modules = outside_experts(layout.model, QUANTIZED_EXPERTS, remove_duplicate=False)
+    found = {path: _entry(layout, path, module) for path, module in modules}
     return {path: entry for path, entry in found.items() if entry is not None}
 
 
@@ -90,12 +98,14 @@ class Verdict(NamedTuple):
 def plan(
     layout: Layout, format: str, dialect: str | None, inputs: Mapping[str, Collection[int]], unfit: Collection[str]
 ) -> tuple[str, dict[str, Verdict]]:
-    """The dialect, and a verdict for each candidate.
+    """The dialect, and a verdict for each candidate and each module that is quantized already.
 
     `inputs` has the candidates' paths, with their matrices' widths. The `unfit` ones stay as they are anyway, which
     counts for the dialect, but their verdicts say whether the rules would have taken them.
     """
     entries = {path: entry for path, entry in _entries(layout).items() if entry["kind"] != "other"}
+    for path, module in layout.quantized.items():
+        entries[path] |= {"format": scheme_of(module).format, "inputs": [getattr(module, "in_features", 0)]}
 
     def ask(left_out: Collection[str]) -> Any:
         modules = [
@@ -106,7 +116,7 @@ def plan(
 
     verdicts = dict(zip(entries, ask(())["modules"], strict=True))
     return ask(unfit)["dialect"], {
-        path: Verdict(verdicts[path]["kept"], verdicts[path]["scale_group"]) for path in inputs
+        path: Verdict(verdicts[path]["kept"], verdicts[path]["scale_group"]) for path in (*inputs, *layout.quantized)
     }
 
 
@@ -127,6 +137,8 @@ def declare(layout: Layout, schemes: Mapping[str, Scheme], is_dialect_named: boo
             f"that it does not use, it has the dialects {sorted(dialects)}"
         )
     entries = _entries(layout)
+    for path, module in layout.quantized.items():
+        entries[path]["has_tiles"] = any(map(_has_tiles, module.modules()))
     modules = [entry | {"format": schemes[path].format if path in schemes else None} for path, entry in entries.items()]
     taken = {entry["name"] for entry in modules}
     others = [*_converted_entries(layout), *(_unused_entries(layout.source) if layout.source else ())]

@@ -16,7 +16,7 @@ import transformers
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils.hub import convert_file_size_to_int
 
-from . import config_files
+from . import config_files, counting
 from .config_files import MODELOPT_CONFIG_NAME, Document
 from .contents import Contents
 from .folders import CONFIG_NAME, staged
@@ -202,3 +202,4 @@ def _install() -> None:
 
 
 _install()
+counting.install()

@@ -28,16 +28,22 @@ ELEMENTWISE_MODULES = (
 ELEMENTWISE_CALLS = (operator.mul, operator.add, torch.nn.functional.silu, "clamp")
 
 
+def _refuse_for(what: str, module: torch.nn.Module, path: str) -> None:
+    raise NotImplementedError(f"{path} is a {type(module).__name__} with {what}, which a packed layer has no place for")
+
+
 def check_holds_only(module: torch.nn.Module, path: str, tensors: Collection[str], children: Collection[str]) -> None:
     """A packed layer would drop anything else."""
     others = [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in tensors]
     others += [name for name, _ in module.named_children() if name not in children]
-    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):  # accelerate's hook moves to the packed layer.
-        others.append("a forward of its own")
     if others:
-        raise NotImplementedError(
-            f"{path} is a {type(module).__name__} with {others[0]}, which a packed layer has no place for"
-        )
+        _refuse_for(others[0], module, path)
+    check_own_forward(module, path)
+
+
+def check_own_forward(module: torch.nn.Module, path: str) -> None:
+    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):  # accelerate's hook moves to the packed layer.
+        _refuse_for("a forward of its own", module, path)
 
 
 def replace_module(model: torch.nn.Module, path: str, new: torch.nn.Module) -> None:

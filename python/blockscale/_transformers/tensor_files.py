@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 SINGLE_NAME = "model.safetensors"
@@ -225,3 +226,9 @@ def write_shards(
     if len(shards) > 1 or needs_index:
         index = {"metadata": {"total_size": sum(kind.bytes for kind in kinds.values())}, "weight_map": places}
         (folder / INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def lazy_tensors(paths: list[Path]) -> dict[str, Any]:
+    """As transformers takes them. Each is read when it is indexed."""
+    files = [safe_open(path, "pt") for path in paths]
+    return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118

@@ -8,28 +8,43 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from .._activations import FUNCTION_OF_CONFIG_NAME, ExpertActivation, Swiglu
+from .._activations import FUNCTION_OF_CONFIG_NAME, ExpertActivation, Situ, Swiglu
 from .._formats import FORMATS, Expert, describe
 from .._modules import MoE
 from .staging import ACTIVATION_SCALES, Scheme, take
 
 # Where gate, up and down lie in the two stacks. Gate and up alternate, as in gpt-oss's files.
 PLACES = {"w1": ("w13", slice(0, None, 2)), "w3": ("w13", slice(1, None, 2)), "w2": ("w2", slice(None))}
+# vLLM gives the one matrix before an activation without a gate as w1.
+UNGATED_PLACES = {"w1": ("w13", slice(None)), "w2": ("w2", slice(None))}
 
 
-def _activation_of(layer: Any) -> ExpertActivation:
+def _function_of(layer: Any) -> ExpertActivation:
     activation, limit, alpha, beta = layer.activation.value, layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
-    if layer.apply_router_weight_on_input:
-        raise NotImplementedError(f"{layer.layer_name} weighs its experts' inputs, which blockscale cannot")
     if activation == "swigluoai":
         return ExpertActivation(
             swiglu=Swiglu(1.702 if alpha is None else alpha, limit or 7.0, 1.0 if beta is None else beta)
         )
-    function = FUNCTION_OF_CONFIG_NAME.get(activation)
-    # vLLM clamps only SiLU.
-    if function is not None and alpha is None and beta is None and (function == "silu" or not limit):
-        return ExpertActivation(function, Swiglu(limit=limit or math.inf))
+    if activation == "swigluoai_uninterleave":
+        return ExpertActivation(swiglu=Swiglu(1.0 if alpha is None else alpha, limit or math.inf, beta or 0.0))
+    if alpha is None and beta is None:
+        if activation == "swiglustep":
+            return ExpertActivation(swiglu=Swiglu(limit=limit or 7.0), clamp_after=True)
+        if activation == "situ" and not limit:
+            config = layer.moe_config
+            return ExpertActivation(
+                "situ", situ=Situ(config.activation_situ_beta, max(config.activation_situ_linear_beta or 0, 0))
+            )
+        if activation == "relu2_no_mul" and not limit:
+            return ExpertActivation("relu2", gated=False)
+        function = FUNCTION_OF_CONFIG_NAME.get(activation)
+        if function is not None and (function == "silu" or not limit):  # vLLM clamps only SiLU.
+            return ExpertActivation(function, Swiglu(limit=limit or math.inf))
     raise NotImplementedError(f"{layer.layer_name} has the activation {activation}, which blockscale does not")
+
+
+def _activation_of(layer: Any) -> ExpertActivation:
+    return _function_of(layer)._replace(weights_on_input=bool(layer.apply_router_weight_on_input))
 
 
 class BlockscaleMoEMethod(FusedMoEMethodBase):
@@ -60,8 +75,9 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
         **attributes: Any,
     ) -> None:
         self._activation, self._dtype, self._count = _activation_of(layer), params_dtype, num_experts
-        width = intermediate_size_per_partition
-        for stack, rows, cols, parts in [("w13", 2 * width, hidden_size, 2), ("w2", hidden_size, width, 1)]:
+        self._places = PLACES if self._activation.gated else UNGATED_PLACES
+        width, inward = intermediate_size_per_partition, len(self._places) - 1
+        for stack, rows, cols, parts in [("w13", inward * width, hidden_size, inward), ("w2", hidden_size, width, 1)]:
             tensors = self.scheme.zeros(num_experts, rows, cols)
             tensors += [torch.zeros(num_experts, parts, dtype=torch.float32)] * (self.scheme.format == "nvfp4")
             tensors += [torch.zeros(num_experts, rows, dtype=torch.float32)] * self.moe.has_bias
@@ -85,14 +101,14 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
             source = self.scheme.as_staged(name, loaded_weight)
             if expert_id is None:  # gpt-oss: a whole stack, already cut for this rank.
                 self._fill(param.data, source, weight_name, whole=False)
-                shards = [shard for shard, place in PLACES.items() if place[0] == stack]
+                shards = [shard for shard, place in self._places.items() if place[0] == stack]
                 self._loaded.update((id, shard, name) for id in range(self._count) for shard in shards)
                 return True
-            if shard_id not in PLACES:
+            if shard_id not in self._places:
                 raise NotImplementedError(f"{weight_name} comes as {shard_id}, which blockscale cannot load")
             local = layer._map_global_expert_id_to_local_expert_id(expert_id)
             if local >= 0:
-                self._load_share(param.data[local, PLACES[shard_id][1]], source, name, stack, weight_name)
+                self._load_share(param.data[local, self._places[shard_id][1]], source, name, stack, weight_name)
                 self._loaded.add((local, shard_id, name))
             return bool(local >= 0)
 
@@ -122,7 +138,7 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Runs again when weights are reloaded, and then replaces them in place."""
-        wanted = {(id, shard, name) for id in range(self._count) for shard in PLACES for name in self._names()}
+        wanted = {(id, shard, name) for id in range(self._count) for shard in self._places for name in self._names()}
         if missing := wanted - self._loaded:
             id, shard, name = min(missing)
             raise ValueError(f"{layer.layer_name}: the checkpoint has no {name} for {shard} of this rank's expert {id}")
@@ -131,10 +147,11 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
         stacks = {stack: [take(layer, f"{stack}_{name}") for name in self._names()] for stack in ("w13", "w2")}
 
         def expert(id: int) -> Expert:
-            parts = [[tensor[id, rows] for tensor in stacks[stack]] for stack, rows in PLACES.values()]
-            biases = [part.pop() for part in parts if self.moe.has_bias]
-            gate, up, down = (self.scheme.weight(*part) for part in parts)
-            return Expert(gate, up, down, *biases)
+            parts = [[tensor[id, rows] for tensor in stacks[stack]] for stack, rows in self._places.values()]
+            biases = [part.pop() if self.moe.has_bias else None for part in parts]
+            return Expert.from_parts(
+                [(self.scheme.weight(*part), bias) for part, bias in zip(parts, biases, strict=True)]
+            )
 
         experts = [expert(id) for id in range(self._count)]
         if self.experts is None:

@@ -19,7 +19,7 @@ class Scheme(NamedTuple):
 
     def names(self) -> list[str]:
         """Of a matrix's codes, its scales and any global scale."""
-        return DIALECTS[self.dialect].keys([""], self.format, has_bias=False)
+        return DIALECTS[self.dialect].keys([""], [self.format], has_bias=False)
 
     def zeros(self, *shape: int) -> list[Tensor]:
         """Codes and scales for values of that shape."""

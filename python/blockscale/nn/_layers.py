@@ -74,6 +74,10 @@ class _Product(torch.nn.Module):
         output: Tensor = Mxfp8Linear.apply(input, self.weight, bias, gamma, beta, options)
         return output
 
+    def _returned_bias(self, activations: Tensor) -> Tensor | None:
+        """It has their type, as in Transformer Engine, so that adding it under autocast does not widen them."""
+        return None if self.bias is None else self.bias.to(activations.dtype)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         # Transformer Engine saves its delayed-scaling state, and an empty tensor for a bias that is off.
         state_dict.pop(f"{prefix}_extra_state", None)
@@ -109,7 +113,7 @@ class Linear(_Product, torch.nn.Linear):  # type: ignore[misc]
     def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """With `return_bias`, gives the bias beside the output and does not add it. No weights are cached."""
         output = self._multiply(self._activations(input))
-        return (output, self.bias) if self.return_bias else output
+        return (output, self._returned_bias(output)) if self.return_bias else output
 
 
 class LayerNormLinear(_Product):
@@ -162,7 +166,7 @@ class LayerNormLinear(_Product):
         norm = (self.normalization, self.eps, self.zero_centered_gamma, self.f32_intermediate)
         results: list[Tensor | None] = [self._multiply(input, gamma, beta, *norm)]
         if self.return_bias:
-            results.append(self.bias)
+            results.append(self._returned_bias(input))
         if self.return_layernorm_output:
             results.append(self._unfused_norm(input, gamma, beta))
         return tuple(results) if len(results) > 1 else results[0]

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._autograd import register
 from .._first_use import test_at_first_use
 from .._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
-from .._ops import DIVIDING_RECIPES, OPS, RECIPES
+from .._ops import DIVIDING_RECIPES, OPS, RECIPES, recipe_or_usual
 
 __all__ = ["ColumnQuantized", "Normalized", "matmul", "norm_backward", "norm_quantize"]
 
@@ -59,7 +59,7 @@ def norm_quantize(
         raise ValueError(
             f"weight is {'missing' if weight is None else 'given'}, but normalization is {normalization!r}"
         )
-    recipe = choose(RECIPES, recipe or format_of(format).usual_recipe, "recipe")
+    recipe = recipe_or_usual(format, recipe)
     divides = recipe in DIVIDING_RECIPES
     tensors = _detached(input, residual, weight, bias, global_scale)
     layout = (format_of(format).number, tiled, RECIPES[recipe], divides, rowwise, columnwise)

@@ -41,6 +41,13 @@ std::vector<float> Tensor::floats() const {
   return values;
 }
 
+int64_t Tensor::integer(int64_t index) const {
+  const DType type = plain_dtype().value();
+  int64_t aligned = 0;
+  std::memcpy(&aligned, bytes.data() + index * dtype_bytes(type), dtype_bytes(type));
+  return type == DType::kI64 ? aligned : static_cast<int32_t>(aligned);
+}
+
 std::string Tensor::describe() const { return dtype + " " + to_string(shape); }
 
 std::string_view dtype_name(DType dtype) {

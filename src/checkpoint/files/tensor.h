@@ -34,6 +34,8 @@ struct Tensor : TensorSpec {
   // These two fail unless it is BF16, F16 or F32.
   DType float_dtype() const;
   std::vector<float> floats() const;
+  // An element of a tensor that is I32 or I64.
+  int64_t integer(int64_t index) const;
   // "BF16 [2, 3]"
   std::string describe() const;
 };

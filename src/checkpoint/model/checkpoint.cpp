@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <map>
 
 #include "checkpoint/files/gguf_records.h"
+#include "checkpoint/files/hub_cache.h"
 #include "checkpoint/model/layer_options.h"
 
 namespace blockscale {
@@ -31,20 +33,61 @@ void load_experts(const LayerTensors& tensors, Layer& layer) {
     }
     return linear;
   };
-  for (const auto& [gate, up, down] : tensors.experts) layer.experts.push_back({load(gate), load(up), load(down)});
+  for (const ExpertTensors& parts : tensors.experts) {
+    layer.experts.push_back(
+        {parts.size() > 2 ? load(parts.front()) : Linear{}, load(parts.end()[-2]), load(parts.back())});
+  }
+}
+
+std::vector<int32_t> token_experts(const Tensor& table, const MoeShape& shape) {
+  const DType dtype = table.plain_dtype().value_or(DType::kF32);
+  if (is_float(dtype) || table.shape.size() != 2 || table.shape[0] == 0 || table.shape[1] != shape.top_k) {
+    fail_tensor(table, "is {}, but must be I32 or I64 [vocabulary, {}]", table.describe(), shape.top_k);
+  }
+  std::vector<int32_t> ids(table.shape[0] * shape.top_k);
+  for (int64_t at = 0; at < std::ssize(ids); ++at) {
+    const int64_t id = table.integer(at);
+    if (id < 0 || id >= shape.experts)
+      fail_tensor(table, "holds {} at element {}, but there are {} experts", id, at, shape.experts);
+    ids[at] = static_cast<int32_t>(id);
+  }
+  return ids;
 }
 
 std::string_view type_of(const Weight& weight) {
   return weight.format ? name_of(*weight.format) : std::string_view(weight.elements->dtype);
 }
 
+std::optional<Format> format_of_all(std::span<const ExpertTensors> experts) {
+  const Weight& first = experts[0][0].weight;
+  for (const ExpertTensors& expert : experts) {
+    for (const Projection& projection : expert) {
+      const Weight& weight = projection.weight;
+      if (weight.format != first.format) {
+        fail(Status::kUnsupported, "{} is {} and '{}' is {}, but a layer must have one format", where(*weight.elements),
+             type_of(weight), first.elements->name, type_of(first));
+      }
+    }
+  }
+  return first.format;
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& path)
-    : shards_(path),
+    : shards_(path_or_cached_model(path)),
       config_(Config::of(shards_)),
       declarations_(read_declarations(config_, shards_)),
-      layers_(find_layers(shards_)) {}
+      layers_(find_layers(shards_, config_)) {}
+
+Dialect Checkpoint::dialect_of(const Weight& weight) const {
+  const Dialect spelled = weight.spelling->dialect;
+  if (spelled == Dialect::kModelOpt && (weight.high_nibble_first || weight.scale_layout != ScaleLayout::kLinear))
+    return Dialect::kComfyUi;
+  return !declarations_.empty() && weight.dialects().contains(declarations_.front().dialect)
+             ? declarations_.front().dialect
+             : spelled;
+}
 
 std::vector<std::string> Checkpoint::quantized_weight_names() const {
   std::vector<std::string> names;
@@ -83,14 +126,17 @@ const LayerName& Checkpoint::find_layer(std::optional<int64_t> number) const {
 }
 
 void Checkpoint::load_router(const LayerName& name, const LayerTensors& tensors, Layer& layer) const {
-  const RoutingOptions options = read_routing(config_, *tensors.family, layer.desc.shape.experts);
-  layer.router = options.router;
+  const RoutingOptions options = read_routing(config_, name, tensors);
   layer.desc.shape.top_k = options.top_k;
 
-  const auto [weight, bias, choice_bias] = router_tensors(shards_, name, tensors);
-  layer.router_weight = finite_floats(*weight);
-  if (bias != nullptr) layer.router_bias = finite_floats(*bias);
-  if (choice_bias != nullptr) layer.choice_bias = finite_floats(*choice_bias);
+  const RouterTensors found = router_tensors(shards_, config_, name, tensors);
+  LayerRouter& router = layer.router.emplace(
+      LayerRouter{.choice = options.router, .weight = finite_floats(*found.weight), .logit_cap = options.logit_cap});
+  if (found.bias != nullptr) router.bias = finite_floats(*found.bias);
+  if (found.choice_bias != nullptr) router.choice_bias = finite_floats(*found.choice_bias);
+  if (found.token_experts != nullptr) router.token_experts = token_experts(*found.token_experts, layer.desc.shape);
+  if (found.scaling != nullptr) router.choice.scaling *= finite_floats(*found.scaling).front();
+  router.choice_bias.insert(router.choice_bias.end(), tensors.always_chosen, std::numeric_limits<float>::max());
 }
 
 Layer Checkpoint::load_layer(std::optional<int64_t> number, bool with_router,
@@ -101,27 +147,26 @@ Layer Checkpoint::load_layer(std::optional<int64_t> number, bool with_router,
               .desc = {.format = common_format(tensors).value_or(Format::kNvfp4),  // Reading plain floats fails below.
                        .shape = tensors.shape,
                        .has_bias = tensors.first().bias != nullptr}};
-  layer.desc.activation = read_activation(config_, *tensors.family, layer.defaults, function);
+  if (tensors.shape.shared_intermediate > 0)
+    layer.desc.shared_format = format_of_all(std::span(tensors.experts).last(1));
+  read_activation(config_, *tensors.family, name, layer.desc, layer.defaults, function);
   load_experts(tensors, layer);
+  if (tensors.shared_gate != nullptr) layer.shared_gate = finite_floats(*tensors.shared_gate);
   for (const Tensor* tensor : tensors.ignored) layer.ignored.push_back(tensor->name);
 
+  layer.why_experts_alone = tensors.why_experts_alone;
   layer.desc.shape.top_k = 1;
-  if (name.is_moe && with_router) load_router(name, tensors, layer);
+  if (!name.is_moe || !with_router) return layer;
+  if (layer.why_experts_alone.empty()) {
+    load_router(name, tensors, layer);
+  } else {
+    layer.desc.shape.top_k = read_top_k(config_, name, tensors).value_or(1);
+  }
   return layer;
 }
 
 std::optional<Format> common_format(const LayerTensors& tensors) {
-  const Weight& first = tensors.first().weight;
-  for (const ExpertTensors& expert : tensors.experts) {
-    for (const Projection& projection : expert) {
-      const Weight& weight = projection.weight;
-      if (weight.format != first.format) {
-        fail(Status::kUnsupported, "{} is {} and '{}' is {}, but a layer must have one format", where(*weight.elements),
-             type_of(weight), first.elements->name, type_of(first));
-      }
-    }
-  }
-  return first.format;
+  return format_of_all(std::span(tensors.experts).first(tensors.shape.experts));
 }
 
 }  // namespace blockscale

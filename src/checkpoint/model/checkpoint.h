@@ -15,7 +15,8 @@ namespace blockscale {
 
 class Checkpoint {
  public:
-  // A Hugging Face model folder, a .safetensors file or a GGUF file. Reads headers and configs, and no weights.
+  // A Hugging Face model folder or the name of a cached one, a .safetensors file or a GGUF file. Reads headers and
+  // configs, and no weights.
   explicit Checkpoint(const std::filesystem::path& path);
 
   const Shards& shards() const { return shards_; }
@@ -28,8 +29,9 @@ class Checkpoint {
   std::vector<std::string> quantized_weight_names() const;
   Weight weight(const std::string& name) const { return describe_weight(shards_, declarations_, name); }
   // Where dialects spell a block-scaled weight alike, the config decides.
-  Dialect dialect_of(const Weight& weight) const {
-    return declarations_.empty() ? weight.spelling->dialect : declarations_.front().dialect;
+  Dialect dialect_of(const Weight& weight) const;
+  std::vector<ExpertSet> expert_sets(const LayerName& name) const {
+    return ExpertReader(shards_, config_, declarations_, name).read_sets();
   }
   LayerTensors layer_tensors(const LayerName& name) const {
     return find_layer_tensors(shards_, config_, declarations_, name);
@@ -51,7 +53,7 @@ class Checkpoint {
   std::vector<LayerName> layers_;
 };
 
-// The one format of a layer's experts, or nothing if they are all plain floats. Fails if they differ.
+// The one format of a layer's routed experts, or nothing if they are all plain floats. Fails if they differ.
 std::optional<Format> common_format(const LayerTensors& tensors);
 
 }  // namespace blockscale

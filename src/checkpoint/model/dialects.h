@@ -3,11 +3,7 @@
 
 #include <array>
 #include <cstdint>
-#include <set>
-#include <span>
-#include <string>
 #include <string_view>
-#include <vector>
 
 #include "base/enum_set.h"
 #include "checkpoint/model/config.h"
@@ -17,7 +13,17 @@
 
 namespace blockscale {
 
-enum class Dialect : uint8_t { kModelOpt, kCompressedTensors, kGptOss, kGguf, kQuark, kDeepSeek, kTorchao };
+enum class Dialect : uint8_t {
+  kModelOpt,
+  kCompressedTensors,
+  kGptOss,
+  kGguf,
+  kQuark,
+  kDeepSeek,
+  kTorchao,
+  kFp8,
+  kComfyUi
+};
 
 constexpr std::string_view name_of(Dialect dialect) {
   switch (dialect) {
@@ -28,6 +34,8 @@ constexpr std::string_view name_of(Dialect dialect) {
     case Dialect::kQuark: return "quark";
     case Dialect::kDeepSeek: return "deepseek";
     case Dialect::kTorchao: return "torchao";
+    case Dialect::kFp8: return "fp8";
+    case Dialect::kComfyUi: return "comfyui";
   }
   return "unknown";
 }
@@ -54,10 +62,15 @@ inline constexpr std::array kSchemes{
     Scheme{Dialect::kModelOpt, "MXFP4", {Format::kMxfp4}},
     Scheme{Dialect::kModelOpt, "W4A8_MXFP4_FP8", {Format::kMxfp4}},
     Scheme{Dialect::kModelOpt, "MXFP8", kMxfp8Formats},
+    Scheme{Dialect::kModelOpt, "FP8", {Format::kFp8}},
+    Scheme{Dialect::kModelOpt, "FP8_PER_CHANNEL_PER_TOKEN", {Format::kFp8}},
+    Scheme{Dialect::kModelOpt, "FP8_PB_WO", {Format::kFp8}},
     Scheme{Dialect::kModelOpt, "MIXED_PRECISION", {}},
     Scheme{Dialect::kCompressedTensors, "nvfp4-pack-quantized", {Format::kNvfp4}},
     Scheme{Dialect::kCompressedTensors, "mxfp4-pack-quantized", {Format::kMxfp4}},
     Scheme{Dialect::kCompressedTensors, "mxfp8-quantized", kMxfp8Formats},
+    Scheme{Dialect::kCompressedTensors, "float-quantized", {Format::kFp8}},
+    Scheme{Dialect::kCompressedTensors, "naive-quantized", {Format::kFp8}},
     Scheme{Dialect::kCompressedTensors, "mixed-precision", {}},
     Scheme{Dialect::kGptOss, "mxfp4", {Format::kMxfp4}},
 };
@@ -82,6 +95,14 @@ inline constexpr std::array kSpellings{
     Spelling{Dialect::kGptOss, "_weight", ".blocks", ".scales", "", false, true},
     // Experts that ModelOpt leaves stacked.
     Spelling{Dialect::kModelOpt, "_proj", "", "_weight_scale", "_weight_scale_2"},
+    // And that compressed-tensors does. A plain tensor could end as these do, so each stack is named in full.
+    Spelling{Dialect::kCompressedTensors, "experts.gate_up_proj", "_packed", "_scale", "_global_scale", true},
+    Spelling{Dialect::kCompressedTensors, "experts.down_proj", "_packed", "_scale", "_global_scale", true},
+    Spelling{Dialect::kCompressedTensors, "experts.gate_up_proj", "", "_scale"},
+    Spelling{Dialect::kCompressedTensors, "experts.down_proj", "", "_scale"},
+    // DeepSeek-V3's, which transformers and MiniMax took over. Despite the name, these scales multiply.
+    Spelling{Dialect::kFp8, ".weight", "", "_scale_inv"},
+    Spelling{Dialect::kFp8, "_proj", "", "_scale_inv"},
 };
 
 // In these two, P.weight keeps its name and P.scale lies beside it: DeepSeek-V4's block scales, or GGUF's global ones.
@@ -91,33 +112,13 @@ inline constexpr Spelling kGgufSpelling{Dialect::kGguf, ".weight"};
 inline constexpr Spelling kTorchaoSpelling{Dialect::kTorchao, "", "qdata", "scale", "per_tensor_scale"};
 
 // What else may lie beside a weight without changing its meaning.
-inline constexpr std::array<std::string_view, 3> kActivationScales{"input_scale", "input_global_scale", "output_scale"};
+inline constexpr std::array<std::string_view, 4> kActivationScales{"input_scale", "input_global_scale", "output_scale",
+                                                                   "activation_scale"};
 inline constexpr std::array<std::string_view, 5> kCacheScales{"q_scale", "k_scale", "v_scale", "k_bias", "v_bias"};
 
-// The modules that a config lists as not quantized.
-struct Exclusions {
-  std::string source;
-  std::set<std::string> names;
-  std::vector<std::string> wildcards;
-  std::vector<std::string> regexes;
-};
-
-// What one config says about the weights. Which of them are quantized is read from the tensors, never from here.
-struct Declaration {
-  Dialect dialect;
-  EnumSet<Format> formats;  // Empty if they are mixed.
-  std::string claim;        // "config.json says 'quant_algo' is NVFP4"
-  Exclusions excluded;
-  bool covers_every_linear = false;  // It says that each linear layer that it does not exclude is quantized.
-};
-
+inline constexpr std::array<std::string_view, 2> kQuantizationKeys{"quantization_config", "compression_config"};
+inline constexpr std::string_view kExpertTypeKey = "expert_dtype";
 inline constexpr std::string_view kModelOptConfigName = "hf_quant_config.json";
-
-// Whether a safetensors file with this key in its metadata may order its codes or scales in a way of its own.
-bool describes_foreign_layout(std::string_view key);
-
-// From quantization_config and hf_quant_config.json. Fails on a method or an option that we cannot honour.
-std::vector<Declaration> read_declarations(const Config& config, const Shards& shards);
 
 // The rest is for the dialects that we write. This one fails if the dialect cannot hold the format.
 std::string_view scheme_name(Dialect dialect, Format format);

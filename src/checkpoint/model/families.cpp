@@ -1,114 +1,187 @@
+// Each row is taken from the model's source in transformers 5.17 to 5.27, and the tests hold it to that source.
 #include "checkpoint/model/families.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <charconv>
-#include <map>
 
-#include "checkpoint/model/module_rules.h"
-#include "checkpoint/model/weight.h"
+#include "base/text.h"
 
 namespace blockscale {
 namespace {
 
-constexpr std::array<std::string_view, 6> kLayerModules{"mlp.",  "block_sparse_moe.", "feed_forward.", "ffn.", "moe.",
-                                                        "mixer."};
+using enum SharedKind;
+using enum Trait;
 
-// 3 for "model.layers.3.mlp.", and 0 if no part is a number.
-int64_t last_number(std::string_view prefix) {
-  int64_t last = 0;
-  prefix = prefix.substr(0, prefix.rfind('.') + 1);
-  for (size_t start = 0; start < prefix.size(); start = prefix.find('.', start) + 1) {
-    int64_t number = 0;
-    const auto [end, error] = std::from_chars(prefix.data() + start, prefix.data() + prefix.size(), number);
-    if (error == std::errc() && *end == '.') last = number;
-  }
-  return last;
-}
+constexpr Router kSoftmax;
+constexpr Router kRenormalizedSoftmax{.renormalize = true};
+constexpr Router kSigmoid{.score = ScoreFunction::kSigmoid};
+constexpr Router kRenormalizedSigmoid{.score = ScoreFunction::kSigmoid, .renormalize = true};
+constexpr std::optional<Router> kOwnRouter;
 
-// Up to and including the layer's module. Empty if there is none, as in the state dict of one layer.
-std::string_view prefix_of(std::string_view name) {
-  for (size_t start = 0; start < name.size();) {
-    for (const std::string_view module : kLayerModules) {
-      if (name.substr(start).starts_with(module)) return name.substr(0, start + module.size());
-    }
-    start = std::min(name.find('.', start), name.size()) + 1;
-  }
-  // Gemma 4's experts lie directly in the decoder layer.
-  const size_t experts = name.find(".experts.");
-  return name.substr(0, experts == std::string_view::npos ? 0 : experts + 1);
-}
+constexpr EnumSet kLikeDeepSeek{kReadsRenormalize, kReadsGroups, kReadsScaling, kChoiceBias};
 
-bool starts_with_any(std::string_view name, std::span<const std::string_view> starts) {
-  return std::ranges::any_of(starts, [&](std::string_view start) { return !start.empty() && name.starts_with(start); });
-}
+constexpr ExpertActivation kGptOssActivation{.alpha = 1.702F, .limit = 7, .up_offset = 1};
+constexpr ExpertActivation kRelu2{.function = ActivationFunction::kRelu2, .gated = false};
+constexpr std::string_view kPlainWidth = "intermediate_size";
 
-// An MLP without a gate is no layer of ours.
-void note_gguf_layer(std::string_view name, std::map<std::string_view, bool>& is_moe) {
-  const size_t module = name.find(gguf_names::kLayer);
-  if (!name.starts_with("blk.") || module == std::string_view::npos) return;
-  const std::string_view prefix = name.substr(0, module + gguf_names::kLayer.size());
-  const std::string_view part = name.substr(prefix.size(), name.rfind('.') - prefix.size());
-  if (part.ends_with("_exps") || part == gguf_names::kRouter) {
-    is_moe[prefix] = true;
-  } else if (part == gguf_names::kDense[0]) {
-    is_moe.emplace(prefix, false);
-  }
-}
+constexpr StackLayout kTransposedStacks{
+    .gate_up = "experts.gate_up_proj", .down = "experts.down_proj", .transposed = true};
+constexpr StackLayout kAriaStacks{.gate_up = "experts.fc1.weight", .down = "experts.fc2.weight", .transposed = true};
+constexpr StackLayout kErgoStacks{.up = "up_proj", .down = "down_proj", .transposed = true};
+constexpr StackLayout kStepStacks{.gate = "gate_proj.weight", .up = "up_proj.weight", .down = "down_proj.weight"};
+constexpr StackLayout kInklingStacks{.gate_up = "experts.w13_weight", .down = "experts.w2_weight", .interleaves = true};
+constexpr StackLayout kInklingSharedStacks{
+    .gate_up = "shared_experts.shared_w13_weight", .down = "shared_experts.shared_w2_weight", .interleaves = true};
+
+constexpr auto kFamilies = std::to_array<Family>({
+    {.model_types = "gpt_oss",
+     .router = kRenormalizedSoftmax,
+     .traits = {kBiases},
+     .activation = kGptOssActivation,
+     .width_key = kPlainWidth,
+     .stacks = &kGptOssStacks,
+     .markers = {"router.bias", "gate.bias", "mlp1_", "experts.gate_up_proj_blocks"},
+     .markers_are_unique = true},
+    {.model_types = "granitemoe granitemoehybrid granitemoeshared",
+     .router = kRenormalizedSoftmax,
+     .width_key = kPlainWidth,
+     .stacks = &kGraniteStacks,
+     .markers = {"router.layer.", "input_linear."},
+     .markers_are_unique = true},
+    {.model_types =
+         "deepseek_v3 deepseek_v32 axk2 dots1 exaone_moe glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa kimi_k2 "
+         "kimi_linear minicpm5_moe solar_open",
+     .router = kRenormalizedSigmoid,
+     .traits = kLikeDeepSeek,
+     .shared = kCounted,
+     .markers = {"gate.e_score_correction_bias", "shared_experts."}},
+    {.model_types = "mixtral minimax",
+     .router = kRenormalizedSoftmax,
+     .width_key = kPlainWidth,
+     .markers = {"experts.0.w1."}},
+    {.model_types = "qwen3_moe mellum qwen3_omni_moe",
+     .router = kSoftmax,
+     .traits = {kReadsRenormalize},
+     .markers = {"experts.", "gate.weight"}},
+
+    {"afmoe hy_v3", kRenormalizedSigmoid, {kReadsScaling, kChoiceBias}, kCounted},
+    {.model_types = "aria",
+     .router = kRenormalizedSoftmax,
+     .shared = kCounted,
+     .width_key = kPlainWidth,
+     .stacks = &kAriaStacks},
+    {"bailing_hybrid",
+     kRenormalizedSigmoid,
+     {kReadsRenormalize, kReadsGroups, kReadsScaling, kChoiceBias, kReadsLimitOfEachLayer},
+     kCounted,
+     {.clamps_after = true}},
+    {"beam mimo_v2_flash", kRenormalizedSigmoid, kLikeDeepSeek},
+    {"deepseek_v2 deepseek_ocr2 unlimited_ocr",
+     Router{.group_score = GroupScore::kBest},
+     {kReadsGroups, kReadsScaling},
+     kCounted},
+    {"deepseek_v4",
+     Router{.score = ScoreFunction::kSqrtSoftplus, .renormalize = true},
+     {kReadsScaling, kChoiceBias},
+     kCounted,
+     {.limit = 10}},
+    {"dots3_note", kRenormalizedSigmoid, kLikeDeepSeek, kOwnWidth},
+    {"ernie4_5_moe", kRenormalizedSoftmax, {kChoiceBias}, kCounted},
+    {"flint", kSigmoid, {kReadsRenormalize}, kOwnWidth},
+    {"glm5_next", kRenormalizedSigmoid, kLikeDeepSeek, kCounted, {.limit = 10}},
+    {.model_types = "granitemoe_swa",
+     .router = kRenormalizedSoftmax,
+     .width_key = kPlainWidth,
+     .stacks = &kUsualStacks},
+    {"hunyuan_v1_moe", kRenormalizedSoftmax, {}, kOwnWidth},
+    {.model_types = "hy_v4 hy_v4_vl",
+     .router = kRenormalizedSigmoid,
+     .traits = {kReadsRenormalize, kReadsGroups, kReadsScaling, kChoiceBias, kOnlyRoutedClamp},
+     .shared = kCounted,
+     .activation = {.limit = 10},
+     .stacks = &kUsualStacks},
+    {.model_types = "inkling inkling_mm_model",
+     .router = kRenormalizedSigmoid,
+     .traits = {kReadsScaling, kChoiceBias, kConverted},
+     .shared = kRouted,
+     .stacks = &kInklingStacks,
+     .shared_stacks = &kInklingSharedStacks},
+    {.model_types = "inkling2 inkling2_loop",
+     .router = kRenormalizedSigmoid,
+     .traits = {kReadsScaling, kChoiceBias, kConverted},
+     .activation = {.function = ActivationFunction::kSitu},
+     .stacks = &kInklingStacks},
+    {.model_types = "jamba", .router = kSoftmax, .width_key = kPlainWidth},
+    {"laguna", kRenormalizedSigmoid, {kReadsScaling, kChoiceBias}, kOwnWidth},
+    {.model_types = "lara_mini",
+     .router = kRenormalizedSoftmax,
+     .traits = {kReadsRenormalize, kConverted},
+     .shared = kOwnWidth,
+     .stacks = &kUsualStacks},
+    {"lfm2_moe", kRenormalizedSigmoid, {kReadsRenormalize, kReadsScaling, kChoiceBias}},
+    {.model_types = "llama4",
+     .router = kSigmoid,
+     .shared = kOwnWidth,
+     .activation = {.weighs_input = true},
+     .width_key = kPlainWidth,
+     .stacks = &kTransposedStacks},
+    {.model_types = "minimax_m2", .router = kRenormalizedSigmoid, .traits = {kChoiceBias}, .width_key = kPlainWidth},
+    {"minimax_m3_vl minimax_m3",
+     kRenormalizedSigmoid,
+     {kReadsScaling, kChoiceBias, kConverted},
+     kOwnWidth,
+     kGptOssActivation,
+     kPlainWidth},
+    {.model_types = "mistral4",
+     .router = kRenormalizedSoftmax,
+     .traits = {kReadsRenormalize, kReadsGroups, kReadsScaling},
+     .shared = kCounted,
+     .stacks = &kUsualStacks},
+    {"nemotron_h", kRenormalizedSigmoid, kLikeDeepSeek, kOwnWidth, kRelu2},
+    {.model_types = "olmoe flex_olmo", .router = kSoftmax, .traits = {kReadsRenormalize}, .width_key = kPlainWidth},
+    {"qwen2_moe", kSoftmax, {kReadsRenormalize}, kGated},
+    {"qwen3_5_moe", kRenormalizedSoftmax, {}, kGated},
+    {"qwen3_next qwen4_exp qwen4_moe", kRenormalizedSoftmax, {kReadsRenormalize}, kGated},
+    {.model_types = "qwen3_vl_moe", .router = kRenormalizedSoftmax, .stacks = &kUsualStacks},
+    {.model_types = "step3p7 step3p5",
+     .router = kRenormalizedSigmoid,
+     .traits = {kReadsScaling, kChoiceBias, kReadsLimitOfEachLayer},
+     .shared = kOwnWidth,
+     .activation = {.clamps_after = true},
+     .stacks = &kStepStacks},
+
+    {"axk1 cohere2_moe kolibri1 kolibri1_1 phimoe", kOwnRouter},
+    {.model_types = "gemma4 diffusion_gemma",
+     .activation = {.function = ActivationFunction::kGeluTanh},
+     .stacks = &kUsualStacks},
+    {"longcat_flash", kOwnRouter},
+    {"mistral_large4", kOwnRouter, {kConverted}},
+    {.model_types = "openai_privacy_filter",
+     .traits = {kBiases},
+     .activation = kGptOssActivation,
+     .stacks = &kTransposedStacks},
+    {.model_types = "zaya", .stacks = &kUsualStacks},
+
+    // Each of these has a norm after every expert.
+    {.model_types = "ergo", .traits = {kOwnExperts}, .activation = kRelu2, .stacks = &kErgoStacks},
+    {.model_types = "muse_spark", .traits = {kOwnExperts}, .stacks = &kUsualStacks},
+});
 
 }  // namespace
 
-const StackNames* find_stacks(const Shards& shards, const LayerName& layer) {
-  for (const StackNames& names : kStackNames) {
-    for (const std::string_view weight : names.weights) {
-      if (has_weight(shards, layer.prefix + std::string(weight))) return &names;
+std::span<const Family> families() { return kFamilies; }
+
+const Family* family_of(const Config& config) {
+  if (!config.find(kOfNoFamily).is_null()) return nullptr;
+  const std::optional<std::string> text_type = config.text("model_type");
+  for (const std::string* const named : {text_type ? &*text_type : nullptr, config.document()["model_type"].string()}) {
+    if (named == nullptr) continue;
+    std::string_view type = *named;
+    if (type.ends_with("_text")) type.remove_suffix(std::string_view("_text").size());
+    for (const Family& family : kFamilies) {
+      if (std::ranges::count(split(family.model_types, ' '), type) > 0) return &family;
     }
   }
   return nullptr;
-}
-
-std::vector<LayerName> find_layers(const Shards& shards) {
-  std::map<std::string_view, bool> is_moe;
-  for (const Tensor* tensor : shards.tensors()) {
-    if (shards.is_gguf()) {
-      note_gguf_layer(tensor->name, is_moe);
-      continue;
-    }
-    const std::string_view prefix = prefix_of(tensor->name);
-    const std::string_view rest = std::string_view(tensor->name).substr(prefix.size());
-    if (std::ranges::any_of(kFamilies, [&](const Family& family) { return starts_with_any(rest, family.markers); })) {
-      is_moe[prefix] = true;
-    } else if (std::ranges::any_of(kExpertNames,
-                                   [&](const ExpertNames& names) { return starts_with_any(rest, names); })) {
-      is_moe.emplace(prefix, false);
-    }
-  }
-
-  std::vector<LayerName> layers;
-  std::string_view outer;  // The last MoE layer's prefix. An MLP inside that layer is no layer of its own.
-  for (const auto& [prefix, has_experts] : is_moe) {
-    if (!outer.empty() && prefix.starts_with(outer)) continue;
-    if (has_experts) outer = prefix;
-    if (!word_in(prefix, kTowerWords)) layers.push_back({last_number(prefix), std::string(prefix), has_experts});
-  }
-  std::ranges::stable_sort(layers, {}, &LayerName::number);
-  return layers;
-}
-
-const Family& find_family(const Config& config, const Shards& shards, const LayerName& layer) {
-  if (!layer.is_moe) return kDenseFamily;
-  const std::optional<std::string> model_type = config.text("model_type");
-  for (const Family& family : kFamilies) {
-    const auto is_present = [&](std::string_view marker) {
-      return !marker.empty() && !shards.starting_with(layer.prefix + std::string(marker)).empty();
-    };
-    if (model_type ? family.model_type == *model_type : std::ranges::any_of(family.markers, is_present)) return family;
-  }
-  std::array<std::string_view, kFamilies.size()> known;
-  std::ranges::transform(kFamilies, known.begin(), &Family::model_type);
-  config.refuse("model_type", fmt::format("the MoE families that can be read are {}", fmt::join(known, ", ")),
-                Status::kUnsupported);
 }
 
 }  // namespace blockscale

@@ -1,118 +1,93 @@
-// What each family of models calls the parts of a feed-forward layer, and what it computes with them.
+// The families of MoE models: what a feed-forward layer of each computes, and how transformers stores its experts.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <string>
+#include <optional>
+#include <span>
 #include <string_view>
-#include <vector>
 
+#include "base/enum_set.h"
 #include "checkpoint/model/config.h"
 #include "formats/layer.h"
 
 namespace blockscale {
 
-// Names follow the layer's prefix. An empty one means "none".
+// All of a layer's experts in a few tensors. The names follow the layer's prefix.
+struct StackLayout {
+  std::string_view gate_up;  // Empty if gate and up have a stack each, or if there is no gate.
+  std::string_view gate;
+  std::string_view up;
+  std::string_view down;
+  bool transposed = false;   // A stack is [experts, K, N].
+  bool interleaves = false;  // In `gate_up`, even rows are gate and odd rows up. Otherwise gate is the first half.
+
+  constexpr std::array<std::string_view, 4> names() const { return {gate_up, gate, up, down}; }
+};
+
+inline constexpr StackLayout kUsualStacks{.gate_up = "experts.gate_up_proj", .down = "experts.down_proj"};
+inline constexpr StackLayout kUngatedStacks{.up = "experts.up_proj", .down = "experts.down_proj"};
+inline constexpr StackLayout kUsualSharedStacks{
+    .gate = "shared_experts.gate_proj", .up = "shared_experts.up_proj", .down = "shared_experts.down_proj"};
+inline constexpr StackLayout kGptOssStacks{
+    .gate_up = "experts.gate_up_proj", .down = "experts.down_proj", .transposed = true, .interleaves = true};
+inline constexpr StackLayout kGraniteStacks{.gate_up = "input_linear.weight", .down = "output_linear.weight"};
+
+enum class SharedKind : uint8_t {
+  kNone,
+  kCounted,  // It is as wide as the config's count of shared experts says, which may be 0.
+  kOwnWidth,
+  kGated,   // The sigmoid of one more logit weighs it.
+  kRouted,  // There are several, which the router weighs together with the chosen experts.
+};
+
+// What a family has beyond its defaults.
+enum class Trait : uint8_t {
+  kReadsRenormalize,  // For these four, the config says.
+  kReadsGroups,
+  kReadsScaling,
+  kReadsLimitOfEachLayer,
+  kChoiceBias,
+  kBiases,           // On the router and on every expert.
+  kOnlyRoutedClamp,  // The limit is not for the shared expert, nor for dense layers.
+  kConverted,   // transformers splits, joins or reorders some matrices as it loads, and not their scales with them.
+  kOwnExperts,  // Its experts compute more than a layer of ours can.
+};
+
 struct Family {
-  std::string_view model_type;
+  std::string_view model_types;  // With spaces between them. Each also stands for itself with "_text".
+  // Empty if the layer's router, or what surrounds its experts, is the model's own. Then only the experts are run.
+  std::optional<Router> router;
+  EnumSet<Trait> traits;
+  SharedKind shared = SharedKind::kNone;
+  ExpertActivation activation;
+  std::string_view width_key = "moe_intermediate_size";
+  const StackLayout* stacks = nullptr;  // Null if transformers reads the experts one by one.
+  const StackLayout* shared_stacks = nullptr;
+
   // Without a model_type, a layer is of the first family for which some tensor starts with one of these.
   std::array<std::string_view, 4> markers;
   bool markers_are_unique = false;  // If not, other models have such names but route differently.
 
-  std::array<std::string_view, 2> router_modules;
-  Router router;
-  bool reads_norm_topk_prob = false;  // It replaces router.renormalize.
-  std::string_view choice_bias;
-  std::string_view shared_expert;
-  std::string_view width_key = "intermediate_size";
-
-  ExpertActivation activation;
-  bool has_biases = false;   // On the router and on every expert.
-  bool interleaves = false;  // A stack's even rows are gate and its odd rows up. Otherwise gate is the first half.
+  constexpr std::string_view name() const { return model_types.substr(0, model_types.find(' ')); }
+  constexpr bool has(Trait trait) const { return traits.contains(trait); }
 };
 
-inline constexpr std::array kFamilies{
-    Family{.model_type = "gpt_oss",
-           .markers = {"router.bias", "gate.bias", "mlp1_", "experts.gate_up_proj_blocks"},
-           .markers_are_unique = true,
-           .router_modules = {"router", "gate"},
-           .router = {.renormalize = true},
-           .activation = {.alpha = 1.702F, .limit = 7, .up_offset = 1},
-           .has_biases = true,
-           .interleaves = true},
-    Family{.model_type = "granitemoe",
-           .markers = {"router.layer.", "input_linear."},
-           .markers_are_unique = true,
-           .router_modules = {"router.layer", "router"},
-           .router = {.renormalize = true}},
-    Family{.model_type = "deepseek_v3",
-           .markers = {"gate.e_score_correction_bias", "shared_experts."},
-           .router_modules = {"gate"},
-           .router = {.score = ScoreFunction::kSigmoid, .renormalize = true},
-           .reads_norm_topk_prob = true,
-           .choice_bias = "gate.e_score_correction_bias",
-           .shared_expert = "shared_experts.",
-           .width_key = "moe_intermediate_size"},
-    Family{.model_type = "mixtral",
-           .markers = {"experts.0.w1."},
-           .router_modules = {"gate"},
-           .router = {.renormalize = true}},
-    Family{.model_type = "qwen3_moe",
-           .markers = {"experts.", "gate.weight"},
-           .router_modules = {"gate"},
-           .reads_norm_topk_prob = true,
-           .width_key = "moe_intermediate_size"},
-};
+// How transformers holds a family's routed experts, or its stack of shared ones. Exporters write these names too.
+constexpr const StackLayout& stacks_in_memory(const Family& family, bool shared) {
+  if (shared) return kUsualSharedStacks;
+  return family.activation.gated ? kUsualStacks : kUngatedStacks;
+}
 
-// The gated MLP of any model, be it all dense or only in its first layers.
-inline constexpr Family kDenseFamily{.model_type = "dense"};
+// The gated MLP of any other model.
+inline constexpr Family kDenseFamily{.model_types = "dense"};
 
-// Gate, up and down, when each expert has modules of its own. Exporters use either for any family.
-using ExpertNames = std::array<std::string_view, 3>;
-inline constexpr std::array kExpertNames{ExpertNames{"gate_proj", "up_proj", "down_proj"},
-                                         ExpertNames{"w1", "w3", "w2"}};
+std::span<const Family> families();
 
-// All experts in two tensors: gate and up together, and down.
-struct StackNames {
-  std::array<std::string_view, 2> weights;
-  std::array<std::string_view, 2> biases;
-};
+// A config with this key has no family, though its type may have a family's name, as GGUF's architectures can.
+inline constexpr std::string_view kOfNoFamily = "blockscale.no_family";
 
-inline constexpr std::array kStackNames{
-    StackNames{{"experts.gate_up_proj", "experts.down_proj"}, {"experts.gate_up_proj_bias", "experts.down_proj_bias"}},
-    StackNames{{"mlp1_weight", "mlp2_weight"}, {"mlp1_bias", "mlp2_bias"}},
-    StackNames{{"input_linear.weight", "output_linear.weight"}, {"input_linear.bias", "output_linear.bias"}},
-};
-
-// The original gpt-oss keeps the norm that comes before the layer inside it.
-inline constexpr std::string_view kPrecedingNorm = "norm.scale";
-
-// GGUF has one set of names for every family. They follow "blk.3.ffn_", but for the choice bias.
-namespace gguf_names {
-inline constexpr std::string_view kLayer = "ffn_";
-inline constexpr ExpertNames kDense{"gate", "up", "down"};
-inline constexpr ExpertNames kStacks{"gate_exps", "up_exps", "down_exps"};
-inline constexpr ExpertNames kShared{"gate_shexp", "up_shexp", "down_shexp"};
-inline constexpr StackNames kFusedStacks{{"gate_up_exps.weight", "down_exps.weight"},
-                                         {"gate_up_exps.bias", "down_exps.bias"}};
-inline constexpr std::string_view kRouter = "gate_inp";
-inline constexpr std::string_view kChoiceBias = "exp_probs_b.bias";
-inline constexpr std::array<std::string_view, 2> kPrecedingNorm{"norm.weight", "norm.bias"};
-}  // namespace gguf_names
-
-struct LayerName {
-  int64_t number = 0;
-  std::string prefix;  // "model.layers.3.mlp."
-  bool is_moe = false;
-};
-
-// Null if each of the layer's experts has its own tensors.
-const StackNames* find_stacks(const Shards& shards, const LayerName& layer);
-
-// By number. A layer whose name has none is layer 0. Those of other towers and of draft heads are left out.
-std::vector<LayerName> find_layers(const Shards& shards);
-
-// Fails if the model's MoE layers are of no family that we know.
-const Family& find_family(const Config& config, const Shards& shards, const LayerName& layer);
+// By the language model's type, or else the whole model's. Null if it is neither's.
+const Family* family_of(const Config& config);
 
 }  // namespace blockscale

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "checkpoint/model/families.h"
 #include "checkpoint/model/layer_options.h"
 #include "checkpoint/model/module_rules.h"
 
@@ -109,6 +110,7 @@ Config gguf_config(const TensorFile& first_part) {
   if (config["intermediate_size"].array() != nullptr) config.erase("intermediate_size");
 
   const auto* known = std::ranges::find(kArchitectures, name, &Architecture::name);
+  if (known == kArchitectures.end()) config.set(kOfNoFamily, true);
   if (known != kArchitectures.end()) {
     config.set("hidden_act", "silu");
     const bool is_dense_llama = name == "llama" && config["num_experts"].number().value_or(0) == 0;

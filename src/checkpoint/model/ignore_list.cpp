@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "checkpoint/model/families.h"
+#include "checkpoint/model/layer_names.h"
 #include "checkpoint/model/module_names.h"
 
 namespace blockscale {
@@ -18,16 +18,6 @@ namespace {
 constexpr auto kOtherHeads =
     std::to_array<std::string_view>({"decoder", "head", "output", "output_projection", "proj_out", "vocab_projector",
                                      "pred_layer.proj", "lm_loss", "ctc_head"});
-
-std::string escaped(std::string_view text) {
-  constexpr std::string_view kSpecial = R"(.^$*+?()[]{}|\)";
-  std::string result;
-  for (const char letter : text) {
-    if (kSpecial.find(letter) != std::string_view::npos) result += '\\';
-    result += letter;
-  }
-  return result;
-}
 
 // "layers.3" for "model.layers.3.mlp.up_proj".
 std::string layer_label(const NumberedPart& layer) {
@@ -105,7 +95,7 @@ class IgnoreList {
   void add_tied_heads() {
     std::vector<std::string> endings;
     for (const std::string_view ending : kOtherHeads) {
-      if (!endings_.contains(ending)) endings.push_back(escaped(ending));
+      if (!endings_.contains(ending)) endings.push_back(regex_escaped(ending));
     }
     if (!endings.empty()) entries_.insert(fmt::format(R"(re:(.*\.)?({})$)", fmt::join(endings, "|")));
   }
@@ -124,9 +114,9 @@ class IgnoreList {
     const std::string_view own = own_name(name);
     const std::string_view tail = kind == ModuleKind::kExperts ? R"((\..*)?$)" : "$";
     const std::optional<NumberedPart> layer = layer_part(name);
-    std::string ending = escaped(free_ending(name));
+    std::string ending = regex_escaped(free_ending(name));
     if (endings_.contains(own) && layer && !layer->after.empty() && !in_layers_.contains({layer->number, own})) {
-      ending = fmt::format(R"({}\.(.*\.)?{})", escaped(layer_label(*layer)), escaped(own));
+      ending = fmt::format(R"({}\.(.*\.)?{})", regex_escaped(layer_label(*layer)), regex_escaped(own));
     }
     // transformers calls some families' gate a router, and makes it a linear layer.
     if (ending == "gate" && !endings_.contains("router")) ending = "(gate|router)";

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,15 +11,24 @@
 
 namespace blockscale {
 
+struct LayerRouter {
+  Router choice;
+  std::vector<float> weight;       // [experts, hidden]
+  std::vector<float> bias;         // [experts] or empty. It is added to the logits.
+  std::vector<float> choice_bias;  // [experts] or empty. It chooses, but does not weigh.
+  float logit_cap = 0;             // If it is not 0, a logit becomes this times tanh(logit / this).
+  // [vocabulary, top_k] or empty. A token's id chooses its experts here, and the logits only weigh them.
+  std::vector<int32_t> token_experts;
+};
+
 // A dense gated MLP is the case of one expert, top-k 1 and no router.
 struct Layer {
   int64_t number = 0;
   MoeDesc desc;  // If it has biases, every matrix of `experts` has one.
 
-  Router router;
-  std::vector<float> router_weight;  // [experts, hidden], or empty if it is dense or the caller routes.
-  std::vector<float> router_bias;    // [experts] or empty. It is added to the logits.
-  std::vector<float> choice_bias;    // [experts] or empty. It chooses, but does not weigh.
+  std::optional<LayerRouter> router;  // Empty if the layer is dense, or if the caller routes.
+  std::vector<float> shared_gate;     // [hidden] or empty. The sigmoid of its product weighs the shared expert.
+  std::string why_experts_alone;      // As in LayerTensors.
 
   // The routed experts, then the shared one if the shape has one. They view the checkpoint's files or `storage`, so
   // keep the Checkpoint, and move a Layer rather than copy it.

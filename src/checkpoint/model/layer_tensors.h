@@ -1,41 +1,32 @@
 // Which tensor is which part of a layer. Found from the headers alone.
 #pragma once
 
-#include <array>
-#include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
-#include "checkpoint/model/families.h"
-#include "checkpoint/model/weight.h"
+#include "checkpoint/model/expert_tensors.h"
 
 namespace blockscale {
-
-// Some rows of one matrix of a weight, and the same rows of its bias.
-struct Projection {
-  Weight weight;
-  int64_t index = 0;
-  RowRange rows;
-  const Tensor* bias = nullptr;
-
-  // One value a row. There must be a bias.
-  Strided bias_rows() const;
-};
-
-using ExpertTensors = std::array<Projection, 3>;  // Gate, up, down.
 
 struct RouterTensors {
   const Tensor* weight = nullptr;
   const Tensor* bias = nullptr;
   const Tensor* choice_bias = nullptr;
+  const Tensor* token_experts = nullptr;  // DeepSeek-V4's first layers look each token's experts up by its id.
+  const Tensor* scaling = nullptr;        // Inkling learns one more factor.
 };
 
 struct LayerTensors {
   const Family* family = nullptr;
   MoeShape shape;                      // But for top_k, which no tensor says.
   std::vector<ExpertTensors> experts;  // The shared one is last.
-  RouterTensors router;                // Any of them may be missing: only routing needs them.
+  int64_t always_chosen = 0;  // This many of the last experts in `shape` are shared ones that the router weighs.
+  RouterTensors router;       // Any of them may be missing: only routing needs them.
+  const Tensor* shared_gate = nullptr;
   std::vector<const Tensor*> ignored;
+  // Why only the routed experts can be run, without the router and what else surrounds them. Empty if all can.
+  std::string why_experts_alone;
 
   const Projection& first() const { return experts[0][0]; }
 };
@@ -46,6 +37,7 @@ LayerTensors find_layer_tensors(const Shards& shards, const Config& config, std:
                                 const LayerName& name);
 
 // layer.router, but fails if it lacks one that the family has.
-RouterTensors router_tensors(const Shards& shards, const LayerName& name, const LayerTensors& layer);
+RouterTensors router_tensors(const Shards& shards, const Config& config, const LayerName& name,
+                             const LayerTensors& layer);
 
 }  // namespace blockscale

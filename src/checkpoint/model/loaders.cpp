@@ -8,38 +8,14 @@ namespace {
 
 // The facts here are those of transformers 5.17 to 5.27, vLLM 0.36 and SGLang 1.0.
 
-struct StackedFamily {
-  std::string_view model_type;
-  StackLayout layout;
-};
+// transformers reads these models' numbered experts only under their published names, not those that it has in memory.
+constexpr auto kRenamedModels = std::to_array<std::string_view>(
+    {"deepseek_v4", "kimi_linear", "lfm2_moe", "minimax", "mistral_large4", "mixtral", "phimoe", "unlimited_ocr"});
 
-constexpr const StackNames* kProjections = kStackNames.data();
-constexpr const StackNames* kLinears = &kStackNames[2];
-
-// A row also stands for the types that start with it, such as "gemma4_text". The first that fits counts.
-constexpr auto kStackedFamilies = std::to_array<StackedFamily>({
-    {"gpt_oss", {kProjections, true, true}},
-    {"llama4", {kProjections, true}},
-    {"openai_privacy_filter", {kProjections, true}},
-    {"granitemoe_swa", {kProjections}},
-    {"granitemoe", {kLinears}},
-    {"diffusion_gemma", {kProjections}},
-    {"gemma4", {kProjections}},
-    {"hy_v4", {kProjections}},
-    {"inkling", {kProjections}},
-    {"lara_mini", {kProjections}},
-    {"mistral4", {kProjections}},
-    {"muse_spark", {kProjections}},
-    {"qwen3_vl_moe", {kProjections}},
-    {"step3p", {kProjections}},
-    {"zaya", {kProjections}},
-});
-
-// transformers splits, joins or reorders some of these families' matrices as it loads, and not their scales with them.
-constexpr auto kConvertedFamilies =
-    std::to_array<std::string_view>({"dinov2", "gradium_phonon", "gte", "hrm_text", "inkling", "jina_embeddings_v3",
-                                     "lara_mini", "minimax_m3", "mistral_large4", "molmo2", "molmo3", "nemo_speechlm",
-                                     "nomic_bert", "radio", "rf_detr", "sapiens2", "sarvam_moe", "tipsv2"});
+// As Trait::kConverted, for the models that have no row among the MoE families.
+constexpr auto kConvertedModels = std::to_array<std::string_view>(
+    {"dinov2", "gradium_phonon", "gte", "hrm_text", "jina_embeddings_v3", "molmo2", "molmo3", "nemo_speechlm",
+     "nomic_bert", "radio", "rf_detr", "sapiens2", "sarvam_moe", "tipsv2"});
 
 // A multimodal model has two types: its own, and its language model's.
 bool has_type(const Config& config, std::string_view start) {
@@ -60,12 +36,18 @@ struct Census {
 
 Census take_census(const Config& config, std::span<const Module> modules) {
   const ModuleRules rules(config, modules);
-  const bool stacks = stack_layout(config).has_value();
-  Census census{.has_converted = std::ranges::any_of(kConvertedFamilies,
+  const Family* const family = family_of(config);
+  const bool stacks = stack_layout(config) != nullptr;
+  Census census{.has_converted = (family != nullptr && family->has(Trait::kConverted)) ||
+                                 std::ranges::any_of(kConvertedModels,
                                                      [&](std::string_view type) { return has_type(config, type); })};
+  const bool is_renamed =
+      std::ranges::any_of(kRenamedModels, [&](std::string_view type) { return has_type(config, type); });
   for (const Module& module : modules) {
     const bool is_experts = module.kind == ModuleKind::kExperts;
-    const bool is_stacked = is_experts && (stacks || module.stacked);
+    const bool is_stacked = is_experts && (stacks || module.stacked || (is_renamed && module.stacked_as_in_memory));
+    // transformers takes Llama 4's stacks apart in any such model, even if they are not quantized.
+    census.has_stacked_experts |= is_experts && has_type(config, "llama4");
     if (!module.is_quantized()) {
       census.has_plain_experts |= is_experts && !is_stacked && rules.is_in_language_model(module.name);
       continue;
@@ -91,10 +73,9 @@ std::optional<std::string_view> misreading_of_compressed_tensors(const Census& c
 
 }  // namespace
 
-std::optional<StackLayout> stack_layout(const Config& config) {
-  const auto* found = std::ranges::find_if(
-      kStackedFamilies, [&](const StackedFamily& family) { return has_type(config, family.model_type); });
-  return found == kStackedFamilies.end() ? std::nullopt : std::optional(found->layout);
+const StackLayout* stack_layout(const Config& config) {
+  const Family* const family = family_of(config);
+  return family != nullptr ? family->stacks : nullptr;
 }
 
 bool is_gpt_oss(const Config& config) { return config.text("model_type") == "gpt_oss"; }
@@ -107,6 +88,9 @@ std::optional<std::string> misreading(const Config& config, std::span<const Modu
     return "vLLM and SGLang pass over gpt-oss's experts in every dialect but gpt-oss's own, which is MXFP4";
   }
   if (dialect == Dialect::kModelOpt) {
+    if (std::ranges::any_of(modules, &Module::has_tiles)) {
+      return "ModelOpt's loaders would take the FP8 layers to have one scale each";
+    }
     // transformers skips a method that it does not know, so only a wrong shape stops it.
     if (census.has_new_shapes) return std::nullopt;
     return "transformers does not know the modelopt dialect, and loads this model without its scales";

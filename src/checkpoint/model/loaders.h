@@ -10,15 +10,8 @@
 
 namespace blockscale {
 
-// How transformers wants the experts of a family that it reads only as stacks.
-struct StackLayout {
-  const StackNames* names = nullptr;
-  bool transposed = false;   // A stack is [experts, K, N].
-  bool interleaves = false;  // Gate and up alternate. Otherwise gate is the first half.
-};
-
-// Empty if transformers reads this model's experts one by one.
-std::optional<StackLayout> stack_layout(const Config& config);
+// Null if transformers reads this model's experts one by one, or if its family is not known.
+const StackLayout* stack_layout(const Config& config);
 
 bool is_gpt_oss(const Config& config);
 

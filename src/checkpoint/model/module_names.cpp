@@ -36,6 +36,9 @@ std::string_view parent_name(std::string_view module) {
 
 std::optional<NumberedPart> layer_part(std::string_view name) { return first_number_in(name, ""); }
 
-std::optional<NumberedPart> expert_part(std::string_view name) { return first_number_in(name, "experts"); }
+std::optional<NumberedPart> expert_part(std::string_view name) {
+  const std::optional<NumberedPart> routed = first_number_in(name, "experts");
+  return routed ? routed : first_number_in(name, "shared_experts");
+}
 
 }  // namespace blockscale

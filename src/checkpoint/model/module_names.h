@@ -23,7 +23,8 @@ struct NumberedPart {
 
 // The first such part, which in a model is the layer's number.
 std::optional<NumberedPart> layer_part(std::string_view name);
-// The one that follows "experts". Its `before` is then the module that holds all the layer's experts.
+// The one that follows "experts" or "shared_experts". Its `before` is then the module that holds all the layer's
+// experts.
 std::optional<NumberedPart> expert_part(std::string_view name);
 
 }  // namespace blockscale

@@ -98,17 +98,23 @@ std::string ModuleRules::scale_group(std::string_view name, int64_t inputs) cons
 QuantizationPlan plan_quantization(const Config& config, std::span<Module> modules, Format format,
                                    std::optional<Dialect> dialect) {
   const ModuleRules rules(config, modules);
+  const bool adds = std::ranges::any_of(modules, &Module::is_quantized);
   QuantizationPlan plan;
   for (Module& module : modules) {
     std::optional<Kept>& kept = plan.kept.emplace_back();
-    if (rules.is_kept(module)) {
+    if (module.is_quantized() || rules.is_kept(module)) {
       kept = Kept::kByRule;
     } else if (std::ranges::any_of(module.inputs, [&](int64_t k) { return k % block_size(format) != 0; })) {
       kept = Kept::kByBlock;
+    } else {
+      module.format = format;
     }
-    module.format = kept ? std::nullopt : std::optional(format);
   }
   plan.dialect = dialect ? *dialect : default_dialect(config, modules, format);
+  if (adds && plan.dialect == Dialect::kGptOss) {
+    if (dialect) fail(Status::kInvalidArgument, "dialect is 'gpt-oss', but some of the model is already quantized");
+    plan.dialect = Dialect::kModelOpt;
+  }
   scheme_name(plan.dialect, format);  // This fails if the dialect cannot hold the format.
   if (plan.dialect != Dialect::kGptOss) return plan;
 

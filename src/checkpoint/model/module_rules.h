@@ -23,14 +23,15 @@ struct Module {
   std::string name;                  // As it is named on disk.
   std::vector<std::string> aliases;  // Its other names, such as the one that transformers gives it in memory.
   ModuleKind kind = ModuleKind::kLinear;
-  std::vector<int64_t> inputs;   // The K of each of its matrices.
-  std::optional<Format> format;  // Empty unless it is block-scaled.
-  bool is_fp8 = false;           // FP8 with float scales, which a loaded model may hold.
-  bool ignored = false;          // The caller leaves it alone.
-  bool stacked = false;          // transformers reads these experts only as stacks.
-  bool converted = false;        // transformers splits, joins or reorders this matrix as it loads.
+  std::vector<int64_t> inputs;        // The K of each of its matrices.
+  std::optional<Format> format;       // Empty unless it is quantized.
+  bool ignored = false;               // The caller leaves it alone.
+  bool stacked = false;               // transformers reads these experts only as stacks.
+  bool stacked_as_in_memory = false;  // The files stacked them under the names that transformers has in memory.
+  bool has_tiles = false;             // It is FP8, with more than one scale for a matrix.
+  bool converted = false;             // transformers splits, joins or reorders this matrix as it loads.
 
-  bool is_quantized() const { return format || is_fp8; }
+  bool is_quantized() const { return format.has_value(); }
 };
 
 // Why a module is left in plain floats.
@@ -79,7 +80,8 @@ struct QuantizationPlan {
   std::vector<std::optional<Kept>> kept;  // For each module. Empty if it is to be quantized.
 };
 
-// Sets the format of each module that is to be quantized. Without a dialect it takes the default for this model.
+// Sets the format of each module that is to be quantized, and keeps any that has one. Without a dialect it takes the
+// default for this model.
 QuantizationPlan plan_quantization(const Config& config, std::span<Module> modules, Format format,
                                    std::optional<Dialect> dialect);
 

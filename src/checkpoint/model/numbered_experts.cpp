@@ -13,7 +13,7 @@ NumberedExperts find_numbered_experts(const Shards& shards, const Config& config
   std::map<int64_t, std::set<std::string_view>> modules;
   for (const Tensor* tensor : shards.starting_with(prefix + "experts.")) {
     const std::optional<NumberedPart> expert = expert_part(std::string_view(tensor->name).substr(prefix.size()));
-    if (!expert) continue;
+    if (!expert || expert->before != "experts") continue;
     if (expert->number >= kMaxExperts) fail_tensor(*tensor, "is past the limit of {} experts", kMaxExperts);
     found.count = std::max(found.count, expert->number + 1);
     modules[expert->number].insert(expert->after.substr(0, expert->after.find('.')));

@@ -11,8 +11,8 @@
 
 namespace blockscale {
 
-inline constexpr std::array<std::string_view, 3> kExpertCountKeys{"num_local_experts", "num_experts",
-                                                                  "n_routed_experts"};
+inline constexpr std::array<std::string_view, 4> kExpertCountKeys{"num_local_experts", "num_experts",
+                                                                  "n_routed_experts", "moe_num_experts"};
 
 struct NumberedExperts {
   int64_t count = 0;

@@ -1,8 +1,10 @@
 #include "checkpoint/model/quantization_config.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
+#include "base/text.h"
 #include "checkpoint/model/ignore_list.h"
 #include "checkpoint/model/loaders.h"
 
@@ -12,24 +14,24 @@ namespace {
 Json producer() { return Json::Object{{"name", "blockscale"}, {"version", BLOCKSCALE_VERSION}}; }
 
 Json::Object modelopt_algorithm(Format format) {
-  return {{"quant_algo", scheme_name(Dialect::kModelOpt, format)}, {"group_size", block_size(format)}};
+  Json::Object algorithm{{"quant_algo", scheme_name(Dialect::kModelOpt, format)}};
+  if (!has_float_scales(format)) algorithm.emplace_back("group_size", block_size(format));
+  return algorithm;
 }
 
 Json::Object mixed_algorithm(std::span<const Module> modules) {
   Json::Object layers;
   for (const Module& module : modules) {
-    if (!module.is_quantized()) continue;
-    layers.emplace_back(module.name,
-                        module.format ? modelopt_algorithm(*module.format) : Json::Object{{"quant_algo", "FP8"}});
+    if (module.is_quantized()) layers.emplace_back(module.name, modelopt_algorithm(*module.format));
   }
   return {{"quant_algo", "MIXED_PRECISION"}, {"quantized_layers", std::move(layers)}};
 }
 
-Json config_groups(Dialect dialect, Format format) {
+Json config_group(Dialect dialect, Format format, Json::Array targets) {
   const bool nvfp4 = format == Format::kNvfp4;
   Json weights = Json::Object{
       {"dynamic", false}, {"num_bits", is_fp4(format) ? 4 : 8}, {"type", "float"}, {"group_size", block_size(format)}};
-  Json group = Json::Object{{"targets", Json::Array{"Linear"}}};
+  Json group = Json::Object{{"targets", std::move(targets)}};
   if (dialect == Dialect::kCompressedTensors) {
     weights.set("strategy", nvfp4 ? "tensor_group" : "group");
     weights.set("symmetric", true);
@@ -37,20 +39,43 @@ Json config_groups(Dialect dialect, Format format) {
     group.set("format", scheme_name(dialect, format));
   }
   group.set("weights", std::move(weights));
-  return Json::Object{{"group_0", std::move(group)}};
+  return group;
+}
+
+// compressed-tensors matches a target by a module's whole name, or as a regular expression.
+Json mixed_groups(std::span<const Module> modules) {
+  Json::Object groups;
+  for (const Format format : kFormats) {
+    std::set<std::string> targets;
+    for (const Module& module : modules) {
+      if (module.format != format) continue;
+      std::vector<std::string> names = module.aliases;
+      names.push_back(module.name);
+      for (const std::string& name : names) {
+        targets.insert(module.kind == ModuleKind::kExperts ? fmt::format(R"(re:{}(\..*)?$)", regex_escaped(name))
+                                                           : name);
+      }
+    }
+    if (targets.empty()) continue;
+    groups.emplace_back(fmt::format("group_{}", groups.size()),
+                        config_group(Dialect::kCompressedTensors, format, {targets.begin(), targets.end()}));
+  }
+  return groups;
 }
 
 // Empty if the modules need several schemes.
 std::optional<Format> only_format(std::span<const Module> modules, Dialect dialect) {
   const auto first = std::ranges::find_if(modules, &Module::is_quantized);
   if (first == modules.end()) fail(Status::kInvalidArgument, "no module is quantized");
-  const bool is_mixed = std::ranges::any_of(modules, [&](const Module& module) {
-    return module.is_fp8 || (module.format && first->format &&
-                             scheme_name(dialect, *module.format) != scheme_name(dialect, *first->format));
-  });
-  if (is_mixed && dialect != Dialect::kModelOpt) {
-    fail(Status::kUnsupported, "the modules differ in format, which can be written only in the modelopt dialect");
+  // FP8's scales come in many shapes, so it never stands for a whole model.
+  const bool has_fp8 = std::ranges::count(modules, Format::kFp8, &Module::format) > 0;
+  if (has_fp8 && dialect != Dialect::kModelOpt) {
+    fail(Status::kUnsupported, "some modules are FP8, which can be written only in the modelopt dialect");
   }
+  const bool is_mixed =
+      has_fp8 || std::ranges::any_of(modules, [&](const Module& module) {
+        return module.format && scheme_name(dialect, *module.format) != scheme_name(dialect, *first->format);
+      });
   return is_mixed ? std::nullopt : first->format;
 }
 
@@ -75,13 +100,18 @@ QuantizationConfig quantization_config(const Config& config, std::span<const Mod
     algorithm.emplace_back("exclude_modules", ignored);
     result.modelopt = Json::Object{{"producer", producer()}, {"quantization", std::move(algorithm)}};
   } else {
-    section.set("format", scheme_name(dialect, *format));
+    section.set("format", format ? scheme_name(dialect, *format) : "mixed-precision");
     section.set("quantization_status", "compressed");
+    if (!format) section.set("config_groups", mixed_groups(modules));
   }
-  if (format) section.set("config_groups", config_groups(dialect, *format));
+  if (format) section.set("config_groups", Json::Object{{"group_0", config_group(dialect, *format, {"Linear"})}});
   section.set("ignore", ignored);
-  const auto is_stacked = [](const Module& module) { return module.is_quantized() && module.stacked; };
-  if (!stack_layout(config) && std::ranges::any_of(modules, is_stacked)) section.set(kUnknownStacksKey, true);
+  const StackLayout* const own = stack_layout(config);
+  const auto had_other_stacks = [&](const Module& module) {
+    if (!module.is_quantized() || (own != nullptr && own->down == kUsualStacks.down)) return false;
+    return (module.stacked && own == nullptr) || (module.stacked_as_in_memory && family_of(config) != nullptr);
+  };
+  if (std::ranges::any_of(modules, had_other_stacks)) section.set(kWereStackedKey, true);
 
   const std::optional<std::string> fault = misreading(config, modules, dialect);
   if (fault && is_named) {

@@ -10,8 +10,9 @@
 
 namespace blockscale {
 
-// A config has this key if transformers reads the model's experts only as stacks, in a layout that we do not know.
-inline constexpr std::string_view kUnknownStacksKey = "experts_were_stacked";
+// A config has this key if the experts came from stacks that are not their family's own. In a family that we know,
+// those are the ones that transformers has in memory, which it reads whatever the rest of the names are.
+inline constexpr std::string_view kWereStackedKey = "experts_were_stacked";
 
 struct QuantizationConfig {
   Json section;   // config.json's "quantization_config".

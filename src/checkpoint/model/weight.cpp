@@ -2,19 +2,19 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
 #include "base/checked.h"
 #include "base/limits.h"
 #include "checkpoint/files/gguf_records.h"
+#include "checkpoint/model/scale_layouts.h"
 #include "checkpoint/model/torchao.h"
 #include "ops/quantize.h"
 
 namespace blockscale {
 namespace {
-
-constexpr int64_t kTileSide = 128;
 
 // A lone layer's state dict has a "weight" with no dot before it.
 bool has_ending(std::string_view name, std::string_view ending) {
@@ -28,26 +28,32 @@ const Tensor* find_with(const Shards& shards, const std::string& name, std::stri
 // "P.scale" for "P.weight".
 std::string scale_beside(const std::string& name) { return name.substr(0, name.rfind('.') + 1) + "scale"; }
 
-bool is_deepseek_weight(const Shards& shards, std::span<const Declaration> declarations, const std::string& name) {
-  const Tensor* codes = name.ends_with(".weight") ? shards.find(name) : nullptr;
-  if (codes == nullptr || codes->holds_floats()) return false;
-  if (!declarations.empty()) return declarations.front().dialect == Dialect::kDeepSeek;
-  return shards.find(scale_beside(name)) != nullptr;
-}
-
-// Null if no tensor says that the weight is quantized.
+// Null if no tensor says that the weight is quantized. Where tensors are missing, it is the likeliest.
 const Spelling* find_spelling(const Shards& shards, const std::string& name) {
+  const Spelling* by_codes = nullptr;
   const Spelling* by_scales = nullptr;
   for (const Spelling& spelling : kSpellings) {
     if (!has_ending(name, spelling.weight_ending)) continue;
     const Tensor* codes = find_with(shards, name, spelling.codes);
     const bool has_scales = find_with(shards, name, spelling.scales) != nullptr;
-    if (codes != nullptr && (has_scales || !spelling.codes.empty() || !codes->holds_floats())) return &spelling;
+    if (codes != nullptr && has_scales) return &spelling;
+    if (by_codes == nullptr && codes != nullptr && (!spelling.codes.empty() || !codes->holds_floats()))
+      by_codes = &spelling;
     if (has_scales && (by_scales == nullptr || find_with(shards, name, spelling.global_scale) != nullptr)) {
       by_scales = &spelling;
     }
   }
-  return by_scales;
+  return by_codes != nullptr ? by_codes : by_scales;
+}
+
+// A model's config can only say which scales are the missing ones.
+const Spelling* spelling_of(const Shards& shards, std::span<const Declaration> declarations, const std::string& name) {
+  const Spelling* found = find_spelling(shards, name);
+  const Tensor* codes = name.ends_with(".weight") ? shards.find(name) : nullptr;
+  if (codes == nullptr || codes->holds_floats() || find_with(shards, name, found->scales) != nullptr) return found;
+  const Dialect declared = declarations.empty() ? found->dialect : declarations.front().dialect;
+  if (declared == Dialect::kDeepSeek || shards.find(scale_beside(name)) != nullptr) return &kDeepSeekSpelling;
+  return declared == Dialect::kFp8 ? &*std::ranges::find(kSpellings, declared, &Spelling::dialect) : found;
 }
 
 void sort_neighbours(const Shards& shards, Weight& weight) {
@@ -57,7 +63,7 @@ void sort_neighbours(const Shards& shards, Weight& weight) {
   for (const Tensor* tensor : shards.starting_with(prefix)) {
     const std::string_view rest = std::string_view(tensor->name).substr(prefix.size());
     if (tensor == weight.elements || tensor == weight.scales || tensor == weight.global_scale ||
-        std::ranges::count(weight.activation_scales, tensor) > 0) {
+        tensor == weight.description || std::ranges::count(weight.activation_scales, tensor) > 0) {
       continue;
     }
     // Beside a bare "weight" lies the whole file, most of which has nothing to do with it.
@@ -99,6 +105,7 @@ Format find_format(std::span<const Declaration> declarations, const Weight& weig
   const bool mx_scales = scales.dtype == "F8_E8M0" || scales.dtype == "U8";
   if (codes.dtype == "F8_E4M3" && mx_scales) return Format::kMxfp8E4m3;
   if (codes.dtype == "F8_E5M2" && mx_scales) return Format::kMxfp8E5m2;
+  if (codes.dtype == "F8_E4M3" && scales.holds_floats() && weight.spelling != &kTorchaoSpelling) return Format::kFp8;
   if (codes.dtype == "U8" || codes.dtype == "F4" || (codes.dtype == "I8" && weight.spelling == &kDeepSeekSpelling)) {
     const bool has_nvfp4 = !weight.spelling->global_scale.empty();
     if (has_nvfp4 && (scales.dtype == "F8_E4M3" || (scales.dtype == "U8" && weight.global_scale != nullptr))) {
@@ -109,11 +116,11 @@ Format find_format(std::span<const Declaration> declarations, const Weight& weig
   // Under a config that promises FP4, packed codes with other scales are damage, as a cast of the whole model leaves.
   const bool is_promised = codes.dtype == "U8" && !declarations.empty() && !declarations.front().formats.empty();
   fail(is_promised ? Status::kBadFile : Status::kUnsupported,
-       "{} is {} and '{}' is {}, which is none of NVFP4, MXFP4 and MXFP8", where(codes), codes.describe(), scales.name,
-       scales.describe());
+       "{} is {} and '{}' is {}, which is none of NVFP4, MXFP4, MXFP8 and FP8 in E4M3", where(codes), codes.describe(),
+       scales.name, scales.describe());
 }
 
-void measure(Weight& weight, Format format) {
+void measure(std::span<const Declaration> declarations, Weight& weight, Format format) {
   const Tensor& codes = *weight.elements;
   const Tensor& scales = *weight.scales;
   const int block = block_size(format);
@@ -126,38 +133,19 @@ void measure(Weight& weight, Format format) {
     sides.pop_back();
     sides.back() *= block / per_element;
   } else if (sides.size() == 3 && scales.shape.size() == 3 && codes.dtype != "F4" &&
-             weight.spelling != &kTorchaoSpelling) {
+             weight.spelling != &kTorchaoSpelling && !has_float_scales(format)) {
     weight.transposed = scales.shape[2] == sides[2] && scales.shape[1] != sides[1];
   }
   set_shape(weight, sides);
   weight.cols *= per_element;
   check_limits(weight);
   if (weight.cols % block != 0) {
-    fail_tensor(codes, "is {}, so K = {}, but {} needs a multiple of {}", codes.describe(), weight.cols,
-                name_of(format), block);
+    // FP8 has no blocks of its own, so any K is sound.
+    fail(has_float_scales(format) ? Status::kUnsupported : Status::kBadFile,
+         "{} is {}, so K = {}, but {} needs a multiple of {}", where(codes), codes.describe(), weight.cols,
+         name_of(format), block);
   }
-
-  Shape wanted = weight.shape();
-  wanted.back() /= block;
-  if (weight.transposed) std::swap(wanted[1], wanted[2]);
-  if (weight.spelling == &kDeepSeekSpelling && !is_fp4(format) && scales.shape != wanted) {
-    weight.has_tile_scales = true;
-    wanted = {ceil_div(weight.rows, kTileSide), ceil_div(weight.cols, kTileSide)};
-    if (!weight.stack.empty()) fail_tensor(codes, "is {}, but must be a matrix", codes.describe());
-  }
-  // torchao gives each tile of 128 x 4 scales the shape 32 x 16, so the two layouts never have the same shape.
-  if (weight.spelling == &kTorchaoSpelling && scales.shape != wanted) {
-    Shape tiled = weight.stack;
-    tiled.insert(tiled.end(), {32 * ceil_div(weight.rows, 128), 16 * ceil_div(wanted.back(), 4)});
-    if (scales.shape == tiled) {
-      weight.scale_layout = ScaleLayout::kTiled128x4;
-      return;
-    }
-  }
-  if (scales.shape != wanted) {
-    fail_tensor(scales, "is {}, but '{}' is {}, which as {} needs {}", scales.describe(), codes.name, codes.describe(),
-                name_of(format), to_string(wanted));
-  }
+  find_scale_layout(declarations, weight);
 }
 
 void check_global_scale(const Shards& shards, const Weight& weight, Format format) {
@@ -178,10 +166,12 @@ void check_global_scale(const Shards& shards, const Weight& weight, Format forma
 
 void check_declarations(std::span<const Declaration> declarations, const Weight& weight, Format format) {
   for (const Declaration& declared : declarations) {
+    // Checkpoints of every dialect mix FP8 in, often without a word, and its tensors can mean only one thing.
+    if (format == Format::kFp8) continue;
     if (declared.dialect == Dialect::kQuark && format != Format::kMxfp4) {
       fail(Status::kUnsupported, "{} is not MXFP4, the only quark scheme that can be read", where(*weight.elements));
     }
-    if (!weight.dialects().contains(declared.dialect) ||
+    if (!(weight.dialects().contains(declared.dialect) || declared.also_spells.contains(weight.spelling->dialect)) ||
         !(declared.formats.empty() || declared.formats.contains(format))) {
       fail_tensor(*weight.elements, "is {} in the {} dialect, but {}", name_of(format),
                   name_of(weight.spelling->dialect), declared.claim);
@@ -205,24 +195,26 @@ Strided with_contiguous_rows(const Strided& rows, std::vector<std::vector<uint8_
   return Strided::in_stack(copy.data(), 0, rows.rows, rows.cols, 1);
 }
 
+// The file's nibbles may be in the other order.
+Strided code_rows_of(const Weight& weight, const Strided& elements, std::vector<std::vector<uint8_t>>& storage) {
+  if (!weight.high_nibble_first) return with_contiguous_rows(elements, storage);
+  std::vector<uint8_t>& copy = storage.emplace_back(elements.rows * elements.cols);
+  elements.copy_to(copy.data());
+  for (uint8_t& byte : copy) byte = std::rotl(byte, 4);
+  return Strided::in_stack(copy.data(), 0, elements.rows, elements.cols, 1);
+}
+
 Strided scale_rows_of(const Weight& weight, Format format, int64_t index, const RowRange& range,
                       std::vector<std::vector<uint8_t>>& storage) {
-  const int64_t block = block_size(format);
-  if (!weight.has_tile_scales && weight.scale_layout == ScaleLayout::kLinear) {
-    return with_contiguous_rows(byte_rows(weight, *weight.scales, index, block).slice(range), storage);
+  if (!weight.tile && weight.scale_layout == ScaleLayout::kLinear) {
+    return with_contiguous_rows(byte_rows(weight, *weight.scales, index, block_size(format)).slice(range), storage);
   }
-  const int64_t blocks = weight.cols / block;
-  const auto offset = [&](int64_t row, int64_t i) {
-    if (weight.has_tile_scales) return row / kTileSide * weight.scales->shape[1] + i * block / kTileSide;
-    return tiled_scale_offset(index * weight.rows + row, i, blocks);
-  };
-  std::vector<uint8_t>& linear = storage.emplace_back(range.count * blocks);
+  const int64_t row_bytes = blocks_in(format, weight.cols) * bytes_per_scale(format);
+  std::vector<uint8_t>& linear = storage.emplace_back(range.count * row_bytes);
   for (int64_t row = 0; row < range.count; ++row) {
-    for (int64_t i = 0; i < blocks; ++i) {
-      linear[row * blocks + i] = weight.scales->bytes[offset(range.first + row * range.step, i)];
-    }
+    read_scale_row(weight, index, range.first + row * range.step, linear.data() + row * row_bytes);
   }
-  return Strided::in_stack(linear.data(), 0, range.count, blocks, 1);
+  return Strided::in_stack(linear.data(), 0, range.count, row_bytes, 1);
 }
 
 // Without the global scale.
@@ -230,7 +222,7 @@ ScaledMatrix read_blocks(const Weight& weight, Format format, int64_t index, con
                          std::vector<std::vector<uint8_t>>& storage) {
   const Strided elements = weight.element_rows(index).slice(range);
   if (weight.spelling == &kGgufSpelling) return unpack_gguf_records(format, elements, weight.cols, storage);
-  const Strided codes = with_contiguous_rows(elements, storage);
+  const Strided codes = code_rows_of(weight, elements, storage);
   const Strided scales = scale_rows_of(weight, format, index, range, storage);
   return {format, range.count, weight.cols, codes.data, codes.row_stride_bytes, scales.data, scales.row_stride_bytes};
 }
@@ -282,7 +274,7 @@ Weight describe_torchao_weight(const Shards& shards, std::span<const Declaration
 
   const Format format = find_format(declarations, weight);
   weight.format = format;
-  measure(weight, format);
+  measure(declarations, weight, format);
   if (weight.global_scale != nullptr) check_global_scale(shards, weight, format);
   check_declarations(declarations, weight, format);
   return weight;
@@ -298,7 +290,7 @@ Shape Weight::shape() const {
 }
 
 std::vector<const Tensor*> Weight::tensors() const {
-  std::vector all{elements, scales == elements ? nullptr : scales, global_scale};
+  std::vector all{elements, scales == elements ? nullptr : scales, global_scale, description};
   std::erase(all, nullptr);
   return all;
 }
@@ -347,10 +339,8 @@ void Weight::decode(int64_t index, const RowRange& range, DType dtype, std::vect
   values.resize(range.count * cols * dtype_bytes(dtype));
   const Strided source = element_rows(index).slice(range);
   if (format) {
-    static const Device kCpu = cpu_device();
     std::vector<std::vector<uint8_t>> storage;
-    const ScaledMatrix matrix = read(index, range, storage);
-    dequantize(kCpu, {.input = as_input(matrix), .dtype = dtype, .output = values.data()});
+    dequantize_weight(read(index, range, storage), dtype, values.data());
     if (scales != elements) MappedFile::release(scales->bytes);
   } else {
     MappedFile::prefetch(source.extent());
@@ -364,6 +354,7 @@ void Weight::decode(int64_t index, const RowRange& range, DType dtype, std::vect
 }
 
 std::optional<int64_t> first_row_with_nan_scale(const ScaledMatrix& matrix) {
+  if (has_float_scales(matrix.format)) return std::nullopt;
   // E4M3 has a NaN of either sign.
   const uint8_t sign = scale_type_of(matrix.format) == ScaleType::kE4m3 ? 0x80 : 0;
   for (int64_t row = 0; row < matrix.rows; ++row) {
@@ -407,8 +398,7 @@ bool has_weight(const Shards& shards, const std::string& name) {
 
 Weight describe_weight(const Shards& shards, std::span<const Declaration> declarations, const std::string& name) {
   if (shards.is_gguf()) return describe_gguf_weight(shards, name);
-  const bool is_deepseek = is_deepseek_weight(shards, declarations, name);
-  Weight weight{.name = name, .spelling = is_deepseek ? &kDeepSeekSpelling : find_spelling(shards, name)};
+  Weight weight{.name = name, .spelling = spelling_of(shards, declarations, name)};
   if (weight.spelling == nullptr) {
     if (is_torchao_weight(shards, name)) return describe_torchao_weight(shards, declarations, name);
     weight.elements = &shards.at(name);
@@ -423,16 +413,18 @@ Weight describe_weight(const Shards& shards, std::span<const Declaration> declar
 
   const Spelling& spelling = *weight.spelling;
   weight.elements = &shards.at(name + std::string(spelling.codes));
-  const std::string scales_name = is_deepseek ? scale_beside(name) : name + std::string(spelling.scales);
+  const std::string scales_name =
+      weight.spelling == &kDeepSeekSpelling ? scale_beside(name) : name + std::string(spelling.scales);
   weight.scales = shards.find(scales_name);
   if (!spelling.global_scale.empty()) weight.global_scale = find_with(shards, name, spelling.global_scale);
+  if (name.ends_with(".weight")) weight.description = shards.find(name.substr(0, name.rfind('.') + 1) + "comfy_quant");
   refuse_plain_twin(shards, weight);
   sort_neighbours(shards, weight);
   weight.scales = &shards.at(scales_name);
 
   const Format format = find_format(declarations, weight);
   weight.format = format;
-  measure(weight, format);
+  measure(declarations, weight, format);
   check_global_scale(shards, weight, format);
   check_declarations(declarations, weight, format);
   return weight;

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "checkpoint/files/strided.h"
-#include "checkpoint/model/dialects.h"
+#include "checkpoint/model/declarations.h"
 #include "formats/matrix.h"
 
 namespace blockscale {
@@ -22,12 +22,14 @@ struct Weight {
   Shape stack;  // The dimensions before the matrix's own: [] or [experts].
   int64_t rows = 0;
   int64_t cols = 0;
-  bool transposed = false;       // The file holds [cols, rows].
-  bool has_tile_scales = false;  // One for each 128 x 128 values, which is MXFP8 with each scale repeated.
+  bool transposed = false;        // The file holds [cols, rows].
+  std::optional<ScaleTile> tile;  // What one scale covers, if that is not a block. Reading repeats it for each block.
+  bool high_nibble_first = false;
   ScaleLayout scale_layout = ScaleLayout::kLinear;  // In the file. A stack is tiled as one tall matrix.
   const Tensor* elements = nullptr;
   const Tensor* scales = nullptr;  // In GGUF, the same tensor.
   const Tensor* global_scale = nullptr;
+  const Tensor* description = nullptr;           // ComfyUI's.
   std::vector<const Tensor*> activation_scales;  // Unused, since activations are not quantized.
 
   int64_t count() const { return stack.empty() ? 1 : stack[0]; }
@@ -39,10 +41,13 @@ struct Weight {
 
   // Whether the weight is [experts, cols, rows] when it is not quantized. It must be quantized.
   bool plain_is_transposed() const { return transposed || spelling->plain_is_transposed; }
-  // Takes plain floats to be the transpose of the weight.
+  // Whether nothing but the family could say which side is K: so it is for plain floats, and under one scale for all.
+  bool can_transpose() const { return !format || (tile && tile->count(rows, cols) == 1); }
+  // Takes the elements to be the transpose of the weight.
   void transpose() {
     transposed = true;
     std::swap(rows, cols);
+    if (tile) tile = ScaleTile{rows, cols};
   }
 
   // Matrix `index` of the stack, as rows of plain floats, of code bytes or of GGUF's records.
@@ -66,7 +71,7 @@ Weight describe_weight(const Shards& shards, std::span<const Declaration> declar
 
 bool has_weight(const Shards& shards, const std::string& name);
 
-// For linear scales.
+// For linear scales of one byte.
 std::optional<int64_t> first_row_with_nan_scale(const ScaledMatrix& matrix);
 
 }  // namespace blockscale

@@ -77,7 +77,7 @@ class BlockCensus {
       const std::string sentence =
           fmt::format("holds a zero scale over codes that are not zero {}", erased_.describe(weight_));
       // E8M0's byte 0 is 2^-127, which a few vanishing weights can really need.
-      if (has_global_scale(*weight_.format) || !has_scale_) fail_tensor(scales, "{}", sentence);
+      if (scale_type_of(*weight_.format) != ScaleType::kE8m0 || !has_scale_) fail_tensor(scales, "{}", sentence);
       findings.warnings.add(fmt::format("{} {}", where(scales), sentence));
     } else if (!has_scale_ && !scales.bytes.empty()) {
       findings.warnings.add(fmt::format("{} is all zeros", where(codes)));
@@ -91,6 +91,7 @@ class BlockCensus {
 
  private:
   void count(const ScaledMatrix& matrix, int64_t index, int64_t first_row) {
+    if (has_float_scales(matrix.format)) return count_float_scaled(matrix, index, first_row);
     // Codes are decoded only under a scale that is out of the ordinary.
     std::array<double, 256> scales{};
     std::array<bool, 256> is_ordinary{};
@@ -107,19 +108,32 @@ class BlockCensus {
       for (int64_t block = 0; block < blocks; ++block) {
         const uint8_t byte = bytes[block];
         if (is_ordinary[byte] && !has_special_code) continue;
-        if (Tally* kind = kind_of(byte, scales[byte], largest_element(matrix, row, block))) {
+        if (Tally* kind = kind_of(byte == 0, scales[byte], largest_element(matrix, row, block))) {
           kind->add(index, first_row + row);
         }
       }
     }
   }
 
-  Tally* kind_of(uint8_t byte, double scale, float element) {
+  void count_float_scaled(const ScaledMatrix& matrix, int64_t index, int64_t first_row) {
+    for (int64_t row = 0; row < matrix.rows; ++row) {
+      const bool has_special_code = holds_special_code(matrix, row);
+      for (int64_t block = 0; block < matrix.blocks(); ++block) {
+        const double scale = scale_of(matrix, row, block);
+        has_scale_ = has_scale_ || scale != 0;
+        if (scale > 0 && scale * largest(e4m3()) <= kLargestF16 && !has_special_code) continue;
+        if (Tally* kind = kind_of(scale == 0, scale, largest_element(matrix, row, block)))
+          kind->add(index, first_row + row);
+      }
+    }
+  }
+
+  Tally* kind_of(bool is_least, double scale, float element) {
     if (scale < 0) return &negative_;
     if (std::isnan(element) || scale * element > std::numeric_limits<float>::max() || std::isinf(element)) {
       return &not_finite_;
     }
-    if ((byte == 0 || scale == 0) && element > 0) return &erased_;
+    if ((is_least || scale == 0) && element > 0) return &erased_;
     return scale * element > kLargestF16 ? &huge_ : nullptr;
   }
 

@@ -61,11 +61,11 @@ class Pairing {
     if (twins.empty()) return;
     const LayerTensors ours = checkpoint_.layer_tensors(name);
     const LayerTensors theirs = original_.layer_tensors(twins.front());
-    const auto sizes = [](const MoeShape& shape) {
-      return Shape{shape.experts, shape.hidden, shape.intermediate, shape.shared_intermediate};
-    };
+    const auto sizes = [](const MoeShape& shape) { return Shape{shape.experts, shape.hidden, shape.intermediate}; };
     if (sizes(ours.shape) != sizes(theirs.shape)) return;
-    for (size_t expert = 0; expert < ours.experts.size(); ++expert) {
+    const bool pairs_shared = ours.shape.shared_intermediate == theirs.shape.shared_intermediate;
+    for (size_t expert = 0; expert < (pairs_shared ? ours.experts.size() : ours.shape.experts); ++expert) {
+      if (ours.experts[expert].size() != theirs.experts[expert].size()) return;
       for (size_t part = 0; part < ours.experts[expert].size(); ++part) {
         const Projection& projection = ours.experts[expert][part];
         if (!projection.weight.format) continue;

@@ -1,11 +1,12 @@
 #include "checkpoint/tools/dequantize_model.h"
 
-#include <set>
+#include <algorithm>
+#include <ranges>
 #include <unordered_set>
 #include <utility>
 
 #include "checkpoint/files/gguf_records.h"
-#include "checkpoint/model/module_names.h"
+#include "checkpoint/model/loaders.h"
 #include "checkpoint/model/quantization_config.h"
 #include "checkpoint/tools/restacking.h"
 
@@ -60,24 +61,45 @@ Json config_for(const Config& source, DType dtype) {
   return config;
 }
 
+// A stack is decoded as it lies, unless it was turned round to be quantized and nothing but its shape says so.
+std::vector<ExpertSet> sets_to_restack(const Checkpoint& checkpoint, const LayerName& layer, const Family& family) {
+  std::vector<ExpertSet> sets;
+  try {
+    sets = checkpoint.expert_sets(layer);
+  } catch (const Error& error) {
+    const bool are_stacks = find_stacks(checkpoint.shards(), layer, family) != nullptr;
+    if (error.status() != Status::kUnsupported || !are_stacks) throw;
+  }
+  std::erase_if(sets, [](const ExpertSet& set) {
+    const Weight& first = set.experts[0][0].weight;
+    return set.stored != nullptr &&
+           (set.stored != set.wanted || !first.format || !set.wanted->transposed || first.plain_is_transposed());
+  });
+  return sets;
+}
+
 void restack_experts(const Checkpoint& checkpoint, DType dtype, NewModel& model,
                      std::unordered_set<const Tensor*>& replaced) {
-  const std::optional<StackLayout> layout = stack_layout(checkpoint.config());
-  if (!layout && checkpoint.config().find("quantization_config")[kUnknownStacksKey] == Json(true)) {
-    checkpoint.config().refuse(
-        "model_type",
-        "transformers reads that family's experts only as stacks, in a layout that dequantize does not know",
-        Status::kUnsupported);
+  const Config& config = checkpoint.config();
+  const bool were_stacked = config.find("quantization_config")[kWereStackedKey] == Json(true);
+  if (were_stacked && family_of(config) == nullptr) {
+    config.refuse("model_type",
+                  "transformers reads that family's experts only as stacks, in a layout that dequantize does not know",
+                  Status::kUnsupported);
   }
-  if (!layout) return;
-  const ModuleRules rules(checkpoint.config(), {});
-  std::set<std::string_view> modules;
-  for (const Tensor* tensor : checkpoint.shards().tensors()) {
-    const std::optional<NumberedPart> expert = expert_part(tensor->name);
-    if (expert && rules.is_in_language_model(tensor->name)) modules.insert(expert->before);
-  }
-  for (const std::string_view module : modules) {
-    for (Piece& piece : restack(checkpoint, module, *layout, dtype, replaced)) model.pieces.push_back(std::move(piece));
+  if ((stack_layout(config) == nullptr && !were_stacked) || checkpoint.shards().is_gguf()) return;
+  const ModuleRules rules(config, {});
+  for (const LayerName& layer : checkpoint.layers()) {
+    if (!layer.is_moe || !rules.is_in_language_model(layer.prefix)) continue;
+    for (ExpertSet& set : sets_to_restack(checkpoint, layer, *family_of(config))) {
+      if (were_stacked) set.wanted = &stacks_in_memory(*family_of(config), set.module != layer.prefix + "experts");
+      std::ranges::move(restack(set, layer.prefix, dtype), std::back_inserter(model.pieces));
+      for (const Projection& projection : set.experts | std::views::join) {
+        for (const Tensor* tensor : projection.weight.tensors()) replaced.insert(tensor);
+        replaced.insert(projection.weight.activation_scales.begin(), projection.weight.activation_scales.end());
+        replaced.insert(projection.bias);
+      }
+    }
   }
 }
 

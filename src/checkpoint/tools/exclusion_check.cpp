@@ -89,6 +89,10 @@ std::vector<std::string> not_listed(const Exclusions& excluded, std::vector<std:
 }  // namespace
 
 void check_not_excluded(const Checkpoint& checkpoint, const Weight& weight) {
+  // ModelOpt lists the FP8 layers that it took over from the model as they were.
+  if (weight.spelling->dialect == Dialect::kFp8 || weight.spelling->dialect == Dialect::kDeepSeek ||
+      weight.format == Format::kFp8)
+    return;
   const std::string module = weight.name.substr(0, weight.name.rfind('.'));
   for (const Declaration& declaration : checkpoint.declarations()) {
     if (lists(declaration.excluded, module)) {

@@ -1,5 +1,7 @@
 #include "checkpoint/tools/quantize_model.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <array>
 #include <map>
@@ -42,16 +44,15 @@ class Planner {
 
   QuantizedModel plan() && {
     // Only its family says which rows of a stack are which.
-    const std::optional<std::string> type = config_.text("model_type");
-    const bool knows_stacks = !type || std::ranges::count(kFamilies, *type, &Family::model_type) > 0;
+    const bool knows_stacks = !config_.text("model_type") || family_of(config_) != nullptr;
     for (const LayerName& layer : checkpoint_.layers()) {
-      if (knows_stacks && find_stacks(checkpoint_.shards(), layer) != nullptr) list_stacks(layer);
+      if (knows_stacks && layer.is_moe) list_stacks(layer);
     }
     for (const Tensor* tensor : checkpoint_.shards().tensors()) {
       if (!in_stacks_.contains(tensor)) list_tensor(*tensor);
     }
     choose();
-    for (const auto& [layer, module] : stacked_layers_) add_stacks(*layer, module);
+    for (const auto& [set, module] : stacked_sets_) add_stacks(set, module);
     for (const Tensor* tensor : checkpoint_.shards().tensors()) {
       if (!replaced_.contains(tensor)) add_tensor(*tensor);
     }
@@ -75,18 +76,33 @@ class Planner {
     return entry->second;
   }
 
+  static bool matches(const std::string& pattern, const std::string& module) {
+    return fnmatch(pattern.c_str(), module.c_str(), 0) == 0 ||
+           fnmatch((pattern + ".*").c_str(), module.c_str(), 0) == 0;
+  }
+
+  bool is_ignored(std::string_view module) const {
+    return std::ranges::any_of(request_.ignore,
+                               [&](const std::string& pattern) { return matches(pattern, std::string(module)); });
+  }
+
   void list_stacks(const LayerName& layer) {
-    const LayerTensors tensors = checkpoint_.layer_tensors(layer);
-    for (const Projection& projection : tensors.experts[0]) in_stacks_.insert(projection.weight.elements);
-    stacked_layers_.emplace_back(&layer, modules_.size());
-    modules_.push_back({.name = layer.prefix + "experts",
-                        .kind = ModuleKind::kExperts,
-                        .inputs = {tensors.shape.hidden, tensors.shape.intermediate}});
+    const Shards& shards = checkpoint_.shards();
+    if (find_stacks(shards, layer, find_family(config_, shards, layer)) == nullptr) return;
+    for (ExpertSet& set : checkpoint_.expert_sets(layer)) {
+      if (set.stored == nullptr) continue;
+      for (const Projection& projection : set.experts[0]) in_stacks_.insert(projection.weight.elements);
+      modules_.push_back({.name = set.module,
+                          .kind = ModuleKind::kExperts,
+                          .inputs = {set.hidden(), set.width()},
+                          .stacked_as_in_memory = set.stored->down == kUsualStacks.down});
+      stacked_sets_.emplace_back(std::move(set), modules_.size() - 1);
+    }
   }
 
   void list_tensor(const Tensor& tensor) {
     if (holds_stacked_experts(tensor)) {
-      if (rules_.is_in_language_model(tensor.name)) {
+      if (rules_.is_in_language_model(tensor.name) && !is_ignored(parent_name(tensor.name))) {
         fail(Status::kUnsupported,
              "{} is {} and holds several experts, in a layout that quantize cannot take apart; in Python, try "
              "blockscale.quantize_model",
@@ -103,18 +119,30 @@ class Planner {
     if (std::ranges::count(module.inputs, tensor.shape[1]) == 0) module.inputs.push_back(tensor.shape[1]);
   }
 
+  void apply_request() {
+    for (const std::string& pattern : request_.ignore) {
+      if (std::ranges::any_of(modules_, [&](const Module& module) { return matches(pattern, module.name); })) continue;
+      fail(Status::kInvalidArgument, "--ignore has '{}', which matches no linear layer and no layer's experts{}",
+           pattern, modules_.empty() ? "" : fmt::format("; they have names such as '{}'", modules_.back().name));
+    }
+    for (Module& module : modules_) {
+      module.ignored |= is_ignored(module.name) || (request_.experts_only && module.kind != ModuleKind::kExperts);
+    }
+  }
+
   void choose() {
+    apply_request();
     // gpt-oss's dialect replaces the stacks that transformers saves, and no other layout.
-    const bool has_gpt_oss_stacks =
-        !stacked_layers_.empty() && std::ranges::all_of(stacked_layers_, [&](const auto& pair) {
-          return find_stacks(checkpoint_.shards(), *pair.first) == kStackNames.data();
-        });
+    const bool has_gpt_oss_stacks = !stacked_sets_.empty() && std::ranges::all_of(stacked_sets_, [](const auto& pair) {
+      return pair.first.stored == &kGptOssStacks;
+    });
     QuantizationPlan plan = plan_quantization(config_, modules_, request_.format, request_.dialect);
     if (plan.dialect == Dialect::kGptOss && !has_gpt_oss_stacks) {
       if (request_.dialect) {
         fail(Status::kUnsupported, "{}: the gpt-oss dialect needs experts that are stacked as '{}'",
-             checkpoint_.shards().path().string(), kStackNames[0].weights[0]);
+             checkpoint_.shards().path().string(), kGptOssStacks.gate_up);
       }
+      for (Module& module : modules_) module.format.reset();
       plan = plan_quantization(config_, modules_, request_.format, Dialect::kModelOpt);
     }
     kept_ = std::move(plan.kept);
@@ -141,28 +169,30 @@ class Planner {
     ++result_.weights;
   }
 
-  void add_stacks(const LayerName& layer, size_t module) {
-    const LayerTensors tensors = checkpoint_.layer_tensors(layer);
+  void add_stacks(const ExpertSet& set, size_t module) {
     if (!kept_[module] && how_.dialect != Dialect::kGptOss) {
-      split_stacks(layer, tensors);
+      split_stacks(set);
       return;
     }
-    for (const Weight* stack : {&tensors.experts[0][0].weight, &tensors.experts[0][2].weight}) {
-      if (kept_[module] == Kept::kByBlock) result_.skipped.push_back(stack->name);
+    for (const Projection& projection : set.experts[0]) {
+      const Weight& stack = projection.weight;
+      if (projection.rows.first != 0) continue;  // Up shares the gate's stack.
+      if (kept_[module] == Kept::kByBlock) result_.skipped.push_back(stack.name);
       if (kept_[module]) continue;
-      result_.model.pieces.push_back(quantized_stack(*stack, how_));
+      result_.model.pieces.push_back(quantized_stack(stack, how_));
       ++result_.weights;
-      replaced_.insert(stack->elements);
+      replaced_.insert(stack.elements);
     }
   }
 
-  void split_stacks(const LayerName& layer, const LayerTensors& tensors) {
-    for (int64_t expert = 0; expert < tensors.shape.experts; ++expert) {
-      for (size_t part = 0; part < kExpertNames[0].size(); ++part) {
-        const Projection& projection = tensors.experts[expert][part];
+  void split_stacks(const ExpertSet& set) {
+    for (size_t expert = 0; expert < set.experts.size(); ++expert) {
+      const std::span names = std::span(kExpertNames[0]).last(set.experts[expert].size());
+      for (size_t part = 0; part < names.size(); ++part) {
+        const Projection& projection = set.experts[expert][part];
         const Weight& stack = projection.weight;
-        const std::string module = fmt::format("{}experts.{}.{}", layer.prefix, expert, kExpertNames[0][part]);
-        add_weight(module + ".weight", {stack.elements, stack.element_rows(expert).slice(projection.rows)});
+        const std::string module = fmt::format("{}.{}.{}", set.module, expert, names[part]);
+        add_weight(module + ".weight", {stack.elements, stack.element_rows(projection.index).slice(projection.rows)});
         if (projection.bias != nullptr) result_.model.pieces.push_back(bias_piece(module + ".bias", projection));
         replaced_.insert({stack.elements, projection.bias});
       }
@@ -188,6 +218,10 @@ class Planner {
       const Tensor& tensor = checkpoint_.shards().at(result_.skipped.front());
       fail_tensor(tensor, "is {}, but {} needs {} to be a multiple of {}", tensor.describe(), name_of(how_.format),
                   result_.skipped_experts.empty() ? "K" : "the K of every expert's matrix", block_size(how_.format));
+    }
+    if (request_.experts_only || !request_.ignore.empty()) {
+      fail(Status::kInvalidArgument, "{}: {} leaves nothing to quantize", path,
+           request_.experts_only ? "--experts-only" : "--ignore");
     }
     for (const Module& module : modules_) {
       if (!rules_.is_conv1d(module.name)) continue;
@@ -224,7 +258,7 @@ class Planner {
 
   std::vector<Module> modules_;
   std::map<std::string_view, size_t> indices_;  // The keys view the tensors' names.
-  std::vector<std::pair<const LayerName*, size_t>> stacked_layers_;
+  std::vector<std::pair<ExpertSet, size_t>> stacked_sets_;
   std::unordered_set<const Tensor*> in_stacks_;
 
   std::vector<std::optional<Kept>> kept_;

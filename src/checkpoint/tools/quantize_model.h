@@ -11,8 +11,10 @@ namespace blockscale {
 
 struct QuantizeRequest {
   Format format = Format::kNvfp4;
-  std::optional<Dialect> dialect;  // By default, one that no common loader misreads.
-  SearchErrors* search = nullptr;  // As in Quantization.
+  std::optional<Dialect> dialect;   // By default, one that no common loader misreads.
+  SearchErrors* search = nullptr;   // As in Quantization.
+  std::vector<std::string> ignore;  // A module is left alone if one of these globs matches its name, or a parent's.
+  bool experts_only = false;
 };
 
 struct QuantizedModel {

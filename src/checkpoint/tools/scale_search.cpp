@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "base/parallel.h"
+#include "checkpoint/model/weight.h"
 #include "formats/ieee_scope.h"
+#include "ops/operand.h"
 
 namespace blockscale {
 namespace {
@@ -113,6 +115,23 @@ SearchErrors search_scales(const QuantizeArgs& done) {
   SearchErrors total;
   for (const SearchErrors& sums : by_task) total += sums;
   return total;
+}
+
+void quantize_searching(const QuantizeArgs& args) {
+  ScaledMatrix output = view_as<ScaledMatrix>(args.output);
+  check_matrix_shape(output);
+  const auto is_contiguous = [](int64_t stride, int64_t length) { return stride == 0 || stride == length; };
+  if (output.scale_layout != ScaleLayout::kLinear || !is_contiguous(args.input_stride, output.cols) ||
+      !is_contiguous(output.codes_stride_bytes, code_bytes(output.format, output.cols)) ||
+      !is_contiguous(output.scales_stride_bytes, output.blocks())) {
+    fail(Status::kUnsupported, "a search of scales takes only contiguous rows and linear scales");
+  }
+  quantize(cpu_device(), args);
+  output.scales_stride_bytes = output.blocks();
+  if (const std::optional<int64_t> row = first_row_with_nan_scale(output)) {
+    fail(Status::kInvalidArgument, "input holds a NaN or an infinity in row {}", *row);
+  }
+  search_scales(args);
 }
 
 }  // namespace blockscale

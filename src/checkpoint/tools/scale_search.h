@@ -21,4 +21,7 @@ struct SearchErrors {
 // improved in place. The result does not depend on the number of threads.
 SearchErrors search_scales(const QuantizeArgs& done);
 
+// Checks that the call is such a one, and then makes it and searches.
+void quantize_searching(const QuantizeArgs& args);
+
 }  // namespace blockscale

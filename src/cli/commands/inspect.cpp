@@ -26,6 +26,7 @@ struct LayerSummary {
   std::optional<MoeShape> shape;  // top_k is 0 if no config says.
   std::optional<Format> format;
   std::string obstacle;  // Why `run` would refuse it, if it would.
+  std::string why_experts_alone;
 };
 
 struct Summary {
@@ -62,15 +63,17 @@ void describe_layer(const Checkpoint& checkpoint, LayerSummary& layer, Summary& 
   const Config& config = checkpoint.config();
   const LayerTensors tensors = checkpoint.layer_tensors(layer.name);
   const Family& family = *tensors.family;
-  if (!summary.family && family.markers_are_unique) summary.family = family.model_type;
+  if (!summary.family && family.markers_are_unique) summary.family = family.name();
   MoeShape& shape = layer.shape.emplace(tensors.shape);
-  shape.top_k = layer.name.is_moe ? read_top_k(config, shape.experts).value_or(0) : 1;
+  shape.top_k = layer.name.is_moe ? read_top_k(config, layer.name, tensors).value_or(0) : 1;
   layer.format = common_format(tensors);
+  layer.why_experts_alone = tensors.why_experts_alone;
+  MoeDesc desc;
   std::vector<std::string> defaults;
-  read_activation(config, family, defaults);
-  if (layer.name.is_moe) {
-    read_routing(config, family, shape.experts);
-    router_tensors(checkpoint.shards(), layer.name, tensors);
+  read_activation(config, family, layer.name, desc, defaults);
+  if (layer.name.is_moe && tensors.why_experts_alone.empty()) {
+    read_routing(config, layer.name, tensors);
+    router_tensors(checkpoint.shards(), config, layer.name, tensors);
   }
 }
 
@@ -109,6 +112,7 @@ Json as_json(const LayerSummary& layer) {
                       {"intermediate", size(&MoeShape::intermediate)},
                       {"shared_intermediate", size(&MoeShape::shared_intermediate)},
                       {"bytes", layer.bytes},
+                      {"experts_alone", !layer.why_experts_alone.empty()},
                       {"cannot_run", or_null(layer.obstacle)}};
 }
 
@@ -161,6 +165,8 @@ void print_layers(std::span<const LayerSummary> layers) {
       print_row(fmt::format("layers {}-{}", layer.name.number, layers[end - 1].name.number), text + " each");
     }
     if (!layer.obstacle.empty()) print_row("", "cannot run: " + layer.obstacle);
+    if (layer.obstacle.empty() && !layer.why_experts_alone.empty())
+      print_row("", "run takes the routed experts alone, since " + layer.why_experts_alone);
   }
 }
 

@@ -1,4 +1,4 @@
-// The file behind `run --input`.
+// What `run` gives a layer: the file behind --input, or seeded values.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +11,14 @@ namespace blockscale::cli {
 
 struct LayerInput {
   HiddenStates states;
-  std::optional<Routing> routing;  // If the file replaces the router.
+  Routing routing;
 };
 
-// Reads all tokens, or the first `tokens`, after checking every tensor against the layer's shape.
-LayerInput read_layer_input(const std::filesystem::path& path, const MoeShape& shape, std::optional<int64_t> tokens);
+// Reads all tokens, or the first `tokens`, after checking every tensor against the layer's shape. The file's routing
+// replaces the layer's own.
+LayerInput read_layer_input(const std::filesystem::path& path, const Layer& layer, std::optional<int64_t> tokens);
+
+// What the layer needs beside the hidden states is seeded too.
+LayerInput seeded_layer_input(const Layer& layer, int64_t tokens);
 
 }  // namespace blockscale::cli

@@ -9,7 +9,8 @@ ExitStatus quantize(const QuantizeOptions& options) {
   const Checkpoint source(options.input);
   SearchErrors errors;
   const QuantizedModel result =
-      quantize_model(source, {options.format, options.dialect, options.search_scales ? &errors : nullptr});
+      quantize_model(source, {options.format, options.dialect, options.search_scales ? &errors : nullptr,
+                              options.ignore, options.experts_only});
   const std::vector<std::string>& skipped = result.skipped;
   const auto details = [&] {
     const Json search =

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "cli/commands/conversion.h"
 #include "cli/report/output.h"
@@ -11,6 +13,8 @@ struct QuantizeOptions : ConversionOptions {
   Format format = Format::kNvfp4;
   std::optional<Dialect> dialect;
   bool search_scales = false;
+  std::vector<std::string> ignore;
+  bool experts_only = false;
 };
 
 ExitStatus quantize(const QuantizeOptions& options);

@@ -11,7 +11,7 @@
 #include "cli/commands/device_choice.h"
 #include "cli/commands/layer_input.h"
 #include "harness/layer_run.h"
-#include "harness/presets.h"
+#include "harness/seeded_weights.h"
 
 namespace blockscale::cli {
 namespace {
@@ -49,6 +49,8 @@ Json as_json(const Report& report) {
                       {"hidden", shape.hidden},
                       {"intermediate", shape.intermediate},
                       {"shared_intermediate", shape.shared_intermediate},
+                      {"activation_function", name_of(report.desc.activation.function)},
+                      {"experts_alone", !report.layer.why_experts_alone.empty()},
                       {"weight_bytes", report.weight_bytes()},
                       {"packed_bytes", report.packed_bytes},
                       {"ignored", Json::Array(report.layer.ignored.begin(), report.layer.ignored.end())},
@@ -74,6 +76,8 @@ void print_text(const Report& report) {
   fmt::print("shape    {} expert{}, top-{}, hidden {}, intermediate {}{}\n", shape.experts,
              shape.experts == 1 ? "" : "s", shape.top_k, shape.hidden, shape.intermediate,
              shape.shared_intermediate > 0 ? fmt::format(", shared {}", shape.shared_intermediate) : "");
+  if (!layer.why_experts_alone.empty())
+    fmt::print("part     the routed experts alone, since {}\n", layer.why_experts_alone);
   fmt::print("weights  {}, {}; packed, {}\n", name_of(desc.format), human_bytes(report.weight_bytes()),
              human_bytes(packed_bytes));
   for (const std::string& option : layer.defaults) fmt::print("default  {}, since no config says\n", option);
@@ -95,13 +99,9 @@ void print_text(const Report& report) {
   if (report.wrote_output()) fmt::print("output   {}\n", printable(*options.output));
 }
 
-LayerInput load_input(const RunOptions& options, const MoeShape& shape) {
-  if (options.input) return read_layer_input(*options.input, shape, options.tokens);
-  return {seeded_states(DType::kBf16, options.tokens.value_or(kDefaultTokens), shape.hidden)};
-}
-
 ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
-  LayerInput input = load_input(options, layer.desc.shape);
+  const LayerInput input = options.input ? read_layer_input(*options.input, layer, options.tokens)
+                                         : seeded_layer_input(layer, options.tokens.value_or(kDefaultTokens));
   const HiddenStates& states = input.states;
   // Opened first, so that a path that cannot be written costs no work.
   std::optional<SafetensorsWriter> writer;
@@ -112,15 +112,14 @@ ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
   }
 
   MoeDesc desc = layer.desc.with_input(states.dtype, options.input_quant);
-  if (input.routing) desc.shape.top_k = input.routing->top_k;
+  desc.shape.top_k = input.routing.top_k;
   const Device device = choose_device(options.device, desc);
   const MoePlan plan(device, desc);
   WeightCopies copies;
   copies.push_back(plan.pack(layer.experts));
 
   const std::unique_ptr<Timer> timer = make_timer(device, desc.dtype, desc.input_quant);
-  LayerRun layer_run(layer, device, *timer, states, {input.routing ? *input.routing : apply_router(layer, states)},
-                     options.input_quant);
+  LayerRun layer_run(layer, device, *timer, states, {input.routing}, options.input_quant);
   layer_run.run(plan, copies.front());
   const Floor floor = layer_run.measure_floor(copies);
   const double us = layer_run.time(plan, copies).median_us;

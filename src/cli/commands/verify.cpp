@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
+#include <set>
 #include <span>
 
 #include "checkpoint/model/module_names.h"
@@ -57,12 +59,13 @@ void judge(const VerifyOptions& options, std::string_view what, const LayerCheck
 }
 
 std::optional<LayerCheck> run_layer(const VerifyOptions& options, const Checkpoint& checkpoint, const LayerName& name,
-                                    const Audit& audit, Findings& findings) {
+                                    const Audit& audit, Findings& findings, std::set<std::string>& weights_run) {
   std::optional<Layer> layer;
   findings.attempt([&] {
-    if (common_format(checkpoint.layer_tensors(name)) && !audit.has_damage_under(name.prefix)) {
-      layer = load(checkpoint, name.number, findings);
-    }
+    const LayerTensors tensors = checkpoint.layer_tensors(name);
+    if (!common_format(tensors) || audit.has_damage_under(name.prefix)) return;
+    layer = load(checkpoint, name.number, findings);
+    for (const Projection& projection : tensors.experts | std::views::join) weights_run.insert(projection.weight.name);
   });
   if (!layer) return std::nullopt;
 
@@ -77,28 +80,26 @@ void run_weights(const VerifyOptions& options, const Checkpoint& checkpoint, con
   Findings& findings = report.findings;
   Progress progress("running");
   const std::vector<std::string>& names = audit.sound;
-  int64_t done = 0;
-  std::vector<bool> is_run(names.size());
+  std::set<std::string> weights_run;
   std::vector<std::optional<size_t>> layer_of(names.size());
   std::map<int64_t, size_t> by_number;
   for (const LayerName& name : checkpoint.layers()) {
     const size_t faults = findings.faults.all().size();
-    LayerResult layer{name.number, run_layer(options, checkpoint, name, audit, findings)};
+    LayerResult layer{name.number, run_layer(options, checkpoint, name, audit, findings, weights_run)};
     layer.as_gemms = !layer.check && findings.faults.all().size() == faults && !audit.has_damage_under(name.prefix);
     for (size_t i = std::ranges::lower_bound(names, name.prefix) - names.begin();
          i < names.size() && names[i].starts_with(name.prefix); ++i) {
-      is_run[i] = layer.check.has_value();
-      done += layer.check ? 1 : 0;
       layer_of[i] = report.layers.size();
     }
     by_number[name.number] = report.layers.size();
     report.layers.push_back(std::move(layer));
-    progress.update(done, std::ssize(names));
+    progress.update(std::ssize(weights_run), std::ssize(names));
   }
 
+  int64_t done = std::ssize(weights_run);
   const size_t feed_forward_layers = report.layers.size();
   for (size_t i = 0; i < names.size(); ++i) {
-    if (is_run[i]) continue;
+    if (weights_run.contains(names[i])) continue;
     const std::optional<LayerCheck> check = check_as_gemms(checkpoint.weight(names[i]), options.device);
     progress.update(++done, std::ssize(names));
     if (!check) continue;

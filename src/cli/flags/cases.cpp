@@ -116,7 +116,7 @@ class Expansion {
   }
 
   std::vector<int64_t> groups() const { return read_integers("--groups", flags_.groups, 1, kMaxExperts); }
-  std::vector<Format> formats() const { return choices_named("--format", flags_.formats, kFormats); }
+  std::vector<Format> formats() const { return choices_named("--format", flags_.formats, kWeightFormats); }
 
   // The type of all that is not block-scaled.
   DType plain_type() const {

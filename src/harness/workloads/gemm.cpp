@@ -10,6 +10,7 @@
 #include "base/random.h"
 #include "harness/checks.h"
 #include "harness/cublas.h"
+#include "harness/seeded_weights.h"
 #include "harness/workloads/scaled_arrays.h"
 #include "ops/matmul.h"
 #include "ops/quantize.h"
@@ -78,9 +79,7 @@ class GemmWorkload final : public Workload {
     const Arena::Array output = point_.beta != 0 ? arena.add(addend_) : add_output(arena);  // It adds in place.
     for (const Product& product : products_) {
       const auto decode = [&](const ScaledMatrix& matrix, Arena::Array array, int64_t offset) {
-        dequantize(
-            cpu_device(),
-            {.input = as_input(matrix), .dtype = operands, .output = arena.initial(array) + offset * operand_bytes});
+        dequantize_weight(matrix, operands, arena.initial(array) + offset * operand_bytes);
       };
       if (point_.a_format) decode(product.scaled_a(), a, product.a_offset);
       decode(product.scaled_b(), b, product.b_offset);

@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "harness/layer_run.h"
+#include "harness/seeded_weights.h"
 #include "harness/workloads/workload.h"
 
 namespace blockscale {

@@ -2,6 +2,7 @@
 #include "ops/quantize.h"
 
 #include "harness/checks.h"
+#include "harness/seeded_weights.h"
 #include "harness/workloads/scaled_arrays.h"
 
 namespace blockscale {

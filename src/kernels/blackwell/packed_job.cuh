@@ -178,7 +178,7 @@ class PackedJob {
       return kTaskRows * code_bytes(Pair::kA, kScaledK) + kScaleBytes;
     } else {
       using namespace cuda::bands;
-      const std::byte* const chunk = group_of(params, task) + bands_offset(product.rows, product.has_bias) +
+      const std::byte* const chunk = group_of(params, task) + bands_offset(Pair::kA, product.rows, product.has_bias) +
                                      (int64_t{task.row / kBandRows} * task.stages + stage) * Pair::kChunkBytes;
       copy_bytes(ring.a(), chunk, Pair::kChunkBytes, ring.full());
       if (task.row + kBandRows >= product.rows) return Pair::kChunkBytes;

@@ -1,5 +1,5 @@
-// The gated activation, written so that each instruction set vectorises it and all give the same bits. With libm's exp
-// it took a tenth of a narrow expert's time.
+// The activation functions, written so that each instruction set vectorises them and all give the same bits. With
+// libm's exp they took a tenth of a narrow expert's time.
 #pragma once
 
 #include <cstdint>
@@ -32,15 +32,39 @@ constexpr float at_least(float value, float limit) {
   return series * float_from_bits((float_bits(shifted) + 127) << 23);
 }
 
+struct VectorMath {
+  [[gnu::always_inline]] static float exp(float x) { return exponential(x); }
+  [[gnu::always_inline]] static float divide(float a, float b) { return a / b; }
+  // Near zero the exponential would cancel, so the series stands in.
+  [[gnu::always_inline]] static float tanh(float x) {
+    const float square = x * x;
+    const float series =
+        x + x * square * (-1.0F / 3 + square * (2.0F / 15 + square * (-17.0F / 315 + square * (62.0F / 2835))));
+    return float_from_bits(
+        select_bits(square < 0.09F, float_bits(series), float_bits(1 - 2 / (1 + exponential(2 * x)))));
+  }
+};
+
 // `pairs` holds gate, up, gate, up, ...
 template <ActivationFunction kFunction>
-[[gnu::always_inline]] inline void apply_gate(const ExpertActivation activation, const float* pairs, int64_t count,
+[[gnu::always_inline]] inline void apply_gate(const KernelActivation activation, const float* pairs, int64_t count,
                                               float* output) {
   for (int64_t index = 0; index < count; ++index) {
-    const float gate = at_most(pairs[2 * index], activation.limit);
-    const float up = at_least(at_most(pairs[2 * index + 1], activation.limit), -activation.limit);
-    const float slope = sigmoid_slope<kFunction>(-activation.alpha, gate);
-    output[index] = gate / (1 + exponential(slope * gate)) * (up + activation.up_offset);
+    const float gate = at_most(pairs[2 * index], activation.gate_limit);
+    float up = at_least(at_most(pairs[2 * index + 1], activation.limit), -activation.limit);
+    if constexpr (kFunction == ActivationFunction::kSitu) {
+      const float capped = activation.situ_linear_beta * VectorMath::tanh(up * activation.inverse_linear_beta);
+      up = float_from_bits(select_bits(activation.situ_linear_beta != 0, float_bits(capped), float_bits(up)));
+    }
+    output[index] = apply_function<kFunction, VectorMath>(activation, gate) * (up + activation.up_offset);
+  }
+}
+
+[[gnu::always_inline]] inline void apply_ungated(const KernelActivation activation, const float* values, int64_t count,
+                                                 float* output) {
+  for (int64_t index = 0; index < count; ++index) {
+    output[index] = apply_function<ActivationFunction::kRelu2, VectorMath>(
+        activation, at_most(values[index], activation.gate_limit));
   }
 }
 

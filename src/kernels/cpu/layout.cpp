@@ -10,8 +10,8 @@ namespace {
 
 int64_t group_bytes(const GroupShape& shape) { return GroupLayout{shape}.bytes(); }
 
-// The unit's size is a constant, so that each copy is one move.
-template <int64_t kUnitBytes>
+// The sizes are constants, so that each copy is one move.
+template <int64_t kUnitBytes, int64_t kScaleBytes>
 void pack_slab(const GroupLayout& layout, const GroupSource& source, int64_t slab, std::byte* group) {
   const Format format = layout.shape.format;
   const int64_t width = layout.slab_width(slab);
@@ -25,7 +25,7 @@ void pack_slab(const GroupLayout& layout, const GroupSource& source, int64_t sla
   for (int64_t block = 0, blocks = layout.blocks(); block < blocks; ++block) {
     std::byte* const start = group + layout.block_offset(slab, block);
     for (int64_t row = 0; row < width; ++row) {
-      start[row] = std::byte{scales[row][block]};
+      std::memcpy(start + row * kScaleBytes, scales[row] + block * kScaleBytes, kScaleBytes);
       const uint8_t* const from = codes[row] + block * units * kUnitBytes;
       for (int64_t unit = 0; unit < units; ++unit) {
         std::memcpy(start + unit_offset(format, width, unit, row), from + unit * kUnitBytes, kUnitBytes);
@@ -36,7 +36,8 @@ void pack_slab(const GroupLayout& layout, const GroupSource& source, int64_t sla
 
 void pack(const GroupShape& shape, const GroupSource& source, std::byte* group) {
   const GroupLayout layout{shape};
-  const auto pack_one = is_fp4(shape.format) ? pack_slab<unit_bytes(Format::kMxfp4)> : pack_slab<1>;
+  const auto pack_one = with_weight_format(
+      shape.format, [](auto format) { return &pack_slab<unit_bytes(format), bytes_per_scale(format)>; });
   parallel_for(layout.slabs(), [&](int64_t slab, int) { pack_one(layout, source, slab, group); });
 
   const int64_t slabs_end = shape.rows * layout.row_bytes();
@@ -57,7 +58,7 @@ double unpack(const GroupShape& shape, const std::byte* group, int64_t row, int6
   const auto* block = reinterpret_cast<const uint8_t*>(group + layout.block_offset(slab, col / block_size(format)));
   const uint8_t* codes = block + unit_offset(format, layout.slab_width(slab), unit, lane);
   const double element = decode(code_at(codes, col % unit_codes(format), format), element_of(format));
-  return element * decode_scale(block[lane], format);
+  return element * scale_in_row(format, block, lane);
 }
 
 RowTerms restore_row(const GroupShape& shape, const std::byte* group, int64_t row, uint8_t* codes, uint8_t* scales) {
@@ -67,7 +68,7 @@ RowTerms restore_row(const GroupShape& shape, const std::byte* group, int64_t ro
   const int64_t lane = row % kSlabRows;
   for (int64_t block = 0; block < layout.blocks(); ++block) {
     const auto* start = reinterpret_cast<const uint8_t*>(group + layout.block_offset(slab, block));
-    scales[block] = start[lane];
+    scales = std::copy_n(start + lane * bytes_per_scale(format), bytes_per_scale(format), scales);
     for (int64_t unit = 0; unit < block_units(format); ++unit) {
       codes = std::copy_n(start + unit_offset(format, layout.slab_width(slab), unit, lane), unit_bytes(format), codes);
     }

@@ -24,7 +24,7 @@ constexpr int64_t block_units(Format format) { return block_size(format) / unit_
 
 // In a slab of `width` rows: where a unit starts within its block, and the size of a block.
 constexpr int64_t unit_offset(Format format, int64_t width, int64_t unit, int64_t row) {
-  return width + (unit * width + row) * unit_bytes(format);
+  return width * bytes_per_scale(format) + (unit * width + row) * unit_bytes(format);
 }
 constexpr int64_t block_bytes(Format format, int64_t width) {
   return unit_offset(format, width, block_units(format), 0);

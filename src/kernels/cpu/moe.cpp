@@ -17,6 +17,7 @@ struct MoeWorkspace {
   int32_t* row_of_slot;
   int32_t* token_of_row;
   int32_t* run_of_row;
+  float* weight_of_row;  // What multiplies the row's input, if the routing weights go there.
   Run* runs;
   Staged outputs;  // Floats.
   Staged intermediate;
@@ -38,6 +39,7 @@ MoeWorkspace carve(int64_t chunk_bytes, const Problem& problem, std::byte* works
           .row_of_slot = carver.take<int32_t>(slots),
           .token_of_row = carver.take<int32_t>(slots),
           .run_of_row = carver.take<int32_t>(slots),
+          .weight_of_row = carver.take<float>(slots),
           .runs = carver.take<Run>(max_runs(slots, problem.all_groups())),
           .outputs = carver.take_staged(slots, problem.k, kOutputChunkBytes),
           .intermediate = carver.take_staged(slots, problem.n, chunk_bytes),
@@ -96,6 +98,8 @@ class Batch {
       const int32_t row = next_row[expert]++;
       workspace_.row_of_slot[slot] = row;
       workspace_.token_of_row[row] = static_cast<int32_t>(token);
+      const int64_t choice = slot % problem_.slots_per_token();
+      workspace_.weight_of_row[row] = choice < problem_.top_k ? call_.topk_weights[token * problem_.top_k + choice] : 1;
     });
     return {workspace_.runs, runs_end};
   }
@@ -103,8 +107,16 @@ class Batch {
   void gate_up(const Routines& routines, std::span<const Run> runs) const {
     const GroupLayout layout{problem_.gate_up_shape()};
     const auto activate = [&](const Run& run, int64_t slab, const float* results) {
-      const int64_t col = slab * kSlabRows / 2;
-      routines.activate(call_.activation, results, run.rows, col % kChunk, layout.slab_width(slab) / 2,
+      alignas(64) std::array<float, kMaxRunRows * kSlabRows> weighted;
+      if (call_.activation.weighs_input) {
+        for (int64_t at = 0; at < run.rows * kSlabRows; ++at) {
+          weighted[at] = results[at] * workspace_.weight_of_row[run.first_row + at / kSlabRows];
+        }
+        results = weighted.data();
+      }
+      const int64_t rows_per_col = problem_.gated ? 2 : 1;
+      const int64_t col = slab * kSlabRows / rows_per_col;
+      routines.activate(call_.activation, results, run.rows, col % kChunk, layout.slab_width(slab) / rows_per_col,
                         workspace_.intermediate.at(run, col / kChunk));
     };
     multiply_runs(routines, layout, call_.gate_up, runs, workspace_.inputs(), activate);
@@ -117,21 +129,29 @@ class Batch {
     multiply_runs(routines, GroupLayout{problem_.down_shape()}, call_.down, runs, workspace_.intermediate, keep);
   }
 
+  float output_weight(int64_t token, int64_t choice) const {
+    if (choice >= problem_.top_k) return call_.shared_weights != nullptr ? call_.shared_weights[token] : 1;
+    return call_.activation.weighs_input ? 1 : call_.topk_weights[token * problem_.top_k + choice];
+  }
+
   void combine(const Routines& routines) const {
     const Staged& outputs = workspace_.outputs;
     for_each_part(tokens_, outputs.chunks(), outputs.chunks(), [&](int64_t index, int64_t chunk) {
       const int64_t token = first_token_ + index;
+      const int64_t first = token * call_.output_stride + chunk * kChunk;
       std::array<float, kChunk> sums{};
+      for (int64_t col = 0; call_.adds_to_output && col < outputs.chunk_cols(chunk); ++col) {
+        sums[col] = load_float(call_.output, problem_.dtype, first + col);
+      }
       for (int64_t choice = 0; choice < problem_.slots_per_token(); ++choice) {
         const int32_t row = workspace_.row_of_slot[index * problem_.slots_per_token() + choice];
         if (row == kNoRow) continue;
-        const float weight = choice < problem_.top_k ? call_.topk_weights[token * problem_.top_k + choice] : 1.0F;
+        const float weight = output_weight(token, choice);
         const Run& run = workspace_.runs[workspace_.run_of_row[row]];
         const auto* const values = reinterpret_cast<const float*>(outputs.at(run, chunk, row - run.first_row));
         for (int64_t col = 0; col < kChunk; ++col) sums[col] += weight * values[col];
       }
-      routines.store(sums.data(), outputs.chunk_cols(chunk), call_.output, problem_.dtype,
-                     token * call_.output_stride + chunk * kChunk);
+      routines.store(sums.data(), outputs.chunk_cols(chunk), call_.output, problem_.dtype, first);
     });
   }
 

@@ -31,12 +31,21 @@ void drop_groups(const Router& router, std::span<Candidate> experts) {
   for (int32_t group = 0; group < router.groups; ++group) {
     BestTwo best;
     for (const Candidate& expert : experts.subspan(group * size, size)) best.add(expert.rank);
-    groups[group] = {best.sum(), group};
+    groups[group] = {best.rank(router.group_score), group};
   }
   sort_best(groups, router.groups_kept);
   for (const Candidate& group : groups.subspan(router.groups_kept)) {
     for (Candidate& expert : experts.subspan(group.id * size, size)) expert.rank = kNoRank;
   }
+}
+
+template <class Logit>
+Softmax softmax_of(Logit logit, int64_t experts) {
+  Rank largest = kNoRank;
+  for (int32_t id = 0; id < experts; ++id) largest = std::max(largest, rank_of(logit(id)));
+  double total = 0;
+  for (int32_t id = 0; id < experts; ++id) total += std::exp(logit(id) - score_of(largest));
+  return {score_of(largest), static_cast<float>(total)};
 }
 
 void route_token(const Problem& problem, const RouteCall& call, int64_t token) {
@@ -46,22 +55,27 @@ void route_token(const Problem& problem, const RouteCall& call, int64_t token) {
   };
   std::array<Candidate, kMaxExperts> storage;
   const auto experts = std::span(storage).first(problem.groups);
+  const bool by_logit = chooses_by_logit(router, problem.groups, call.choice_bias != nullptr);
+  Softmax softmax;
+  if (router.score == ScoreFunction::kSoftmax && !by_logit) softmax = softmax_of(logit, problem.groups);
   bool saw_nan = false;
   for (int32_t id = 0; id < problem.groups; ++id) {
     saw_nan |= is_nan(logit(id));
-    experts[id] = {choice_rank(router, logit(id), call.choice_bias != nullptr ? call.choice_bias[id] : 0), id};
+    const float bias = call.choice_bias != nullptr ? call.choice_bias[id] : 0;
+    experts[id] = {rank_of(by_logit ? logit(id) : expert_score(router, logit(id), softmax) + bias), id};
   }
   if (drops_groups(router, problem.groups)) drop_groups(router, experts);
   sort_best(experts, problem.top_k);
 
-  const auto score = [&](Candidate expert) { return expert_score(router, logit(expert.id), logit(experts[0].id)); };
+  if (by_logit) softmax.largest = logit(experts[0].id);
+  const auto score = [&](Candidate expert) { return expert_score(router, logit(expert.id), softmax); };
   double total = 0;
-  for (const Candidate& expert : sums_all_experts(router) ? experts : experts.first(problem.top_k))
+  for (const Candidate& expert : by_logit && !router.renormalize ? experts : experts.first(problem.top_k))
     total += score(expert);
   for (int64_t slot = 0; slot < problem.top_k; ++slot) {
     call.topk_ids[token * problem.top_k + slot] = experts[slot].id;
     call.topk_weights[token * problem.top_k + slot] =
-        expert_weight(router, score(experts[slot]), static_cast<float>(total), saw_nan);
+        expert_weight(router, score(experts[slot]), by_logit || router.renormalize, static_cast<float>(total), saw_nan);
   }
 }
 

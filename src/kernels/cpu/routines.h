@@ -49,21 +49,32 @@ class RoutinesFor {
     set_blocks(*reinterpret_cast<Chunk*>(chunk), 0, cols, values.data());
   }
 
-  static void activate(const ExpertActivation& activation, const float* results, int64_t rows, int64_t first_col,
+  static void activate(const KernelActivation& activation, const float* results, int64_t rows, int64_t first_col,
                        int64_t cols, std::byte* chunks) {
+    if (!activation.gated) return activate_ungated(activation, results, rows, cols, chunks);
     with_activation(activation.function, [&](auto function) {
       activate_with<function()>(activation, results, rows, first_col, cols, chunks);
     });
   }
 
   template <ActivationFunction kFunction>
-  BLOCKSCALE_CPU_TARGET static void activate_with(const ExpertActivation& activation, const float* results,
+  BLOCKSCALE_CPU_TARGET static void activate_with(const KernelActivation& activation, const float* results,
                                                   int64_t rows, int64_t first_col, int64_t cols, std::byte* chunks) {
     constexpr int64_t kCols = kSlabRows / 2;
     alignas(64) std::array<float, kMaxRunRows * kCols> values;
     apply_gate<kFunction>(activation, results, rows * kCols, values.data());
     for (int64_t row = 0; row < rows; ++row) {
       set_blocks(reinterpret_cast<Chunk*>(chunks)[row], first_col, cols, &values[row * kCols]);
+    }
+  }
+
+  // A slab's rows are a whole chunk's columns.
+  BLOCKSCALE_CPU_TARGET static void activate_ungated(const KernelActivation& activation, const float* results,
+                                                     int64_t rows, int64_t cols, std::byte* chunks) {
+    alignas(64) std::array<float, kSlabRows> values;
+    for (int64_t row = 0; row < rows; ++row) {
+      apply_ungated(activation, results + row * kSlabRows, kSlabRows, values.data());
+      set_blocks(reinterpret_cast<Chunk*>(chunks)[row], 0, cols, values.data());
     }
   }
 
@@ -79,7 +90,7 @@ class RoutinesFor {
 
 template <class Isa>
 Routines routines_for(Format format) {
-  return with_format(format, [](auto constant) {
+  return with_weight_format(format, [](auto constant) {
     if constexpr (Isa::Chunk::kNeeds.formats.contains(constant))
       return RoutinesFor<Isa, constant>::routines();
     else
@@ -91,7 +102,7 @@ template <class Isa>
 constexpr Kernel describe(std::string_view name, EnumSet<Feature> features) {
   Needs needs = Isa::Chunk::kNeeds;
   needs.features = features;
-  needs.functions = kSigmoidGates;
+  needs.functions = kEveryFunction;
   Kernel kernel{
       .name = name,
       .needs = needs,

@@ -74,7 +74,7 @@ struct Routines {
   void (*stage)(const void* input, DType dtype, int64_t first, int64_t cols, std::byte* chunk);
   void (*multiply)(const SlabProduct&);
   // Stages the activation of a gate/up slab's results, as `cols` columns from `first_col` on in each row's chunk.
-  void (*activate)(const ExpertActivation&, const float* results, int64_t rows, int64_t first_col, int64_t cols,
+  void (*activate)(const KernelActivation&, const float* results, int64_t rows, int64_t first_col, int64_t cols,
                    std::byte* chunks);
   // Rounds `count` values into output[first], output[first + 1], ...
   void (*store)(const float* values, int64_t count, void* output, DType dtype, int64_t first);

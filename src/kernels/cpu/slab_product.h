@@ -127,20 +127,21 @@ class SlabMultiplier {
     const uint8_t* data;
 
     BLOCKSCALE_CPU_INLINE const uint8_t* step_codes(int64_t block, int64_t step) const {
-      return data + block * kBlockBytes + kSlabRows + step * kStepBytes;
+      return data + block * kBlockBytes + kSlabRows * bytes_per_scale(kFormat) + step * kStepBytes;
     }
     BLOCKSCALE_CPU_INLINE Elements elements(int64_t block, int64_t step, int word, int64_t vector) const {
       const uint8_t* const codes = step_codes(block, step) + vector * kLanes * unit_bytes(kFormat);
       if constexpr (is_fp4(kFormat)) {
         return Isa::decode_e2m1(load<Words>(codes), word);
-      } else if constexpr (kFormat == Format::kMxfp8E4m3) {
+      } else if constexpr (kFormat != Format::kMxfp8E5m2) {
         return Isa::decode_e4m3(codes + word * kSlabRows);
       } else {
         return Isa::decode_e5m2(codes + word * kSlabRows);
       }
     }
     BLOCKSCALE_CPU_INLINE Floats scales(int64_t block, int64_t vector) const {
-      const uint8_t* const bytes = data + block * kBlockBytes + vector * kLanes;
+      const uint8_t* const bytes = data + block * kBlockBytes + vector * kLanes * bytes_per_scale(kFormat);
+      if constexpr (has_float_scales(kFormat)) return load<Floats>(bytes);
       if constexpr (kFormat == Format::kNvfp4) return Isa::decode_e4m3(bytes);
       const auto powers = reinterpret_cast<Floats>(Isa::widen_bytes(bytes) << 23);
       if constexpr (requires { Isa::mend_e8m0(powers); }) {
@@ -310,7 +311,7 @@ class SlabMultiplier {
     for (int64_t block = 0; block < work.blocks; ++block) {
       const uint8_t* const from = blocks + block * block_bytes(kFormat, width);
       uint8_t* const to = padded.data() + block * kBlockBytes;
-      std::memcpy(to, from, width);
+      std::memcpy(to, from, width * bytes_per_scale(kFormat));
       for (int64_t unit = 0; unit < block_units(kFormat); ++unit) {
         std::memcpy(to + unit_offset(kFormat, kSlabRows, unit, 0), from + unit_offset(kFormat, width, unit, 0),
                     width * unit_bytes(kFormat));

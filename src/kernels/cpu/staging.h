@@ -18,7 +18,9 @@ namespace blockscale::cpu {
 // One column to a word.
 struct FloatChunk {
   static constexpr int kWordCols = 1;
-  static constexpr Needs kNeeds = kAnyFormatAndFloat;
+  static constexpr Needs kNeeds{
+      .formats = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3, Format::kMxfp8E5m2, Format::kFp8},
+      .dtypes = kAnyFloat.dtypes};
 
   std::array<float, kChunk> words;
 

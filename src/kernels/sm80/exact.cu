@@ -92,7 +92,7 @@ __device__ void multiply_rows(const Params& params, const Tables& tables, const 
     return static_cast<float>(sum * multipliers[parity]) + (product.has_bias ? biases[rows[parity]] : 0);
   };
   if (row >= product.rows) return;
-  constexpr cuda::EpilogueTraits kTraits{.rows = 2, .type = kType, .gates = true, .quantizes = false};
+  constexpr cuda::EpilogueTraits kTraits{.rows = 2, .type = kType, .activates = true, .quantizes = false};
   cuda::run_epilogue<kTraits>(product, row, false, [&](int offset, auto store) {
 #pragma unroll
     for (int i = 0; i < 2 * kMmas; ++i) {

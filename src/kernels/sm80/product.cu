@@ -27,7 +27,9 @@ struct Tiling {
 
   constexpr int threads() const { return 64 / warp_halves * bands * k_parts; }
   constexpr int slot_bytes() const { return k_parts * slots * 2 * kChunkK; }
-  constexpr int stage_bytes(Format format) const { return slot_bytes() + bands * k_parts * chunk_bytes(format); }
+  constexpr int stage_bytes(Format format) const {
+    return round_up(slot_bytes() + bands * k_parts * chunk_bytes(format), 128);
+  }
   constexpr int smem_bytes(Format format) const { return stages * stage_bytes(format); }
 };
 
@@ -69,23 +71,12 @@ class Task {
     const int row = first_band_ * kBandRows + 32 * static_cast<int>(threadIdx.x);
     if (product_.has_bias && threadIdx.x < 2 * kBands && row < product_.rows)
       prefetch_line(group_ + kHeaderBytes + row * sizeof(float));
-    uint32_t read = 0;
-    uint32_t write = (kStages - 1) * kStageBytes;
-#pragma unroll 1
-    for (int left = chunks; left > 0; left -= kParts) {
-      wait_for_commits<kStages - 2>();
-      __syncthreads();
-      fetch(write, left > (kStages - 1) * kParts);
-      // Whole widths are written out, so that each one's loads run ahead of its MMAs.
-      constexpr int kStep = std::max(cuda::kSlotStep, kSlots / 4);
-      if (part() < left) {
-        cuda::with_constant<ceil_div(kSlots / kStep, 2), kSlots / kStep>(
-            ceil_div(tile_.slots, kStep), [&](auto steps) { multiply<decltype(steps)::value * kStep>(read); });
-      }
-      write = read;
-      read = read + kStageBytes < kStages * kStageBytes ? read + kStageBytes : 0;
-    }
+    // Each width has its own loop, so that its loads run ahead of its MMAs. A choice inside one loop spills registers.
+    constexpr int kStep = std::max(cuda::kSlotStep, kSlots / 4);
+    cuda::with_constant<ceil_div(kSlots / kStep, 2), kSlots / kStep>(
+        ceil_div(tile_.slots, kStep), [&](auto steps) { main_loop<decltype(steps)::value * kStep>(chunks); });
     __syncthreads();
+    if constexpr (has_float_scales(kFormat)) apply_float_scales();
     if constexpr (kParts > 1) add_parts();
 #pragma unroll
     for (int half = 0; half < kHalves && part() == 0; ++half) store(half);
@@ -124,7 +115,7 @@ class Task {
 
     const int64_t bytes = band_bytes(kFormat, product_.k);
     const auto own = static_cast<int>(threadIdx.x % kBandThreads) * 16;
-    weights_ = group_ + bands_offset(product_.rows, product_.has_bias) + (first_band_ + band()) * bytes + own;
+    weights_ = group_ + bands_offset(kFormat, product_.rows, product_.has_bias) + (first_band_ + band()) * bytes + own;
     weight_bytes_left_ = (first_band_ + band()) * kBandRows < product_.rows ? static_cast<int>(bytes) - own : 0;
     weights_to_ = opaque(band_address() + own);
     slots_from_ =
@@ -156,6 +147,21 @@ class Task {
   }
 
   template <int kWidth>
+  __device__ __forceinline__ void main_loop(int chunks) {
+    uint32_t read = 0;
+    uint32_t write = (kStages - 1) * kStageBytes;
+#pragma unroll 1
+    for (int left = chunks; left > 0; left -= kParts) {
+      wait_for_commits<kStages - 2>();
+      __syncthreads();
+      fetch(write, left > (kStages - 1) * kParts);
+      if (part() < left) multiply<kWidth>(read);
+      write = read;
+      read = read + kStageBytes < kStages * kStageBytes ? read + kStageBytes : 0;
+    }
+  }
+
+  template <int kWidth>
   __device__ __forceinline__ void multiply(uint32_t stage) {
     PackedChunk<kFormat, kType, 2> packed[kHalves];
 #pragma unroll
@@ -163,6 +169,7 @@ class Task {
       packed[half].load(band_address() + part() * kChunkBytes + stage, first_pair(half));
 #pragma unroll
     for (int step = 0; step < kChunkSteps; ++step) {
+      if (has_float_scales(kFormat) && step % 2 == 0) enter_tiles<kWidth>(stage, step / 2);
       Fragment weights[2 * kHalves];
 #pragma unroll
       for (int pair = 0; pair < 2 * kHalves; ++pair) packed[pair / 2].decode(pair % 2, step, weights[pair]);
@@ -175,6 +182,36 @@ class Task {
           if (j + 1 < kWidth / 8) cuda::mma_16x8x16<kType>(acc_[pair][j + 1], weights[pair], {inputs.z, inputs.w});
         }
       }
+    }
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ void multiply_pair_by(int pair, float even, float odd) {
+#pragma unroll
+    for (int index = 0; index < kWidth / 2; ++index) acc_[pair][index / 4][index % 4] *= index % 4 < 2 ? even : odd;
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ void enter_tiles(uint32_t stage, int block) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const TileUnits next = TileUnits::load(band_address() + part() * kChunkBytes + stage, first_pair(half), block);
+      units_[half].change_to(next, [&](float even, float odd) {
+        multiply_pair_by<kWidth>(2 * half, even, odd);
+        multiply_pair_by<kWidth>(2 * half + 1, even, odd);
+      });
+    }
+  }
+
+  __device__ __forceinline__ void apply_float_scales() {
+    const auto* const scales =
+        reinterpret_cast<const float4*>(group_ + row_scales_offset(product_.rows, product_.has_bias));
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const int row = (first_band_ + band()) * kBandRows + 2 * first_pair(half);
+      const float4 of_rows = row < product_.rows ? scales[row / 4] : float4{};
+      multiply_pair_by<kSlots>(2 * half, units_[half].even * of_rows.x, units_[half].odd * of_rows.y);
+      multiply_pair_by<kSlots>(2 * half + 1, units_[half].even * of_rows.z, units_[half].odd * of_rows.w);
     }
   }
 
@@ -222,6 +259,7 @@ class Task {
   uint32_t slots_to_;  // These three are in the first stage.
   uint32_t weights_to_;
   uint32_t slots_from_;
+  TileUnits units_[kHalves];
   float acc_[2 * kHalves][kSlots / 8][4]{};
 };
 
@@ -267,7 +305,7 @@ struct Entry {
     return cudaSuccess;
   }
   static LaunchCode prepare() { return cuda::reserve_shared_memory(kKernel, kTiling.smem_bytes(kFormat)); }
-  static constexpr cuda::GemmBackend kBackend{&kPacking, kTiling.slots, launch, prepare};
+  static constexpr cuda::GemmBackend kBackend{packing_for(kFormat), kTiling.slots, launch, prepare};
 
   static double estimate_us(const Problem& problem, const Device& device) {
     constexpr cuda::TaskModel kTask{
@@ -310,7 +348,11 @@ std::span<const Kernel> product_kernels() {
                                    Entry<kMxfp8E4m3, kBf16, 2>::describe("sm80_mxfp8_bf16_t128"),
                                    Entry<kMxfp8E4m3, kF16, 0>::describe("sm80_mxfp8_f16_t16"),
                                    Entry<kMxfp8E4m3, kF16, 1>::describe("sm80_mxfp8_f16_t64"),
-                                   Entry<kMxfp8E4m3, kF16, 2>::describe("sm80_mxfp8_f16_t128")};
+                                   Entry<kMxfp8E4m3, kF16, 2>::describe("sm80_mxfp8_f16_t128"),
+                                   Entry<kFp8, kBf16, 0>::describe("sm80_fp8_bf16_t16"),
+                                   Entry<kFp8, kBf16, 1>::describe("sm80_fp8_bf16_t64"),
+                                   Entry<kFp8, kF16, 0>::describe("sm80_fp8_f16_t16"),
+                                   Entry<kFp8, kF16, 1>::describe("sm80_fp8_f16_t64")};
   return kKernels;
 }
 

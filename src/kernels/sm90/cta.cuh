@@ -34,6 +34,7 @@ struct Shape {
   static constexpr int kBands = kTilingOf.bands();
   static constexpr int kSlotStep = kTilingOf.slot_step();
   static constexpr bool kFp8 = kTilingOf.fp8;
+  static constexpr bool kRowMultipliers = kFp8 || has_float_scales(kFormat);  // Otherwise they are in the Header.
   static constexpr int kChunkBytes = (kFp8 ? 2 : 1) * chunk_bytes(kFormat);
   static constexpr int kTokenThreads = 32 * kTilingOf.token_warps;
 
@@ -60,8 +61,8 @@ struct Config : Shape<kFormat, kType, kTiling> {
 
   struct TaskEntry {
     Task task;
-    // These two arrive with the task's first stage. FP8 has a multiplier for each row, and the others a Header.
-    float multipliers[kTiling.fp8 ? kTiling.bands() * kBandRows : sizeof(Header) / sizeof(float)];
+    // These two arrive with the task's first stage.
+    float multipliers[Config::kRowMultipliers ? kTiling.bands() * kBandRows : sizeof(Header) / sizeof(float)];
     float biases[kTiling.bands() * kBandRows];
     alignas(16) float slot_scales[kTiling.fp8 ? kTiling.max_slots : 1];
     float4 partial_acc[kTiling.k_ways > 1 ? (kTiling.k_ways - 1) * kTiling.max_slots / 8 * 128 : 1];

@@ -1,8 +1,9 @@
 // An MoE layer for a few tokens, where latency is all that stands between the layer and DRAM's rate.
 //
-// A cluster takes 64 of an expert's intermediate values: the two gate/up bands that make them, and the one chunk of
-// every down band that uses them. So no CTA waits for one outside its cluster, and each warp streams its chunks of
-// both products without a pause. A second kernel adds up the clusters' partial outputs (few_sum.cuh).
+// A cluster takes 64 of an expert's intermediate values: the two gate/up bands that make them, or one band if there
+// is no gate, and the one chunk of every down band that uses them. So no CTA waits for one outside its cluster, and
+// each warp streams its chunks of both products without a pause. A second kernel adds up the clusters' partial outputs
+// (few_sum.cuh).
 #include <algorithm>
 #include <bit>
 
@@ -44,19 +45,21 @@ constexpr int smem_bytes(Format format, int ctas, int columns) {
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
 
-// A warp's chunks, in the order of use. Even warps take the first gate/up band, and odd ones the second.
+// A warp's chunks, in the order of use. With two gate/up bands, even warps take the first, and odd ones the second.
+template <int kBands>
 struct WarpWork {
   __device__ WarpWork(const Params& params, int of_slice, int warp)
       : warps(kWarps << params.cluster_ctas_log2), first(warp), n_slice(of_slice) {
     static_assert(kWarps == 1 << 3);
     const int warps_log2 = 3 + params.cluster_ctas_log2;
     const bool has_band = gate_up_band() < params.gate_up.bands;
-    gate_up_chunks = has_band ? (params.gate_up.chunks - warp / 2 + warps / 2 - 1) >> (warps_log2 - 1) : 0;
+    gate_up_chunks =
+        has_band ? (params.gate_up.chunks - warp / kBands + warps / kBands - 1) >> (warps_log2 - kBands / 2) : 0;
     chunks = gate_up_chunks + ((params.down.bands - warp + warps - 1) >> warps_log2);
   }
 
-  __device__ int gate_up_band() const { return 2 * n_slice + first % 2; }
-  __device__ int k_chunk(int index) const { return first / 2 + index * (warps / 2); }
+  __device__ int gate_up_band() const { return kBands * n_slice + first % kBands; }
+  __device__ int k_chunk(int index) const { return first / kBands + index * (warps / kBands); }
   __device__ int down_band(int index) const { return first + (index - gate_up_chunks) * warps; }
 
   int warps;  // The cluster has this many.
@@ -90,12 +93,12 @@ struct Columns {
 };
 
 // A warp has one chunk in registers and the next in flight. More in flight measures slower.
-template <Format kFormat, DType kType>
+template <Format kFormat, DType kType, int kBands>
 class WeightLoader {
  public:
   // `token` is that of the column that this lane copies.
-  __device__ WeightLoader(const Params& params, const WarpWork& work, const ExpertPass& pass, int token, uint32_t stage,
-                          uint32_t full)
+  __device__ WeightLoader(const Params& params, const WarpWork<kBands>& work, const ExpertPass& pass, int token,
+                          uint32_t stage, uint32_t full)
       : params_(params),
         work_(work),
         columns_(pass.columns),
@@ -107,18 +110,18 @@ class WeightLoader {
     request<true>(0);
   }
 
-  template <bool kGated>
+  template <bool kFirstProduct>
   __device__ __forceinline__ void multiply(int index, Columns& columns, Accumulators& acc) const {
-    if (kGated) wait_for_copies();
+    if (kFirstProduct) wait_for_copies();
     barrier_wait(full_, index % 2);
     __syncwarp();
     PackedChunk<kFormat, kType, 2> packed[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) packed[half].load(stage_, 16 * half + lane() / 4 * 2);
-    if (kGated) columns.load(stage_ + kChunkBytes, columns_);
+    if (kFirstProduct) columns.load(stage_ + kChunkBytes, columns_);
     fence_async_proxy();  // Or the refill could overtake these loads.
     __syncwarp();
-    request<kGated>(index + 1);
+    request<kFirstProduct>(index + 1);
 #pragma unroll
     for (int step = 0; step < kChunkSteps; ++step) {
 #pragma unroll
@@ -138,24 +141,24 @@ class WeightLoader {
   }
 
   // Eight lanes copy a column. K's tail becomes zeros.
-  template <bool kMayBeGated>
+  template <bool kMayBeFirst>
   __device__ __forceinline__ void request(int index) const {
     if (index >= work_.chunks) return;
-    const bool gated = kMayBeGated && index < work_.gate_up_chunks;
-    const std::byte* const from = gated ? gate_up_ + work_.k_chunk(index) * kChunkBytes
+    const bool first = kMayBeFirst && index < work_.gate_up_chunks;
+    const std::byte* const from = first ? gate_up_ + work_.k_chunk(index) * kChunkBytes
                                         : down_ + int64_t{work_.down_band(index)} * params_.down.band_bytes;
     if (elect_one()) {
       barrier_arrive_expecting(full_, kChunkBytes);
       copy_bulk(stage_, from, kChunkBytes, full_, cache_policy(true));
     }
-    if (!gated) return;
+    if (!first) return;
     const int k = work_.k_chunk(index) * kChunkK + lane() % 8 * 8;
     copy_16_bytes(stage_ + kChunkBytes + lane() / 8 * kColumnBytes + lane() % 8 * 16, token_ + 2 * k,
                   lane() / 8 < columns_, k >= params_.hidden);
   }
 
   const Params& params_;
-  const WarpWork& work_;
+  const WarpWork<kBands>& work_;
   int columns_;
   uint32_t stage_;
   uint32_t full_;
@@ -165,13 +168,14 @@ class WeightLoader {
 };
 
 // What the two epilogues need. A warp copies the biases, and two threads of another the headers.
+template <int kBands>
 __device__ __forceinline__ void request_epilogue_operands(const Params& params, Shared& shared, int expert, int n_slice,
                                                           int warp) {
   const std::byte* const gate_up = params.gate_up.weights + expert * params.gate_up.group_bytes;
   if (warp == kWarps - 1) {
-    const int row = 2 * n_slice * kBandRows + 4 * lane();
+    const int row = kBands * n_slice * kBandRows + 4 * lane();
     copy_16_bytes(shared_address(shared.biases + 2 * lane()), gate_up + kHeaderBytes + row * sizeof(float), true,
-                  !params.has_bias || row >= 2 * params.intermediate);
+                  !params.has_bias || row >= kBands * params.intermediate);
   } else if (warp == kWarps - 2) {
     copy_16_bytes(shared_address(&shared.gate_up), gate_up, lane() == 0, false);
     copy_16_bytes(shared_address(&shared.down), params.down.weights + expert * params.down.group_bytes, lane() == 0,
@@ -179,10 +183,27 @@ __device__ __forceinline__ void request_epilogue_operands(const Params& params, 
   }
 }
 
+template <int kBands>
+__device__ __forceinline__ float hidden_value(const Params& params, const Shared& shared, float2 sums, int value,
+                                              float input_weight) {
+  const KernelActivation& activation = params.activation;
+  const auto& multipliers = shared.gate_up.multipliers;
+  if constexpr (kBands == 1) {
+    const float bias = reinterpret_cast<const float*>(shared.biases)[value];
+    return cuda::apply_ungated(activation, (sums.x + sums.y) * multipliers[value % 2] + bias);
+  } else {
+    const float gate = sums.x * multipliers[0] + shared.biases[value].x;
+    const float up = sums.y * multipliers[1] + shared.biases[value].y;
+    return params.is_sigmoid_gate ? cuda::apply_sigmoid_gate(activation, gate, up)
+                                  : cuda::apply_any_gate(activation, input_weight * gate, input_weight * up);
+  }
+}
+
 // Adds the cluster's accumulators in a fixed order. Every CTA makes all the activations, a thread for each.
-template <DType kType>
-__device__ __forceinline__ void activate(const Params& params, Shared& shared, const Accumulators& acc, int columns,
-                                         int n_slice) {
+template <DType kType, int kBands>
+__device__ __forceinline__ void activate(const Params& params, Shared& shared, const Accumulators& acc,
+                                         const ExpertPass& pass, float lane_weight, int n_slice) {
+  const int columns = pass.columns;
 #pragma unroll
   for (int index = 0; index < 4; ++index) {
     const int column = lane() % 4 * 2 + index % 2;
@@ -199,7 +220,9 @@ __device__ __forceinline__ void activate(const Params& params, Shared& shared, c
     float2 pair{};
 #pragma unroll
     for (int warp = 0; warp < kWarps; warp += 2) {
-      const float2 part = reinterpret_cast<const float2*>(shared.acc[warp + value / 32][column])[lane()];
+      // Without a gate, the pair is the even and the odd warps' share of one value.
+      const float2 part = kBands == 2 ? reinterpret_cast<const float2*>(shared.acc[warp + value / 32][column])[lane()]
+                                      : float2{shared.acc[warp][column][value], shared.acc[warp + 1][column][value]};
       pair = {pair.x + part.x, pair.y + part.y};
     }
     if (const int ctas = 1 << params.cluster_ctas_log2; ctas > 1) {
@@ -217,9 +240,8 @@ __device__ __forceinline__ void activate(const Params& params, Shared& shared, c
         pair = {pair.x + part.x, pair.y + part.y};
       }
     }
-    const float activated =
-        cuda::apply_gate(params.activation, pair.x * shared.gate_up.multipliers[0] + shared.biases[value].x,
-                         pair.y * shared.gate_up.multipliers[1] + shared.biases[value].y);
+    const float input_weight = weighs_input(params, pass.expert) ? __shfl_sync(~0U, lane_weight, pass.slot(column)) : 1;
+    const float activated = hidden_value<kBands>(params, shared, pair, value, input_weight);
     reinterpret_cast<uint16_t*>(shared.hidden[column])[value] =
         n_slice * kChunkK + value < params.intermediate ? static_cast<uint16_t>(cuda::pack_pair<kType>(activated, 0))
                                                         : 0;
@@ -227,7 +249,7 @@ __device__ __forceinline__ void activate(const Params& params, Shared& shared, c
   __syncthreads();
 }
 
-template <Format kFormat, DType kType>
+template <Format kFormat, DType kType, int kBands>
 __global__ void __launch_bounds__(kThreads, kFewCtasPerSm) few_tokens(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) std::byte dynamic_shared[];
   auto& shared = *reinterpret_cast<Shared*>(dynamic_shared);
@@ -236,7 +258,7 @@ __global__ void __launch_bounds__(kThreads, kFewCtasPerSm) few_tokens(const __gr
   const auto cluster = static_cast<int>(blockIdx.x >> params.cluster_ctas_log2);
   const int slot = params.by_slices.quotient(cluster);
   const int n_slice = cluster - slot * params.down.chunks;
-  const WarpWork work(params, n_slice, static_cast<int>(blockIdx.x & (ctas - 1)) * kWarps + warp);
+  const WarpWork<kBands> work(params, n_slice, static_cast<int>(blockIdx.x & (ctas - 1)) * kWarps + warp);
   const int token = params.by_slots_per_token.quotient(lane());
   if (threadIdx.x == 0) barrier_init(shared_address(&shared.acc_arrived), 1);
   if (lane() == 0) barrier_init(shared_address(&shared.stage_full[warp]), 1);
@@ -251,9 +273,9 @@ __global__ void __launch_bounds__(kThreads, kFewCtasPerSm) few_tokens(const __gr
   if (pass.columns == 0) return;  // So does the whole cluster.
   const uint32_t stage =
       shared_address(&shared + 1) + inbox_bytes(ctas, params.columns) + warp * stage_bytes(kFormat, params.columns);
-  const WeightLoader<kFormat, kType> loader(params, work, pass, __shfl_sync(~0U, token, pass.slot(lane() / 8)), stage,
-                                            shared_address(&shared.stage_full[warp]));
-  request_epilogue_operands(params, shared, pass.expert, n_slice, warp);
+  const WeightLoader<kFormat, kType, kBands> loader(params, work, pass, __shfl_sync(~0U, token, pass.slot(lane() / 8)),
+                                                    stage, shared_address(&shared.stage_full[warp]));
+  request_epilogue_operands<kBands>(params, shared, pass.expert, n_slice, warp);
   if (threadIdx.x == 0) barrier_arrive_expecting(shared_address(&shared.acc_arrived), inbox_bytes(ctas, pass.columns));
   __syncwarp();
   cluster_wait();
@@ -264,7 +286,7 @@ __global__ void __launch_bounds__(kThreads, kFewCtasPerSm) few_tokens(const __gr
     Accumulators acc{};
 #pragma unroll 1
     for (; index < work.gate_up_chunks; ++index) loader.template multiply<true>(index, columns, acc);
-    activate<kType>(params, shared, acc, pass.columns, n_slice);
+    activate<kType, kBands>(params, shared, acc, pass, choice.weight, n_slice);
   }
   columns.load(shared_address(shared.hidden), pass.columns);
   int first_partials[2];
@@ -273,7 +295,7 @@ __global__ void __launch_bounds__(kThreads, kFewCtasPerSm) few_tokens(const __gr
   for (int i = 0; i < 2; ++i) {
     const int own_slot = pass.slot(lane() % 4 * 2 + i);
     first_partials[i] = (own_slot * params.down.chunks + n_slice) * params.down.bands * kBandRows + lane() / 4 * 4;
-    weights[i] = __shfl_sync(~0U, choice.weight, own_slot);
+    weights[i] = __shfl_sync(~0U, weighs_input(params, pass.expert) ? 1.0F : choice.weight, own_slot);
   }
 #pragma unroll 1
   for (; index < work.chunks; ++index) {
@@ -295,7 +317,7 @@ __global__ void __launch_bounds__(kThreads, kFewCtasPerSm) few_tokens(const __gr
 Matrices matrices_of(const GroupShape& shape, const std::byte* weights) {
   return {.weights = weights,
           .group_bytes = kPacking.group_bytes(shape),
-          .bands_offset = static_cast<int32_t>(bands_offset(shape.rows, shape.has_bias)),
+          .bands_offset = static_cast<int32_t>(bands_offset(shape.format, shape.rows, shape.has_bias)),
           .band_bytes = static_cast<int32_t>(band_bytes(shape.format, shape.k)),
           .bands = static_cast<int32_t>(ceil_div(shape.rows, kBandRows)),
           .chunks = static_cast<int32_t>(ceil_div(shape.k, kChunkK))};
@@ -328,6 +350,11 @@ int sum_parts_log2(const Problem& problem) {
 }
 
 template <Format kFormat, DType kType>
+auto kernel_for(const Problem& problem) {
+  return problem.gated ? few_tokens<kFormat, kType, 2> : few_tokens<kFormat, kType, 1>;
+}
+
+template <Format kFormat, DType kType>
 LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& call) {
   for (Problem rest = problem; rest.m > 0; rest.m -= one_launch(rest).m) {
     const Problem part = one_launch(rest);
@@ -343,6 +370,7 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
         .partials = reinterpret_cast<float*>(call.workspace),
         .ids = static_cast<const std::byte*>(call.topk_ids) + first * part.top_k * dtype_bytes(call.ids_dtype),
         .weights = call.topk_weights + first * part.top_k,
+        .shared_weights = call.shared_weights != nullptr ? call.shared_weights + first : nullptr,
         .ids_dtype = call.ids_dtype,
         .activation = call.activation,
         .hidden = static_cast<int32_t>(part.k),
@@ -356,10 +384,13 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
         .by_slices = {1.0F / static_cast<float>(ceil_div(part.n, kChunkK))},
         .by_slots_per_token = {1.0F / static_cast<float>(part.slots_per_token())},
         .sum_parts_log2 = sum_parts_log2(part),
-        .has_bias = part.has_bias};
+        .has_bias = part.has_bias,
+        .adds_to_output = call.adds_to_output,
+        .is_sigmoid_gate = call.activation.is_sigmoid_gate()};
     const cuda::Grid grid{part.m * token_clusters(part) * ctas, kThreads, smem_bytes(kFormat, ctas, params.columns),
                           ctas};
-    if (const LaunchCode code = cuda::launch_chained(few_tokens<kFormat, kType>, grid, device, call.stream, params))
+    if (const LaunchCode code =
+            cuda::launch_chained(kernel_for<kFormat, kType>(problem), grid, device, call.stream, params))
       return code;
     const cuda::Grid sum_grid{part.m * ceil_div(part.k, sum_columns(params.sum_parts_log2)), kSumThreads};
     if (const LaunchCode code = cuda::launch_chained(sum_partials<kType>, sum_grid, device, call.stream, params))
@@ -387,7 +418,7 @@ Kernel describe(std::string_view name) {
                     .features = {Feature::kMmaSync, Feature::kBulkCopy, Feature::kClusters, Feature::kDependentLaunch},
                     .smem_bytes = kMostSmemBytes,
                     .alignment_bytes = 16,
-                    .functions = kSigmoidGates},
+                    .functions = kEveryFunction},
           .packing = &kPacking,
           .bits_depend_on_batch = true,
           .refuse = refuse,
@@ -395,9 +426,9 @@ Kernel describe(std::string_view name) {
                                 const Device&) { return one_launch(problem).m * token_partial_bytes(problem); },
           .estimate_us = estimate,
           .prepare =
-              [](const Problem&) {
+              [](const Problem& problem) {
                 if (const LaunchCode code = cuda::reserve_shared_memory(sum_partials<kType>, 0)) return code;
-                return cuda::reserve_shared_memory(few_tokens<kFormat, kType>, kMostSmemBytes);
+                return cuda::reserve_shared_memory(kernel_for<kFormat, kType>(problem), kMostSmemBytes);
               },
           .moe = launch<kFormat, kType>};
 }

@@ -139,8 +139,8 @@ struct Entry {
   static LaunchCode prepare() { return cuda::reserve_shared_memory(band_products<C>, C::kSmemBytes); }
   static double estimate(const Problem& problem, const Device& device) { return estimate_us(kTiling, problem, device); }
 
-  static constexpr cuda::GemmBackend kBackend{C::kFp8 ? &fp8::kPacking : &kPacking, kTiling.max_slots, launch, prepare,
-                                              C::kFp8};
+  static constexpr cuda::GemmBackend kBackend{C::kFp8 ? &fp8::kPacking : packing_for(kFormat), kTiling.max_slots,
+                                              launch, prepare, C::kFp8};
 
   static Kernel describe(std::string_view name) {
     const Needs needs{.formats = {kFormat},

@@ -35,6 +35,7 @@ class MainLoop {
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) pin(pair[i]);  // Keeps the epilogue out of the wgmma region.
     }
+    if constexpr (has_float_scales(C::kFormat)) multiply_by(units_.even, units_.odd);
   }
 
  private:
@@ -106,6 +107,8 @@ class MainLoop {
   __device__ __forceinline__ void load(int turn, int half) {
     if (C::kFp8 || half == 0)
       packed_.load(weights_ + turn * C::kKWays * C::kChunkBytes + half * fp8::kChunkBytes, work_.first_pair);
+    if constexpr (has_float_scales(C::kFormat))
+      next_units_[half] = TileUnits::load(weights_ + turn * C::kKWays * C::kChunkBytes, work_.first_pair, half);
   }
 
   __device__ __forceinline__ void decode_fp8(int pair, int block, Fragment& fragment) const {
@@ -134,7 +137,33 @@ class MainLoop {
     }
   }
 
+  __device__ __forceinline__ void multiply_by(float even, float odd) {
+#pragma unroll
+    for (auto& pair : acc_) {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) pin(pair[i] *= i % 4 < 2 ? even : odd);
+    }
+  }
+
+  // No wgmma may be in flight while its accumulators change. The other warpgroups keep the tensor cores busy meanwhile.
+  __device__ __forceinline__ void enter_tile(int half) {
+    const TileUnits next = next_units_[half];
+    // A warp has one tile, but ptxas needs the vote to know that it does not diverge.
+    if (!__any_sync(~0U, next.even != units_.even || next.odd != units_.odd)) return;
+    const float even = __fdividef(units_.even, next.even);
+    const float odd = __fdividef(units_.odd, next.odd);
+    units_ = next;
+    wgmma_wait<0>();
+#pragma unroll
+    for (auto& pair : acc_) {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) pin(pair[i]);
+    }
+    multiply_by(even, odd);
+  }
+
   __device__ __forceinline__ void issue(int turn, int half) {
+    if constexpr (has_float_scales(C::kFormat)) enter_tile(half);
     wgmma_fence();
 #pragma unroll
     for (int step = half * kHalfSteps; step < (half + 1) * kHalfSteps; ++step) {
@@ -152,6 +181,8 @@ class MainLoop {
   uint32_t tokens_16_ = 0;
   uint32_t weights_ = 0;
   PackedChunk<C::kFormat, C::kType, C::kPairs> packed_{};
+  TileUnits units_;
+  TileUnits next_units_[2];  // For each half of a chunk.
   Fragment fragments_[kChunkSteps][C::kPairs]{};
 };
 

@@ -57,6 +57,10 @@ Load expected_load(const Problem& problem, int max_slots) {
   const auto all = static_cast<double>(problem.groups);
   const auto picks = static_cast<double>(problem.op == Op::kMoe ? problem.top_k : 1);
   const auto shared = static_cast<double>(problem.shared_experts);
+  if (problem.groups == 0) {
+    const double tiles = shared * std::ceil(tokens / max_slots);
+    return {shared, tiles, tokens * shared / tiles};
+  }
   const double routed = all * (1 - std::pow(1 - std::min(picks / all, 1.0), tokens));
   const double mean = tokens * picks / routed;
   const auto tiles_for = [&](double slots) { return std::ceil(slots / max_slots - 1e-9); };
@@ -117,6 +121,16 @@ DenseTiles best_dense_tiles(const Tiling& tiling, const Problem& problem, const 
   return best;
 }
 
+// Where K is split, float scales change in every chunk, and the main loop sets the pace as in the skinny kernel.
+double rescaling_cycles(const Tiling& tiling, const Problem& problem, const Device& device) {
+  if (!has_float_scales(problem.format) || tiling.k_ways == 1) return 0;
+  const int64_t waves =
+      ceil_div(ceil_div(problem.m, tiling.max_slots) * tasks_per_tile(tiling, problem.n), device.cores);
+  const auto width = static_cast<double>(std::min<int64_t>(round_up(problem.m, tiling.slot_step()), tiling.max_slots));
+  const auto chunks = static_cast<double>(waves * ceil_div(problem.k, kChunkK));
+  return chunks * (kSkinnyFp8ChunkCycles + kSkinnyChunkCyclesPerSlot * width);
+}
+
 // The busiest SM sets the time.
 double skinny_us(const Problem& problem, const Device& device, int ctas) {
   const int64_t tiles = ceil_div(problem.m, kSkinny.max_slots);
@@ -139,7 +153,7 @@ double skinny_us(const Problem& problem, const Device& device, int ctas) {
 
 Phase plan_phase(const Tiling& tiling, const cuda::GemmParams& product, Format format) {
   const int64_t first_band = tiling.fp8 ? fp8::first_band_offset(product.rows, product.has_bias)
-                                        : bands_offset(product.rows, product.has_bias);
+                                        : bands_offset(format, product.rows, product.has_bias);
   return {.product = product,
           .biases_offset = static_cast<int32_t>(tiling.fp8 ? fp8::biases_offset(product.rows) : kHeaderBytes),
           .bands_offset = static_cast<int32_t>(first_band),
@@ -161,7 +175,8 @@ Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, const Prob
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device) {
   const Load load = expected_load(problem, tiling.max_slots);
   if (problem.op == Op::kGemm) {
-    const double cycles = best_dense_tiles(tiling, problem, device).cycles;
+    const double cycles =
+        std::max(best_dense_tiles(tiling, problem, device).cycles, rescaling_cycles(tiling, problem, device));
     return time_us({.sm_cycles = cycles, .dram_bytes = dram_bytes(load, problem), .launches = 1}, device.rates);
   }
   const auto cycles_of = [&](const GroupShape& shape) {

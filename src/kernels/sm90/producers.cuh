@@ -33,7 +33,7 @@ __device__ __forceinline__ void stream_task(const typename C::Launch& params, co
   const std::byte* from = group + phase.bands_offset + int64_t{task.first_band} * phase.band_bytes;
   constexpr int kBandTermBytes = kBandRows * sizeof(float);
   const int bias_bytes = product.has_bias ? bands * kBandTermBytes : 0;
-  const int multiplier_bytes = C::kFp8 ? bands * kBandTermBytes : int{sizeof(Header)};
+  const int multiplier_bytes = C::kRowMultipliers ? bands * kBandTermBytes : int{sizeof(Header)};
   const int chunk_bytes = bands * C::kChunkBytes + (C::kTokenThreads == 0 ? C::slot_bytes(task.slots) : 0);
 
   for (int chunk = 0; chunk < phase.chunks;
@@ -51,8 +51,11 @@ __device__ __forceinline__ void stream_task(const typename C::Launch& params, co
     }
     if constexpr (C::kTokenThreads == 0) copy_token_boxes<C>(params, task, chunk, chunks, stage);
     if (chunk != 0) continue;
-    copy_bulk(shared_address(entry.multipliers), group + (C::kFp8 ? task.first_band * kBandTermBytes : 0),
-              multiplier_bytes, stage.full(), cache_policy(false));
+    // Float scales of rows end where the bands start.
+    const int multipliers = has_float_scales(C::kFormat) ? phase.bands_offset - phase.bands * kBandTermBytes : 0;
+    copy_bulk(shared_address(entry.multipliers),
+              group + multipliers + (C::kRowMultipliers ? task.first_band * kBandTermBytes : 0), multiplier_bytes,
+              stage.full(), cache_policy(false));
     if (bias_bytes != 0) {
       copy_bulk(shared_address(entry.biases), group + phase.biases_offset + task.first_band * kBandTermBytes,
                 bias_bytes, stage.full(), policy);

@@ -31,6 +31,7 @@ struct alignas(kSwizzleBytes) Shared {
   uint64_t inbox_full;
   Header header;
   float4 biases[kQuads];
+  float4 row_scales[kQuads];  // Only weights with float scales have these.
 };
 
 // These reuse the stages' memory once the main loop has ended.
@@ -144,14 +145,14 @@ __device__ __forceinline__ float4 operator+(const float4& a, const float4& b) {
 template <DType kType>
 __device__ __forceinline__ void store(const Phase& phase, int slot, int row, const float (&values)[4]) {
   const cuda::GemmParams& product = phase.product;
-  constexpr cuda::EpilogueTraits kTraits{.rows = 4, .type = kType, .gates = false, .quantizes = false};
+  constexpr cuda::EpilogueTraits kTraits{.rows = 4, .type = kType, .activates = false, .quantizes = false};
   cuda::run_epilogue<kTraits>(product, row, phase.vector_stores, [&](int offset, auto write) {
     write(row < product.rows, product.output + slot * product.output_stride_bytes + offset, values, slot);
   });
 }
 
 // The CTAs finish the slots in turn. Each is sent all CTAs' accumulators for its own, and adds them in a fixed order.
-template <DType kType>
+template <class C>
 __device__ __forceinline__ void add_and_store(const Params& params, const Part& part, Shared& shared) {
   constexpr int kSlotsAtOnce = 32 * kWarps / kQuads;
   const PartialAccumulators& acc = *reinterpret_cast<PartialAccumulators*>(&shared + 1);
@@ -171,13 +172,15 @@ __device__ __forceinline__ void add_and_store(const Params& params, const Part& 
     barrier_wait(full, 0);
   }
   const auto [even, odd] = shared.header.multipliers;
+  const float4 scale = C::kRowMultipliers ? shared.row_scales[quad] : float4{even, odd, even, odd};
   const float4 bias = shared.biases[quad];
 #pragma unroll 1
   for (int slot = first_slot; slot < part.task.slots; slot += kSlotsAtOnce) {
     float4 sum = params.ctas() > 1 ? sent_by(0, slot) : of_cta(slot);
     for (int cta = 1; cta < params.ctas(); ++cta) sum = sum + sent_by(cta, slot);
-    store<kType>(params.phase, part.task.first_slot + slot, part.task.first_band * kBandRows + 4 * quad,
-                 {sum.x * even + bias.x, sum.y * odd + bias.y, sum.z * even + bias.z, sum.w * odd + bias.w});
+    store<C::kType>(
+        params.phase, part.task.first_slot + slot, part.task.first_band * kBandRows + 4 * quad,
+        {sum.x * scale.x + bias.x, sum.y * scale.y + bias.y, sum.z * scale.z + bias.z, sum.w * scale.w + bias.w});
   }
 }
 
@@ -205,13 +208,17 @@ __global__ void __launch_bounds__(kThreads, 2) skinny_product(const __grid_const
     copy_16_bytes(shared_address(&shared.header), product.weights, threadIdx.x == 0, false);
     copy_16_bytes(shared_address(shared.biases + threadIdx.x), product.weights + kHeaderBytes + row * sizeof(float),
                   true, !product.has_bias);
+    if constexpr (C::kRowMultipliers) {
+      const std::byte* const scales = product.weights + row_scales_offset(product.rows, product.has_bias);
+      copy_16_bytes(shared_address(shared.row_scales + threadIdx.x), scales + row * sizeof(float), true, false);
+    }
   }
 
   const bool streams_weights = warp == kThreads / 32 - 1;
   if (!streams_weights) cuda::wait_for_previous_kernel();
   if (warp < kWarps) {
     multiply<C>(params, part, shared, warp / 4);
-    return add_and_store<C::kType>(params, part, shared);
+    return add_and_store<C>(params, part, shared);
   }
   streams_weights ? stream_weights<C>(params, part, shared) : gather_tokens<C>(params, part, shared);
   if (params.ctas() == 1) return;
@@ -244,7 +251,7 @@ struct Entry {
   static LaunchCode prepare() { return cuda::reserve_shared_memory(skinny_product<C>, kSmemBytes); }
   static double estimate(const Problem& problem, const Device& device) { return skinny_split(problem, device).us; }
 
-  static constexpr cuda::GemmBackend kBackend{&kPacking, kMaxSlots, launch, prepare};
+  static constexpr cuda::GemmBackend kBackend{packing_for(kFormat), kMaxSlots, launch, prepare};
 
   static Kernel describe(std::string_view name) {
     // Not FP8: on a narrow matrix its estimates would take every batch size off the FP8 tensor cores.
@@ -271,7 +278,9 @@ std::span<const Kernel> skinny_kernels() {
                                    Entry<Format::kNvfp4, DType::kBf16>::describe("sm90_nvfp4_bf16_skinny"),
                                    Entry<Format::kNvfp4, DType::kF16>::describe("sm90_nvfp4_f16_skinny"),
                                    Entry<Format::kMxfp8E4m3, DType::kBf16>::describe("sm90_mxfp8_bf16_skinny"),
-                                   Entry<Format::kMxfp8E4m3, DType::kF16>::describe("sm90_mxfp8_f16_skinny")};
+                                   Entry<Format::kMxfp8E4m3, DType::kF16>::describe("sm90_mxfp8_f16_skinny"),
+                                   Entry<Format::kFp8, DType::kBf16>::describe("sm90_fp8_bf16_skinny"),
+                                   Entry<Format::kFp8, DType::kF16>::describe("sm90_fp8_f16_skinny")};
   return kKernels;
 }
 

@@ -21,7 +21,7 @@ __device__ __forceinline__ void for_each_slot(const cuda::GemmParams& product, c
   float biases[kRows];
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    multipliers[row] = entry.multipliers[C::kFp8 ? task_row + row : row % 2];
+    multipliers[row] = entry.multipliers[C::kRowMultipliers ? task_row + row : row % 2];
     biases[row] = product.has_bias ? entry.biases[task_row + row] : 0;
   }
   const int64_t stride_bytes = product.output_stride_bytes;
@@ -48,7 +48,7 @@ template <class C>
 __device__ __forceinline__ void store(const Phase& phase, const typename C::TaskEntry& entry, int task_row,
                                       const typename C::Accumulators& acc) {
   constexpr cuda::EpilogueTraits kTraits{
-      .rows = 2 * C::kPairs, .type = C::kType, .gates = C::kTokenThreads != 0, .quantizes = C::kFp8};
+      .rows = 2 * C::kPairs, .type = C::kType, .activates = C::kTokenThreads != 0, .quantizes = C::kFp8};
   const int row = entry.task.first_band * kBandRows + task_row;
   cuda::run_epilogue<kTraits>(phase.product, row, phase.vector_stores, [&](int offset, auto write) {
     for_each_slot<C>(phase.product, entry, task_row, offset, acc, write);

@@ -9,8 +9,16 @@ GPT_OSS = blockscale.Swiglu(alpha=1.702, limit=0.75, up_offset=1)
 HIDDEN, WIDTH, EXPERTS, TOP_K = 128, 96, 5, 3
 
 
+def spread(scales, shape):
+    """Each element's float scale, where the tiles divide the matrix."""
+    grid = scales.double().reshape(len(scales) if scales.dim() else 1, -1)
+    return grid.repeat_interleave(shape[0] // grid.shape[0], 0).repeat_interleave(shape[1] // grid.shape[1], 1)
+
+
 def decode(weight):
     weight = weight.to("cpu")
+    if weight.format == "fp8":
+        return weight.codes.view(torch.float8_e4m3fn).double() * spread(weight.scales, weight.codes.shape)
     codes, scales = weight.codes.view(torch.uint8), weight.scales.view(torch.uint8)
     if weight.format.endswith("fp4"):
         elements = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
@@ -24,6 +32,9 @@ def decode(weight):
 
 
 def seeded_weight(rows, cols, format="nvfp4", **options):
+    if format == "fp8":
+        scales = (0.5 + torch.rand(options.get("grid", (rows // 32, cols // 32)))) / cols**0.5
+        return blockscale.Quantized(format, torch.randn(rows, cols).to(torch.float8_e4m3fn), scales)
     return blockscale.quantize(torch.randn(rows, cols) / cols**0.5, format, **options)
 
 
@@ -53,15 +64,13 @@ def grouped_linear(input, sizes, weights):
     return torch.cat([*map(linear, pieces[:-1], weights), rest])
 
 
-def moe(input, ids, factors, experts, shared=None, swiglu=None, function=None):
+def moe(input, ids, factors, experts, shared=None, swiglu=None):
     alpha, limit, offset = swiglu or blockscale.Swiglu()
 
     def through(expert):
         g = linear(input, expert.gate, expert.gate_bias).clamp(max=limit)
         u = linear(input, expert.up, expert.up_bias).clamp(-limit, limit)
-        return linear(
-            (function(g) if function else g * torch.sigmoid(alpha * g)) * (u + offset), expert.down, expert.down_bias
-        )
+        return linear(g * torch.sigmoid(alpha * g) * (u + offset), expert.down, expert.down_bias)
 
     shares = [(factors.cpu().double() * (ids.cpu() == id)).sum(-1, keepdim=True) for id in range(len(experts))]
     routed = sum(share * through(expert) for share, expert in zip(shares, experts, strict=True))
@@ -72,6 +81,13 @@ def assert_close(got, want):
     assert got.shape == want.shape
     error = (got.detach().cpu().double() - want.cpu()).norm() / want.cpu().norm()
     assert error < (1e-5 if got.dtype == torch.float32 else 1e-2), error.item()
+
+
+def assert_same_gradients(got, want, inputs):
+    grad = torch.randn_like(got)
+    ours, theirs = torch.autograd.grad(got, inputs, grad), torch.autograd.grad(want, inputs, grad.cpu().double())
+    for one, other in zip(ours, theirs, strict=True):
+        assert_close(one.to(got.dtype), other.double())
 
 
 def odd_views(tensor):

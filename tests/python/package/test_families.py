@@ -1,70 +1,26 @@
-"""Every step of Python's is right for a family, or refuses it with the true cause. So is plain transformers' reload."""
-
-import copy
-import re
-import subprocess
+"""Every family of transformers, tiny, through every step. docs/families.md must say what becomes of each."""
 
 import blockscale
 import pytest
 import torch
 import transformers
-from any_family import all_families, auto_class, exact_model, logits, token_errors
-from command import COMMAND, read_config, read_tensors
-from plain_models import assert_same_tensors
+from any_family import TOKENS, all_families, exact_model, logits
+from command import read_config
+from family_sweep import sweep
+from family_table import documented_row, row_of, sound_model
+from layers import assert_close
 
-FORMATS = ["nvfp4", "mxfp4", "mxfp8"]
-CAUSES = "activation is not supported|have no gate|common layout and call|has no place for|reads itself|no multiple of"
-
-
-def assert_right(model, wanted):
-    assert token_errors(model, wanted).max() < 2e-3
-
-
-def assert_right_or_refused_by_transformers(auto, plain, format):
-    """It decodes to BF16, which can tip a router's close choice, so the median token is judged."""
-    half, folder = auto.from_pretrained(plain, dtype=torch.bfloat16), plain.with_name(f"{format}-bf16")
-    blockscale.quantize_model(copy.deepcopy(half), format).save_pretrained(folder)
-    try:
-        model, report = auto.from_pretrained(folder, output_loading_info=True)
-        logits(model)
-    except Exception:
-        return "refused"
-    assert not report["missing_keys"]
-    assert token_errors(model, logits(half)).median() < 4e-2
-    return "right"
+MOST_SERVED = """gpt_oss qwen3_moe deepseek_v3 qwen3_5_moe qwen3_next qwen3_vl_moe qwen4_exp glm4_moe glm_moe_dsa
+    glm5_next kimi_k25 minimax_m2 minimax_m3_vl deepseek_v32 deepseek_v4 nemotron_h llama4 gemma4 mistral4 step3p7
+    inkling_mm_model laguna"""
 
 
-def assert_saved_as_loaded(auto, folder, wanted):
-    model = blockscale.from_pretrained(folder, model_class=auto)
-    assert_right(model, wanted)
-    model.save_pretrained(again := folder.with_name(f"{folder.name}-again"))
-    assert_same_tensors(read_tensors(again), read_tensors(folder))
-    assert read_config(again) == read_config(folder)
-
-
-def sweep(model, formats, scratch):
-    """Returns what became of each step."""
-    auto, wanted, outcomes = auto_class(model.config), logits(model), {}
-    model.save_pretrained(scratch / "plain")
-    for format in formats:
-        try:
-            packed = blockscale.quantize_model(auto.from_pretrained(scratch / "plain"), format)
-        except (NotImplementedError, ValueError) as error:
-            outcomes[format] = re.search(f"{CAUSES}|no nn.Linear", str(error))[0]
-        else:
-            assert_right(packed, wanted)
-            packed.save_pretrained(scratch / format)
-            assert_saved_as_loaded(auto, scratch / format, wanted)
-            outcomes[format] = assert_right_or_refused_by_transformers(auto, scratch / "plain", format)
-
-        written = scratch / f"command-{format}"
-        arguments = [COMMAND, "quantize", scratch / "plain", written, "--format", format]
-        if subprocess.run(arguments, capture_output=True, check=False).returncode == 0:
-            try:
-                assert_saved_as_loaded(auto, written, wanted)
-            except NotImplementedError as error:
-                outcomes[f"command's {format}"] = re.search(f"{CAUSES}|transformers must", str(error))[0]
-    return outcomes
+@pytest.mark.parametrize("family", MOST_SERVED.split())
+def test_a_most_served_family(tmp_path, family):
+    outcomes = sweep(exact_model(family), "nvfp4", tmp_path)
+    assert outcomes["experts"].startswith("fused")
+    assert outcomes["command"] in ("layer", "experts")
+    assert row_of(family, outcomes) == documented_row(family)
 
 
 @pytest.mark.filterwarnings("ignore:.*stay unquantized")
@@ -74,29 +30,73 @@ def sweep(model, formats, scratch):
         ("llama", "mxfp8", "right"),
         ("llava", "nvfp4", "right"),  # Its modules have other names in memory than in the files.
         ("mixtral", "mxfp4", "right"),
-        ("qwen3_moe", "nvfp4", "refused"),
         ("granitemoe", "mxfp8", "refused"),  # transformers reads its experts only as stacks.
         ("laguna", "mxfp4", "right"),  # Its renamings cannot be reversed.
         ("hrm_text", "nvfp4", "refused"),  # Its files join Q, K and V.
         ("lfm2_moe", "mxfp4", "right"),  # Its activation is a function, not a module.
-        ("nemotron_h", "nvfp4", "have no gate"),
-        ("llama4_text", "nvfp4", "common layout and call"),
         ("jetmoe", "nvfp4", "common layout and call"),
-        ("deepseek_v4", "mxfp4", "activation is not supported"),
     ],
 )
-def test_a_family_of_each_kind(tmp_path, family, format, outcome):
-    assert sweep(exact_model(family), [format], tmp_path)[format] == outcome
+def test_what_transformers_makes_of_a_family_of_each_kind(tmp_path, family, format, outcome):
+    outcomes = sweep(exact_model(family), format, tmp_path)
+    assert (outcomes.get("refusal") or outcomes["transformers"]) == outcome
+
+
+@pytest.mark.parametrize("family", ["mixtral", "step3p7", "inkling_mm_model", "minimax_m3_vl", "qwen3_moe"])
+def test_files_with_the_names_that_transformers_has_in_memory(tmp_path, family):
+    model = exact_model(family)
+    model.save_pretrained(tmp_path / "plain", save_original_format=False)
+    outcomes = sweep(model, "mxfp4", tmp_path)
+    assert outcomes["command"] in ("layer", "experts")
+    assert outcomes["transformers"] == "right" or family != "qwen3_moe"
+    dialect = read_config(tmp_path / "command-mxfp4")["quantization_config"]["quant_method"]
+    assert dialect == ("compressed-tensors" if family == "qwen3_moe" else "modelopt")
 
 
 @pytest.mark.full
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", all_families())
-def test_every_family(tmp_path, family, record_property):
+def test_every_family(tmp_path, family):
     try:
-        model = exact_model(family)
-        model.save_pretrained(tmp_path / "own")
-        assert_right(auto_class(model.config).from_pretrained(tmp_path / "own"), logits(model))
+        model = sound_model(family, tmp_path)
     except Exception as error:
         pytest.skip(f"transformers {transformers.__version__} has no tiny model that survives a save: {type(error)}")
-    record_property("outcomes", sweep(model, FORMATS, tmp_path))
+    assert row_of(family, sweep(model, "nvfp4", tmp_path)) == documented_row(family), "run make family-table"
+    for format in ("mxfp4", "mxfp8"):
+        sweep(model, format, tmp_path)
+
+
+def assert_replays_in_a_graph(layer, arguments):
+    """With its tokens in another order, so that the routing differs from the captured one."""
+    inputs = [argument.clone() for argument in arguments]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = layer(*inputs)
+    for input in inputs:
+        input.copy_(input.flip(0))
+    graph.replay()
+    assert torch.equal(output, layer(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", MOST_SERVED.split())
+@torch.no_grad()
+def test_a_most_served_family_on_a_gpu(tmp_path, family):
+    """BF16 can tip a router's close choice. So the median token is judged, and each layer on its own routing."""
+    plain = exact_model(family)
+    plain.save_pretrained(tmp_path)
+    on_cpu = blockscale.from_pretrained(tmp_path, quantize="nvfp4")
+    model, calls = blockscale.from_pretrained(tmp_path, quantize="nvfp4", device="cuda"), {}
+    for path, module in model.named_modules():
+        if isinstance(module, blockscale.MoE):
+            module.register_forward_pre_hook(
+                lambda _, *given, path=path: calls.update({path: [*given[0], *given[1].values()]}), with_kwargs=True
+            )
+    got, want = model(input_ids=TOKENS.cuda(), use_cache=False).logits.cpu().double(), logits(plain)
+    assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).median() < 4e-2
+    assert calls
+    for path, arguments in calls.copy().items():
+        layer = model.get_submodule(path)
+        in_float = [one.cpu().float() if one.is_floating_point() else one.cpu() for one in arguments]
+        assert_close(layer(*arguments), on_cpu.get_submodule(path)(*in_float).double())
+        assert_replays_in_a_graph(layer, arguments)

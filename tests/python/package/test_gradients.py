@@ -4,14 +4,7 @@ import blockscale
 import layers
 import pytest
 import torch
-from layers import GPT_OSS, WIDTH, assert_close, seeded_batch, seeded_experts, seeded_weight
-
-
-def assert_same_gradients(got, want, inputs):
-    grad = torch.randn_like(got)
-    ours, theirs = torch.autograd.grad(got, inputs, grad), torch.autograd.grad(want, inputs, grad.cpu().double())
-    for one, other in zip(ours, theirs, strict=True):
-        assert_close(one.to(got.dtype), other.double())
+from layers import GPT_OSS, WIDTH, assert_same_gradients, seeded_batch, seeded_experts, seeded_weight
 
 
 def test_linear_and_grouped_linear(target):
@@ -39,16 +32,6 @@ def test_moe_before_and_after_its_weights_are_replaced(target, format):
         inputs = [input.requires_grad_(), factors.requires_grad_()]
         want = layers.moe(input, ids, factors, experts, shared, swiglu)
         assert_same_gradients(layer(input, ids, factors), want, inputs)
-
-
-def test_a_gelu_gate_has_pytorchs_values_and_gradients(target):
-    device, dtype = target
-    experts = seeded_experts("nvfp4")
-    layer = blockscale.MoE.from_weights(experts, activation_function="gelu_tanh", device=device, dtype=dtype)
-    input, ids, factors = seeded_batch(40, device, dtype)
-    inputs = [input.requires_grad_(), factors.requires_grad_()]
-    want = layers.moe(input, ids, factors, experts, function=torch.nn.GELU(approximate="tanh"))
-    assert_same_gradients(layer(input, ids, factors), want, inputs)
 
 
 def test_replacing_weights_before_the_backward_pass_is_an_error():

@@ -229,7 +229,6 @@ WHOLE_EXPERT = dict.fromkeys(f"{EXPERT}.weight{suffix}" for suffix in ("", "_sca
         ({"model.norm.weight": torch.ones(1)}, None, r"model.norm.weight is \[1\]"),
         (None, {"n_routed_experts": 4}, "more than the 4 experts"),
         (None, {"moe_intermediate_size": 32}, r"is \[64, 128\], but the model's config needs \[32, 128\]"),
-        (None, {"hidden_act": "gelu"}, "activation is not supported"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(damaged, tensors, config, words):
@@ -267,7 +266,7 @@ def test_quantize_model_changes_nothing_unless_it_can_finish():
     assert plain_matrices(model) == ["model.layers.1.mlp.down_proj.weight"]
     assert "model.layers.1.mlp.down_proj" in model.config.quantization_config["ignore"]
     with pytest.raises(ValueError, match="already quantized"):
-        blockscale.quantize_model(model, "nvfp4")
+        blockscale.quantize_model(model, "nvfp4", ignore=["*.1.mlp.down_proj"])
 
 
 @pytest.mark.parametrize(

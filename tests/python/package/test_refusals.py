@@ -78,7 +78,6 @@ def test_an_option_of_saving_is_refused_by_name(quantized, tmp_path, options):
 @pytest.mark.parametrize(
     ("path", "name", "value"),
     [
-        ("mlp.experts", "output_norm", torch.nn.RMSNorm(128)),
         ("mlp.experts", "dropout", torch.nn.Dropout()),
         ("mlp.experts", "scale", torch.nn.Parameter(torch.ones(4))),
         ("self_attn.o_proj", "scale", torch.nn.Buffer(torch.ones(1))),
@@ -91,6 +90,13 @@ def test_a_module_that_holds_more_is_refused(path, name, value):
     with pytest.raises(NotImplementedError, match=rf"layers\.1\.{path} is a \w+ with (a )?{name}"):
         blockscale.quantize_model(model, "mxfp8")
     assert packed_paths(model) == []
+
+
+def test_experts_with_a_child_that_has_values_keep_it():
+    model, norm = tiny_model("mixtral"), torch.nn.RMSNorm(128)
+    model.model.layers[1].mlp.experts.output_norm = norm
+    assert blockscale.quantize_model(model, "mxfp8").model.layers[1].mlp.experts.output_norm is norm
+    assert "model.layers.1.mlp.experts.output_norm.weight" in model.state_dict()
 
 
 @pytest.mark.parametrize(

@@ -226,7 +226,7 @@ def test_a_language_model_is_saved_with_its_vision_tower(tmp_path):
     whole = exact_model("qwen3_5_moe")
     whole.save_pretrained(tmp_path / "plain")
     blockscale.quantize_model(Auto.from_pretrained(tmp_path / "plain"), "mxfp4").save_pretrained(tmp_path / "first")
-    text = blockscale.from_pretrained(tmp_path / "first")
+    text = blockscale.from_pretrained(tmp_path / "first", model_class=Auto)
     assert type(text) is not type(whole)
     text.config.max_position_embeddings = 99
     text.save_pretrained(tmp_path / "second")

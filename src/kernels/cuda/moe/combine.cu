@@ -24,11 +24,23 @@ __device__ Term term_of(const CombineParams& params, int32_t token, int32_t choi
   if (choice < params.top_k) {
     const int32_t pair = token * params.top_k + choice;
     const int32_t slot = __ldcg(params.pair_slots + pair);
-    const float weight = __ldcg(params.pair_weights + pair);
+    const float weight = params.pair_weights != nullptr ? __ldcg(params.pair_weights + pair) : 1;
     return {slot, slot >= 0 ? weight : 0};
   }
   const int32_t shared = choice - params.top_k;
-  return shared < params.shared_experts ? Term{shared * params.tokens + token, 1} : Term{-1, 0};
+  if (shared >= params.shared_experts) return {-1, 0};
+  return {shared * params.tokens + token, params.shared_weights != nullptr ? __ldcg(params.shared_weights + token) : 1};
+}
+
+template <DType kType>
+__device__ __forceinline__ void add(float (&sums)[kVectorValues], const uint4& vector, float weight) {
+  const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int j = 0; j < kVectorValues; j += 2) {
+    const float2 values = unpack_pair<kType>(pairs[j / 2]);
+    sums[j] += weight * values.x;
+    sums[j + 1] += weight * values.y;
+  }
 }
 
 template <DType kType>
@@ -44,7 +56,9 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Comb
   if (vector >= vectors_per_row) return;
 
   const uint4* const column = reinterpret_cast<const uint4*>(params.slot_outputs) + vector;
+  uint4* const output = reinterpret_cast<uint4*>(params.output + token * params.output_stride_bytes) + vector;
   float sums[kVectorValues] = {};
+  if (params.adds_to_output) add<kType>(sums, __ldcg(output), 1);
   for (int32_t first = 0; first < params.top_k + params.shared_experts; first += kInFlight) {
     uint4 loaded[kInFlight];
 #pragma unroll
@@ -53,19 +67,10 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Comb
       loaded[i] = slot >= 0 ? __ldcs(column + slot * vectors_per_row) : uint4{};
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const uint32_t pairs[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
-#pragma unroll
-      for (int j = 0; j < kVectorValues; j += 2) {
-        const float2 values = unpack_pair<kType>(pairs[j / 2]);
-        sums[j] += terms[first + i].weight * values.x;
-        sums[j + 1] += terms[first + i].weight * values.y;
-      }
-    }
+    for (int i = 0; i < kInFlight; ++i) add<kType>(sums, loaded[i], terms[first + i].weight);
   }
-  reinterpret_cast<uint4*>(params.output + token * params.output_stride_bytes)[vector] = {
-      pack_pair<kType>(sums[0], sums[1]), pack_pair<kType>(sums[2], sums[3]), pack_pair<kType>(sums[4], sums[5]),
-      pack_pair<kType>(sums[6], sums[7])};
+  *output = {pack_pair<kType>(sums[0], sums[1]), pack_pair<kType>(sums[2], sums[3]), pack_pair<kType>(sums[4], sums[5]),
+             pack_pair<kType>(sums[6], sums[7])};
   if (!params.discards) return;
   __syncwarp();
   const auto in_line = static_cast<int32_t>(threadIdx.x % kLineVectors);

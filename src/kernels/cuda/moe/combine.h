@@ -9,13 +9,15 @@ namespace blockscale::cuda {
 struct CombineParams {
   const std::byte* slot_outputs;  // [slots, hidden]; undefined afterwards.
   const int32_t* pair_slots;
-  const float* pair_weights;
+  const float* pair_weights;  // For these two, null means 1.
+  const float* shared_weights;
   std::byte* output;
   int64_t output_stride_bytes;
   int32_t tokens;
   int32_t top_k;
   int32_t shared_experts;
   int32_t hidden;
+  bool adds_to_output;
   bool discards;  // Set by the launch.
 };
 

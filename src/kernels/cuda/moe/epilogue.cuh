@@ -9,24 +9,10 @@
 #include "kernels/cuda/common/codes.cuh"
 #include "kernels/cuda/common/pairs.cuh"
 #include "kernels/cuda/common/ptx.cuh"
+#include "kernels/cuda/moe/activation.cuh"
 #include "kernels/cuda/moe/work.h"
 
 namespace blockscale::cuda {
-
-// The functions differ only in the sigmoid's slope, which costs a few predicated instructions. A copy of the unrolled
-// walk for each function is no faster, since Hopper's kernels already fill the instruction cache.
-//
-// The clamps keep a NaN, which fminf and fmaxf would turn into the limit.
-__device__ __forceinline__ float apply_gate(const ExpertActivation& activation, float gate, float up) {
-  constexpr float kLog2E = 1.44269504F;
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(activation.limit));
-  asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(up) : "f"(activation.limit), "f"(-activation.limit));
-  float sigmoid = gate * with_activation(activation.function, [&](auto function) {
-                    return sigmoid_slope<function()>(-kLog2E * activation.alpha, gate);
-                  });
-  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
-  return gate * sigmoid * (up + activation.up_offset);
-}
 
 // Stores adjacent values of a slot, from the weights' `row` on, in any type and at any alignment. It has no branch, so
 // that later slots' loads can run ahead.
@@ -54,7 +40,7 @@ __device__ __forceinline__ void store_general(const GemmParams& product, bool li
 struct EpilogueTraits {
   int rows;        // A thread holds this many adjacent rows of the weights: 2 or 4.
   DType type;      // The activations' type, or DType{} if it is known only at run time.
-  bool gates;      // It runs the first product of a layer.
+  bool activates;  // It runs the first product of a layer.
   bool quantizes;  // It takes OutputKind::kFp8Codes.
 };
 
@@ -80,10 +66,11 @@ __device__ __forceinline__ void run_epilogue(const GemmParams& product, int row,
   using Values = float[kRows];
   const Epilogue& epilogue = product.epilogue;
   static_assert(!kTraits.quantizes || kType != DType{}, "quantizing rounds to a type that is known");
-  if (kTraits.gates && epilogue.gated) {
+  const KernelActivation& activation = epilogue.activation;
+  if (kTraits.activates && epilogue.hidden == HiddenPath::kSigmoidGate) {
     const auto activate = [&](const Values& values) {
-      const float high = kRows == 4 ? apply_gate(epilogue.activation, values[kRows - 2], values[kRows - 1]) : 0;
-      return round_pair<kType>(epilogue, apply_gate(epilogue.activation, values[0], values[1]), high);
+      const float high = kRows == 4 ? apply_sigmoid_gate(activation, values[kRows - 2], values[kRows - 1]) : 0;
+      return round_pair<kType>(epilogue, apply_sigmoid_gate(activation, values[0], values[1]), high);
     };
     if (kTraits.quantizes && epilogue.kind == OutputKind::kFp8Codes) {
       const float inverse_scale = __uint_as_float((254U << 23) - __float_as_uint(epilogue.code_scale));
@@ -96,6 +83,22 @@ __device__ __forceinline__ void run_epilogue(const GemmParams& product, int row,
       walk(row,
            [&](bool live, std::byte* to, const Values& values, int) { store_if<kRows>(live, to, activate(values)); });
     }
+  } else if (kTraits.activates && epilogue.hidden == HiddenPath::kUngated) {
+    walk(2 * row, [&](bool live, std::byte* to, const Values& values, int) {
+      const auto pair = [&](int first) {
+        return round_pair<kType>(epilogue, apply_ungated(activation, values[first]),
+                                 apply_ungated(activation, values[first + 1]));
+      };
+      store_if<2 * kRows>(live, to, pair(0), pair(kRows - 2));
+    });
+  } else if (kTraits.activates && epilogue.hidden == HiddenPath::kAnyGate) {
+    walk(row, [&](bool live, std::byte* to, const Values& values, int slot) {
+      const float weight = live && epilogue.slot_weights != nullptr ? __ldcg(epilogue.slot_weights + slot) : 1;
+      const auto hidden = [&](int first) {
+        return apply_any_gate(activation, weight * values[first], weight * values[first + 1]);
+      };
+      store_if<kRows>(live, to, round_pair<kType>(epilogue, hidden(0), kRows == 4 ? hidden(kRows - 2) : 0));
+    });
   } else if (takes_vectors) {
     walk(2 * row, [&](bool live, std::byte* to, const Values& values, int) {
       store_if<2 * kRows>(live, to, round_pair<kType>(epilogue, values[0], values[1]),

@@ -38,8 +38,9 @@ struct Params {
   float* partials;  // [slot][chunk of down][its padded rows]
   const void* ids;
   const float* weights;
+  const float* shared_weights;  // Null means 1.
   DType ids_dtype;
-  ExpertActivation activation;
+  KernelActivation activation;
   int32_t hidden;
   int32_t intermediate;
   int32_t tokens;
@@ -52,6 +53,8 @@ struct Params {
   Divisor by_slots_per_token;
   int32_t sum_parts_log2;
   bool has_bias;
+  bool adds_to_output;
+  bool is_sigmoid_gate;  // The activation answers from a table that only the host has.
 };
 
 struct Choice {
@@ -61,10 +64,17 @@ struct Choice {
 
 __device__ __forceinline__ Choice choice_of(const Params& params, int token, int index) {
   if (token >= params.tokens || index >= params.slots_per_token) return {-1, 0};
-  if (index >= params.top_k) return {params.experts + index - params.top_k, 1};
+  if (index >= params.top_k) {
+    return {params.experts + index - params.top_k, params.shared_weights != nullptr ? params.shared_weights[token] : 1};
+  }
   const float weight = params.weights[token * params.top_k + index];
   const int64_t id = load_integer(params.ids, params.ids_dtype, token * params.top_k + index);
   return {id >= 0 && id < params.experts ? static_cast<int32_t>(id) : -1, weight};
+}
+
+// Whether the choice's weight multiplies its expert's input, and not its output.
+__device__ __forceinline__ bool weighs_input(const Params& params, int expert) {
+  return params.activation.weighs_input && expert < params.experts;
 }
 
 // One pass over an expert's weights. The first of its slots leads it.

@@ -71,8 +71,9 @@ __global__ void __launch_bounds__(kSumThreads) sum_partials(const __grid_constan
 #pragma unroll
     for (int i = 0; i < 4; ++i) totals[i] += reinterpret_cast<const float*>(sums)[(first + i) * columns + threadIdx.x];
   }
-  reinterpret_cast<uint16_t*>(params.output + token * params.output_stride_bytes)[col] =
-      static_cast<uint16_t>(pack_pair<kType>((totals[0] + totals[1]) + (totals[2] + totals[3]), 0));
+  uint16_t* const output = reinterpret_cast<uint16_t*>(params.output + token * params.output_stride_bytes) + col;
+  if (params.adds_to_output) totals[0] += unpack_pair<kType>(__ldcg(output)).x;
+  *output = static_cast<uint16_t>(pack_pair<kType>((totals[0] + totals[1]) + (totals[2] + totals[3]), 0));
 }
 
 }  // namespace blockscale::cuda::few

@@ -41,6 +41,7 @@ class Layout {
     progress_ = take(tiles * int64_t{sizeof(int32_t)});
     if (problem.op != Op::kMoe) return;
     slot_tokens_ = take(slots * int64_t{sizeof(int32_t)});
+    slot_weights_ = take(slots * int64_t{sizeof(float)});
     pair_slots_ = take(problem.m * problem.top_k * int64_t{sizeof(int32_t)});
     if (is_block_scaled(problem.input_quant)) {  // The second product reads a copy, and so may overwrite the original.
       activated_ = slot_outputs_ = take(slots * std::max(problem.n, problem.k) * kValueBytes);
@@ -56,6 +57,7 @@ class Layout {
             reinterpret_cast<int32_t*>(base + progress_)};
   }
   int32_t* slot_tokens(std::byte* base) const { return reinterpret_cast<int32_t*>(base + slot_tokens_); }
+  float* slot_weights(std::byte* base) const { return reinterpret_cast<float*>(base + slot_weights_); }
   int32_t* pair_slots(std::byte* base) const { return reinterpret_cast<int32_t*>(base + pair_slots_); }
   std::byte* hidden_codes(std::byte* base) const { return base + hidden_codes_; }
   std::byte* activated(std::byte* base) const { return base + activated_; }
@@ -70,6 +72,7 @@ class Layout {
   int64_t tiles_ = 0;
   int64_t progress_ = 0;
   int64_t slot_tokens_ = 0;
+  int64_t slot_weights_ = 0;
   int64_t pair_slots_ = 0;
   int64_t activated_ = 0;
   int64_t slot_outputs_ = 0;
@@ -140,7 +143,7 @@ GemmParams product_of(const Packing& packing, const GroupShape& shape, const std
           .rows = narrow(shape.rows),
           .k = narrow(shape.k),
           .has_bias = shape.has_bias,
-          .epilogue = {.gated = shape.gated, .linear = {.dtype = shape.dtype}}};
+          .epilogue = {.linear = {.dtype = shape.dtype}}};
 }
 
 int64_t workspace_bytes(const GemmBackend& backend, const Problem& problem) { return Layout(problem, backend).bytes(); }
@@ -192,7 +195,9 @@ LaunchCode run_moe(const GemmBackend& backend, const Problem& problem, const Dev
                         .max_tile_slots = backend.max_tile_slots,
                         .list = layout.list(call.workspace),
                         .slot_tokens = layout.slot_tokens(call.workspace),
-                        .pair_slots = layout.pair_slots(call.workspace)};
+                        .pair_slots = layout.pair_slots(call.workspace),
+                        .pair_weights = call.topk_weights,
+                        .slot_weights = call.activation.weighs_input ? layout.slot_weights(call.workspace) : nullptr};
   if (const LaunchCode code = launch_sort(sort, device, call.stream)) return code;
 
   std::byte* const activated = layout.activated(call.workspace);
@@ -205,19 +210,23 @@ LaunchCode run_moe(const GemmBackend& backend, const Problem& problem, const Dev
   work.products[0].input_rows = sort.slot_tokens;
   work.products[0].input_count = sort.tokens;
   work.products[1].input_count = narrow(problem.m * problem.slots_per_token());
+  work.products[0].epilogue.hidden = hidden_path_of(call.activation);
   work.products[0].epilogue.activation = call.activation;
+  work.products[0].epilogue.slot_weights = sort.slot_weights;
   fuse_hidden_quantizing(work, coding_of(backend, problem), layout.hidden_codes(call.workspace));
   if (const LaunchCode code = multiply(backend, work, problem, device, call.workspace, call.stream)) return code;
 
   const CombineParams combine{.slot_outputs = slot_outputs,
                               .pair_slots = sort.pair_slots,
-                              .pair_weights = call.topk_weights,
+                              .pair_weights = call.activation.weighs_input ? nullptr : call.topk_weights,
+                              .shared_weights = call.shared_weights,
                               .output = static_cast<std::byte*>(call.output),
                               .output_stride_bytes = call.output_stride * kValueBytes,
                               .tokens = sort.tokens,
                               .top_k = sort.top_k,
                               .shared_experts = sort.shared_experts,
-                              .hidden = narrow(problem.k)};
+                              .hidden = narrow(problem.k),
+                              .adds_to_output = call.adds_to_output};
   return launch_combine(combine, problem.dtype, device, call.stream);
 }
 

@@ -51,7 +51,7 @@ constexpr Kernel describe(Kernel kernel) {
     return run_gemm(kBackend, problem, device, call);
   };
   if constexpr (kRunsLayers) {
-    kernel.needs.functions = kSigmoidGates;
+    kernel.needs.functions = kEveryFunction;
     kernel.moe = [](const Problem& problem, const Device& device, const MoeCall& call) {
       return run_moe(kBackend, problem, device, call);
     };

@@ -43,9 +43,19 @@ __device__ float warp_sum(float value) {
   return value;
 }
 
-// Returns whether any logit is NaN.
 template <class Logit>
-__device__ bool rank_experts(const RouteCall& call, Logit logit, int experts, Rank* ranks) {
+__device__ Softmax softmax_of(Logit logit, int experts) {
+  Rank rank = kNoRank;
+  for (int id = lane(); id < experts; id += kLanes) rank = max(rank, rank_of(logit(id)));
+  const float largest = score_of(__reduce_max_sync(kWholeWarp, rank));
+  float total = 0;
+  for (int id = lane(); id < experts; id += kLanes) total += std::exp(logit(id) - largest);
+  return {largest, warp_sum(total)};
+}
+
+// Ranks each expert by choice(its logit, its bias). Returns whether any logit is NaN.
+template <class Logit, class Choice>
+__device__ bool rank_experts(const RouteCall& call, Logit logit, int experts, Rank* ranks, Choice choice) {
   bool saw_nan = false;
   for (int first = lane(); first < experts; first += kBatch * kLanes) {
     std::array<float, kBatch> logits;
@@ -60,7 +70,7 @@ __device__ bool rank_experts(const RouteCall& call, Logit logit, int experts, Ra
     for (int i = 0; i < kBatch; ++i) {
       const int id = first + i * kLanes;
       saw_nan |= is_nan(logits[i]);
-      if (id < experts) ranks[id] = choice_rank(call.router, logits[i], biases[i]);
+      if (id < experts) ranks[id] = rank_of(choice(logits[i], biases[i]));
     }
   }
   return __any_sync(kWholeWarp, saw_nan) != 0;
@@ -104,7 +114,7 @@ __device__ void drop_groups(const Router& router, int experts, Rank* ranks) {
       best.add(other.first);
       best.add(other.second);
     }
-    if (group < groups && part == 0) group_ranks[group] = best.sum();
+    if (group < groups && part == 0) group_ranks[group] = best.rank(router.group_score);
   }
   __syncwarp();
   for (int kept = 0; kept < router.groups_kept; ++kept) take_best(group_ranks, groups);
@@ -128,7 +138,12 @@ __global__ void __launch_bounds__(kLanes* kMaxWarps) route(const __grid_constant
   Rank* ranks = shared_ranks + threadIdx.x / kLanes * ranks_per_token(router, experts);
   const auto logit = [&](int id) { return load_float(call.logits, kDType, token * call.logits_stride + id); };
 
-  const bool saw_nan = rank_experts(call, logit, experts, ranks);
+  const bool by_logit = chooses_by_logit(router, experts, call.choice_bias != nullptr);
+  Softmax softmax;
+  if (router.score == ScoreFunction::kSoftmax && !by_logit) softmax = softmax_of(logit, experts);
+  const bool saw_nan = rank_experts(call, logit, experts, ranks, [&](float own, float bias) {
+    return by_logit ? own : expert_score(router, own, softmax) + bias;
+  });
   if (drops_groups(router, experts)) drop_groups(router, experts, ranks);
 
   std::array<int, kSlotsPerLane> ids{};  // Slot s is ids[s / 32] of lane s % 32.
@@ -140,17 +155,17 @@ __global__ void __launch_bounds__(kLanes* kMaxWarps) route(const __grid_constant
     }
   }
 
-  const float best_logit = logit(__shfl_sync(kWholeWarp, ids[0], 0));
+  if (by_logit) softmax.largest = logit(__shfl_sync(kWholeWarp, ids[0], 0));
   std::array<float, kSlotsPerLane> scores;
   float total = 0;
 #pragma unroll
   for (int i = 0; i < kSlotsPerLane; ++i) {
-    scores[i] = i * kLanes + lane() < top_k ? expert_score(router, logit(ids[i]), best_logit) : 0;
+    scores[i] = i * kLanes + lane() < top_k ? expert_score(router, logit(ids[i]), softmax) : 0;
     total += scores[i];
   }
-  if (sums_all_experts(router)) {
+  if (by_logit && !router.renormalize) {
     for (int id = lane(); id < experts; id += kLanes) {
-      if (ranks[id] != kNoRank) total += expert_score(router, score_of(ranks[id]), best_logit);
+      if (ranks[id] != kNoRank) total += std::exp(score_of(ranks[id]) - softmax.largest);
     }
   }
   total = warp_sum(total);
@@ -158,7 +173,8 @@ __global__ void __launch_bounds__(kLanes* kMaxWarps) route(const __grid_constant
   for (int i = 0; i < kSlotsPerLane; ++i) {
     if (const int slot = i * kLanes + lane(); slot < top_k) {
       call.topk_ids[token * top_k + slot] = ids[i];
-      call.topk_weights[token * top_k + slot] = expert_weight(router, scores[i], total, saw_nan);
+      call.topk_weights[token * top_k + slot] =
+          expert_weight(router, scores[i], by_logit || router.renormalize, total, saw_nan);
     }
   }
 }

@@ -142,10 +142,12 @@ __global__ void __launch_bounds__(kMaxThreads) sort_by_expert(const __grid_const
     const int32_t slot = in_layer(id, params) ? atomicAdd(cursors + id, 1) : -1;
     params.pair_slots[pair] = slot;
     if (slot >= 0) params.slot_tokens[slot] = static_cast<int32_t>(pair / params.top_k);
+    if (slot >= 0 && params.slot_weights != nullptr) params.slot_weights[slot] = params.pair_weights[pair];
   }
   for (uint32_t slot = blockIdx.x * blockDim.x + threadIdx.x; slot < static_cast<uint32_t>(shared_slots);
        slot += gridDim.x * blockDim.x) {
     params.slot_tokens[slot] = static_cast<int32_t>(slot % params.tokens);
+    if (params.slot_weights != nullptr) params.slot_weights[slot] = 1;
   }
 }
 
@@ -175,7 +177,7 @@ LaunchCode prepare_sort() {
 }
 
 LaunchCode launch_sort(const SortParams& params, const Device& device, void* stream) {
-  const int64_t pairs = int64_t{params.tokens} * params.top_k;
+  const int64_t pairs = int64_t{params.tokens} * std::max(params.top_k, 1);  // A layer may have only a shared expert.
   const Grid grid{std::min<int64_t>(ceil_div(pairs, kMaxThreads), kMaxBlocks),
                   threads_for(std::max<int64_t>(pairs, params.experts + params.shared_experts)),
                   sort_smem_bytes(params.experts)};

@@ -18,6 +18,8 @@ struct SortParams {
   TileList list;
   int32_t* slot_tokens;
   int32_t* pair_slots;  // [tokens, top_k]; -1 for an id outside the layer.
+  const float* pair_weights;
+  float* slot_weights;  // If not null, it gets each slot's routing weight, and 1 for a shared expert's.
 };
 
 struct GroupsParams {

@@ -18,7 +18,7 @@ struct FragmentPlace {
 template <int kSlots, DType kType, class Accumulator>
 __device__ __forceinline__ void store_fragment_tile(const GemmParams& product, const FragmentPlace& place,
                                                     Accumulator acc) {
-  constexpr EpilogueTraits kTraits{.rows = 4, .type = kType, .gates = true, .quantizes = false};
+  constexpr EpilogueTraits kTraits{.rows = 4, .type = kType, .activates = true, .quantizes = false};
   const int row = place.row;
   if (row >= product.rows) return;
   const auto own_slot = static_cast<int>(threadIdx.x % 4 * 2);

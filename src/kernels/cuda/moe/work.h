@@ -70,13 +70,22 @@ enum class OutputKind : uint8_t {
   kFp8Codes  // They are rounded to the activations' type, then quantized to E4M3 under one scale.
 };
 
+// How a layer's first product makes its hidden values. With a gate, each pair of rows gives one column.
+enum class HiddenPath : uint8_t { kNone, kSigmoidGate, kAnyGate, kUngated };
+
+constexpr HiddenPath hidden_path_of(const ExpertActivation& activation) {
+  if (!activation.gated) return HiddenPath::kUngated;
+  return activation.is_sigmoid_gate() ? HiddenPath::kSigmoidGate : HiddenPath::kAnyGate;
+}
+
 // What becomes of a product's scaled and biased accumulators. epilogue.cuh carries it out.
 struct Epilogue {
   OutputKind kind = OutputKind::k16Bit;
-  bool gated = false;  // Each pair of rows is a gate and its up, and gives one column through `activation`.
-  ExpertActivation activation;
-  LinearCombination linear;  // Its type is the activations' unless the kind is kGeneral.
-  float code_scale = 0;      // The scale of kFp8Codes, a power of two.
+  HiddenPath hidden = HiddenPath::kNone;
+  KernelActivation activation;
+  const float* slot_weights = nullptr;  // They multiply the values before the activation. Null means 1.
+  LinearCombination linear;             // Its type is the activations' unless the kind is kGeneral.
+  float code_scale = 0;                 // The scale of kFp8Codes, a power of two.
 };
 
 // output[slot] = epilogue(input[row of slot] * weights[group of slot]^T + bias). The input is of a 16-bit type unless

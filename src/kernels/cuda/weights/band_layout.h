@@ -6,8 +6,12 @@
 // Rows go in pairs, which are rows g and g + 8 of an MMA fragment: a thread holds a gate beside its up. Thread t of
 // the pair's quad owns 16 bytes of a plane, a word per k16 step, whose bits are placed for the fewest instructions to
 // decode. FP4 has one plane. FP8 has one for the even rows and one for the odd.
+//
+// Float scales cannot be folded into 16-bit weights exactly, so they multiply the accumulators. Those of whole rows
+// follow the biases. Those of tiles are a chunk's scales: eight floats, [half of the band][block][even or odd rows].
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -25,7 +29,8 @@ inline constexpr int kHeaderBytes = 128;
 constexpr int pair_scale_bytes(Format format) { return 2 * kChunkK / block_size(format); }
 constexpr int planes(Format format) { return is_fp4(format) ? 1 : 2; }
 constexpr int chunk_bytes(Format format) {
-  return planes(format) * kPlaneBytes + kBandRows / 2 * pair_scale_bytes(format);
+  const int scale_bytes = has_float_scales(format) ? 8 * int{sizeof(float)} : kBandRows / 2 * pair_scale_bytes(format);
+  return planes(format) * kPlaneBytes + scale_bytes;
 }
 
 // Pairs lie in the order 0, 1, 3, 2. That is free of bank conflicts whether a thread reads one pair or two adjacent.
@@ -33,6 +38,7 @@ constexpr int codes_offset(int pair, int t) { return (pair ^ (pair >> 1 & 1)) * 
 constexpr int scales_offset(Format format, int pair) {
   return planes(format) * kPlaneBytes + pair * pair_scale_bytes(format);
 }
+constexpr int tile_scales_offset(int pair, int block) { return 2 * kPlaneBytes + pair / 16 * 16 + block * 8; }
 constexpr int scale_byte_index(int row, int block) { return block / 2 * 4 + row % 2 * 2 + block % 2; }
 
 struct alignas(16) Header {
@@ -41,8 +47,12 @@ struct alignas(16) Header {
   std::array<int32_t, 2> exponents;
 };
 
-constexpr int64_t bands_offset(int64_t rows, bool has_bias) {
-  return kHeaderBytes + (has_bias ? round_up(rows, kBandRows) * int64_t{sizeof(float)} : 0);
+constexpr int64_t row_floats_bytes(int64_t rows) { return round_up(rows, kBandRows) * int64_t{sizeof(float)}; }
+constexpr int64_t row_scales_offset(int64_t rows, bool has_bias) {
+  return kHeaderBytes + (has_bias ? row_floats_bytes(rows) : 0);
+}
+constexpr int64_t bands_offset(Format format, int64_t rows, bool has_bias) {
+  return row_scales_offset(rows, has_bias) + (has_float_scales(format) ? row_floats_bytes(rows) : 0);
 }
 constexpr int64_t band_bytes(Format format, int64_t k) { return ceil_div(k, kChunkK) * chunk_bytes(format); }
 
@@ -114,6 +124,33 @@ BLOCKSCALE_HOST_DEVICE inline uint32_t spread_scales(uint32_t word, int block) {
   }
 }
 
+// The two 16-bit floats that turn spread E4M3 codes into their elements.
+constexpr uint32_t fp8_gain(DType type) { return type == DType::kBf16 ? 0x7B807B80 : 0x5C005C00; }
+
+// Calls visit(byte of the chunk, k) for each code of an FP8 row.
+template <class Visit>
+void for_each_fp8_code(int pair, int parity, Visit visit) {
+  for (int t = 0; t < 4; ++t) {
+#ifndef __CUDACC__
+#pragma GCC unroll 16
+#endif
+    for (int at = 0; at < 16; ++at)
+      visit(parity * kPlaneBytes + codes_offset(pair, t) + at, at / 4 * 16 + fp8_k(t, at % 4));
+  }
+}
+
+// The kernels would decode it as a number.
+inline bool holds_fp8_nan(const uint8_t* codes, int64_t count) {
+  uint8_t largest = 0;
+  for (int64_t at = 0; at < count; ++at) largest = std::max<uint8_t>(largest, codes[at] & 0x7F);
+  return largest == e4m3().nan_code;
+}
+
 extern const Packing kPacking;
+extern const Packing kFloatScalePacking;
+
+constexpr const Packing* packing_for(Format format) {
+  return has_float_scales(format) ? &kFloatScalePacking : &kPacking;
+}
 
 }  // namespace blockscale::cuda::bands

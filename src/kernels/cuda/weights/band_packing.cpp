@@ -55,13 +55,6 @@ bool is_zero_block(Format format, const uint8_t* codes) {
                      [&](uint8_t byte) { return (byte & magnitudes) == 0; });
 }
 
-// The kernels would decode it as a number.
-bool holds_fp8_nan(const uint8_t* codes, int64_t count) {
-  uint8_t largest = 0;
-  for (int64_t at = 0; at < count; ++at) largest = std::max<uint8_t>(largest, codes[at] & 0x7F);
-  return largest == e4m3().nan_code;
-}
-
 std::optional<Folding> fold_scales(const GroupShape& shape, const GroupSource& source, int parity) {
   const int64_t blocks = shape.k / block_size(shape.format);
   if (shape.format == Format::kNvfp4) {
@@ -155,16 +148,6 @@ RowCodes take_row(const GroupShape& shape, const GroupSource& source, const Fold
   return codes;
 }
 
-// Calls visit(byte of the chunk, k) for each code of an FP8 row.
-template <class Visit>
-void for_each_fp8_code(int pair, int parity, Visit visit) {
-  for (int t = 0; t < 4; ++t) {
-#pragma GCC unroll 16
-    for (int at = 0; at < 16; ++at)
-      visit(parity * kPlaneBytes + codes_offset(pair, t) + at, at / 4 * 16 + fp8_k(t, at % 4));
-  }
-}
-
 void pack_band(const GroupShape& shape, const GroupSource& source, const std::array<Folding, 2>& foldings,
                int64_t first_row, uint8_t* chunk) {
   const Placement& place = shape.dtype == DType::kBf16 ? kBf16Placement : kF16Placement;
@@ -192,7 +175,7 @@ void pack_band(const GroupShape& shape, const GroupSource& source, const std::ar
 }
 
 int64_t band_offset(const GroupShape& shape, int64_t band) {
-  return bands_offset(shape.rows, shape.has_bias) + band * band_bytes(shape.format, shape.k);
+  return bands_offset(shape.format, shape.rows, shape.has_bias) + band * band_bytes(shape.format, shape.k);
 }
 
 int64_t group_bytes(const GroupShape& shape) { return band_offset(shape, ceil_div(shape.rows, kBandRows)); }
