@@ -88,6 +88,8 @@ TEST_P(MoeExperts, WeighsTheSharedExpertByToken) {
 }
 
 TEST_P(MoeExperts, AddsASharedExpertOfItsOwnWidthAndLimit) {
+  if (input_quant() == InputQuant::kFp8 && !on_fp8_cores())
+    GTEST_SKIP() << "the shared expert's own plan may choose the FP8 tensor cores, which round otherwise";
   MoeDesc desc{format(), dtype(), {4, 2, 96, 64, 160}, kClamped, true, input_quant()};
   desc.shared_limit = std::numeric_limits<float>::infinity();
   auto moe = make(desc, Numbers::kTrained);

@@ -59,6 +59,11 @@ class Placeholder(torch.nn.Module):
         return original
 
 
+def _in_type_of_input(_: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+    """In transformers 5.17, DeepSeek-V4's norms give float32, which the next layer of a 16-bit model refuses."""
+    return output.to(inputs[0].dtype)
+
+
 def _check_loading(
     model: Any, shapes: Mapping[str, torch.Size], report: Mapping[str, Any], unused: Collection[str], folder: Path
 ) -> None:
@@ -106,6 +111,9 @@ def load_around_placeholders(
     model.hf_quantizer.remove_quantization_config(model)
     model._weight_conversions = conversions
     _check_loading(model, shapes, report, unused, folder)
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm":
+            module.register_forward_hook(_in_type_of_input)
     return model, report
 
 

@@ -150,12 +150,13 @@ class Task {
   __device__ __forceinline__ void main_loop(int chunks) {
     uint32_t read = 0;
     uint32_t write = (kStages - 1) * kStageBytes;
+    __builtin_assume(chunks > 0);
 #pragma unroll 1
     for (int left = chunks; left > 0; left -= kParts) {
       wait_for_commits<kStages - 2>();
       __syncthreads();
       fetch(write, left > (kStages - 1) * kParts);
-      if (part() < left) multiply<kWidth>(read);
+      if (kParts == 1 || part() < left) multiply<kWidth>(read);
       write = read;
       read = read + kStageBytes < kStages * kStageBytes ? read + kStageBytes : 0;
     }
@@ -272,9 +273,9 @@ __global__ void __launch_bounds__(T::kThreads, T::kCtasPerSm) band_product(const
   // The grid is whole tiles, so a CTA keeps its rows, and has only its tile to remember.
   for (auto tile = static_cast<int32_t>(blockIdx.x / row_tasks); tile < params.schedule.tile_count();
        tile += params.grid_tiles) {
-    T(params, params.schedule.tile(tile, params.schedule.tile_count()),
-      static_cast<int>(blockIdx.x % row_tasks) * T::kBands, ring)
-        .run();
+    int first_band = static_cast<int>(blockIdx.x % row_tasks) * T::kBands;
+    asm volatile("" : "+r"(first_band));  // Or all that follows from it is hoisted, and kept in registers.
+    T(params, params.schedule.tile(tile, params.schedule.tile_count()), first_band, ring).run();
   }
 }
 

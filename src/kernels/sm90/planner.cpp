@@ -20,6 +20,7 @@ constexpr double kIssueCyclesPerSlot = 5.2;
 constexpr double kPairedIssueCyclesPerSlot = 5.5;  // This holds where a thread has two pairs of rows.
 constexpr double kGatherCycles = 54;               // Where K is split, gathering a pass's tokens sets the pace.
 constexpr double kGatherCyclesPerSlot = 33;
+constexpr double kSplitDecodeCycles = 370;  // No such pass is quicker than this, which shows at an H200's bandwidth.
 constexpr double kTensorCycles = 131;
 constexpr double kTensorCyclesPerSlot = 8;
 constexpr double kTaskCycles = 1600;  // Each task pays this to start and to finish.
@@ -78,14 +79,14 @@ int32_t tasks_per_tile(const Tiling& tiling, int64_t rows) {
 int32_t input_halves(const Tiling& tiling, int64_t k) { return static_cast<int32_t>(tiling.fp8 ? k / 2 : k); }
 
 // A CTA's pass over its warpgroups' chunks is bound by the tensor cores, or by instruction issue. Where K is split
-// each has its own chunk of tokens too, and the warps that gather them set the pace.
+// each has its own chunk of tokens too, and the warps that gather them set the pace, unless decoding is slower.
 double task_cycles(const Tiling& tiling, double slots, int64_t k) {
   const double width = std::max<double>(slots, tiling.slot_step());
   const double band_fours = tiling.warpgroups * tiling.pairs / 4.0;
   const double decode = tiling.fp8 ? kFp8DecodeCycles : kDecodeCycles;
   const double slot_issue = tiling.pairs == 2 ? kPairedIssueCyclesPerSlot : kIssueCyclesPerSlot;
-  const double issue =
-      tiling.k_ways > 1 ? kGatherCycles + kGatherCyclesPerSlot * width : band_fours * (decode + slot_issue * width);
+  const double gather = std::max(kGatherCycles + kGatherCyclesPerSlot * width, kSplitDecodeCycles);
+  const double issue = tiling.k_ways > 1 ? gather : band_fours * (decode + slot_issue * width);
   const double tensor = band_fours * (kTensorCycles + kTensorCyclesPerSlot * width);
   const double passes = static_cast<double>(ceil_div(input_halves(tiling, k), kChunkK)) / tiling.k_ways;
   return passes * std::max(issue, tensor) + kTaskCycles + band_fours * kStoreCyclesPerSlot * width;
@@ -119,16 +120,6 @@ DenseTiles best_dense_tiles(const Tiling& tiling, const Problem& problem, const 
     if (cycles < best.cycles) best = {slots, cycles};
   }
   return best;
-}
-
-// Where K is split, float scales change in every chunk, and the main loop sets the pace as in the skinny kernel.
-double rescaling_cycles(const Tiling& tiling, const Problem& problem, const Device& device) {
-  if (!has_float_scales(problem.format) || tiling.k_ways == 1) return 0;
-  const int64_t waves =
-      ceil_div(ceil_div(problem.m, tiling.max_slots) * tasks_per_tile(tiling, problem.n), device.cores);
-  const auto width = static_cast<double>(std::min<int64_t>(round_up(problem.m, tiling.slot_step()), tiling.max_slots));
-  const auto chunks = static_cast<double>(waves * ceil_div(problem.k, kChunkK));
-  return chunks * (kSkinnyFp8ChunkCycles + kSkinnyChunkCyclesPerSlot * width);
 }
 
 // The busiest SM sets the time.
@@ -175,8 +166,7 @@ Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, const Prob
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device) {
   const Load load = expected_load(problem, tiling.max_slots);
   if (problem.op == Op::kGemm) {
-    const double cycles =
-        std::max(best_dense_tiles(tiling, problem, device).cycles, rescaling_cycles(tiling, problem, device));
+    const double cycles = best_dense_tiles(tiling, problem, device).cycles;
     return time_us({.sm_cycles = cycles, .dram_bytes = dram_bytes(load, problem), .launches = 1}, device.rates);
   }
   const auto cycles_of = [&](const GroupShape& shape) {

@@ -60,7 +60,9 @@ def test_values_and_gradients(target, kind, tokens):
     inputs = [input.requires_grad_(), factors.requires_grad_()]
     got, want = layer(input, ids, factors), routed(input, ids, factors, experts, hidden, kind == "weights_on_input")
     assert_close(got, want.detach())
-    if kind != "clamp_after" or dtype == torch.float32:  # 16 bits can fall on the other side of a clamp's jump.
+    # Two tokens are for the small-batch kernel, which has no part in a gradient. At a clamp the gradient jumps, and 16
+    # bits can fall on the other side.
+    if tokens > 2 and (kind != "clamp_after" or dtype == torch.float32):
         assert_same_gradients(got, want, inputs)
 
 

@@ -4,7 +4,7 @@ import blockscale
 import pytest
 import torch
 import transformers
-from any_family import TOKENS, all_families, exact_model, logits
+from any_family import TOKENS, all_families, exact_model, logits, token_errors
 from command import read_config
 from family_sweep import sweep
 from family_table import documented_row, row_of, sound_model
@@ -64,6 +64,13 @@ def test_every_family(tmp_path, family):
     assert row_of(family, sweep(model, "nvfp4", tmp_path)) == documented_row(family), "run make family-table"
     for format in ("mxfp4", "mxfp8"):
         sweep(model, format, tmp_path)
+
+
+def test_deepseek_v4_in_16_bits(tmp_path):
+    plain = exact_model("deepseek_v4")
+    plain.save_pretrained(tmp_path)
+    model = blockscale.from_pretrained(tmp_path, quantize="nvfp4", dtype=torch.bfloat16)
+    assert token_errors(model, logits(plain)).median() < 4e-2
 
 
 def assert_replays_in_a_graph(layer, arguments):
