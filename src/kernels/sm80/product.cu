@@ -35,6 +35,12 @@ struct Tiling {
 
 constexpr std::array kTilings{Tiling{16, 1, 2, 4, 3, 4}, Tiling{64, 2, 1, 1, 4, 3}, Tiling{128, 4, 1, 1, 3, 1}};
 
+// What follows from the result is worked out here. Worked out earlier, it would hold registers through the main loop.
+__device__ __forceinline__ int not_hoisted(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 struct Params {
   cuda::Schedule schedule;
   cuda::GemmParams product;
@@ -109,8 +115,8 @@ class Task {
       const int row = product_.input_rows != nullptr ? product_.input_rows[slot] : slot;
       rows_[copy] = product_.input + row * product_.input_stride_bytes + 16 * piece;
     }
-    slots_left_ = tile_.slots - line;
-    k_left_ = product_.k - 8 * piece;
+    slots_left_ = static_cast<int>(opaque(tile_.slots - line));
+    k_left_ = static_cast<int>(opaque(product_.k - 8 * piece));
     slots_to_ = opaque(shared_address(ring_) + swizzled_offset(line, piece));
 
     const int64_t bytes = band_bytes(kFormat, product_.k);
@@ -240,7 +246,9 @@ class Task {
   }
 
   __device__ void store(int half) const {
-    const cuda::FragmentPlace place{group_, (first_band_ + band()) * kBandRows + 2 * first_pair(half), tile_.first_slot,
+    const int first_band = not_hoisted(first_band_);
+    const cuda::FragmentPlace place{product_.weights + not_hoisted(tile_.group) * product_.group_bytes,
+                                    (first_band + band()) * kBandRows + 2 * first_pair(half), tile_.first_slot,
                                     tile_.slots};
     cuda::store_fragment_tile<kSlots, kType>(product_, place,
                                              [&](int pair, int j, int i) { return acc_[2 * half + pair][j][i]; });
@@ -273,8 +281,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kCtasPerSm) band_product(const
   // The grid is whole tiles, so a CTA keeps its rows, and has only its tile to remember.
   for (auto tile = static_cast<int32_t>(blockIdx.x / row_tasks); tile < params.schedule.tile_count();
        tile += params.grid_tiles) {
-    int first_band = static_cast<int>(blockIdx.x % row_tasks) * T::kBands;
-    asm volatile("" : "+r"(first_band));  // Or all that follows from it is hoisted, and kept in registers.
+    const int first_band = not_hoisted(static_cast<int>(blockIdx.x % row_tasks) * T::kBands);
     T(params, params.schedule.tile(tile, params.schedule.tile_count()), first_band, ring).run();
   }
 }
