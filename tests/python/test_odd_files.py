@@ -103,7 +103,7 @@ def test_layers_may_differ_in_format_and_a_vision_tower_is_passed_over(plain, qu
         if "layers.0.mlp" in name:
             tensors[name.replace("layers.0", "layers.10")] = value
             tensors[name.replace("model.layers", "visual.blocks")] = value.clone()
-    tensors["lm_head.weight"] = torch.zeros(64, 128).to(torch.float8_e4m3fn)
+    tensors["lm_head.weight"] = torch.zeros(64, 128).to(torch.float8_e5m2)
     tensors["lm_head.weight_scale"] = torch.tensor(1.0)
     config = read_config(plain("llama")) | {"quantization_config": {"quant_algo": "MIXED_PRECISION"}}
     folder = write_model(tmp_path / "model", tensors, config)
@@ -116,7 +116,7 @@ def test_layers_may_differ_in_format_and_a_vision_tower_is_passed_over(plain, qu
         got, want = (run_layer(model, tmp_path, states, "--layer", number) for model in (folder, source))
         assert torch.equal(got, want)
     assert "'model.layers.10.mlp.gate_proj.weight' is BF16, not block-scaled" in refusal("run", folder, "--layer", 10)
-    assert "'lm_head.weight' is F8_E4M3" in refusal("dequantize", folder, tmp_path / "out")
+    assert "'lm_head.weight' is F8_E5M2" in refusal("dequantize", folder, tmp_path / "out")
 
 
 @pytest.mark.parametrize("prefix", ["model.layers.0.mlp.", "mlp.", ""])

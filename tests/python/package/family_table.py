@@ -1,15 +1,15 @@
 """The table of docs/families.md. Run as a program, it sweeps every MoE family of transformers, and writes that."""
 
-import re
 import tempfile
 import warnings
 from pathlib import Path
 
+import torch
 import transformers
-from any_family import all_families, auto_class, exact_model, logits
+from any_family import all_families, auto_class, exact_model, logits, small_config
+from blockscale._transformers.experts import holds_experts
 from command import ROOT
 from family_sweep import assert_right, sweep
-from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 PAGE = ROOT / "docs/families.md"
 BEGIN, END = "<!-- families:begin -->", "<!-- families:end -->"
@@ -17,8 +17,13 @@ REFUSALS = {"common layout and call": "refused: not in transformers' common layo
 
 
 def has_experts(family):
-    folder = Path(transformers.__file__).parent / "models" / model_type_to_module_name(family)
-    return any(re.search(r"class \w*(Experts|Moe|MoE)\w*\(", file.read_text()) for file in folder.glob("modeling_*.py"))
+    try:
+        config = small_config(transformers.CONFIG_MAPPING[family])
+        with torch.device("meta"):
+            model = auto_class(config).from_config(config)
+    except Exception:
+        return False
+    return any(holds_experts(module, path) for path, module in model.named_modules())
 
 
 def sound_model(family, scratch):
