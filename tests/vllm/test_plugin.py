@@ -7,15 +7,18 @@ from pathlib import Path
 
 import blockscale
 import pytest
+import torch
 
-sys.path.append(str(Path(__file__).parents[1] / "python"))
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("python", "python/package")]
 
+from any_family import exact_model
 from models import tiny_model
 
 CASES = [
     ("gpt_oss", "mxfp4", "gpt-oss"),
     ("qwen3_moe", "nvfp4", "modelopt"),
     ("mixtral", "nvfp4", "compressed-tensors"),
+    ("nemotron_h", "nvfp4", "modelopt"),  # Its experts have no gate.
     ("llama", "mxfp8", "compressed-tensors"),
     ("llama", "mxfp4", "modelopt"),
 ]
@@ -29,7 +32,11 @@ def folders(tmp_path_factory):
         made.append(tmp_path_factory.mktemp(f"{family}-{dialect}-{format}"))
         for name, factor in [("first", 1), ("second", -0.7)]:
             shape = {"head_dim": 64} | ({"intermediate_size": 128} if family == "llama" else {})
-            model = tiny_model(family, **shape).requires_grad_(False)
+            if family == "nemotron_h":
+                model = exact_model(family, torch.bfloat16, layers_block_type=["attention", "moe"], **shape)
+            else:
+                model = tiny_model(family, **shape)
+            model.requires_grad_(False)
             for weight in model.parameters():
                 weight.mul_(factor)
             blockscale.quantize_model(model, format, dialect=dialect).save_pretrained(made[-1] / name)

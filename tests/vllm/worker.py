@@ -6,6 +6,7 @@ vLLM's wheel has no CPU attention, so no whole forward pass is run.
 import os
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import blockscale
 import torch
@@ -16,10 +17,11 @@ from vllm.distributed import destroy_model_parallel, init_distributed_environmen
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import config as fused_moe_config
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
-from vllm.model_executor.models import ModelRegistry, gpt_oss, llama, mixtral, qwen3_moe
+from vllm.model_executor.models import ModelRegistry, gpt_oss, llama, mixtral, nemotron_h, qwen3_moe
 
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 RENAMED = {".attn.": ".self_attn.", ".block_sparse_moe.": ".mlp.", ".routed_experts": ""}
@@ -103,11 +105,14 @@ if __name__ == "__main__":
     store, rank, ranks, *folders = sys.argv[1:]
     # On a CPU with AMX, vLLM's own plain layers would call an op that its wheel lacks.
     layer_utils.check_cpu_sgl_kernel = lambda *_: False
+    # vLLM refuses experts without a gate on a CPU, where its own kernels have none.
+    fused_moe_config.current_platform = Mock(wraps=fused_moe_config.current_platform, is_cuda_alike=lambda: True)
     # Or vLLM starts a process to look at each.
     for own in (
         gpt_oss.GptOssForCausalLM,
         llama.LlamaForCausalLM,
         mixtral.MixtralForCausalLM,
+        nemotron_h.NemotronHForCausalLM,
         qwen3_moe.Qwen3MoeForCausalLM,
     ):
         ModelRegistry.register_model(own.__name__, own)
