@@ -57,6 +57,7 @@ TEST_P(CpuKernel, GivesTheSameBitsOnAnyNumberOfThreads) {
 // One row is multiplied as it streams in, and thirty from decoded weights. 6 * 2^127 is no float, but must not
 // overflow. 8 bits hold these inputs exactly.
 TEST_P(CpuKernel, DecodesEveryCodeUnderEveryScaleEvenIfTheCallerFlushesToZero) {
+  if (has_float_scales(format())) GTEST_SKIP() << "its scales are no bytes; see FloatScales.DecodeEveryCode";
   WeightStore store;
   const int64_t n = every_code(store, format(), 0, false).weight.rows;
   const ThreadScope only_this_thread(1);
