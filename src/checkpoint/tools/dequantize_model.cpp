@@ -78,6 +78,11 @@ std::vector<ExpertSet> sets_to_restack(const Checkpoint& checkpoint, const Layer
   return sets;
 }
 
+// Step's own stacks have a dense layer's names, so transformers finds them only under "moe". ModelOpt writes "mlp".
+bool has_name_in_memory(const ExpertSet& set, const LayerName& layer) {
+  return set.wanted != nullptr && set.wanted->down == "down_proj.weight" && !layer.prefix.ends_with("moe.");
+}
+
 void restack_experts(const Checkpoint& checkpoint, DType dtype, NewModel& model,
                      std::unordered_set<const Tensor*>& replaced) {
   const Config& config = checkpoint.config();
@@ -92,7 +97,8 @@ void restack_experts(const Checkpoint& checkpoint, DType dtype, NewModel& model,
   for (const LayerName& layer : checkpoint.layers()) {
     if (!layer.is_moe || !rules.is_in_language_model(layer.prefix)) continue;
     for (ExpertSet& set : sets_to_restack(checkpoint, layer, *family_of(config))) {
-      if (were_stacked) set.wanted = &stacks_in_memory(*family_of(config), set.module != layer.prefix + "experts");
+      if (were_stacked || has_name_in_memory(set, layer))
+        set.wanted = &stacks_in_memory(*family_of(config), set.module != layer.prefix + "experts");
       std::ranges::move(restack(set, layer.prefix, dtype), std::back_inserter(model.pieces));
       for (const Projection& projection : set.experts | std::views::join) {
         for (const Tensor* tensor : projection.weight.tensors()) replaced.insert(tensor);

@@ -174,9 +174,9 @@ def test_quantizing_the_rest_of_a_model_with_fp8_tiles(tmp_path):
     assert read_config(tmp_path / "both")["quantization_config"]["quant_method"] is None
 
 
-MODELOPT_FAMILIES = ["qwen3_moe", "nemotron_h", "llama4_text", "gemma4_text"]
+MODELOPT_FAMILIES = ["qwen3_moe", "nemotron_h", "llama4_text", "gemma4_text", "step3p7"]
 MORE_FAMILIES = """gpt_oss deepseek_v3 qwen3_5_moe_text qwen3_next glm4_moe glm_moe_dsa minimax_m2 deepseek_v32
-    deepseek_v4 mistral4 laguna granitemoe qwen3_vl_moe step3p7 minimax_m3_vl inkling_mm_model kimi_k25 qwen4_exp
+    deepseek_v4 mistral4 laguna granitemoe qwen3_vl_moe minimax_m3_vl inkling_mm_model kimi_k25 qwen4_exp
     glm5_next"""
 
 
