@@ -29,3 +29,10 @@ def report(*arguments: object, environment: Mapping[str, str] | None = None) -> 
 def device_name(device: str) -> str:
     """`device` is `cpu` or `cuda`."""
     return str(report("explain", "--operation=gemm", f"--device={device}")["device"])
+
+
+def result_row(suite: str, case: str, ours: Json, peers_us: Mapping[str, float]) -> Json:
+    """A row of a results file, from one that `blockscale bench` gave."""
+    row = {"suite": suite, "case": case} | {key: ours[key] for key in ("size", "activations", "kernel")}
+    row |= {"us": round(ours["us"], 2), "floor_us": round(ours["floor_us"], 2), "rel_error": ours["rel_error"]}
+    return row | {"peers_us": {name: round(us, 2) for name, us in peers_us.items()}}

@@ -28,11 +28,9 @@ def measured_rows(preset: Json, flags: Sequence[str], tokens: Sequence[int], rou
     twin, weights = swiglu_twin(preset)
     own = [f"--model={preset['name']}", f"--groups={preset['experts']}"]
     runs = [[_timed([*layer, *flags], tokens) for layer in (own, twin)] for _ in range(rounds)]
-    for at, size in enumerate(tokens):
+    for at in range(len(tokens)):
         ours, theirs = (min((run[side][at] for run in runs), key=lambda row: row["us"]) for side in (0, 1))
-        row = {"suite": "expert_kinds", "case": preset["name"], "size": size, "activations": ours["activations"]}
-        row |= {"kernel": ours["kernel"], "us": round(ours["us"], 2), "floor_us": round(ours["floor_us"], 2)}
-        yield row | {"rel_error": ours["rel_error"], "peers_us": {"swiglu": round(theirs["us"] * weights, 2)}}
+        yield command.result_row("expert_kinds", preset["name"], ours, {"swiglu": theirs["us"] * weights})
 
 
 def main() -> None:

@@ -15,10 +15,8 @@ def measured_rows(side: int, sizes: Sequence[int], flags: Sequence[str]) -> Iter
     for size in sizes:
         by_provider = {row["provider"]: row for row in timed if row["size"] == size}
         ours = by_provider.pop("blockscale")
-        row = {"suite": "float_scales", "case": f"fp8/{side}x{side}", "size": size, "activations": ours["activations"]}
-        row |= {"kernel": ours["kernel"], "us": round(ours["us"], 2), "floor_us": round(ours["floor_us"], 2)}
-        peers = {f"{name.lower()}_bf16": round(peer["us"], 2) for name, peer in by_provider.items()}
-        yield row | {"rel_error": ours["rel_error"], "peers_us": peers}
+        peers = {f"{name.lower()}_bf16": peer["us"] for name, peer in by_provider.items()}
+        yield command.result_row("float_scales", f"fp8/{side}x{side}", ours, peers)
 
 
 def main() -> None:

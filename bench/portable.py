@@ -26,15 +26,7 @@ def measured_row(case: str, flags: Sequence[str], size: int, portable: str = "sm
         side = "portable" if row["kernel"].startswith(portable) else "tuned"
         fastest.setdefault("cublas_bf16" if row["provider"] == "cublas" else side, row)
     ours = fastest.pop("portable")
-    row = {
-        "suite": "portable",
-        "case": case,
-        "size": size,
-        "activations": ours["activations"],
-        "kernel": ours["kernel"],
-    }
-    row |= {"us": round(ours["us"], 2), "floor_us": round(ours["floor_us"], 2), "rel_error": ours["rel_error"]}
-    return row | {"peers_us": {name: round(peer["us"], 2) for name, peer in fastest.items()}}
+    return command.result_row("portable", case, ours, {name: peer["us"] for name, peer in fastest.items()})
 
 
 def main() -> None:
