@@ -20,6 +20,15 @@ function(blockscale_cuda_source file)
   set(built ${built} PARENT_SCOPE)
 endfunction()
 
+# blockscale_packing(FILE TARGETS ...): the same. A build without those targets gets the file's host code alone.
+function(blockscale_packing file)
+  blockscale_cuda_source(${file} ${ARGN})
+  if(NOT built)
+    target_sources(blockscale_core PRIVATE ${file})
+    set_source_files_properties(${file} TARGET_DIRECTORY blockscale_core PROPERTIES LANGUAGE CXX)
+  endif()
+endfunction()
+
 # blockscale_kernels(BACKEND/.../NAME.ext TARGETS cpu|90a ... [OPTIONS ...]): the same, plus a row of the table. The file
 # defines BACKEND::NAME_kernels(). A table, because linkers drop static initialisers from archives.
 function(blockscale_kernels file)

@@ -8,9 +8,9 @@ EMULATED_SHADOW = $(BUILD)/bin/blockscale_emulated_shadow_tests --gtest_brief=1
 NOT_EMULATED = *Tma*:*AtLimits*:*Most*:*Thousands*:*ManyWaves*:*EveryHeight*:*LargeGrouped*:*LargeOutput*:*MemoryHeld*:*TwoStreams*:*ThirtyTwoBits*:*Route*
 
 # Every kernel of a Blackwell back end on ragged work, and each schedule and way of copying rows on everything.
-blackwell_tests = *Ragged*Gpu_$1_*:*Clamped*Gpu_$1_*:*Gpu_$1_matmul_*:*Gpu_$1_nvfp4_nvfp4_*128_gather4*_bf16_as*:$\
+blackwell_tests = *GpuPacking*Gpu_$1_*:*Ragged*Gpu_$1_*:*Clamped*Gpu_$1_*:*Gpu_$1_matmul_*:*Gpu_$1_nvfp4_nvfp4_*128_gather4*_bf16_as*:$\
 	*Gpu_$1_mxfp4_mxfp8_*_cpasync*_f16_as*:*Gpu_$1_mxfp4_bf16_*_gather4*:*Planned*Gpu_nvfp4_bf16
-hopper_tests = *Moe.*Gpu_sm90_*bf16_few_*:*MoeExperts.*Gpu_sm90_*bf16_few_*:*MoeExperts.*Gpu_sm90_mxfp4_*bf16_t*:$\
+hopper_tests = *GpuPacking*:*MoeFromLogits*Gpu*bf16:*Moe.*Gpu_sm90_*bf16_few_*:*MoeExperts.*Gpu_sm90_*bf16_few_*:*MoeExperts.*Gpu_sm90_mxfp4_*bf16_t*:$\
 	*FloatScales*Gpu*bf16:*TwoSms/Gpu_sm90_mxfp4_*bf16_t*:*Ragged*Gpu_sm90_*bf16_t*:*Clamped*Gpu_sm90_*bf16_t*:$\
 	*AtEveryDepth*Gpu_sm90_mxfp4_*bf16_t*:*Gpu_sm90_*bf16_skinny_*
 large_problem = *LargeGrouped*Gpu_$1_nvfp4_nvfp4_*128_*_bf16_as*

@@ -228,13 +228,15 @@ BLOCKSCALE_API blockscale_status blockscale_weights_tag(const blockscale_weights
 BLOCKSCALE_API blockscale_status blockscale_weights_attach(const blockscale_plan* plan, void* storage, int64_t tag,
                                                            blockscale_weights** weights);
 
-/* Copies one matrix back into host memory with linear scales, and blocks. `index` is a GEMM's group; expert e of a
- * layer has its gate at 3e, its up at 3e + 1 and its down at 3e + 2, or without a gate its up at 2e and its down at 2e
- * + 1. The bytes are the source's, but for blocks whose values are all zeros. `bias` may be NULL. */
+/* Copies one matrix back with linear scales, and blocks. `output` and `bias`, which may be NULL, are all in host memory
+ * or all on the weights' GPU. `index` is a GEMM's group; expert e of a layer has its gate at 3e, its up at 3e + 1 and
+ * its down at 3e + 2, or without a gate its up at 2e and its down at 2e + 1. The bytes are the source's, but for blocks
+ * whose values are all zeros. */
 BLOCKSCALE_API blockscale_status blockscale_weights_unpack(const blockscale_weights* weights, int64_t index,
                                                            const blockscale_matrix* output, float* bias);
 
-/* A weight matrix [out, in] and its bias, both in host memory. */
+/* A weight matrix [out, in] and its bias. Each array is in host memory or on the plan's GPU, where no stream may still
+ * be writing it. The GPU packs if it holds any codes or scales, which is far quicker. */
 typedef struct blockscale_linear {
   size_t size;
   const blockscale_matrix* weight;
@@ -372,6 +374,9 @@ typedef struct blockscale_moe_args {
   blockscale_dtype ids_dtype;  /* I32 or I64; 0 means I32 */
   int32_t reserved;            /* 0 */
   const float* shared_weights; /* [tokens], such as the sigmoid of Qwen's shared_expert_gate; NULL means 1 */
+  /* If not NULL, the call starts from the router's logits: it does what blockscale_route does with these, to the same
+   * bits, and uses the result. topk_ids and topk_weights above are then NULL. For a few tokens this spares a launch. */
+  const blockscale_route_args* route;
 } blockscale_moe_args;
 
 BLOCKSCALE_API blockscale_status blockscale_moe_run(const blockscale_plan* plan, const blockscale_moe_args* args);

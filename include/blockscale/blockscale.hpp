@@ -23,7 +23,7 @@ class Error : public std::runtime_error {
   blockscale_status status_;
 };
 
-// A weight matrix [out, in] and its bias, both in host memory.
+// A weight matrix [out, in] and its bias, in host memory or on the plan's GPU.
 struct Linear {
   blockscale_matrix weight{};
   const float* bias = nullptr;

@@ -47,6 +47,12 @@ typedef struct blockscale_norm_args {
   float* rsigma; /* out: [rows], 1 / sqrt(variance + epsilon); not for BLOCKSCALE_NO_NORM */
   float* mean;   /* out: [rows]; LayerNorm only */
   void* stream;
+  /* In place of rowwise and columnwise, for inference: y itself, as [rows, cols] of `dtype`. cols is a multiple of 16,
+   * and rsigma and mean may be NULL. */
+  void* output;
+  int64_t output_stride;
+  int64_t rows;
+  int64_t cols;
 } blockscale_norm_args;
 
 BLOCKSCALE_API blockscale_status blockscale_norm(const blockscale_norm_args* args);

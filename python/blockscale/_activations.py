@@ -69,10 +69,6 @@ _ARITHMETIC = {
 }
 
 FUNCTIONS: dict[str, int] = {row["name"]: row["value"] for row in TABLES["activation_functions"]}
-# Our name for each function that a model's config or an engine may name.
-FUNCTION_OF_CONFIG_NAME: dict[str, str] = {
-    name: row["name"] for row in TABLES["activation_functions"] for name in row["config_names"]
-}
 
 
 class ExpertActivation(NamedTuple):

@@ -6,10 +6,14 @@ import itertools
 import os
 from typing import Any, NamedTuple
 
+import torch
+
 from . import _library as c
 from ._float_scales import BLOCK, Tile
 from ._formats import FORMAT_NAMES, Device, Quantized, empty_matrix, whole_blocks
-from ._packing import c_matrix
+from ._sources import c_matrix
+
+_MOST_PINNED_VALUES = 1 << 26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +49,9 @@ class StoredMatrix:
     def to(self, device: Device) -> Quantized:
         if self.transposed:
             return self._read_transposed().to(device)
-        matrix = empty_matrix(self.format, len(self.rows), len(self.cols), self.divides)
+        # PyTorch keeps pinned memory for the next matrix, and a GPU copies from it several times as fast.
+        pinned = torch.device(device).type == "cuda" and len(self.rows) * len(self.cols) <= _MOST_PINNED_VALUES
+        matrix = empty_matrix(self.format, len(self.rows), len(self.cols), self.divides, pinned=pinned)
         args = c.ReadArgs(
             name=self.name.encode(),
             index=self.index,

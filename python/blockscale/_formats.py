@@ -1,6 +1,7 @@
 """Block-scaled tensors as checkpoints hold them."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -84,7 +85,8 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.codes.shape[:-1], self.codes.shape[-1] * format_of(self.format).per_byte)
+        *leading, row_bytes = self.codes.shape
+        return (*leading, row_bytes * format_of(self.format).per_byte)
 
     def to(self, device: Device) -> "Quantized":
         def move(tensor: Tensor) -> Tensor:  # PyTorch cannot copy all of its one-byte types.
@@ -146,12 +148,15 @@ class Expert(NamedTuple):
         return rest if self.gate is None else [Part(self.gate, self.gate_bias), *rest]
 
 
-def empty_matrix(format: str, rows: int, cols: int, divides: bool) -> Quantized:
+def empty_matrix(
+    format: str, rows: int, cols: int, divides: bool, device: Device = "cpu", pinned: bool = False
+) -> Quantized:
     layout = format_of(format)
+    empty = functools.partial(torch.empty, device=device, pin_memory=pinned)
     return Quantized(
         format,
-        torch.empty(rows, cols // layout.per_byte, dtype=torch.uint8, device="cpu"),
-        torch.empty(rows, cols // layout.block, dtype=torch.float32 if format == FP8 else torch.uint8, device="cpu"),
-        torch.empty((), dtype=torch.float32, device="cpu") if layout.has_global_scale else None,
+        empty(rows, cols // layout.per_byte, dtype=torch.uint8),
+        empty(rows, cols // layout.block, dtype=torch.float32 if format == FP8 else torch.uint8),
+        empty((), dtype=torch.float32) if layout.has_global_scale else None,
         divides,
     )

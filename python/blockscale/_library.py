@@ -27,9 +27,9 @@ class Sized(ctypes.Structure):
     """A struct of the C API. Its fields are given by name, since the header may gain more."""
 
     def __init__(self, **fields: Any) -> None:
-        if unknown := fields.keys() - {field[0] for field in self._fields_}:  # ctypes would keep them as attributes.
-            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
         super().__init__(size=ctypes.sizeof(self), **fields)
+        if unknown := vars(self):  # ctypes keeps them as attributes.
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:

@@ -51,8 +51,9 @@ def quantize_model(
     Layers that are packed already stay as they are, so a second call can give the rest another format.
     `source` is the folder that the model was loaded from, which is needed only if the model does not lead there.
     """
-    from ._transformers import quantizing
+    from ._transformers import fast, quantizing
 
     request = quantizing.request_for(format, activations, dialect, ignore, experts_only, search_scales)
     quantizing.quantize_model(model, request, None if source is None else Path(source))
+    fast.speed_up(model)
     return model

@@ -11,20 +11,21 @@ from torch import Tensor
 from ._activations import FUNCTIONS, ExpertActivation, Situ, Swiglu
 from ._autograd import needs_backward
 from ._formats import Device, Expert, Matrix, Part, Quantized, choose, format_of
-from ._ops import OPS, quantize
+from ._ops import OPS, quantize, route, router_arguments
 from ._packed_module import PackedModule, common_fields
 from ._packing import GemmSpec, MoeSpec, make_plan
 
 _linear, _linear_no_grad = OPS.linear.default, OPS.linear.no_grad
 _moe, _moe_no_grad = OPS.moe.default, OPS.moe.no_grad
+_moe_from_logits = OPS.moe_from_logits.no_grad
 
 
 def _shape_of(weight: Matrix, name: str) -> tuple[int, int]:
     if not hasattr(weight, "divides"):
         raise TypeError(f"{name} is a {type(weight).__name__}, but must be Quantized; see blockscale.quantize")
-    if len(weight.shape) != 2:
-        raise ValueError(f"{name} is {list(weight.shape)}, but must be a matrix")
-    return weight.shape[0], weight.shape[1]
+    if len(shape := weight.shape) != 2:
+        raise ValueError(f"{name} is {list(shape)}, but must be a matrix")
+    return shape[0], shape[1]
 
 
 def _size(value: int, name: str) -> int:
@@ -338,6 +339,25 @@ class MoE(PackedModule):
             requires_grad = True
         op = _moe if needs_backward(requires_grad) else _moe_no_grad
         output: Tensor = op(input, topk_ids, topk_weights, self._buffers["packed"], self._key, shared_weights)
+        return output
+
+    def from_logits(
+        self,
+        input: Tensor,
+        logits: Tensor,
+        top_k: int,
+        router: str = "softmax_topk",
+        *,
+        shared_weights: Tensor | None = None,
+        **choices: Any,
+    ) -> Tensor:
+        """The layer on `blockscale.route(logits, top_k, router, **choices)`. For a few tokens it spares a launch."""
+        if input.dtype is not self._dtype:
+            input = self._autocast(input)
+        if needs_backward(any(one is not None and one.requires_grad for one in (input, logits, shared_weights))):
+            return MoE.forward(self, input, *route(logits, top_k, router, **choices), shared_weights)
+        routing = logits, top_k, *router_arguments(router, **choices)
+        output: Tensor = _moe_from_logits(input, self._buffers["packed"], self._key, shared_weights, *routing)[0]
         return output
 
     def extra_repr(self) -> str:

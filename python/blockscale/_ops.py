@@ -77,22 +77,33 @@ def route(
 
     `router` is a preset of the other choices, and `score` takes the place of its score function.
     """
-    kind = ROUTERS[choose(ROUTERS, router, "router")]
+    choices = router_arguments(router, score, renormalize, choice_bias, groups, groups_kept, group_score, scaling)
     tracked = _needs_grad(logits, "logits") or _needs_grad(choice_bias, "choice_bias")
-    op = OPS.route.default if tracked else OPS.route.no_grad
+    weights, ids = (OPS.route.default if tracked else OPS.route.no_grad)(logits, top_k, *choices)
+    return ids, weights
+
+
+def router_arguments(
+    router: str = "softmax_topk",
+    score: str | None = None,
+    renormalize: bool = False,
+    choice_bias: Tensor | None = None,
+    groups: int = 1,
+    groups_kept: int | None = None,
+    group_score: str = "best_two",
+    scaling: float = 1.0,
+) -> tuple[Any, ...]:
+    """`route`'s choices, as the ops take them after `top_k`. PyTorch takes long over each, so defaults are left off."""
+    kind = ROUTERS[choose(ROUTERS, router, "router")]
     if (
         score is None
         and choice_bias is None
         and (groups, groups_kept, group_score, scaling) == (1, None, "best_two", 1)
     ):
-        weights, ids = op(logits, top_k, kind, renormalize)
-    else:
-        function = 0 if score is None else SCORE_FUNCTIONS[choose(SCORE_FUNCTIONS, score, "score")]
-        ranking = GROUP_SCORES[choose(GROUP_SCORES, group_score, "group_score")]
-        weights, ids = op(
-            logits, top_k, kind, renormalize, choice_bias, groups, groups_kept or groups, scaling, function, ranking
-        )
-    return ids, weights
+        return kind, renormalize
+    function = 0 if score is None else SCORE_FUNCTIONS[choose(SCORE_FUNCTIONS, score, "score")]
+    ranking = GROUP_SCORES[choose(GROUP_SCORES, group_score, "group_score")]
+    return kind, renormalize, choice_bias, groups, groups_kept or groups, scaling, function, ranking
 
 
 def _needs_grad(tensor: Tensor | None, name: str) -> bool:
@@ -124,7 +135,7 @@ def _fake_dequantize(codes: Tensor, scales: Tensor, format: int, dtype: torch.dt
     return codes.new_empty(*codes.shape[:-1], codes.shape[-1] * FORMATS[FORMAT_NAMES[format]].per_byte, dtype=dtype)
 
 
-def _fake_route(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
+def fake_route(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
     shape = (*logits.shape[:-1], top_k)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
@@ -163,4 +174,6 @@ def _keep_quantize(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 register("quantize", _fake_quantize, setup_context=_keep_quantize)
 register("quantize_nvfp4", _fake_quantize_nvfp4, setup_context=_keep_quantize)
 register("dequantize", _fake_dequantize)
-register("route", _fake_route, _route_backward, _keep_route)
+register("route", fake_route, _route_backward, _keep_route)
+register("rms_norm", lambda input, *_: input.new_empty(input.shape))
+register("add_rms_norm", lambda input, *_: (input.new_empty(input.shape), input.new_empty(input.shape)))

@@ -131,10 +131,10 @@ class PackedModule(SpelledState):
         self.dialect = dialect
         self._bias_dtype = next((part.bias.dtype for part in parts if part.bias is not None), self.dtype)
 
-    def _parts(self) -> list[tuple[Quantized, Tensor | None]]:
+    def _parts(self, device: Device = "cpu") -> list[tuple[Quantized, Tensor | None]]:
         weights = self._weights()
         divides = DIALECTS[self.dialect or "modelopt"].divides
-        parts = (weights.unpack(index, divides) for index in range(len(self._prefixes)))
+        parts = (weights.unpack(index, divides, device) for index in range(len(self._prefixes)))
         return [(weight, None if bias is None else bias.to(self._bias_dtype)) for weight, bias in parts]
 
     def _autocast(self, input: Tensor) -> Tensor:
@@ -146,7 +146,8 @@ class PackedModule(SpelledState):
         spec = self._spec._replace(dtype=target.dtype)
         if (spec, target.device) != (self._spec, self.device):
             if self._has_weights() and not target.is_meta:
-                self._hold(spec, *pack(spec, target.device, [Part(*part) for part in self._parts()], self._names()))
+                parts = [Part(*part) for part in self._parts(target.device)]
+                self._hold(spec, *pack(spec, target.device, parts, self._names()))
             else:
                 self._clear(spec, target.device)
         packed = self._buffers.pop("packed")

@@ -2,13 +2,11 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import hashlib
 import math
 import mmap
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +15,8 @@ from torch import Tensor
 from . import _library as c
 from ._activations import FUNCTIONS, ExpertActivation, Situ, Swiglu
 from ._first_use import test_at_first_use
-from ._float_scales import FP8, by_block
-from ._formats import FORMAT_NAMES, Part, Quantized, T, choose, describe, empty_matrix, format_of
+from ._formats import FORMAT_NAMES, Device, Part, Quantized, T, choose, describe, empty_matrix, format_of
+from ._sources import Sources, c_matrix
 
 DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 # The values of the modules' `activations` option. None leaves the input as it is given.
@@ -157,73 +155,6 @@ def declare(spec: Spec, device: torch.device, tag: int) -> int:
     return key
 
 
-def c_matrix(matrix: Quantized) -> c.Matrix:
-    """It points into the tensors, which must be contiguous and on the CPU."""
-    rows, cols = matrix.shape
-    return c.Matrix(
-        format=format_of(matrix.format).number,
-        scale_layout=matrix.tiled,
-        rows=rows,
-        cols=cols,
-        codes=matrix.codes.data_ptr(),
-        scales=matrix.scales.data_ptr(),
-        global_scale=None if matrix.global_scale is None else matrix.global_scale.data_ptr(),
-        global_scale_divides=matrix.divides,
-    )
-
-
-def _host_bytes(tensor: Tensor, own: torch.dtype, shape: tuple[int, ...], name: str) -> Tensor:
-    if tensor.dtype not in (torch.uint8, own) or tensor.shape != shape:
-        raise ValueError(f"{name} is {describe(tensor)}, but must be {list(shape)} of torch.uint8 or {own}")
-    return tensor.view(torch.uint8).contiguous()
-
-
-def _host_floats(tensor: Tensor | None, count: int, name: str) -> Tensor | None:
-    if tensor is None:
-        return None
-    if not tensor.is_floating_point() or tensor.numel() != count:
-        raise ValueError(f"{name} is {describe(tensor)}, but must be {count} floating-point value{'s' * (count != 1)}")
-    return tensor.detach().to("cpu", torch.float32).contiguous()
-
-
-def _on_host(part: Part, name: str, shape: tuple[int, int], format: str, spec: Spec) -> tuple[Quantized, Tensor | None]:
-    """Checks all that the library cannot see through a pointer."""
-    if not hasattr(part.weight, "divides"):
-        raise TypeError(f"{name} is a {type(part.weight).__name__}, but must be Quantized; see blockscale.quantize")
-    if (part.weight.format, part.weight.shape) != (format, shape):
-        raise ValueError(
-            f"{name} is {part.weight.format} {list(part.weight.shape)}, but must be {format} {list(shape)}"
-        )
-    if part.bias is not None and not spec.has_bias:
-        raise ValueError(f"{name} has a bias, but the module was made without")
-    weight, layout = part.weight.to("cpu"), format_of(format)
-    rows, blocks = shape[0], shape[1] // layout.block
-    scales = weight.scales.flatten() if weight.tiled else weight.scales
-    scales_shape = (512 * -(-rows // 128) * -(-blocks // 4),) if weight.tiled else (rows, blocks)
-    if format == FP8:
-        scales = by_block(scales, shape, f"{name}.scales").contiguous()
-    else:
-        scales = _host_bytes(scales, layout.scale_dtype, scales_shape, f"{name}.scales")
-    weight = dataclasses.replace(
-        weight,
-        codes=_host_bytes(weight.codes, layout.code_dtype, tuple(weight.codes.shape), f"{name}.codes"),
-        scales=scales,
-        global_scale=_host_floats(weight.global_scale, 1, f"{name}.global_scale"),
-    )
-    return weight, _host_floats(part.bias, rows, f"{name}'s bias")
-
-
-def _all_on_host(spec: Spec, parts: Sequence[Part], names: Sequence[str]) -> list[tuple[Quantized, Tensor | None]]:
-    def fetch(part: Part, name: str, shape: tuple[int, int], format: str) -> tuple[Quantized, Tensor | None]:
-        return _on_host(part, name, shape, format, spec)
-
-    # Another thread would not be on the caller's CUDA stream.
-    if len(parts) == 1 or any(isinstance(part.weight, Quantized) for part in parts):
-        return list(map(fetch, parts, names, spec.shapes(), spec.formats()))
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(fetch, parts, names, spec.shapes(), spec.formats()))
-
-
 def _allocate(plan: c.Handle, device: torch.device) -> Tensor:
     size = ctypes.c_int64()
     c.plan_packed_bytes(plan, size)
@@ -243,11 +174,11 @@ def _wait_for(device: torch.device) -> None:
 
 
 def _pack_into(storage: Tensor, plan: c.Handle, spec: Spec, parts: Sequence[Part], names: Sequence[str]) -> int:
-    sources = _all_on_host(spec, parts, names)
-    linears = [
-        c.Linear(weight=ctypes.pointer(c_matrix(weight)), bias=None if bias is None else bias.data_ptr())
-        for weight, bias in sources
-    ]
+    for part, name in zip(parts, names, strict=True):
+        if part.bias is not None and not spec.has_bias:
+            raise ValueError(f"{name} has a bias, but the module was made without")
+    sources = Sources(parts, names, spec.shapes(), spec.formats(), storage.device)
+    linears = sources.linears
     weights = c.Handle("weights_destroy")
     _wait_for(storage.device)
     if isinstance(spec, GemmSpec):
@@ -295,12 +226,12 @@ class Packed:
             raise ValueError(f"these weights need another layout, and so a new module: {error}") from error
         torch.autograd.graph.increment_version(self._storage)
 
-    def unpack(self, index: int, divides: bool = False) -> tuple[Quantized, Tensor | None]:
-        """A matrix and its float32 bias, on the CPU."""
-        rows, cols = self._shapes[index]
-        weight = empty_matrix(
-            self._formats[index], rows, cols, divides and format_of(self._formats[index]).has_global_scale
-        )
-        bias = torch.empty(rows, dtype=torch.float32, device="cpu") if self._spec.has_bias else None
+    def unpack(self, index: int, divides: bool = False, device: Device = "cpu") -> tuple[Quantized, Tensor | None]:
+        """A matrix and its float32 bias. The weights' own device unpacks them, wherever they are to go."""
+        (rows, cols), format, own = self._shapes[index], self._formats[index], self._storage.device
+        weight = empty_matrix(format, rows, cols, divides and format_of(format).has_global_scale, own)
+        bias = torch.empty(rows, dtype=torch.float32, device=own) if self._spec.has_bias else None
+        if own.type == "cuda":  # The library uses the default stream, and that memory may have been in use on this one.
+            torch.cuda.current_stream(own).synchronize()
         c.weights_unpack(self._weights, index, c_matrix(weight), None if bias is None else bias.data_ptr())
-        return weight, bias
+        return weight.to(device), None if bias is None else bias.to(device)

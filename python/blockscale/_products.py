@@ -10,7 +10,7 @@ from torch import Tensor
 from ._activations import ExpertActivation
 from ._autograd import register
 from ._formats import Quantized
-from ._ops import OPS, dequantize
+from ._ops import OPS, dequantize, fake_route
 from ._packing import DECLARED, Packed, Spec
 
 # No GPU kernel multiplies by a packed matrix's transpose. So a GPU keeps each matrix that a backward pass has used a
@@ -33,8 +33,7 @@ def _decoder(spec: Spec, packed: Tensor, tag: int) -> Callable[[int], tuple[Tens
             weight, bias = weights.unpack(index)
         else:
             if index not in kept:
-                weight, bias = weights.unpack(index)
-                kept[index] = weight.to(packed.device), None if bias is None else bias.to(packed.device)
+                kept[index] = weights.unpack(index, device=packed.device)
             weight, bias = kept[index]
         return dequantize(weight, spec.dtype), bias
 
@@ -140,6 +139,12 @@ def _fake_moe(input: Tensor, *_: Any) -> Tensor:
     return input.new_empty(input.shape)
 
 
+def _fake_moe_from_logits(
+    input: Tensor, packed: Tensor, key: int, shared: Tensor | None, *routing: Any
+) -> tuple[Tensor, ...]:
+    return _fake_moe(input), *fake_route(*routing)
+
+
 @_moe_backward.register_fake
 def _fake_moe_backward(
     grad: Tensor, input: Tensor, ids: Tensor, weights: Tensor, *_: Any
@@ -178,3 +183,4 @@ def _moe_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 register("linear", _fake_linear, _linear_gradients, _keep_linear)
 register("moe", _fake_moe, _moe_gradients, _keep_moe)
+register("moe_from_logits", _fake_moe_from_logits)

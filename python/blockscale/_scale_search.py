@@ -7,7 +7,8 @@ from torch import Tensor
 from . import _library as c
 from ._formats import Quantized, choose, empty_matrix
 from ._ops import DIVIDING_RECIPES, RECIPES
-from ._packing import DTYPES, c_matrix
+from ._packing import DTYPES
+from ._sources import c_matrix
 
 
 def quantize_searching(weight: Tensor, format: str, recipe: str, global_scale: Tensor | None) -> Quantized:

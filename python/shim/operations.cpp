@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "matrices.h"
+#include "routing.h"
 
 namespace blockscale::shim {
 namespace {
@@ -61,44 +62,10 @@ Tensor dequantize(const Tensor& codes, const Tensor& scales, int64_t format, Sca
 std::tuple<Tensor, Tensor> route(const Tensor& logits, int64_t top_k, int64_t router, bool renormalize,
                                  const std::optional<Tensor>& choice_bias, int64_t groups, int64_t groups_kept,
                                  double scaling, int64_t score, int64_t group_score) {
-  const blockscale_device device = device_of(logits);
-  const blockscale_dtype dtype = float_dtype(logits.scalar_type(), "logits");
-  const Rows rows(logits, "logits");
-  if (top_k < 1 || top_k > rows.cols) refuse("top_k is ", top_k, ", but must be from 1 to the ", rows.cols, " experts");
-  if (scaling == 0) refuse("scaling is 0, which would leave no weight");
-  std::optional<Tensor> bias;
-  if (choice_bias) {
-    check_device(*choice_bias, "choice_bias", device);
-    float_dtype(choice_bias->scalar_type(), "choice_bias");
-    if (shape_of(*choice_bias) != Shape{rows.cols}) {
-      refuse("choice_bias is ", describe(*choice_bias), ", but there are ", rows.cols, " experts");
-    }
-    bias = dense(*choice_bias, ScalarType::Float);
-  }
-  const Shape shape = with_cols(logits, top_k);
-  const Tensor ids = empty(device, shape, ScalarType::Int);
-  const Tensor weights = empty(device, shape, ScalarType::Float);
-  const blockscale_route_args args{.size = sizeof args,
-                                   .device = device,
-                                   .router = static_cast<blockscale_router>(router),
-                                   .tokens = rows.count,
-                                   .experts = rows.cols,
-                                   .top_k = top_k,
-                                   .logits = rows.data,
-                                   .logits_stride = rows.stride,
-                                   .logits_dtype = dtype,
-                                   .renormalize = renormalize ? 1 : 0,
-                                   .choice_bias = bias ? static_cast<const float*>(bias->data_ptr()) : nullptr,
-                                   .groups = groups,
-                                   .groups_kept = groups_kept,
-                                   .scaling = scaling,
-                                   .topk_ids = static_cast<int32_t*>(ids.data_ptr()),
-                                   .topk_weights = static_cast<float*>(weights.data_ptr()),
-                                   .stream = stream_of(device),
-                                   .score = static_cast<blockscale_score_function>(score),
-                                   .group_score = static_cast<blockscale_group_score>(group_score)};
-  check(blockscale_route(&args));
-  return {weights, ids};
+  const Routing routing(logits, top_k, router, renormalize, choice_bias, groups, groups_kept, scaling, score,
+                        group_score);
+  check(blockscale_route(&routing.args));
+  return {routing.weights, routing.ids};
 }
 
 constexpr std::array kOps{
@@ -112,10 +79,7 @@ constexpr std::array kOps{
        "(Tensor codes, Tensor scales, int format, ScalarType dtype, bool tiled=False, Tensor? global_scale=None, "
        "bool divides=False) -> Tensor",
        TORCH_BOX(&dequantize)},
-    Op{"route",
-       "(Tensor logits, int top_k, int router, bool renormalize, Tensor? choice_bias=None, int groups=1, "
-       "int groups_kept=1, float scaling=1.0, int score=0, int group_score=0) -> (Tensor, Tensor)",
-       TORCH_BOX(&route)},
+    Op{"route", "(" BLOCKSCALE_ROUTER_SIGNATURE ") -> (Tensor, Tensor)", TORCH_BOX(&route)},
 };
 
 }  // namespace

@@ -6,9 +6,10 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <tuple>
 #include <type_traits>
 
-#include "tensors.h"
+#include "routing.h"
 
 namespace blockscale::shim {
 namespace {
@@ -169,37 +170,62 @@ Tensor checked_shared_weights(const Tensor& weights, const Tensor& input, blocks
   return dense(weights, ScalarType::Float);
 }
 
-Tensor moe(const Tensor& input, const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& packed, int64_t key,
-           const std::optional<Tensor>& shared_weights) {
-  MoeLayer& layer = MoeLayer::find(key);
+// `args` has the routing.
+Tensor run_layer(MoeLayer& layer, const Tensor& input, const Rows& rows, const Tensor& packed, int64_t top_k,
+                 const std::optional<Tensor>& shared_weights, blockscale_moe_args args) {
   const blockscale_device device = layer.desc.device;
-  const Rows rows = input_rows(input, device, layer.type(), layer.desc.hidden);
-  check_routing(input, topk_ids, topk_weights, device);
-  const ScalarType ids_type = index_type(topk_ids, "topk_ids");
-  const Tensor ids = dense(topk_ids, ids_type);
-  const Tensor factors = dense(topk_weights, ScalarType::Float);
   std::optional<Tensor> shared_factors;
   if (shared_weights) shared_factors = checked_shared_weights(*shared_weights, input, device);
-  const blockscale_plan* plan = layer.plan(ids.size(-1));
+  const blockscale_plan* plan = layer.plan(top_k);
   const Weights weights = attach(plan, packed, device, layer.tag);
   Tensor output = empty(device, shape_of(input), layer.type());
   const Workspace workspace = workspace_for(plan, device, rows.count);
-  const blockscale_moe_args args{
-      .size = sizeof args,
-      .weights = weights.get(),
-      .tokens = rows.count,
-      .input = rows.data,
-      .input_stride = rows.stride,
-      .output = output.data_ptr(),
-      .topk_ids = ids.data_ptr(),
-      .topk_weights = static_cast<const float*>(factors.data_ptr()),
-      .workspace = workspace.data,
-      .workspace_bytes = workspace.bytes,
-      .stream = stream_of(device),
-      .ids_dtype = ids_type == ScalarType::Int ? BLOCKSCALE_I32 : BLOCKSCALE_I64,
-      .shared_weights = shared_factors ? static_cast<const float*>(shared_factors->data_ptr()) : nullptr};
+  args.size = sizeof args;
+  args.weights = weights.get();
+  args.tokens = rows.count;
+  args.input = rows.data;
+  args.input_stride = rows.stride;
+  args.output = output.data_ptr();
+  args.workspace = workspace.data;
+  args.workspace_bytes = workspace.bytes;
+  args.stream = stream_of(device);
+  if (shared_factors) args.shared_weights = static_cast<const float*>(shared_factors->data_ptr());
   check(blockscale_moe_run(plan, &args));
   return output;
+}
+
+Tensor moe(const Tensor& input, const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& packed, int64_t key,
+           const std::optional<Tensor>& shared_weights) {
+  MoeLayer& layer = MoeLayer::find(key);
+  const Rows rows = input_rows(input, layer.desc.device, layer.type(), layer.desc.hidden);
+  check_routing(input, topk_ids, topk_weights, layer.desc.device);
+  const ScalarType ids_type = index_type(topk_ids, "topk_ids");
+  const Tensor ids = dense(topk_ids, ids_type);
+  const Tensor factors = dense(topk_weights, ScalarType::Float);
+  return run_layer(layer, input, rows, packed, ids.size(-1), shared_weights,
+                   {.topk_ids = ids.data_ptr(),
+                    .topk_weights = static_cast<const float*>(factors.data_ptr()),
+                    .ids_dtype = ids_type == ScalarType::Int ? BLOCKSCALE_I32 : BLOCKSCALE_I64});
+}
+
+// Gives the layer's output, and then what `route` does.
+std::tuple<Tensor, Tensor, Tensor> moe_from_logits(const Tensor& input, const Tensor& packed, int64_t key,
+                                                   const std::optional<Tensor>& shared_weights, const Tensor& logits,
+                                                   int64_t top_k, int64_t router, bool renormalize,
+                                                   const std::optional<Tensor>& choice_bias, int64_t groups,
+                                                   int64_t groups_kept, double scaling, int64_t score,
+                                                   int64_t group_score) {
+  MoeLayer& layer = MoeLayer::find(key);
+  const Rows rows = input_rows(input, layer.desc.device, layer.type(), layer.desc.hidden);
+  check_device(logits, "logits", layer.desc.device);
+  if (shape_of(logits) != with_cols(input, layer.desc.experts)) {
+    refuse("logits is ", describe(logits), ", but must have ", layer.desc.experts,
+           " values for each row of input, which is ", describe(input));
+  }
+  const Routing routing(logits, top_k, router, renormalize, choice_bias, groups, groups_kept, scaling, score,
+                        group_score);
+  return {run_layer(layer, input, rows, packed, top_k, shared_weights, {.route = &routing.args}), routing.weights,
+          routing.ids};
 }
 
 constexpr std::array kOps{
@@ -208,6 +234,10 @@ constexpr std::array kOps{
        "(Tensor input, Tensor topk_ids, Tensor topk_weights, Tensor packed, int key, Tensor? shared_weights=None) -> "
        "Tensor",
        TORCH_BOX(&moe)},
+    Op{"moe_from_logits",
+       "(Tensor input, Tensor packed, int key, Tensor? shared_weights, " BLOCKSCALE_ROUTER_SIGNATURE
+       ") -> (Tensor, Tensor, Tensor)",
+       TORCH_BOX(&moe_from_logits)},
 };
 
 }  // namespace

@@ -125,6 +125,47 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> norm(const Te
           col_codes, col_scales};
 }
 
+// The result is y, and `sum` gets input + residual if both are given.
+Tensor plain_norm(const Tensor& input, const Optional& residual, const Optional& sum, const Tensor& gamma,
+                  double epsilon, bool zero_centered) {
+  const blockscale_device device = device_of(input);
+  const ScalarType type = input.scalar_type();
+  const blockscale_dtype dtype = float_dtype(type, "input");
+  if (epsilon <= 0) refuse("eps is ", epsilon, ", but must be positive");
+  const Rows x(input, "input", kRowAlignment);
+  const Rows addend = residual ? rows_like(*residual, "residual", input) : x;
+  const Optional weights = checked_dense(gamma, "weight", device, type, {x.cols});
+  Tensor output = empty(device, shape_of(input), type);
+  const blockscale_norm_args args{.size = sizeof args,
+                                  .device = device,
+                                  .dtype = dtype,
+                                  .zero_centered_gamma = zero_centered ? 1 : 0,
+                                  .epsilon = epsilon,
+                                  .input = x.data,
+                                  .input_stride = x.stride,
+                                  .residual = residual && x.count != 0 ? addend.data : nullptr,
+                                  .residual_stride = addend.stride,
+                                  .sum = data_of(sum),
+                                  .gamma = data_of(weights),
+                                  .stream = stream_of(device),
+                                  .output = data_of(output),
+                                  .rows = x.count,
+                                  .cols = x.cols};
+  check(blockscale_norm(&args));
+  return output;
+}
+
+Tensor rms_norm(const Tensor& input, const Tensor& gamma, double epsilon, bool zero_centered) {
+  return plain_norm(input, std::nullopt, std::nullopt, gamma, epsilon, zero_centered);
+}
+
+// The second result is the sum.
+std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& input, const Tensor& residual, const Tensor& gamma,
+                                        double epsilon, bool zero_centered) {
+  const Tensor sum = empty(device_of(input), shape_of(input), input.scalar_type());
+  return {plain_norm(input, residual, sum, gamma, epsilon, zero_centered), sum};
+}
+
 // A mean makes it LayerNorm's. The last result is empty without one.
 std::tuple<Tensor, Tensor, Tensor> norm_backward(const Tensor& grad, const Tensor& input, const Tensor& gamma,
                                                  const Tensor& rsigma, const Optional& mean, bool zero_centered) {
@@ -233,6 +274,10 @@ constexpr std::array kOps{
        "bool zero_centered, bool f32, int format, bool tiled, int recipe, bool divides, bool rowwise, bool columnwise) "
        "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
        TORCH_BOX(&norm)},
+    Op{"rms_norm", "(Tensor input, Tensor gamma, float epsilon, bool zero_centered) -> Tensor", TORCH_BOX(&rms_norm)},
+    Op{"add_rms_norm",
+       "(Tensor input, Tensor residual, Tensor gamma, float epsilon, bool zero_centered) -> (Tensor, Tensor)",
+       TORCH_BOX(&add_rms_norm)},
     Op{"norm_backward",
        "(Tensor grad, Tensor input, Tensor gamma, Tensor rsigma, Tensor? mean, bool zero_centered) -> (Tensor, Tensor, "
        "Tensor)",

@@ -77,6 +77,29 @@ ScaledOutput scaled_output_of(const blockscale_matrix* theirs, blockscale_recipe
   return {product, matrix, recipe != 0 ? static_cast<Recipe>(recipe) : usual_recipe(matrix.format)};
 }
 
+RouteArgs route_args_of(const blockscale_route_args& call) {
+  const int64_t groups = call.groups != 0 ? call.groups : 1;
+  const bool has_preset = call.router != 0 || call.score == 0;
+  const Router preset = has_preset ? preset_router(static_cast<RouterKind>(call.router)) : Router{};
+  const Router router{.score = call.score != 0 ? static_cast<ScoreFunction>(call.score) : preset.score,
+                      .renormalize = preset.renormalize || call.renormalize != 0,
+                      .groups = groups,
+                      .groups_kept = call.groups_kept != 0 ? call.groups_kept : groups,
+                      .scaling = call.scaling != 0 ? static_cast<float>(call.scaling) : 1,
+                      .group_score = static_cast<GroupScore>(call.group_score)};
+  return {.router = router,
+          .tokens = call.tokens,
+          .experts = call.experts,
+          .top_k = call.top_k,
+          .logits = call.logits,
+          .logits_dtype = static_cast<DType>(call.logits_dtype),
+          .logits_stride = call.logits_stride,
+          .choice_bias = call.choice_bias,
+          .topk_ids = call.topk_ids,
+          .topk_weights = call.topk_weights,
+          .stream = call.stream};
+}
+
 Device device_of(blockscale_device device) {
   if (device < 0) {
     fail(Status::kInvalidArgument, "device is {}, but must be BLOCKSCALE_CPU or BLOCKSCALE_CUDA(ordinal)", device);
@@ -117,9 +140,9 @@ ScaleTile tile_of(const blockscale_matrix& matrix, std::string_view name) {
   return tile;
 }
 
-HostOutput output_of(const blockscale_matrix& matrix) {
+LinearOutput output_of(const blockscale_matrix& matrix) {
   if (tile_of(matrix, "output") != ScaleTile{}) fail(Status::kUnsupported, "output must have the default tile, 1 x 32");
-  return HostOutput(view_of(matrix));
+  return LinearOutput(view_of(matrix));
 }
 
 }  // namespace blockscale::capi

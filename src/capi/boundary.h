@@ -8,6 +8,7 @@
 #include "blockscale/blockscale.h"
 #include "formats/float_scales.h"
 #include "formats/matrix.h"
+#include "ops/route.h"
 #include "ops/scaled_output.h"
 #include "ops/unpack.h"
 
@@ -77,6 +78,9 @@ Matrix oriented(const blockscale_matrix* theirs, bool columnwise, std::string_vi
 
 ScaledOutput scaled_output_of(const blockscale_matrix* theirs, blockscale_recipe recipe, size_t product = 0);
 
+// Replaces zeros by their defaults.
+RouteArgs route_args_of(const blockscale_route_args& call);
+
 Device device_of(blockscale_device device);
 
 // Fails on a tile that the format cannot have.
@@ -85,6 +89,6 @@ ScaleTile tile_of(const blockscale_matrix& matrix, std::string_view name);
 // The global scale's value is left at 1: only the caller knows whether its pointer can be read.
 ScaledMatrix matrix_of(const blockscale_matrix& matrix);
 
-HostOutput output_of(const blockscale_matrix& matrix);
+LinearOutput output_of(const blockscale_matrix& matrix);
 
 }  // namespace blockscale::capi

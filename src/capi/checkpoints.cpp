@@ -88,7 +88,7 @@ blockscale_status blockscale_checkpoint_read(const blockscale_checkpoint* checkp
   return guard([&] {
     const blockscale_read_args call = read_sized(args, "args");
     const Weight weight = block_scaled_weight(checkpoint, call.name);
-    const HostOutput output = output_of(read_sized(call.output, "output"));
+    const LinearOutput output = output_of(read_sized(call.output, "output"));
     const OutputMatrix& shape = output.matrix();
     const RowRange rows{call.first_row, call.row_step != 0 ? call.row_step : 1, shape.rows};
     check_window(weight, call, rows, shape);
@@ -100,7 +100,7 @@ blockscale_status blockscale_checkpoint_read(const blockscale_checkpoint* checkp
                   code_bytes(shape.format, shape.cols), output.codes(row, 0));
       std::copy_n(source.scales_at(row, call.first_col), shape.row_scale_bytes(), output.scales(row, 0));
     }
-    output.set_multiplier(source.global_scale.multiplier());
+    shape.global_scale.write(source.global_scale.multiplier());
     MappedFile::release(weight.element_rows(call.index).slice(rows).extent());
     if (weight.scales != weight.elements) MappedFile::release(weight.scales->bytes);
   });

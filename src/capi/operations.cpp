@@ -74,25 +74,6 @@ blockscale_status blockscale_dequantize(const blockscale_dequantize_args* args) 
 blockscale_status blockscale_route(const blockscale_route_args* args) {
   return guard([&] {
     const blockscale_route_args call = read_sized(args, "args");
-    const int64_t groups = call.groups != 0 ? call.groups : 1;
-    const bool has_preset = call.router != 0 || call.score == 0;
-    const Router preset = has_preset ? preset_router(static_cast<RouterKind>(call.router)) : Router{};
-    const Router router{.score = call.score != 0 ? static_cast<ScoreFunction>(call.score) : preset.score,
-                        .renormalize = preset.renormalize || call.renormalize != 0,
-                        .groups = groups,
-                        .groups_kept = call.groups_kept != 0 ? call.groups_kept : groups,
-                        .scaling = call.scaling != 0 ? static_cast<float>(call.scaling) : 1,
-                        .group_score = static_cast<GroupScore>(call.group_score)};
-    route(device_of(call.device), {.router = router,
-                                   .tokens = call.tokens,
-                                   .experts = call.experts,
-                                   .top_k = call.top_k,
-                                   .logits = call.logits,
-                                   .logits_dtype = static_cast<DType>(call.logits_dtype),
-                                   .logits_stride = call.logits_stride,
-                                   .choice_bias = call.choice_bias,
-                                   .topk_ids = call.topk_ids,
-                                   .topk_weights = call.topk_weights,
-                                   .stream = call.stream});
+    route(device_of(call.device), route_args_of(call));
   });
 }

@@ -1,5 +1,4 @@
 // Plans, packed weights, and the two operations that use them.
-#include <cstring>
 #include <variant>
 
 #include "arch/cuda.h"
@@ -23,6 +22,8 @@ struct blockscale_weights {
 };
 
 namespace {
+
+static_assert(BLOCKSCALE_CUDA(kCpuOrdinal) == BLOCKSCALE_CPU);
 
 const Plan& any_plan(const blockscale_plan* plan) {
   return std::visit([](const Plan& base) -> const Plan& { return base; }, required(plan, "plan").of);
@@ -49,18 +50,36 @@ std::optional<Ours> unless_zero(Theirs value) {
 std::string_view name_or_none(const char* kernel) { return kernel != nullptr ? kernel : ""; }
 
 // The floats of a mapped checkpoint need not be aligned.
-void read_floats(float* to, const float* from, int64_t count, const Device& device, const std::string& name) {
-  check_host_memory(from, device, name);
-  std::memcpy(to, from, count * sizeof *to);
+void fetch(void* to, const void* from, int64_t bytes, const Device& device, const std::string& name) {
+  copy_bytes(is_on_gpu(from, device, name) ? device : cpu_device(), to, from, bytes);
 }
 
-void repeat_scales(Linear& linear, const ScaleTile& tile, const Device& device, const std::string& name) {
+// Tiled scales and float scales are small, and the host prepares them for packing.
+void fetch_odd_scales(Linear& linear, const ScaleTile& tile, const Device& device, const std::string& name) {
+  ScaledMatrix& weight = linear.weight;
+  if (weight.scales == nullptr || (weight.scale_layout == ScaleLayout::kLinear && !has_float_scales(weight.format)))
+    return;
+  check_weight_shape(weight);
+  if (weight.rows == 0 || weight.cols == 0 || !is_on_gpu(weight.scales, device, name)) return;
+  int64_t bytes = scale_bytes(weight.scale_layout, weight.rows, weight.blocks());
+  if (has_float_scales(weight.format)) {
+    const int64_t rows = ceil_div(weight.rows, tile.rows);
+    const int64_t row_bytes = ceil_div(weight.cols, tile.cols) * int64_t{sizeof(float)};
+    bytes =
+        (rows - 1) * Operand(name, weight.scales, 1, rows, row_bytes, weight.scales_stride_bytes).stride() + row_bytes;
+  }
+  auto fetched = std::make_shared<Buffer>(cpu_device(), bytes);
+  copy_bytes(device, fetched->data(), weight.scales, bytes);
+  weight.scales = fetched->as<uint8_t>();
+  linear.kept_scales = std::move(fetched);
+}
+
+void repeat_scales(Linear& linear, const ScaleTile& tile, const std::string& name) {
   ScaledMatrix& weight = linear.weight;
   check_weight_shape(weight);
   if (weight.rows == 0 || weight.cols == 0) return;
   const Operand tiles(name, weight.scales, 1, ceil_div(weight.rows, tile.rows),
                       ceil_div(weight.cols, tile.cols) * int64_t{sizeof(float)}, weight.scales_stride_bytes);
-  check_host_memory(weight.scales, device, name);
   auto repeated = std::make_shared<std::vector<float>>(weight.rows * weight.blocks());
   for (int64_t row = 0; row < weight.rows; ++row) {
     const uint8_t* const own = weight.scales + row / tile.rows * tiles.stride();
@@ -70,22 +89,22 @@ void repeat_scales(Linear& linear, const ScaleTile& tile, const Device& device, 
   }
   weight.scales = reinterpret_cast<const uint8_t*>(repeated->data());
   weight.scales_stride_bytes = weight.row_scale_bytes();
-  linear.repeated_scales = std::move(repeated);
+  linear.kept_scales = std::move(repeated);
 }
 
 Linear linear_of(const blockscale_linear& source, const Device& device, const std::string& name) {
   const blockscale_matrix matrix = read_sized(source.weight, name + ".weight");
   Linear linear{matrix_of(matrix)};
-  if (const ScaleTile tile = tile_of(matrix, name + ".weight"); tile != ScaleTile{}) {
-    repeat_scales(linear, tile, device, name + ".scales");
-  }
+  const ScaleTile tile = tile_of(matrix, name + ".weight");
+  fetch_odd_scales(linear, tile, device, name + ".scales");
+  if (tile != ScaleTile{}) repeat_scales(linear, tile, name + ".scales");
   if (matrix.global_scale != nullptr) {
-    read_floats(&linear.weight.global_scale.value, matrix.global_scale, 1, device, name + ".global_scale");
+    fetch(&linear.weight.global_scale.value, matrix.global_scale, sizeof(float), device, name + ".global_scale");
   }
   if (source.bias != nullptr && matrix.rows != 0) {
     check_range(matrix.rows, 0, kMaxSharedExperts * kMaxDimension, name + ".rows");
     linear.bias.resize(matrix.rows);
-    read_floats(linear.bias.data(), source.bias, matrix.rows, device, name + ".bias");
+    fetch(linear.bias.data(), source.bias, matrix.rows * int64_t{sizeof(float)}, device, name + ".bias");
   }
   return linear;
 }
@@ -235,6 +254,13 @@ blockscale_status blockscale_moe_run(const blockscale_plan* plan, const blocksca
   return guard([&] {
     const blockscale_moe_args call = read_sized(args, "args");
     check_reserved(call.reserved, "args");
+    std::optional<RouteArgs> routing;
+    if (call.route != nullptr) {
+      const blockscale_route_args theirs = read_sized(call.route, "args.route");
+      if (theirs.device != BLOCKSCALE_CUDA(moe_plan(plan).device().ordinal))
+        fail(Status::kInvalidArgument, "route.device is {}, which is not the plan's", theirs.device);
+      routing = route_args_of(theirs);
+    }
     moe_plan(plan).run(required(call.weights, "weights").packed,
                        {.tokens = call.tokens,
                         .input = call.input,
@@ -246,6 +272,7 @@ blockscale_status blockscale_moe_run(const blockscale_plan* plan, const blocksca
                         .topk_weights = call.topk_weights,
                         .workspace = {call.workspace, call.workspace_bytes},
                         .stream = call.stream,
-                        .shared_weights = call.shared_weights});
+                        .shared_weights = call.shared_weights,
+                        .route = routing ? &*routing : nullptr});
   });
 }

@@ -63,7 +63,14 @@ Json::Object describe_router(const RouterPreset& preset) {
 }
 
 Json::Object describe_input_quant(InputQuant quant) {
-  return {{"name", name_of(quant)}, {"value", static_cast<int>(quant)}, {"block_scaled", is_block_scaled(quant)}};
+  Json::Array weights;
+  for (const Format format : kWeightFormats) {
+    if (suits(quant, format)) weights.emplace_back(name_of(format));
+  }
+  return {{"name", name_of(quant)},
+          {"value", static_cast<int>(quant)},
+          {"block_scaled", is_block_scaled(quant)},
+          {"weights", std::move(weights)}};
 }
 
 Json::Object describe_function(const ActivationInfo& info) {

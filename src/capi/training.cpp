@@ -97,7 +97,11 @@ blockscale_status blockscale_norm(const blockscale_norm_args* args) {
                            .beta = theirs.beta,
                            .rsigma = theirs.rsigma,
                            .mean = theirs.mean,
-                           .stream = theirs.stream}};
+                           .stream = theirs.stream,
+                           .output = theirs.output,
+                           .output_stride = theirs.output_stride},
+                  .rows = theirs.rows,
+                  .cols = theirs.cols};
     if (theirs.recipe != 0) ours.recipe = static_cast<Recipe>(theirs.recipe);
     if (theirs.epsilon != 0) ours.call.norm.epsilon = static_cast<float>(theirs.epsilon);
     if (ours.rowwise) ours.call.rowwise = oriented<OutputMatrix>(theirs.rowwise, false, "rowwise");

@@ -89,7 +89,10 @@ struct ExpertActivation {
   float situ_linear_beta = 0;  // 0 leaves the up product as it is.
 
   // Nearly every model's is such, so the kernels have a shorter path for it.
-  constexpr bool is_sigmoid_gate() const { return gated && !weighs_input && kSigmoidGates.contains(function); }
+  constexpr bool is_sigmoid_gate() const {
+    constexpr auto kOwnCopy = kSigmoidGates;  // Device code cannot refer to a constant of class type.
+    return gated && !weighs_input && kOwnCopy.contains(function);
+  }
 };
 
 // An activation as the kernels take it.

@@ -25,6 +25,12 @@ struct StoredGlobalScale {
   bool divides = false;
 
   constexpr GlobalScale read() const { return {address != nullptr ? *address : 1, divides}; }
+
+  // A double's two reciprocals lose far less than half of a float's last place, so a divisor comes back as it was.
+  BLOCKSCALE_HOST_DEVICE void write(double multiplier) const {
+    const auto value = static_cast<float>(divides ? 1 / multiplier : multiplier);
+    if (address != nullptr) memcpy(address, &value, sizeof value);
+  }
 };
 
 // A matrix of [rows, cols]. No pointer need be aligned.
@@ -68,17 +74,17 @@ struct MatrixView {
   constexpr Byte& scale(int64_t line, int64_t block) const { return scales[scale_offset(line, block)]; }
 };
 
-// Weights in host memory, as checkpoints hold them.
+// Weights as checkpoints hold them. Only packing takes one whose codes or scales are on a GPU.
 using ScaledMatrix = MatrixView<const uint8_t, GlobalScale>;
 // The operands of a call, in its device's memory.
 using InputMatrix = MatrixView<const uint8_t, StoredGlobalScale<const float>>;
 using OutputMatrix = MatrixView<uint8_t, StoredGlobalScale<float>>;
 
 // The value of a block's scale, in any format. `scales` are those of its row.
-inline float scale_in_row(Format format, const uint8_t* scales, int64_t block) {
+BLOCKSCALE_HOST_DEVICE inline float scale_in_row(Format format, const uint8_t* scales, int64_t block) {
   if (!has_float_scales(format)) return decode_scale(scales[block], format);
   float scale = 0;
-  std::memcpy(&scale, scales + block * sizeof scale, sizeof scale);
+  memcpy(&scale, scales + block * sizeof scale, sizeof scale);
   return scale;
 }
 
@@ -110,8 +116,8 @@ constexpr InputMatrix as_input(const ScaledMatrix& matrix) {
 // y = x * weight^T + bias
 struct Linear {
   ScaledMatrix weight;
-  std::vector<float> bias;                                    // [weight.rows], or empty.
-  std::shared_ptr<const std::vector<float>> repeated_scales;  // It keeps float scales that `weight` views.
+  std::vector<float> bias;                  // [weight.rows], or empty.
+  std::shared_ptr<const void> kept_scales;  // It keeps any copy of the scales that `weight` views.
 };
 
 struct Expert {

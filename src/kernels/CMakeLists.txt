@@ -6,8 +6,14 @@ if(BLOCKSCALE_BOUNDED_WAITS)
   set(waits -DBLOCKSCALE_BOUNDED_WAITS)
 endif()
 
+# Layouts of packed weights
+blockscale_packing(cuda/weights/band_packing.cu TARGETS ${portable})
+blockscale_packing(cuda/weights/float_scale_packing.cu TARGETS ${portable})
+blockscale_packing(sm80/exact_packing.cu TARGETS ${portable})
+blockscale_packing(sm90/fp8_packing.cu TARGETS 90a)
+blockscale_packing(blackwell/tile_packing.cu TARGETS 100f 110f 120f)
+
 # Blackwell
-target_sources(blockscale_core PRIVATE blackwell/tile_packing.cpp)
 blockscale_cuda_source(blackwell/restage.cu TARGETS 100f 110f 120f)
 if(built)
   target_sources(blockscale_core PRIVATE blackwell/matmul.cpp)
@@ -18,15 +24,14 @@ foreach(name decoded scaled matmul)
 endforeach()
 
 # Hopper
-target_sources(blockscale_core PRIVATE cuda/weights/band_packing.cpp cuda/weights/float_scale_packing.cpp)
-target_sources(blockscale_core PRIVATE cuda/common/tensor_maps.cpp sm90/fp8_packing.cpp sm90/planner.cpp)
+target_sources(blockscale_core PRIVATE cuda/common/tensor_maps.cpp sm90/planner.cpp)
 foreach(name few_tokens skinny mxfp4 nvfp4 mxfp8 float_scales fp8 matmul)
   blockscale_kernels(sm90/${name}.cu TARGETS 90a OPTIONS ${waits})
 endforeach()
 
 # Any GPU
 if(BLOCKSCALE_HAS_CUDA)
-  target_sources(blockscale_core PRIVATE cuda/moe/pipeline.cpp cuda/common/launch.cpp sm80/exact_packing.cpp)
+  target_sources(blockscale_core PRIVATE cuda/moe/pipeline.cpp cuda/common/launch.cpp)
 endif()
 blockscale_cuda_source(cuda/moe/sort.cu TARGETS ${portable})
 blockscale_cuda_source(cuda/moe/combine.cu TARGETS ${portable})
@@ -48,6 +53,7 @@ blockscale_kernels(cpu/route.cpp TARGETS cpu)
 blockscale_cuda_source(cuda/norm/scale_padding.cu TARGETS ${portable})
 blockscale_kernels(cuda/norm/norm_bf16.cu TARGETS 90a 100f 110f 120f OPTIONS --fmad=false ${waits})
 blockscale_kernels(cuda/norm/norm.cu TARGETS ${portable} OPTIONS --fmad=false)
+blockscale_kernels(cuda/norm/plain_norm.cu TARGETS ${portable} OPTIONS --fmad=false)
 blockscale_kernels(cuda/norm/norm_backward.cu TARGETS ${portable})
 blockscale_kernels(cpu/norm.cpp TARGETS cpu)
 blockscale_kernels(cpu/norm_backward.cpp TARGETS cpu)

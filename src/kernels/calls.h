@@ -13,7 +13,18 @@
 
 namespace blockscale {
 
-enum class Op : uint8_t { kGemm, kGroupedGemm, kMoe, kRoute, kQuantize, kDequantize, kMatmul, kNorm, kNormBackward };
+enum class Op : uint8_t {
+  kGemm,
+  kGroupedGemm,
+  kMoe,
+  kRoute,
+  kQuantize,
+  kDequantize,
+  kMatmul,
+  kNorm,
+  kPlainNorm,
+  kNormBackward
+};
 
 constexpr bool has_packed_weights(Op op) { return op == Op::kGemm || op == Op::kGroupedGemm || op == Op::kMoe; }
 
@@ -59,6 +70,18 @@ struct GemmCall {
   LinearCombination linear;
 };
 
+// m tokens, `groups` experts.
+struct RouteCall {
+  Router router;
+  const void* logits = nullptr;
+  DType logits_dtype = DType::kF32;
+  int64_t logits_stride = 0;
+  const float* choice_bias = nullptr;
+  int32_t* topk_ids = nullptr;
+  float* topk_weights = nullptr;
+  void* stream = nullptr;
+};
+
 struct MoeCall {
   const void* input = nullptr;
   int64_t input_stride = 0;
@@ -68,22 +91,12 @@ struct MoeCall {
   DType ids_dtype = DType::kI32;
   const float* topk_weights = nullptr;
   const float* shared_weights = nullptr;  // One for each token. Null means 1.
+  RouteCall route;                        // If it has logits, the kernel routes, and writes the ids and weights.
   bool adds_to_output = false;
   KernelActivation activation;
   const std::byte* gate_up = nullptr;
   const std::byte* down = nullptr;
   std::byte* workspace = nullptr;
-  void* stream = nullptr;
-};
-
-// m tokens, `groups` experts.
-struct RouteCall {
-  Router router;
-  const void* logits = nullptr;
-  int64_t logits_stride = 0;
-  const float* choice_bias = nullptr;
-  int32_t* topk_ids = nullptr;
-  float* topk_weights = nullptr;
   void* stream = nullptr;
 };
 

@@ -52,6 +52,8 @@ struct Kernel {
   const char* (*refuse)(const Problem&, const Device&) = nullptr;
   // Never smaller for a larger problem.m. Null means none.
   int64_t (*workspace_bytes)(const Problem&, const Device&) = nullptr;
+  // Whether its layer can start from this router's logits, and so spare a launch. Null means never.
+  bool (*routes)(const Problem&, const Router&) = nullptr;
   // The time of one call. Null where the table's order alone ranks an operation's kernels.
   double (*estimate_us)(const Problem&, const Device&) = nullptr;
   // Run when a plan is made, with its device current: loads the code and sets its attributes. May be null.
@@ -65,6 +67,7 @@ struct Kernel {
   Launcher<DequantizeCall> dequantize = nullptr;
   Launcher<MatmulCall> matmul = nullptr;
   Launcher<NormCall> norm = nullptr;
+  Launcher<NormCall> plain_norm = nullptr;
   Launcher<NormBackwardCall> norm_backward = nullptr;
 };
 

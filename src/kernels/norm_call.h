@@ -24,6 +24,8 @@ struct NormCall {
   float* rsigma = nullptr;
   float* mean = nullptr;
   void* stream = nullptr;
+  void* output = nullptr;  // Only a plain norm has it, and then no other output need be given.
+  int64_t output_stride = 0;
 
   constexpr bool has_rowwise() const { return rowwise.codes != nullptr; }
   constexpr bool has_columnwise() const { return columnwise.codes != nullptr; }

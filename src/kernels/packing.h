@@ -1,11 +1,14 @@
-// How a back end lays out its weights. Packing runs on the host, one group (expert) at a time.
+// How a back end lays out its weights. A group is one matrix, or an expert's gate and up together.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <span>
 #include <string_view>
 
+#include "arch/device.h"
 #include "formats/dtype.h"
 #include "formats/matrix.h"
 
@@ -21,7 +24,7 @@ struct GroupShape {
   bool gated = false;
 };
 
-// The even and the odd rows of a group, each with its own global scale. Scales are linear, and in host memory.
+// The even and the odd rows of a group, each with its own global scale. Scales are linear.
 struct GroupSource {
   struct Half {
     ScaledMatrix weight;
@@ -30,13 +33,13 @@ struct GroupSource {
   };
   std::array<Half, 2> halves;
 
-  const uint8_t* codes(int64_t row) const { return halves[row % 2].weight.row_codes(row / 2); }
-  const uint8_t* scales(int64_t row) const {
+  constexpr const uint8_t* codes(int64_t row) const { return halves[row % 2].weight.row_codes(row / 2); }
+  constexpr const uint8_t* scales(int64_t row) const {
     const ScaledMatrix& weight = halves[row % 2].weight;
     return weight.scales + row / 2 * weight.scales_stride_bytes;
   }
-  GlobalScale global_scale(int64_t row) const { return halves[row % 2].weight.global_scale; }
-  float bias(int64_t row) const {
+  constexpr GlobalScale global_scale(int64_t row) const { return halves[row % 2].weight.global_scale; }
+  constexpr float bias(int64_t row) const {
     const Half& half = halves[row % 2];
     return half.bias != nullptr ? half.bias[row / 2 * half.bias_stride] : 0.0F;
   }
@@ -48,6 +51,36 @@ struct RowTerms {
   float bias = 0;
 };
 
+// Every pointer is to one GPU's memory.
+struct PackJob {
+  GroupShape shape;
+  GroupSource source;
+  std::byte* group = nullptr;
+};
+
+// Rows first_row, first_row + row_step, ... of a group become the rows of `output`, whose scales are linear.
+struct RestoreJob {
+  GroupShape shape;
+  const std::byte* group = nullptr;
+  int64_t first_row = 0;
+  int64_t row_step = 1;
+  OutputMatrix output;    // Its global scale is written unless its address is null.
+  float* bias = nullptr;  // It may be null.
+
+  BLOCKSCALE_HOST_DEVICE void write_terms(int64_t row, const RowTerms& terms) const {
+    if (bias != nullptr) memcpy(bias + row, &terms.bias, sizeof *bias);
+    if (row == 0) output.global_scale.write(terms.multiplier);
+  }
+};
+
+// These give the same bytes as Packing's own functions. They use the default stream, and wait for it.
+struct GpuPacker {
+  bool (*holds_exactly)(const Device&, std::span<const PackJob>);
+  void (*pack)(const Device&, std::span<const PackJob>);
+  void (*restore)(const Device&, const RestoreJob&);
+};
+
+// Its own functions take host memory.
 struct Packing {
   std::string_view name;
   // A multiple of 128. Groups lie end to end.
@@ -61,6 +94,7 @@ struct Packing {
   double (*unpack)(const GroupShape&, const std::byte* group, int64_t row, int64_t col);
   // Writes a row's codes and linear scales as the source had them. Only a block whose values are all zeros may differ.
   RowTerms (*restore_row)(const GroupShape&, const std::byte* group, int64_t row, uint8_t* codes, uint8_t* scales);
+  GpuPacker on_gpu;  // Null for the CPU's layouts.
 };
 
 }  // namespace blockscale

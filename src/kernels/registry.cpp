@@ -115,7 +115,7 @@ std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& ker
 }
 
 std::string describe(const Problem& problem, const Device& device) {
-  const bool has_format = problem.op != Op::kRoute && problem.op != Op::kNormBackward;
+  const bool has_format = problem.op != Op::kRoute && problem.op != Op::kPlainNorm && problem.op != Op::kNormBackward;
   const std::string format = !has_format ? "" : fmt::format("{} and ", name_of(problem.format));
   return fmt::format("{} with {}{} on {}", name_of(problem.op), format, name_of(problem.dtype), device.name);
 }
@@ -170,6 +170,7 @@ std::string_view name_of(Op op) {
     case Op::kDequantize: return "dequantize";
     case Op::kMatmul: return "matmul";
     case Op::kNorm: return "norm";
+    case Op::kPlainNorm: return "plain_norm";
     case Op::kNormBackward: return "norm_backward";
   }
   return "unknown";
@@ -185,6 +186,7 @@ bool serves(const Kernel& kernel, Op op) {
     case Op::kDequantize: return kernel.dequantize != nullptr;
     case Op::kMatmul: return kernel.matmul != nullptr;
     case Op::kNorm: return kernel.norm != nullptr;
+    case Op::kPlainNorm: return kernel.plain_norm != nullptr;
     case Op::kNormBackward: return kernel.norm_backward != nullptr;
   }
   return false;

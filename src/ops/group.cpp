@@ -43,19 +43,23 @@ void check_float_scales(const ScaledMatrix& weight, std::string_view name) {
   }
 }
 
-void check_source_array(const std::string& name, const void* data, int64_t rows, int64_t row_bytes,
+// Returns whether it is on the GPU.
+bool check_source_array(const std::string& name, const void* data, int64_t rows, int64_t row_bytes,
                         int64_t stride_bytes, const Device& device) {
   [[maybe_unused]] const Operand checked(name, data, 1, rows, row_bytes, stride_bytes);
-  if (rows > 0) check_host_memory(data, device, name);
+  return rows > 0 && is_on_gpu(data, device, name);
 }
 
 }  // namespace
 
 // A plan for the CPU does not ask, since that would start CUDA.
-void check_host_memory(const void* data, const Device& device, std::string_view name) {
-  if (!device.is_cpu() && cuda::owner_of(data)) {
-    fail(Status::kInvalidArgument, "{} is in GPU memory, but weights are packed from host memory", name);
+bool is_on_gpu(const void* data, const Device& device, std::string_view name) {
+  const std::optional<int> owner = device.is_cpu() ? std::nullopt : cuda::owner_of(data);
+  if (owner && *owner != device.ordinal) {
+    fail(Status::kInvalidArgument, "{} is in the memory of GPU {}, but the plan is for GPU {}", name, *owner,
+         device.ordinal);
   }
+  return owner.has_value();
 }
 
 void check_linear(const Linear& linear, const LinearSpec& spec, const Device& device, std::string_view name) {
@@ -72,8 +76,11 @@ void check_linear(const Linear& linear, const LinearSpec& spec, const Device& de
   check_scale_layout(weight.scale_layout, fmt::format("{}.scale_layout", name));
   check_source_array(fmt::format("{}.codes", name), weight.codes, weight.rows, code_bytes(weight.format, weight.cols),
                      weight.codes_stride_bytes, device);
-  check_source_array(fmt::format("{}.scales", name), weight.scales, weight.rows, weight.row_scale_bytes(),
-                     tiled ? 0 : weight.scales_stride_bytes, device);
+  if (check_source_array(fmt::format("{}.scales", name), weight.scales, weight.rows, weight.row_scale_bytes(),
+                         tiled ? 0 : weight.scales_stride_bytes, device) &&
+      (tiled || has_float_scales(weight.format))) {
+    fail(Status::kInternal, "{}.scales must first be fetched from the GPU", name);
+  }
   check_global_scale(weight, name);
   if (has_float_scales(weight.format)) check_float_scales(with_explicit_strides(weight), name);
   if (linear.bias.empty()) return;
@@ -94,6 +101,13 @@ Group Group::ungated(const GroupShape& shape, const Linear& up, int64_t piece) {
 Group Group::gated(const GroupShape& shape, const Linear& gate, const Linear& up, int64_t piece) {
   const int64_t first_row = piece * shape.rows / 2;
   return {shape, {&gate, first_row, 1, 0}, {&up, first_row, 1, 0}};
+}
+
+bool Group::has_source_on(const Device& device) const {
+  return std::ranges::any_of(windows_, [&](const Window& window) {
+    const ScaledMatrix& weight = window.linear->weight;
+    return is_on_gpu(weight.codes, device, "codes") || is_on_gpu(weight.scales, device, "scales");
+  });
 }
 
 GroupSource Group::source(std::vector<uint8_t>& scratch) const {

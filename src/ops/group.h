@@ -11,7 +11,8 @@
 
 namespace blockscale {
 
-void check_host_memory(const void* data, const Device& device, std::string_view name);
+// Whether `data` is in the memory of `device`, a GPU. Fails if it is in another GPU's.
+bool is_on_gpu(const void* data, const Device& device, std::string_view name);
 
 struct LinearSpec {
   Format format;
@@ -20,7 +21,7 @@ struct LinearSpec {
   bool has_bias;
 };
 
-// Fails unless `linear` is a sound matrix of that kind, in host memory.
+// Fails unless `linear` is a sound matrix of that kind. Tiled scales and float scales must be in host memory.
 void check_linear(const Linear& linear, const LinearSpec& spec, const Device& device, std::string_view name);
 
 // Names the parts of checked matrices that make one group. It owns nothing.
@@ -34,6 +35,8 @@ class Group {
   static Group gated(const GroupShape& shape, const Linear& gate, const Linear& up, int64_t piece = 0);
 
   const GroupShape& shape() const { return shape_; }
+
+  bool has_source_on(const Device& device) const;
 
   // Tiled scales are untiled into `scratch`, which the result then points into.
   GroupSource source(std::vector<uint8_t>& scratch) const;

@@ -130,8 +130,27 @@ PackedWeights MoePlan::pack(std::span<const Expert> experts, void* storage) cons
   return pack_groups(routed, storage, groups_of(annex()->problem(), experts.last(1), layer.groups, device()));
 }
 
-void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
-  check_call(weights, args.tokens);
+MoeArgs MoePlan::routed(const MoeArgs& args) const {
+  const RouteArgs& router = *args.route;
+  if (args.topk_ids != nullptr || args.topk_weights != nullptr) {
+    fail(Status::kInvalidArgument, "route is given, so topk_ids and topk_weights must be null");
+  }
+  if (router.tokens != args.tokens || router.experts != problem().groups || router.top_k != problem().top_k) {
+    fail(Status::kInvalidArgument, "route is for {} tokens and {} of {} experts, but the call for {} and {} of {}",
+         router.tokens, router.top_k, router.experts, args.tokens, problem().top_k, problem().groups);
+  }
+  if (router.stream != args.stream) fail(Status::kInvalidArgument, "route.stream is not the call's stream");
+  MoeArgs own = args;
+  own.topk_ids = router.topk_ids;
+  own.ids_dtype = DType::kI32;
+  own.topk_weights = router.topk_weights;
+  return own;
+}
+
+void MoePlan::run(const PackedWeights& weights, const MoeArgs& given) const {
+  check_call(weights, given.tokens);
+  const MoeArgs args = given.route != nullptr ? routed(given) : given;
+  const RouteCall routing = args.route != nullptr ? checked_routing(*args.route) : RouteCall{};
   if (args.shared_weights != nullptr && !has_shared_expert()) {
     fail(Status::kInvalidArgument, "shared_weights was given, but the plan has no shared expert");
   }
@@ -150,12 +169,19 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
   const Operand shared("shared_weights", args.shared_weights, sizeof(float), 1,
                        args.shared_weights != nullptr ? layer.m : 0);
   const Operand packed("the weights", weights.data, 1, 1, weights.bytes);
+  const Operand logits("logits", routing.logits, dtype_bytes(routing.logits_dtype),
+                       routing.logits != nullptr ? layer.m : 0, layer.groups, routing.logits_stride);
+  const Operand choice_bias("choice_bias", routing.choice_bias, sizeof(float), 1,
+                            routing.choice_bias != nullptr ? layer.groups : 0);
+  if (args.route != nullptr) {
+    for (const Operand& written : {ids, factors}) written.check_apart_from({input, shared, packed});
+  }
   const auto check_chunks = [&](const MoePlan& plan, const PackedWeights& own) {
     const Chunks chunks = plan.chunks_within(own, layer.m, args.workspace.bytes);
     const Operand workspace =
         plan.checked_workspace(args.workspace, chunks.tokens, plan.workspace_of(*chunks.kernel, chunks.tokens));
-    output.check_apart_from({input, ids, factors, shared, packed, workspace});
-    workspace.check_apart_from({input, ids, factors, shared, packed});
+    output.check_apart_from({input, ids, factors, shared, logits, choice_bias, packed, workspace});
+    workspace.check_apart_from({input, ids, factors, shared, logits, choice_bias, packed});
     return chunks;
   };
   const Chunks chunks = check_chunks(*this, weights);
@@ -174,6 +200,14 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& args) const {
     const PackedWeights shared_weights = weights.annex_weights();
     shared_plan->launch_chunks(shared_weights, layer.m, check_chunks(*shared_plan, shared_weights), call);
     call.adds_to_output = true;
+  }
+  if (args.route != nullptr) {
+    const Kernel& kernel = *chunks.kernel;
+    if (chunks.tokens == layer.m && kernel.routes != nullptr && kernel.routes(layer, routing.router)) {
+      call.route = routing;
+    } else {
+      route(device(), *args.route);
+    }
   }
   launch_chunks(weights, layer.m, chunks, call);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/plan.h"
+#include "ops/route.h"
 
 namespace blockscale {
 
@@ -20,6 +21,7 @@ struct MoeArgs {
   Workspace workspace;
   void* stream = nullptr;
   const float* shared_weights = nullptr;
+  const RouteArgs* route = nullptr;  // If it is given, its outputs take the place of topk_ids and topk_weights.
 };
 
 // How a batch is cut so that it fits a workspace.
@@ -43,6 +45,8 @@ class MoePlan : public Plan {
           std::string_view forced_kernel, bool batch_invariant);
 
   bool has_shared_expert() const { return problem().shared_experts > 0 || annex() != nullptr; }
+  // Returns `args` with the router's outputs as its routing.
+  MoeArgs routed(const MoeArgs& args) const;
   // `call` has the whole batch's operands.
   void launch_chunks(const PackedWeights& weights, int64_t tokens, const Chunks& chunks, MoeCall call) const;
   // 0 if no token fits.

@@ -66,12 +66,13 @@ void check_options(const NormCall& call) {
   check_unused(call.sum, "sum", call.residual != nullptr, "there is no residual");
 }
 
+constexpr OutputMatrix kAbsent{.format = Format::kMxfp8E4m3};  // It must pass the checks in either orientation.
+
 // Leaves an output that is not wanted empty, and returns one that is.
 const OutputMatrix& check_outputs(const NormArgs& args, NormCall& call) {
   if (!args.rowwise && !args.columnwise) {
-    fail(Status::kInvalidArgument, "rowwise and columnwise are both null, but at least one is needed");
+    fail(Status::kInvalidArgument, "rowwise and columnwise are both null, but one of them or output is needed");
   }
-  constexpr OutputMatrix kAbsent{.format = Format::kMxfp8E4m3};  // It must pass the checks in either orientation.
   if (!args.rowwise) call.rowwise = kAbsent;
   if (!args.columnwise) call.columnwise = kAbsent;
   call.rowwise.columnwise = false;
@@ -91,7 +92,7 @@ const OutputMatrix& check_outputs(const NormArgs& args, NormCall& call) {
   return output;
 }
 
-void check_pointers(const Shape& shape, NormCall& call) {
+void check_pointers(const Shape& shape, NormCall& call, bool is_plain = false) {
   const bool normalises = call.norm.kind != NormKind::kNone;
   const bool adds = call.residual != nullptr;
   const Operand input = shape.matrix("input", call.input, call.input_stride);
@@ -99,30 +100,50 @@ void check_pointers(const Shape& shape, NormCall& call) {
   const Operand sum = shape.matrix("sum", call.sum, call.sum_stride, adds);
   const Operand gamma = shape.weights("gamma", call.gamma, normalises);
   const Operand beta = shape.weights("beta", call.beta, call.beta != nullptr);
-  const Operand rsigma = floats("rsigma", call.rsigma, shape.rows, normalises);
-  const Operand mean = floats("mean", call.mean, shape.rows, call.norm.kind == NormKind::kLayer);
+  const Operand output = shape.matrix("output", call.output, call.output_stride, is_plain);
+  const Operand rsigma = floats("rsigma", call.rsigma, shape.rows, is_plain ? call.rsigma != nullptr : normalises);
+  const Operand mean =
+      floats("mean", call.mean, shape.rows, is_plain ? call.mean != nullptr : call.norm.kind == NormKind::kLayer);
   const OrientedOperand rows =
       check_oriented(call.rowwise, {"rowwise", "rowwise.codes", "rowwise.scales", "rowwise.global_scale"},
                      is_fp4(call.rowwise.format) ? 1 : shape.alignment_bytes);
   const OrientedOperand cols =
       check_oriented(call.columnwise, {"columnwise", "columnwise.codes", "columnwise.scales"}, shape.alignment_bytes);
 
-  const std::array written{rows.codes, rows.scales, cols.codes, cols.scales, rsigma, mean};
+  const std::array written{rows.codes, rows.scales, cols.codes, cols.scales, output, rsigma, mean};
   check_all_apart(written, {input, residual, sum, gamma, beta, rows.global_scale});
   sum.check_apart_from({gamma, beta, rows.global_scale});
   if (call.sum != call.input || call.sum_stride != call.input_stride) sum.check_apart_from({input});
   if (call.sum != call.residual || call.sum_stride != call.residual_stride) sum.check_apart_from({residual});
 }
 
-Problem backward_problem(const NormBackwardArgs& args) {
+void check_plain_shape(int64_t rows, int64_t cols) {
   constexpr int64_t kNarrowestBlock = block_size(Format::kNvfp4);
+  check_range(rows, 0, kMaxTokens, "rows");
+  check_range(cols, kNarrowestBlock, kMaxDimension, "cols");
+  if (cols % kNarrowestBlock != 0) {
+    fail(Status::kInvalidArgument, "cols is {}, but must be a multiple of {}", cols, kNarrowestBlock);
+  }
+}
+
+void plain_norm(const Device& device, const NormArgs& args, std::string_view forced_kernel) {
+  if (args.rowwise || args.columnwise) {
+    fail(Status::kInvalidArgument, "output, rows or cols is given, so rowwise and columnwise must be null");
+  }
+  NormCall call = args.call;
+  call.rowwise = call.columnwise = kAbsent;
+  check_kind(call.norm.kind, NormKind::kLayer);
+  check_plain_shape(args.rows, args.cols);
+  if (args.rows == 0) return;
+  check_pointers({device, args.dtype, args.rows, args.cols}, call, true);
+  const Problem problem{.op = Op::kPlainNorm, .dtype = args.dtype, .m = args.rows, .k = args.cols};
+  select_and_launch(&Kernel::plain_norm, problem, device, call, forced_kernel);
+}
+
+Problem backward_problem(const NormBackwardArgs& args) {
   check_float(args.dtype, "dtype");
   check_kind(args.call.norm.kind, NormKind::kLayer);
-  check_range(args.rows, 0, kMaxTokens, "rows");
-  check_range(args.cols, kNarrowestBlock, kMaxDimension, "cols");
-  if (args.cols % kNarrowestBlock != 0) {
-    fail(Status::kInvalidArgument, "cols is {}, but must be a multiple of {}", args.cols, kNarrowestBlock);
-  }
+  check_plain_shape(args.rows, args.cols);
   return {.op = Op::kNormBackward, .dtype = args.dtype, .m = args.rows, .k = args.cols};
 }
 
@@ -132,6 +153,7 @@ void norm(const Device& device, const NormArgs& args, std::string_view forced_ke
   NormCall call = args.call;
   check_float(args.dtype, "dtype");
   check_options(call);
+  if (call.output != nullptr || args.rows != 0 || args.cols != 0) return plain_norm(device, args, forced_kernel);
   const OutputMatrix& output = check_outputs(args, call);
   check_range(output.cols, block_size(output.format), kMaxDimension, "cols");
   if (output.rows == 0) return;

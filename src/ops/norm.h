@@ -17,6 +17,8 @@ struct NormArgs {
   bool rowwise = true;  // Which of the call's matrices are wanted.
   bool columnwise = false;
   NormCall call;
+  int64_t rows = 0;  // Of the call's plain output, if it has one.
+  int64_t cols = 0;
 };
 
 struct NormBackwardArgs {

@@ -37,32 +37,6 @@ void check_storage_alignment(const void* storage, int64_t bytes, const Device& d
   [[maybe_unused]] const Operand checked("storage", storage, 1, 1, bytes, 0, device.is_cpu() ? 64 : kBufferAlignment);
 }
 
-void pack_in_place(const Packing& packing, std::span<const Group> groups, std::byte* out) {
-  std::vector<uint8_t> scratch;
-  for (const Group& group : groups) {
-    packing.pack(group.shape(), group.source(scratch), out);
-    out += packing.group_bytes(group.shape());
-  }
-}
-
-// Packs as many groups at a time as fit in the staging buffer, so that the host never holds a second copy of a layer.
-void pack_through_host(const Packing& packing, std::span<const Group> groups, const Device& device, std::byte* out) {
-  constexpr int64_t kStagingBytes = int64_t{32} << 20;
-  Buffer staging;
-  while (!groups.empty()) {
-    size_t count = 0;
-    int64_t bytes = 0;
-    do {
-      bytes += packing.group_bytes(groups[count++].shape());
-    } while (count < groups.size() && bytes + packing.group_bytes(groups[count].shape()) <= kStagingBytes);
-    if (bytes > staging.bytes()) staging = Buffer(cpu_device(), bytes);
-    pack_in_place(packing, groups.first(count), staging.data());
-    copy_bytes(device, out, staging.data(), bytes);
-    out += bytes;
-    groups = groups.subspan(count);
-  }
-}
-
 }  // namespace
 
 int64_t PackedWeights::tag() const {
@@ -184,12 +158,9 @@ const Kernel& Plan::kernel_for(const PackedWeights& weights, int64_t m) const {
   })];
 }
 
-const Packing& Plan::exact_packing(std::span<const Group> groups) const {
-  std::vector<uint8_t> scratch;
+const Packing& Plan::exact_packing(const Sources& sources) const {
   for (const KernelSet& set : kernel_sets_) {
-    const Packing& packing = *set.packing;
-    const auto held = [&](const Group& group) { return packing.holds_exactly(group.shape(), group.source(scratch)); };
-    if (packing.holds_exactly == nullptr || std::ranges::all_of(groups, held)) return packing;
+    if (sources.fit(*set.packing)) return *set.packing;
   }
   if (has_float_scales(problem_.format)) {
     fail(Status::kUnsupported,
@@ -228,14 +199,13 @@ PackedWeights Plan::pack_groups(std::span<const Group> groups, void* storage,
                                 std::span<const Group> annex_groups) const {
   const cuda::DeviceScope scope(device_.ordinal);
   if (storage != nullptr) check_storage(storage);
-  PackedWeights weights = laid_out(exact_packing(groups), annex_ ? &annex_->exact_packing(annex_groups) : nullptr);
+  Sources own(groups, device_);
+  Sources of_annex(annex_groups, device_);
+  PackedWeights weights = laid_out(exact_packing(own), annex_ ? &annex_->exact_packing(of_annex) : nullptr);
   if (storage == nullptr) weights.owned = Buffer(device_, weights.bytes);
   weights.data = storage != nullptr ? static_cast<std::byte*>(storage) : weights.owned.data();
-  const auto pack = [&](const Packing& packing, std::span<const Group> sources, std::byte* out) {
-    device_.is_cpu() ? pack_in_place(packing, sources, out) : pack_through_host(packing, sources, device_, out);
-  };
-  pack(*weights.packing, groups, weights.data);
-  if (annex_) pack(*weights.annex.packing, annex_groups, weights.data + weights.annex.offset_bytes);
+  own.pack(*weights.packing, weights.data);
+  if (annex_) of_annex.pack(*weights.annex.packing, weights.data + weights.annex.offset_bytes);
   return weights;
 }
 

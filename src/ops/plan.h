@@ -13,6 +13,7 @@
 #include "ops/group.h"
 #include "ops/last_choice.h"
 #include "ops/operand.h"
+#include "ops/sources.h"
 
 namespace blockscale {
 
@@ -93,7 +94,7 @@ class Plan {
   };
 
   const PlannedSet& kernel_set_of(const PackedWeights& weights) const;
-  const Packing& exact_packing(std::span<const Group> groups) const;
+  const Packing& exact_packing(const Sources& sources) const;
   int64_t packed_bytes(const Packing& packing) const;
   int64_t own_packed_bytes() const;
   // The weights of these packings, without their address. `of_annex` is null if there is no annex.

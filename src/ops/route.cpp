@@ -48,7 +48,7 @@ Router preset_router(RouterKind kind) {
   fail(Status::kInvalidArgument, "router is {}, which is no kind of router", static_cast<int>(kind));
 }
 
-void route(const Device& device, const RouteArgs& args, std::string_view forced_kernel) {
+RouteCall checked_routing(const RouteArgs& args) {
   check_range(args.tokens, 0, kMaxTokens, "tokens");
   check_range(args.experts, 1, kMaxExperts, "experts");
   check_range(args.top_k, 1, kMaxTopK, "top_k");
@@ -57,7 +57,7 @@ void route(const Device& device, const RouteArgs& args, std::string_view forced_
   }
   check_float(args.logits_dtype, "logits_dtype");
   check_router(args);
-  if (args.tokens == 0) return;
+  if (args.tokens == 0) return {};
 
   const Operand logits("logits", args.logits, dtype_bytes(args.logits_dtype), args.tokens, args.experts,
                        args.logits_stride);
@@ -66,16 +66,21 @@ void route(const Device& device, const RouteArgs& args, std::string_view forced_
   const Operand weights("topk_weights", args.topk_weights, sizeof(float), args.tokens, args.top_k);
   ids.check_apart_from({logits, bias, weights});
   weights.check_apart_from({logits, bias});
+  return {.router = args.router,
+          .logits = args.logits,
+          .logits_dtype = args.logits_dtype,
+          .logits_stride = logits.stride(),
+          .choice_bias = args.choice_bias,
+          .topk_ids = args.topk_ids,
+          .topk_weights = args.topk_weights,
+          .stream = args.stream};
+}
 
+void route(const Device& device, const RouteArgs& args, std::string_view forced_kernel) {
+  const RouteCall call = checked_routing(args);
+  if (args.tokens == 0) return;
   const Problem problem{
       .op = Op::kRoute, .dtype = args.logits_dtype, .m = args.tokens, .groups = args.experts, .top_k = args.top_k};
-  const RouteCall call{.router = args.router,
-                       .logits = args.logits,
-                       .logits_stride = logits.stride(),
-                       .choice_bias = args.choice_bias,
-                       .topk_ids = args.topk_ids,
-                       .topk_weights = args.topk_weights,
-                       .stream = args.stream};
   select_and_launch(&Kernel::route, problem, device, call, forced_kernel);
 }
 

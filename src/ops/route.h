@@ -5,8 +5,7 @@
 #include <string_view>
 
 #include "arch/device.h"
-#include "formats/dtype.h"
-#include "formats/layer.h"
+#include "kernels/calls.h"
 
 namespace blockscale {
 
@@ -27,6 +26,9 @@ struct RouteArgs {
 
 // Fails if `kind` names no preset.
 Router preset_router(RouterKind kind);
+
+// Checks all that `route` would. It is empty if there are no tokens.
+RouteCall checked_routing(const RouteArgs& args);
 
 void route(const Device& device, const RouteArgs& args, std::string_view forced_kernel = {});
 

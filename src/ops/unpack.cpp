@@ -1,7 +1,6 @@
 #include "ops/unpack.h"
 
-#include <cstring>
-
+#include "arch/cuda.h"
 #include "base/checked.h"
 #include "base/parallel.h"
 
@@ -44,27 +43,45 @@ Place place_of(const PackedWeights& weights, int64_t index) {
           .side_by_side = true};
 }
 
-void unpack_group(const Packing& packing, const Place& place, int64_t piece, const std::byte* group,
-                  const HostOutput& output, float* bias) {
-  constexpr int64_t kRowsPerTask = 64;
-  const int64_t rows = place.rows_in_group();
-  const int64_t first_row = place.side_by_side ? 0 : piece * rows;
+// One of the place's groups, and its part of the output.
+RestoreJob job_for(const Place& place, int64_t piece, const std::byte* group, const OutputMatrix& whole, float* bias) {
+  const int64_t first_row = place.side_by_side ? 0 : piece * place.rows_in_group();
   const int64_t first_col = place.side_by_side ? piece * place.shape.k : 0;
-  parallel_for(ceil_div(rows, kRowsPerTask), [&](int64_t task, int) {
-    for (int64_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) {
-      const int64_t to = first_row + row;
-      const RowTerms terms = packing.restore_row(place.shape, group, place.first_row + row * place.row_step,
-                                                 output.codes(to, first_col), output.scales(to, first_col));
-      if (first_col > 0) continue;
-      if (bias != nullptr) std::memcpy(bias + to, &terms.bias, sizeof *bias);
-      if (to == 0) output.set_multiplier(terms.multiplier);
+  RestoreJob job{place.shape, group, place.first_row, place.row_step, whole};
+  job.output.rows = place.rows_in_group();
+  job.output.codes = whole.codes_at(first_row, first_col);
+  job.output.scales = whole.scales_at(first_row, first_col);
+  if (piece > 0) job.output.global_scale.address = nullptr;
+  if (bias != nullptr && first_col == 0) job.bias = bias + first_row;
+  return job;
+}
+
+void restore_on_host(const Packing& packing, const RestoreJob& job) {
+  constexpr int64_t kRowsPerTask = 64;
+  parallel_for(ceil_div(job.output.rows, kRowsPerTask), [&](int64_t task, int) {
+    for (int64_t row = task * kRowsPerTask; row < std::min(job.output.rows, (task + 1) * kRowsPerTask); ++row) {
+      job.write_terms(row, packing.restore_row(job.shape, job.group, job.first_row + row * job.row_step,
+                                               job.output.codes_at(row, 0), job.output.scales_at(row, 0)));
     }
   });
 }
 
+// Fails unless all of it is in one kind of memory.
+bool is_output_on_gpu(const OutputMatrix& matrix, const float* bias, const Device& device) {
+  const bool on_gpu = is_on_gpu(matrix.codes, device, "output.codes");
+  using Named = std::pair<const void*, std::string_view>;
+  for (const auto& [data, name] : {Named{matrix.scales, "output.scales"},
+                                   Named{matrix.global_scale.address, "output.global_scale"}, Named{bias, "bias"}}) {
+    if (data != nullptr && is_on_gpu(data, device, name) != on_gpu) {
+      fail(Status::kInvalidArgument, "output.codes is in {} memory, but {} is not", on_gpu ? "GPU" : "host", name);
+    }
+  }
+  return on_gpu;
+}
+
 }  // namespace
 
-HostOutput::HostOutput(const OutputMatrix& matrix) : matrix_(matrix) {
+LinearOutput::LinearOutput(const OutputMatrix& matrix) : matrix_(matrix) {
   check_weight_shape(view_as<ScaledMatrix>(matrix));
   if (matrix.scale_layout != ScaleLayout::kLinear) fail(Status::kUnsupported, "output must have linear scales");
   if (has_global_scale(matrix.format) && matrix.global_scale.address == nullptr) {
@@ -79,13 +96,7 @@ HostOutput::HostOutput(const OutputMatrix& matrix) : matrix_(matrix) {
   matrix_.scales_stride_bytes = scales.stride();
 }
 
-// A double's two reciprocals lose far less than half of a float's last place, so a divisor comes back as it was.
-void HostOutput::set_multiplier(double multiplier) const {
-  const auto value = static_cast<float>(matrix_.global_scale.divides ? 1 / multiplier : multiplier);
-  if (matrix_.global_scale.address != nullptr) std::memcpy(matrix_.global_scale.address, &value, sizeof value);
-}
-
-void unpack(const PackedWeights& weights, int64_t index, const HostOutput& output, float* bias) {
+void unpack(const PackedWeights& weights, int64_t index, const LinearOutput& output, float* bias) {
   const Packing& packing = *weights.packing;
   const Place place = place_of(weights, index);
   const int64_t routed_matrices = weights.problem.expert_matrices() * weights.problem.groups;
@@ -97,17 +108,23 @@ void unpack(const PackedWeights& weights, int64_t index, const HostOutput& outpu
     fail(Status::kInvalidArgument, "output is {} [{}, {}], but matrix {} is {} [{}, {}]", name_of(matrix.format),
          matrix.rows, matrix.cols, index, name_of(place.shape.format), place.rows(), place.cols());
   }
-  if (matrix.rows == 0) return output.set_multiplier(1);
-
   const Device device = weights.ordinal == kCpuOrdinal ? cpu_device() : cuda_device(weights.ordinal);
-  check_host_memory(matrix.codes, device, "output.codes");
-  check_host_memory(matrix.scales, device, "output.scales");
+  const cuda::DeviceScope scope(device.ordinal);
+  if (matrix.rows == 0) {
+    const float one = 1;
+    if (matrix.global_scale.address != nullptr) copy_bytes(device, matrix.global_scale.address, &one, sizeof one);
+    return;
+  }
+
+  const bool on_gpu = is_output_on_gpu(matrix, bias, device);
+  const bool stages = !device.is_cpu() && !on_gpu;
   const int64_t group_bytes = packing.group_bytes(place.shape);
-  const Buffer staging(cpu_device(), device.is_cpu() ? 0 : group_bytes);
+  const Buffer staging(cpu_device(), stages ? group_bytes : 0);
   for (int64_t piece = 0; piece < place.groups; ++piece) {
     const std::byte* group = weights.data + place.offset_bytes + piece * group_bytes;
-    if (!device.is_cpu()) copy_bytes(device, staging.data(), group, group_bytes);
-    unpack_group(packing, place, piece, device.is_cpu() ? group : staging.data(), output, bias);
+    if (stages) copy_bytes(device, staging.data(), group, group_bytes);
+    const RestoreJob job = job_for(place, piece, stages ? staging.data() : group, matrix, bias);
+    on_gpu ? packing.on_gpu.restore(device, job) : restore_on_host(packing, job);
   }
 }
 

@@ -64,6 +64,13 @@ Action scalar(const Instruction& instruction) {
       return to_bits(nearest > exact ? std::nextafter(nearest, -INFINITY) : nearest);
     });
   }
+  if (instruction.name() == "add" && instruction.has("rz")) {  // In log1pf.
+    return elementwise(instruction, [](U a, U b, U, U) {
+      const double exact = double{from_bits<float>(a)} + from_bits<float>(b);
+      const auto nearest = static_cast<float>(exact);
+      return to_bits(std::abs(nearest) > std::abs(exact) ? std::nextafter(nearest, 0.0F) : nearest);
+    });
+  }
   if (instruction.has("rm") || instruction.has("rz") || instruction.has("rp")) return {};
   return operation<Float>(instruction, [&](auto compute) {
     return elementwise(instruction, [=](U a, U b, U c, U) {

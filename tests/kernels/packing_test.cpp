@@ -1,4 +1,4 @@
-// Every packing in the registry. Packing happens on the host, so those for a GPU are tested without one.
+// Every packing in the registry. The host can run the rules of a GPU's, so they are tested without one.
 #include <algorithm>
 
 #include "ops/group.h"

@@ -159,7 +159,7 @@ std::vector<Device> built_devices() {
 TEST(Registry, RunsEveryOperationInEveryFormatOnEveryArchitectureBuilt) {
   for (const Device& device : built_devices()) {
     for (const Op op : {Op::kGemm, Op::kGroupedGemm, Op::kMoe, Op::kRoute, Op::kQuantize, Op::kDequantize, Op::kMatmul,
-                        Op::kNorm, Op::kNormBackward}) {
+                        Op::kNorm, Op::kPlainNorm, Op::kNormBackward}) {
       for (const KernelCase& planned : planned_cases()) {
         if (planned.gpu == device.is_cpu()) continue;
         const Problem problem{op, planned.format, planned.dtype, 5, 96, 160, op == Op::kGemm ? 1 : 4, 2};

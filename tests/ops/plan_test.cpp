@@ -185,8 +185,6 @@ TEST(GpuPlan, RefusesMisalignedRowsAndMemoryOnTheWrongSide) {
   const Buffer on_host(cpu_device(), gemm.plan.packed_bytes());
   EXPECT_REFUSED(gemm.plan.pack(gemm.linears, on_host.data()), "storage", "GPU 0");
   EXPECT_REFUSED(gemm.plan.run(GemmPlan(cpu_device(), kGemm).pack(gemm.linears), {}), "another plan", "the CPU");
-  gemm.linears[1].weight.codes = reinterpret_cast<const uint8_t*>(gemm.weights.data);
-  EXPECT_REFUSED(gemm.plan.pack(gemm.linears), "linears[1].codes is in GPU memory");
 }
 
 TEST(GpuPlan, FallsBackOnlyWhenItMustAndNeverWhenForced) {

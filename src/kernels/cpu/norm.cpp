@@ -37,28 +37,36 @@ float row_mean(const Problem& problem, const NormCall& call, int64_t row, Term t
   return static_cast<float>(total / static_cast<double>(problem.k));
 }
 
-void write_statistics(const Problem& problem, const NormCall& call, int64_t row) {
+struct Statistics {
   float mean = 0;
-  if (call.mean != nullptr) call.mean[row] = mean = row_mean(problem, call, row, [](float x) { return x; });
+  float rsigma = 1;
+};
+
+// Adds any residual first.
+Statistics measure_row(const Problem& problem, const NormCall& call, int64_t row) {
+  if (call.residual != nullptr) add_residual(problem, call, row);
+  const float mean = call.norm.kind == NormKind::kLayer ? row_mean(problem, call, row, [](float x) { return x; }) : 0;
   const float variance = row_mean(problem, call, row, [&](float x) { return (x - mean) * (x - mean); });
-  call.rsigma[row] = 1 / std::sqrt(variance + call.norm.epsilon);
+  const float rsigma = 1 / std::sqrt(variance + call.norm.epsilon);
+  if (call.mean != nullptr) call.mean[row] = mean;
+  if (call.rsigma != nullptr) call.rsigma[row] = rsigma;
+  return {mean, rsigma};
 }
 
-// Makes y of each row's strip. The strip's row is the first.
-void normalize_strips(const Problem& problem, const NormCall& call, const Strip& strip, std::span<StripValues> rows) {
+// Makes y of each row's strip.
+void normalize_strips(const Problem& problem, const NormCall& call, const Strip& strip, std::span<StripValues> rows,
+                      const Statistics* statistics) {
   const Strip weights{0, strip.col, strip.cols};
   StripValues gamma = load_strip(call.gamma, problem.dtype, 0, weights);
   for (int i = 0; i < strip.cols; ++i) gamma[i] += call.norm.gamma_offset();
   StripValues beta;
   beta.fill(kNoBeta);
   if (call.beta != nullptr) beta = load_strip(call.beta, problem.dtype, 0, weights);
-  int64_t row = strip.row;
   for (StripValues& values : rows) {
-    const float mean = call.mean != nullptr ? call.mean[row] : 0;
-    const float rsigma = call.rsigma[row++];
+    const Statistics own = *statistics++;
     with_float_dtype(call.norm.f32_intermediate ? DType::kF32 : problem.dtype, [&](auto type) {
       for (int i = 0; i < strip.cols; ++i) {
-        values[i] = round_to(type, normalized(values[i], mean, rsigma, gamma[i], beta[i]));
+        values[i] = round_to(type, normalized(values[i], own.mean, own.rsigma, gamma[i], beta[i]));
       }
     });
   }
@@ -90,16 +98,14 @@ void run_task(const Problem& problem, const NormCall& call, int64_t first_row) {
   const bool normalises = call.norm.kind != NormKind::kNone;
   std::array<StripValues, kTaskRows> storage;
   const std::span rows(storage.data(), std::min<int64_t>(kTaskRows, problem.m - first_row));
-  for (int64_t row = first_row; row < first_row + std::ssize(rows) && normalises; ++row) {
-    if (call.residual != nullptr) add_residual(problem, call, row);
-    write_statistics(problem, call, row);
-  }
+  std::array<Statistics, kTaskRows> statistics;
+  for (int i = 0; i < std::ssize(rows) && normalises; ++i) statistics[i] = measure_row(problem, call, first_row + i);
   const float global = call.rowwise.global_scale.read().value;
   for_each_strip_of_row(first_row, problem.k, [&](Strip strip) {
     for (int i = 0; i < std::ssize(rows); ++i) {
       rows[i] = load_strip(call.x(), problem.dtype, call.x_stride(), {first_row + i, strip.col, strip.cols});
     }
-    if (normalises) normalize_strips(problem, call, strip, rows);
+    if (normalises) normalize_strips(problem, call, strip, rows, statistics.data());
     for (int i = 0; i < std::ssize(rows) && call.has_rowwise(); ++i) {
       encode_strip<kFormat>(rows[i], strip, problem.recipe, global, call.rowwise.codes_at(first_row + i, strip.col),
                             [&](int64_t block, uint32_t byte) { call.rowwise.scale(first_row + i, block) = byte; });
@@ -120,10 +126,27 @@ LaunchCode launch(const Problem& problem, const Device& /*device*/, const NormCa
   return 0;
 }
 
+LaunchCode launch_plain(const Problem& problem, const Device& /*device*/, const NormCall& call) {
+  parallel_for(ceil_div(problem.m, kTaskRows), [&](int64_t task, int) {
+    const IeeeScope ieee;
+    for (int64_t row = task * kTaskRows; row < std::min((task + 1) * kTaskRows, problem.m); ++row) {
+      const Statistics statistics = measure_row(problem, call, row);
+      for_each_strip_of_row(row, problem.k, [&](Strip strip) {
+        StripValues values = load_strip(call.x(), problem.dtype, call.x_stride(), strip);
+        normalize_strips(problem, call, strip, {&values, 1}, &statistics);
+        store_strip(call.output, problem.dtype, call.output_stride, strip, values);
+      });
+    }
+  });
+  return 0;
+}
+
 }  // namespace
 
 std::span<const Kernel> norm_kernels() {
-  static constexpr std::array kKernels{Kernel{.name = "cpu_norm", .needs = kAnyFormatAndFloat, .norm = launch}};
+  static constexpr std::array kKernels{
+      Kernel{.name = "cpu_norm", .needs = kAnyFormatAndFloat, .norm = launch},
+      Kernel{.name = "cpu_plain_norm", .needs = kAnyFloat, .plain_norm = launch_plain}};
   return kKernels;
 }
 

@@ -37,6 +37,10 @@ struct alignas(128) Shared {
   uint64_t stage_full[kWarps];
 };
 
+// Routing borrows the start of Shared. Its choices lie in `hidden`, which is first written after a barrier.
+static_assert(offsetof(RoutingScratch, choices) == offsetof(Shared, hidden) &&
+              sizeof(RoutingScratch) <= offsetof(Shared, biases));
+
 constexpr int inbox_bytes(int ctas, int columns) { return ctas * columns * 2 * kBandRows * int{sizeof(float)}; }
 constexpr int stage_bytes(Format format, int columns) { return chunk_bytes(format) + columns * kColumnBytes; }
 constexpr int smem_bytes(Format format, int ctas, int columns) {
@@ -194,8 +198,8 @@ __device__ __forceinline__ float hidden_value(const Params& params, const Shared
   } else {
     const float gate = sums.x * multipliers[0] + shared.biases[value].x;
     const float up = sums.y * multipliers[1] + shared.biases[value].y;
-    return params.is_sigmoid_gate ? cuda::apply_sigmoid_gate(activation, gate, up)
-                                  : cuda::apply_any_gate(activation, input_weight * gate, input_weight * up);
+    return activation.is_sigmoid_gate() ? cuda::apply_sigmoid_gate(activation, gate, up)
+                                        : cuda::apply_any_gate(activation, input_weight * gate, input_weight * up);
   }
 }
 
@@ -268,7 +272,9 @@ __global__ void __launch_bounds__(kThreads, kFewCtasPerSm) few_tokens(const __gr
 
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
-  const Choice choice = choice_of(params, token, lane() - token * params.slots_per_token);
+  auto& routing = *reinterpret_cast<RoutingScratch*>(dynamic_shared);
+  if (params.route.logits != nullptr) route_tokens(params, 0, params.tokens, routing);
+  const Choice choice = choice_of(params, routing, token, lane() - token * params.slots_per_token);
   const ExpertPass pass(params, choice, slot);
   if (pass.columns == 0) return;  // So does the whole cluster.
   const uint32_t stage =
@@ -386,7 +392,7 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
         .sum_parts_log2 = sum_parts_log2(part),
         .has_bias = part.has_bias,
         .adds_to_output = call.adds_to_output,
-        .is_sigmoid_gate = call.activation.is_sigmoid_gate()};
+        .route = call.route};
     const cuda::Grid grid{part.m * token_clusters(part) * ctas, kThreads, smem_bytes(kFormat, ctas, params.columns),
                           ctas};
     if (const LaunchCode code =
@@ -402,6 +408,11 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
 const char* refuse(const Problem& problem, const Device&) {
   if (problem.slots_per_token() > kMaxSlots) return "takes at most 32 experts per token, shared ones included";
   return token_partial_bytes(problem) > kMostPartialBytes ? "takes at most 1.2 billion weights per token" : nullptr;
+}
+
+bool routes(const Problem& problem, const Router& router) {
+  return one_launch(problem).m == problem.m &&
+         problem.m * cuda::routing::ranks_per_token(router, problem.groups) <= kMostRanks;
 }
 
 double estimate(const Problem& problem, const Device& device) {
@@ -424,6 +435,7 @@ Kernel describe(std::string_view name) {
           .refuse = refuse,
           .workspace_bytes = [](const Problem& problem,
                                 const Device&) { return one_launch(problem).m * token_partial_bytes(problem); },
+          .routes = routes,
           .estimate_us = estimate,
           .prepare =
               [](const Problem& problem) {

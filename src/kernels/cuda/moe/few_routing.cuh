@@ -1,6 +1,7 @@
 // What the few-token kernels are told, and their routing, which every warp works out for itself.
 #pragma once
 
+#include "kernels/cuda/moe/route.cuh"
 #include "kernels/cuda/moe/work.h"
 #include "kernels/cuda/weights/band_layout.h"
 
@@ -8,9 +9,10 @@ namespace blockscale::cuda::few {
 
 using namespace bands;
 
-inline constexpr int kMaxSlots =
-    32;  // Each lane looks after one. Slot t * slots_per_token + j is token t's j-th expert.
+// Each lane looks after one. Slot t * slots_per_token + j is token t's j-th expert.
+inline constexpr int kMaxSlots = 32;
 inline constexpr int kMaxColumns = kFewColumns;
+inline constexpr int kMostRanks = 2048;  // Of all the tokens together, if the kernels route.
 
 struct Matrices {
   const std::byte* weights;
@@ -54,7 +56,7 @@ struct Params {
   int32_t sum_parts_log2;
   bool has_bias;
   bool adds_to_output;
-  bool is_sigmoid_gate;  // The activation answers from a table that only the host has.
+  RouteCall route;  // If it has logits, they take the place of `ids` and `weights`.
 };
 
 struct Choice {
@@ -62,11 +64,32 @@ struct Choice {
   float weight;
 };
 
-__device__ __forceinline__ Choice choice_of(const Params& params, int token, int index) {
+// Where a CTA routes its tokens.
+struct RoutingScratch {
+  Rank ranks[kMostRanks];
+  Choice choices[kMaxSlots];  // [token][top_k]
+};
+
+// The CTA's warps share `count` tokens. Every thread must call it.
+__device__ __forceinline__ void route_tokens(const Params& params, int first, int count, RoutingScratch& scratch) {
+  const RouteCall& call = params.route;
+  for (auto own = static_cast<int>(threadIdx.x / 32); own < count; own += static_cast<int>(blockDim.x / 32)) {
+    const int token = first + own;
+    routing::route_token<1, 4>(
+        call, params.experts, params.top_k,
+        [&](int id) { return load_float(call.logits, call.logits_dtype, token * call.logits_stride + id); },
+        scratch.ranks + own * routing::ranks_per_token(call.router, params.experts),
+        [&](int slot, int id, float weight) { scratch.choices[token * params.top_k + slot] = {id, weight}; });
+  }
+  __syncthreads();
+}
+
+__device__ __forceinline__ Choice choice_of(const Params& params, const RoutingScratch& routed, int token, int index) {
   if (token >= params.tokens || index >= params.slots_per_token) return {-1, 0};
   if (index >= params.top_k) {
     return {params.experts + index - params.top_k, params.shared_weights != nullptr ? params.shared_weights[token] : 1};
   }
+  if (params.route.logits != nullptr) return routed.choices[token * params.top_k + index];
   const float weight = params.weights[token * params.top_k + index];
   const int64_t id = load_integer(params.ids, params.ids_dtype, token * params.top_k + index);
   return {id >= 0 && id < params.experts ? static_cast<int32_t>(id) : -1, weight};

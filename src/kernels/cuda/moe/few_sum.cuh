@@ -18,10 +18,16 @@ __device__ __forceinline__ void add(float4& sum, const float4& partial, float we
          sum.w + weight * partial.w};
 }
 
-// The kernel before lets this one start only after its own wait, so the routing can be read at once.
+// The kernel before lets this one start only after its own wait, so the routing can be read at once. Routing a
+// second time costs nothing, since this kernel would only wait meanwhile.
 template <DType kType>
 __global__ void __launch_bounds__(kSumThreads) sum_partials(const __grid_constant__ Params params) {
-  __shared__ float4 sums[kSumThreads];
+  __shared__ union {
+    float4 sums[kSumThreads];
+    RoutingScratch routing;
+  } shared;
+  auto& sums = shared.sums;
+  static_assert(sizeof sums <= sizeof shared.routing.ranks, "the choices are read while the sums are written");
   const int parts = 1 << params.sum_parts_log2;
   const int columns = sum_columns(params.sum_parts_log2);
   const unsigned token_ctas = ceil_div(params.hidden, columns);
@@ -30,7 +36,12 @@ __global__ void __launch_bounds__(kSumThreads) sum_partials(const __grid_constan
   const auto part = static_cast<int>(threadIdx.x) / (columns / 4);
   const int quad = min(first_col / 4 + static_cast<int>(threadIdx.x) - part * (columns / 4), params.hidden / 4 - 1);
 
-  const Choice choice = choice_of(params, token, static_cast<int>(threadIdx.x % 32));
+  if (params.route.logits != nullptr) route_tokens(params, token, 1, shared.routing);
+  const Choice choice = choice_of(params, shared.routing, token, static_cast<int>(threadIdx.x % 32));
+  if (params.route.logits != nullptr && first_col == 0 && threadIdx.x < params.top_k) {
+    params.route.topk_ids[token * params.top_k + threadIdx.x] = choice.expert;
+    params.route.topk_weights[token * params.top_k + threadIdx.x] = choice.weight;
+  }
   const uint32_t live = __ballot_sync(~0U, choice.expert >= 0);
   float4 sum{};
   for (int first = 0; params.has_bias && first < params.slots_per_token; first += parts) {

@@ -127,22 +127,27 @@ BLOCKSCALE_HOST_DEVICE inline uint32_t spread_scales(uint32_t word, int block) {
 // The two 16-bit floats that turn spread E4M3 codes into their elements.
 constexpr uint32_t fp8_gain(DType type) { return type == DType::kBf16 ? 0x7B807B80 : 0x5C005C00; }
 
-// Calls visit(byte of the chunk, k) for each code of an FP8 row.
-template <class Visit>
-void for_each_fp8_code(int pair, int parity, Visit visit) {
-  for (int t = 0; t < 4; ++t) {
-#ifndef __CUDACC__
-#pragma GCC unroll 16
-#endif
-    for (int at = 0; at < 16; ++at)
-      visit(parity * kPlaneBytes + codes_offset(pair, t) + at, at / 4 * 16 + fp8_k(t, at % 4));
-  }
+// Where thread t's word of a row's k16 step lies in its band. FP4's two rows of a pair share their words.
+constexpr int64_t step_word_offset(Format format, int64_t row, int64_t step, int t) {
+  return step / kChunkSteps * chunk_bytes(format) + row % planes(format) * kPlaneBytes +
+         codes_offset(static_cast<int>(row % kBandRows / 2), t) + step % kChunkSteps * 4;
 }
 
-// The kernels would decode it as a number.
-inline bool holds_fp8_nan(const uint8_t* codes, int64_t count) {
+// From a step's 16 FP8 codes to thread t's word, and back.
+constexpr uint32_t fp8_word(const uint8_t* codes, int t) {
+  uint32_t word = 0;
+  for (int byte = 0; byte < 4; ++byte) word |= uint32_t{codes[fp8_k(t, byte)]} << 8 * byte;
+  return word;
+}
+
+constexpr void restore_fp8_word(uint32_t word, int t, uint8_t* codes) {
+  for (int byte = 0; byte < 4; ++byte) codes[fp8_k(t, byte)] = static_cast<uint8_t>(word >> 8 * byte);
+}
+
+// Of a block of 32. The kernels would decode a NaN as a number.
+constexpr bool holds_fp8_nan(const uint8_t* codes) {
   uint8_t largest = 0;
-  for (int64_t at = 0; at < count; ++at) largest = std::max<uint8_t>(largest, codes[at] & 0x7F);
+  for (int at = 0; at < 32; ++at) largest = std::max<uint8_t>(largest, codes[at] & 0x7F);
   return largest == e4m3().nan_code;
 }
 
