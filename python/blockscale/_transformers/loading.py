@@ -22,6 +22,7 @@ from .._modules import QuantLinear
 from .._packing import DTYPES
 from .config_files import MODELOPT_CONFIG_NAME, QUANTIZATION_KEYS, StoredConfig, read_text
 from .experts import STACK_NAMES, Call
+from .fast import speed_up
 from .folders import restore_after_kill
 from .layout import quantized_modules
 from .module_mapping import ModuleMapping, StoredFp8, StoredLayer, StoredLinear, StoredMoe
@@ -285,9 +286,11 @@ def from_pretrained(
     has_own_dtype = asked_dtype == "auto" or dtype == config.dtype
 
     options.update(config=config, dtype=dtype, device_map=device_map)
+    keeps_attention = options.get("attn_implementation") is not None
     if request is not None and not checkpoint.names:
         model, report = load_and_quantize(model_class, folder, request, device, **options)
         model.config.name_or_path = model.name_or_path = str(name)
+        speed_up(model, keeps_attention)
         return (model, report) if wants_report else model
 
     model, mapping, given, report = _load_quantized(model_class, folder, checkpoint, stored, **options)
@@ -314,4 +317,5 @@ def from_pretrained(
     set_extras(model, extras)
     if request is not None:
         quantize_model(model, request, None)
+    speed_up(model, keeps_attention)
     return (model, report) if wants_report else model

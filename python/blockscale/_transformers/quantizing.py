@@ -241,7 +241,7 @@ def _plan(model: Any, request: Request, source: Path | None, has_values: bool) -
 def _quantized_experts(module: Any, layer: Experts, job: Job) -> list[Expert]:
     def quantized(stack: Tensor) -> Quantized:
         weight = stack.T if layer.is_transposed else stack
-        return _quantize(weight, job, _largest(weight)).to("cpu")
+        return _quantize(weight, job, _largest(weight))
 
     def expert(id: int) -> Expert:
         if len(layer.stacks) > 2:  # Gate and up share a global scale, as they do in one stack.
