@@ -21,6 +21,7 @@ CASES = [
     ("nemotron_h", "nvfp4", "modelopt"),  # Its experts have no gate.
     ("llama", "mxfp8", "compressed-tensors"),
     ("llama", "mxfp4", "modelopt"),
+    ("qwen3_moe", "mixed", "modelopt"),
 ]
 
 
@@ -39,15 +40,22 @@ def folders(tmp_path_factory):
             model.requires_grad_(False)
             for weight in model.parameters():
                 weight.mul_(factor)
-            blockscale.quantize_model(model, format, dialect=dialect).save_pretrained(made[-1] / name)
+            if format == "mixed":
+                blockscale.quantize_model(model, "nvfp4", dialect=dialect, experts_only=True)
+            blockscale.quantize_model(model, "mxfp8" if format == "mixed" else format, dialect=dialect)
+            model.save_pretrained(made[-1] / name)
     return made
 
 
-@pytest.mark.parametrize(("ranks", "batch_invariant"), [(1, "0"), (2, "0"), (1, "1")])
-def test_vllm_loads_and_reloads_every_layer(folders, tmp_path, ranks, batch_invariant):
+@pytest.mark.parametrize(
+    ("ranks", "batch_invariant", "load_format", "reload_mode"),
+    [(1, "0", "auto", "layerwise"), (2, "0", "auto", "direct"), (1, "1", "dummy", "direct")],
+)
+def test_vllm_loads_and_reloads_every_layer(folders, tmp_path, ranks, batch_invariant, load_format, reload_mode):
     environment = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     environment |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
     environment |= {"VLLM_BATCH_INVARIANT": batch_invariant, "BLOCKSCALE_BATCH_INVARIANT": "0"}
+    environment |= {"LOAD_FORMAT": load_format, "VLLM_RELOAD_MODE": reload_mode}
     worker = [sys.executable, Path(__file__).with_name("worker.py"), tmp_path / "store"]
     log = tmp_path / "ranks.log"
     with log.open("w") as output:

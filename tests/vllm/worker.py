@@ -6,22 +6,20 @@ vLLM's wheel has no CPU attention, so no whole forward pass is run.
 import os
 import sys
 from pathlib import Path
-from unittest.mock import Mock
 
 import blockscale
 import torch
 import torch.distributed as dist
+import without_gpu  # noqa: F401
 from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
 from vllm.distributed import destroy_model_parallel, init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe import config as fused_moe_config
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.model_loader import get_model
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
-from vllm.model_executor.models import ModelRegistry, gpt_oss, llama, mixtral, nemotron_h, qwen3_moe
+from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
+from vllm.model_executor.models import ModelRegistry
 
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 RENAMED = {".attn.": ".self_attn.", ".block_sparse_moe.": ".mlp.", ".routed_experts": ""}
@@ -48,7 +46,8 @@ def check_linear(layer, name, reference):
         got = layer.quant_method.apply(layer, input.chunk(ranks, -1)[rank], layer.bias if rank == 0 else None)
         assert_close(summed(got), wants[0], name)
     else:
-        assert_close(layer(input)[0], torch.cat([want.chunk(ranks, -1)[rank] for want in wants], -1), name)
+        got = layer(input)[0] if layer.return_bias else layer(input)
+        assert_close(got, torch.cat([want.chunk(ranks, -1)[rank] for want in wants], -1), name)
 
 
 def check_experts(layer, name, reference):
@@ -82,6 +81,7 @@ def addresses(model):
 @torch.no_grad()
 def check_model(store, rank, ranks, folder, other, expert_parallel):
     options = {"tensor_parallel_size": ranks, "enable_expert_parallel": expert_parallel, "max_model_len": 64}
+    options["load_format"] = load_format = os.environ["LOAD_FORMAT"]
     arguments = EngineArgs(folder, quantization="blockscale", skip_tokenizer_init=True, enforce_eager=True, **options)
     config = arguments.create_engine_config()
     with set_current_vllm_config(config):
@@ -89,12 +89,13 @@ def check_model(store, rank, ranks, folder, other, expert_parallel):
         initialize_model_parallel(ranks)
         model = get_model(vllm_config=config)
         assert os.environ["BLOCKSCALE_BATCH_INVARIANT"] == os.environ["VLLM_BATCH_INVARIANT"]
-        check_layers(model, folder)
+        if load_format != "dummy":
+            check_layers(model, folder)
 
         before = addresses(model)
-        initialize_layerwise_reload(model)
+        start_reload(model)
         model.load_weights(load_file(f"{other}/model.safetensors").items())
-        finalize_layerwise_reload(model, config.model_config)
+        finish_reload(model, config.model_config, torch.device("cpu"))
         assert addresses(model) == before
         check_layers(model, other)
         destroy_model_parallel()
@@ -103,19 +104,10 @@ def check_model(store, rank, ranks, folder, other, expert_parallel):
 
 if __name__ == "__main__":
     store, rank, ranks, *folders = sys.argv[1:]
-    # On a CPU with AMX, vLLM's own plain layers would call an op that its wheel lacks.
-    layer_utils.check_cpu_sgl_kernel = lambda *_: False
-    # vLLM refuses experts without a gate on a CPU, where its own kernels have none.
-    fused_moe_config.current_platform = Mock(wraps=fused_moe_config.current_platform, is_cuda_alike=lambda: True)
     # Or vLLM starts a process to look at each.
-    for own in (
-        gpt_oss.GptOssForCausalLM,
-        llama.LlamaForCausalLM,
-        mixtral.MixtralForCausalLM,
-        nemotron_h.NemotronHForCausalLM,
-        qwen3_moe.Qwen3MoeForCausalLM,
-    ):
-        ModelRegistry.register_model(own.__name__, own)
+    for family in ("GptOss", "Llama", "Mixtral", "NemotronH", "Qwen3Moe"):
+        name = f"{family}ForCausalLM"
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     for folder in folders:
         can_share_experts = int(ranks) > 1 and "experts" in Path(folder, "first/config.json").read_text()
         for expert_parallel in (False, True)[: 1 + can_share_experts]:

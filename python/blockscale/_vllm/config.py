@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import get_quantization_config, register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from .._formats import choose
 from .._library import TABLES
+from . import interfaces
 from .experts import BlockscaleMoEMethod
 from .linear import BlockscaleLinearMethod
-from .staging import Scheme
+from .staging import Options, Scheme
 
 NAME = "blockscale"
 # The format of each quant_algo. vLLM could pass over the further tensors of AWQ and SVDQuant, so those are left out.
@@ -23,6 +26,16 @@ MODELOPT_FORMATS = {
     if row["dialect"] == "modelopt" and row["formats"] and not row["adds_tensors"]
 }
 MIXED = "MIXED_PRECISION"
+# The weights that each mode of quantized activations goes with. vLLM has no CPU for "int8".
+SUITED_FORMATS = {row["name"]: row["weights"] for row in TABLES["activations"] if row["block_scaled"]}
+
+
+def _asked_activations(additional: Any) -> str | None:
+    """They are in `--additional-config`, which vLLM's compile cache tells apart."""
+    own = additional.get(NAME, {}) if isinstance(additional, dict) else {}
+    if not isinstance(own, dict) or own.keys() - {"activations"}:
+        raise ValueError(f'additional_config has {NAME}: {own!r}, but takes only {{"activations": MODE}}')
+    return choose({None: None} | SUITED_FORMATS, own.get("activations"), "activations")
 
 
 def _stock_for_modelopt(section: dict[str, Any]) -> Any:
@@ -41,6 +54,10 @@ class BlockscaleConfig(QuantizationConfig):
     def __init__(self, stock: Any, algorithm: str | None = None) -> None:
         super().__init__()
         self.stock, self._algorithm = stock, algorithm
+        if algorithm is not None:
+            interfaces.require(stock, interfaces.OF_MIXED_MODELOPT if algorithm == MIXED else interfaces.OF_MODELOPT)
+        elif stock.get_name() == "compressed-tensors":
+            interfaces.require(stock, interfaces.OF_COMPRESSED_TENSORS)
 
     def __getattr__(self, name: str) -> Any:
         """Such as the KV cache's scheme."""
@@ -86,13 +103,40 @@ class BlockscaleConfig(QuantizationConfig):
     def get_cache_scale_mapper(self) -> Any:
         return self.stock.get_cache_scale_mapper()
 
+    def get_kv_cache_dtype(self, prefix: str) -> Any:
+        return self.stock.get_kv_cache_dtype(prefix)
+
+    def _format_in(self, scheme: Any) -> str | None:
+        """Of one of compressed-tensors' schemes."""
+        tests = {"nvfp4": self.stock._is_nvfp4_format, "mxfp4": self.stock._is_mxfp4, "mxfp8": self.stock._is_mxfp8}
+        return next((format for format, is_of in tests.items() if is_of((scheme or {}).get("weights"))), None)
+
     def _compressed_tensors_format(self, layer: Any, prefix: str) -> str | None:
         if isinstance(layer, RoutedExperts):
             self.stock._add_fused_moe_to_target_scheme_map()
             prefix = f"{prefix}.0.{layer.ckpt_down_proj_name}"
-        weights = (self.stock.get_scheme_dict(layer, prefix) or {}).get("weights")
-        tests = {"nvfp4": self.stock._is_nvfp4_format, "mxfp4": self.stock._is_mxfp4, "mxfp8": self.stock._is_mxfp8}
-        return next((format for format, is_of in tests.items() if is_of(weights)), None)
+        return self._format_in(self.stock.get_scheme_dict(layer, prefix))
+
+    def _formats(self) -> set[str | None]:
+        """Of all the checkpoint's layers."""
+        if self._algorithm == MIXED:
+            return {MODELOPT_FORMATS.get(one["quant_algo"].upper()) for one in self.stock.quantized_layers.values()}
+        if self._algorithm is not None:
+            return {MODELOPT_FORMATS[self._algorithm]}
+        if self.stock.get_name() == "compressed-tensors":
+            return set(map(self._format_in, self.stock.target_scheme_map.values()))
+        return {"mxfp4"}
+
+    def _options_for(self, format: str) -> Options:
+        """In a mixed checkpoint, the layers that do not go with the mode keep their 16-bit activations."""
+        config = get_current_vllm_config()
+        mode = _asked_activations(config.additional_config)
+        if mode is not None and format not in SUITED_FORMATS[mode]:
+            if not self._formats() & set(SUITED_FORMATS[mode]):
+                suited = " or ".join(SUITED_FORMATS[mode])
+                raise ValueError(f"activations is {mode!r}, which needs {suited} weights, but these are {format}")
+            mode = None
+        return Options(mode, is_dummy=config.load_config.load_format == "dummy")
 
     def _scheme(self, layer: Any, prefix: str) -> Scheme | None:
         if self._algorithm is not None:
@@ -114,5 +158,5 @@ class BlockscaleConfig(QuantizationConfig):
         if envs.VLLM_BATCH_INVARIANT:  # Here, since a worker gets this config ready-made, and only vLLM's variables.
             os.environ["BLOCKSCALE_BATCH_INVARIANT"] = "1"
         if isinstance(layer, LinearBase):
-            return BlockscaleLinearMethod(scheme)
-        return BlockscaleMoEMethod(scheme, layer.moe_config)
+            return BlockscaleLinearMethod(scheme, self._options_for(scheme.format))
+        return BlockscaleMoEMethod(scheme, self._options_for(scheme.format), layer.moe_config)

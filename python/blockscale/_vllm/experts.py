@@ -6,17 +6,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
+from vllm.model_executor.layers.fused_moe.config import RoutingMethodType
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 
-from .._activations import FUNCTION_OF_CONFIG_NAME, ExpertActivation, Situ, Swiglu
+from .._activations import FUNCTIONS, ExpertActivation, Situ, Swiglu
 from .._formats import FORMATS, Expert, describe
 from .._modules import MoE
-from .staging import ACTIVATION_SCALES, Scheme, take
+from . import interfaces
+from .staging import ACTIVATION_SCALES, Options, Scheme, retire, take
 
 # Where gate, up and down lie in the two stacks. Gate and up alternate, as in gpt-oss's files.
 PLACES = {"w1": ("w13", slice(0, None, 2)), "w3": ("w13", slice(1, None, 2)), "w2": ("w2", slice(None))}
 # vLLM gives the one matrix before an activation without a gate as w1.
 UNGATED_PLACES = {"w1": ("w13", slice(None)), "w2": ("w2", slice(None))}
+_SOFTMAX_ROUTERS = (RoutingMethodType.Default, RoutingMethodType.Renormalize, RoutingMethodType.RenormalizeNaive)
+# A larger batch may be padded to a graph's size, and only vLLM's router keeps the padding from the experts.
+_MOST_UNPADDED_TOKENS = 2
 
 
 def _function_of(layer: Any) -> ExpertActivation:
@@ -37,9 +44,8 @@ def _function_of(layer: Any) -> ExpertActivation:
             )
         if activation == "relu2_no_mul" and not limit:
             return ExpertActivation("relu2", gated=False)
-        function = FUNCTION_OF_CONFIG_NAME.get(activation)
-        if function is not None and (function == "silu" or not limit):  # vLLM clamps only SiLU.
-            return ExpertActivation(function, Swiglu(limit=limit or math.inf))
+        if activation in FUNCTIONS and (activation == "silu" or not limit):  # vLLM clamps only SiLU.
+            return ExpertActivation(activation, Swiglu(limit=limit or math.inf))
     raise NotImplementedError(f"{layer.layer_name} has the activation {activation}, which blockscale does not")
 
 
@@ -47,12 +53,27 @@ def _activation_of(layer: Any) -> ExpertActivation:
     return _function_of(layer)._replace(weights_on_input=bool(layer.apply_router_weight_on_input))
 
 
+def _has_plain_softmax_router(layer: Any) -> bool:
+    config = layer.moe_config
+    if any(getattr(config, name) for name in interfaces.NEEDS_VLLMS_ROUTER) or config.dp_size > 1:
+        return False
+    has_more = layer.use_grouped_topk or layer.custom_routing_function or layer.e_score_correction_bias is not None
+    is_softmax = config.routing_method in _SOFTMAX_ROUTERS and layer.scoring_func == "softmax"
+    return is_softmax and not has_more and layer.routed_scaling_factor == 1
+
+
 class BlockscaleMoEMethod(FusedMoEMethodBase):
-    def __init__(self, scheme: Scheme, moe_config: Any) -> None:
+    def __init__(self, scheme: Scheme, options: Options, moe_config: Any) -> None:
+        interfaces.require(moe_config, interfaces.OF_MOE_CONFIG)
         super().__init__(moe_config)
-        self.scheme = scheme
+        self.scheme, self._options = scheme, options
         self.experts: MoE | None = None
         self._loaded: set[tuple[int, str, str]] = set()
+        self._takes_logits = False
+
+    @property
+    def is_monolithic(self) -> bool:
+        return self._takes_logits
 
     def maybe_roundup_sizes(self, hidden_size: int, intermediate: int, *args: Any, **options: Any) -> tuple[int, int]:
         """A rank's share becomes whole blocks. What lies past the checkpoint's end stays zeros."""
@@ -74,6 +95,10 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
+        interfaces.require(layer, interfaces.OF_EXPERTS)
+        # With two routers, a token's weights would depend on its batch.
+        on_gpu = torch.get_default_device().type == "cuda"
+        self._takes_logits = on_gpu and not envs.VLLM_BATCH_INVARIANT and _has_plain_softmax_router(layer)
         self._activation, self._dtype, self._count = _activation_of(layer), params_dtype, num_experts
         self._places = PLACES if self._activation.gated else UNGATED_PLACES
         width, inward = intermediate_size_per_partition, len(self._places) - 1
@@ -85,6 +110,7 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
             for name, tensor in [*zip(self._names(), tensors, strict=True), *unused]:
                 parameter: Any = torch.nn.Parameter(tensor, requires_grad=False)
                 parameter.weight_loader = self._loader(layer, stack, name)
+                self.scheme.choose_dummy_values(name, parameter)
                 layer.register_parameter(f"{stack}_{name}", parameter)
 
     def _loader(self, layer: Any, stack: str, name: str) -> Callable[..., bool]:
@@ -139,15 +165,19 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         """Runs again when weights are reloaded, and then replaces them in place."""
         wanted = {(id, shard, name) for id in range(self._count) for shard in self._places for name in self._names()}
-        if missing := wanted - self._loaded:
+        is_made_up = self._options.is_dummy and self.experts is None
+        if (missing := wanted - self._loaded) and not is_made_up:
             id, shard, name = min(missing)
             raise ValueError(f"{layer.layer_name}: the checkpoint has no {name} for {shard} of this rank's expert {id}")
         self._loaded.clear()
-        device = getattr(layer, f"w2_{self._names()[0]}").device
-        stacks = {stack: [take(layer, f"{stack}_{name}") for name in self._names()] for stack in ("w13", "w2")}
+        packed = None if self.experts is None else self.experts.packed
+        parameters = {stack: [getattr(layer, f"{stack}_{name}") for name in self._names()] for stack in ("w13", "w2")}
+        stacks = {stack: [take(parameter, packed) for parameter in own] for stack, own in parameters.items()}
+        # For each of an expert's matrices, and each of its tensors: every expert's.
+        columns = [[tensor[:, rows].unbind() for tensor in stacks[stack]] for stack, rows in self._places.values()]
 
         def expert(id: int) -> Expert:
-            parts = [[tensor[id, rows] for tensor in stacks[stack]] for stack, rows in self._places.values()]
+            parts = [[each[id] for each in matrix] for matrix in columns]
             biases = [part.pop() if self.moe.has_bias else None for part in parts]
             return Expert.from_parts(
                 [(self.scheme.weight(*part), bias) for part, bias in zip(parts, biases, strict=True)]
@@ -155,9 +185,11 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
 
         experts = [expert(id) for id in range(self._count)]
         if self.experts is None:
-            self.experts = MoE.from_weights(experts, device=device, dtype=self._dtype, **self._activation.options())
+            options = {"dtype": self._dtype, "activations": self._options.activations} | self._activation.options()
+            self.experts = MoE.from_weights(experts, **options)
         else:
             self.experts.set_weights(experts)
+        retire([*parameters["w13"][:2], *parameters["w2"][:2]], self.experts.packed)
 
     def apply(
         self,
@@ -174,3 +206,9 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
             topk_ids = layer.expert_map[topk_ids].where(topk_ids >= 0, -1)
         output: Tensor = self.experts(x, topk_ids, topk_weights)
         return output
+
+    def apply_monolithic(self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None) -> Tensor:
+        assert self.experts is not None
+        if len(x) <= _MOST_UNPADDED_TOKENS:
+            return self.experts.from_logits(x, router_logits, layer.top_k, renormalize=layer.renormalize)
+        return self.apply(layer, x, *fused_topk(x, router_logits, layer.top_k, layer.renormalize)[:2])

@@ -1,4 +1,4 @@
-"""The parameters that vLLM fills from a checkpoint. They are emptied once their weights are packed."""
+"""The parameters that vLLM fills from a checkpoint. Packed weights then take their place."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +9,13 @@ from torch import Tensor
 from .._dialects import DIALECTS, stored_dtypes
 from .._formats import FORMATS, Quantized, describe
 
-# We quantize no activations, but vLLM needs somewhere to put these.
+# We quantize activations without these, but vLLM needs somewhere to put them.
 ACTIVATION_SCALES = ("input_scale", "input_global_scale")
+
+
+class Options(NamedTuple):
+    activations: str | None
+    is_dummy: bool  # Whether vLLM makes the first weights up, and calls no loader.
 
 
 class Scheme(NamedTuple):
@@ -32,6 +37,12 @@ class Scheme(NamedTuple):
             for width, dtype in zip(widths, stored_dtypes(self.format), strict=True)
         ]
 
+    def choose_dummy_values(self, name: str, parameter: Any) -> None:
+        """vLLM would draw NVFP4's scales with either sign. No real one is negative, and no tuned kernel takes that."""
+        if self.format == "nvfp4" and name in self.names()[1:]:
+            is_global = name == self.names()[2]
+            parameter.dummy_weight_value = 2.0 ** (is_global * (10 if DIALECTS[self.dialect].divides else -10))
+
     def as_staged(self, name: str, tensor: Tensor) -> Tensor:
         """Codes and scales in their parameter's type, so that `copy_` does not convert them."""
         if name not in self.names()[:2]:
@@ -47,12 +58,21 @@ class Scheme(NamedTuple):
         return Quantized(self.format, codes, scales, global_scale, divides)
 
 
-def take(layer: Any, name: str) -> Tensor:
-    """The parameter's values on the CPU. It stays, empty, since vLLM looks for it."""
-    parameter = getattr(layer, name)
-    values: Tensor = parameter.data.cpu()
-    parameter.data = parameter.data.new_empty(0)
-    return values
+def take(parameter: Tensor, packed: Tensor | None) -> Tensor:
+    """Its values, apart from the packed weights that they are to replace."""
+    is_within = packed is not None and parameter.untyped_storage().data_ptr() == packed.untyped_storage().data_ptr()
+    return parameter.data.clone() if is_within else parameter.data
+
+
+def retire(parameters: Sequence[Tensor], packed: Tensor) -> None:
+    """Frees codes and scales, and leaves each as an empty view at its own place in the packed weights.
+
+    vLLM reloads a parameter into its storage, and packed weights are never smaller than their sources.
+    """
+    offset = 0
+    for parameter in parameters:
+        count, parameter.data = parameter.nbytes, packed[offset:offset].view(parameter.dtype)
+        offset += count
 
 
 class Arrivals:
