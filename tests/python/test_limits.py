@@ -20,7 +20,8 @@ def caps(memory=resource.RLIMIT_AS):
         resource.setrlimit(memory, (1 << 30, 1 << 30))
         resource.setrlimit(resource.RLIMIT_CPU, (2, 2))
 
-    return {"preexec_fn": apply}
+    # On a busy machine, a thread that spins for another would use the CPU time up.
+    return {"preexec_fn": apply, "env": os.environ | {"OMP_WAIT_POLICY": "passive"}}
 
 
 def weight(name, *shape):
