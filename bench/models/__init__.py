@@ -1,0 +1,1 @@
+"""Whole models of a real shape, with seeded weights: in transformers, and in vLLM."""
