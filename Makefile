@@ -14,10 +14,11 @@ EVERY_GPU = -DBLOCKSCALE_THIS_MACHINE=OFF
 COMPILE = cmake --build $(BUILD) --parallel $(JOBS)
 CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 PYTEST = $(VENV)/bin/python -m pytest
-INSTALL_PREBUILT = install --quiet --disable-pip-version-check --no-build-isolation --no-deps --force-reinstall . \
+FROM_BUILD = --quiet --disable-pip-version-check --no-build-isolation --no-deps . \
 	--config-settings cmake.source-dir=python/prebuilt --config-settings cmake.define.BLOCKSCALE_BUILD_DIR=$(abspath $(BUILD))
+INSTALL_PREBUILT = install --force-reinstall $(FROM_BUILD)
 
-.PHONY: build run install-python test test-full test-cpu-only test-gpu memcheck racecheck lint clean configure-tests build-tests
+.PHONY: build run install-python wheel test test-full test-cpu-only test-gpu memcheck racecheck lint clean configure-tests build-tests
 .NOTPARALLEL:
 
 build: $(VENV)/build.stamp
@@ -35,6 +36,13 @@ install-python: $(VENV)/dev.stamp
 	$(CONFIGURE) -DBLOCKSCALE_PYTHON=ON
 	$(COMPILE) --target blockscale_python
 	$(VENV)/bin/pip $(INSTALL_PREBUILT)
+
+# PyTorch brings its own libraries, and a second OpenMP in its process would compete with the first.
+wheel: build install-python
+	rm -rf $(BUILD)/wheel
+	$(VENV)/bin/pip wheel $(FROM_BUILD) --wheel-dir $(BUILD)/wheel/plain
+	$(VENV)/bin/auditwheel repair --exclude libtorch_cpu.so --exclude libgomp.so.1 --wheel-dir $(BUILD)/wheel \
+		$(BUILD)/wheel/plain/*.whl
 
 test: build-tests install-python
 	$(CTEST)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable
 
 from bench.contenders import FP4_PEERS, OURS
-from bench.report import moe
+from bench.report import moe, tables
 from bench.report.rows import of_suite
 from bench.results import Json, device_label
 
@@ -20,6 +20,24 @@ def _speeds(rows: Iterable[Json], peer: str) -> str:
 
 def _mean(values: Iterable[float | None]) -> float:
     return statistics.geometric_mean(value for value in values if value is not None)
+
+
+def whole_models(results: Json) -> str:
+    rows = of_suite(results, "serve", "generate")
+    cells = {(row["suite"], row["case"], row.get("size"), row.get("activations")): row for row in rows}
+
+    def line(model: str) -> list[str]:
+        def gain(phase: str, size: int) -> str:
+            row = cells["serve", f"{model}/{phase}", size, "bf16"]
+            return f"{row['peers_us']['vllm'] / row['us']:.2f}×"
+
+        decode = cells["generate", f"{model}/decode", 1, "bf16"]
+        rates = f"{1e6 / decode['us']:.0f}, up from {1e6 / decode['peers_us']['eager']:.0f} without its graph"
+        return [model, gain("decode", 1), gain("decode", 32), gain("prefill", 8192), rates]
+
+    header = [f"on an {device_label(results['device']).upper()}", "[vLLM](docs/vllm.md#speed): 1 sequence"]
+    header += ["32 sequences", "prefill", "[`generate`](docs/models.md#speed), tokens/s"]
+    return tables.table(header, [line(model) for model in sorted({row["case"].split("/")[0] for row in rows})])
 
 
 def gpu(results: Json) -> str:

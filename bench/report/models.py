@@ -4,27 +4,48 @@ from bench.report import tables
 from bench.report.rows import of_suite, provenance
 from bench.results import Json
 
-PEERS = {"transformers_grouped_mm": "`grouped_mm`", "transformers_eager": "`eager`"}
 
-
-def _rate_line(row: Json) -> list[str]:
-    model, phase = row["case"].split("/")
-    work = f"prefill of {row['size']} tokens" if phase == "prefill" else "decode of one sequence, with no CUDA graph"
-    rates = [row["size"] / us * 1e6 for us in (row["us"], *(row["peers_us"][peer] for peer in PEERS))]
-    return [f"{model}: {work}", str(row["rounds"]), *(f"{rate:.{int(rate < 1000)}f}" for rate in rates)]
+def _by_case(results: Json, suite: str) -> dict[str, Json]:
+    return {row["case"]: row for row in of_suite(results, suite)}
 
 
 def generation(results: Json) -> str:
-    loads, steps = of_suite(results, "load"), of_suite(results, "generate")
-    parts = [
-        f"The {row['checkpoint_bytes'] / 1e9:.2f} GB checkpoint loads in {row['us'] / 1e6:.0f} s, "
-        f"with a peak of {row['peak_allocated_bytes'] / 1e9:.2f} GB allocated."
-        for row in loads
-    ]
-    parts.append(
-        tables.table(["tokens per second", "rounds", "blockscale", *PEERS.values()], list(map(_rate_line, steps)))
+    packs, steps = _by_case(results, "pack"), _by_case(results, "generate")
+
+    def line(load: Json) -> list[str]:
+        model = load["case"]
+        pack, decode, prefill = packs[model], steps[f"{model}/decode"], steps[f"{model}/prefill"]
+        return [
+            model,
+            f"{1e6 / decode['us']:.0f}",
+            f"{1e6 / decode['peers_us']['eager']:.0f}",
+            f"{decode['first_call_us'] / 1e6:.1f}",
+            f"{prefill['size'] / prefill['us'] * 1e6:.0f}",
+            f"{load['us'] / 1e6:.1f}",
+            f"{load['checkpoint_bytes'] / 1e9:.1f}, {load['peak_allocated_bytes'] / 1e9:.1f}",
+            f"{pack['bytes'] / pack['us'] / 1e3:.1f}",
+        ]
+
+    header = ["model", "decode, tokens/s", "without the graph", "first call, s", "prefill, tokens/s", "load, s"]
+    header += ["GB in the files, and at the peak", "`set_weights`, GB/s"]
+    return tables.captioned(
+        tables.table(header, list(map(line, of_suite(results, "load")))),
+        provenance(results, of_suite(results, "load", "pack", "generate")),
     )
-    return tables.captioned("\n\n".join(filter(None, parts)), provenance(results, loads + steps))
+
+
+def serving(results: Json) -> str:
+    def line(row: Json) -> list[str]:
+        model, phase = row["case"].split("/")
+        work = {"load": "load", "prefill": f"prefill of {row.get('size')}", "decode": f"decode {row.get('size')}"}
+        ours, theirs = row["us"], row["peers_us"]["vllm"]
+        times = [tables.ratio(ours / 1e3), tables.ratio(theirs / 1e3), tables.quotient(theirs, ours)]
+        on_gpu = tables.quotient(row.get("peers_gpu_us", {}).get("vllm"), row.get("gpu_us"))
+        return [f"{model}: {work[phase]}", row.get("activations", "").upper(), *times, on_gpu]
+
+    rows = sorted(of_suite(results, "serve"), key=lambda row: (row["case"], row.get("size"), row.get("activations")))
+    header = ["work", "activations", "blockscale, ms", "vLLM's default, ms", "speed-up", "in GPU time"]
+    return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))
 
 
 def perplexity(results: Json) -> str:

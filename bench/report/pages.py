@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 # What fills each block, and from which file unless its marker names another. No block sees two devices.
 BLOCKS: dict[str, tuple[Callable[[Json], str], str]] = {
+    "models-headline": (headline.whole_models, "h200"),
     "headline": (headline.gpu, "h100"),
     "cpu-headline": (headline.cpu, "cpu"),
     "moe": (moe.markdown, "h100"),
@@ -19,7 +20,8 @@ BLOCKS: dict[str, tuple[Callable[[Json], str], str]] = {
     "float-scales": (calls.float_scales, "h200"),
     "host": (calls.host_time, "h100"),
     "training": (training.markdown, "h100"),
-    "generate": (models.generation, "h100"),
+    "generate": (models.generation, "h200"),
+    "serve": (models.serving, "h200"),
     "perplexity": (models.perplexity, "cpu"),
     "divergence": (models.divergence, "cpu"),
     "cpu": (cpu.markdown, "cpu"),

@@ -84,6 +84,7 @@ def test_every_family_is_replayed_rightly_or_not_at_all(family, device):
         assert torch.stack(generate(model, disable_compile=True).logits).isnan().sum() == 0
     except Exception as error:
         pytest.skip(f"its tiny model does not generate: {type(error)}")
+    assert_as_without_a_graph(model)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "llama"])
