@@ -5,9 +5,10 @@ import pytest
 import torch
 import transformers
 from any_family import TOKENS, all_families, exact_model, logits, token_errors
+from blockscale._transformers.experts import is_experts
 from command import read_config
 from family_sweep import sweep
-from family_table import documented_row, has_experts, row_of, sound_model
+from family_table import documented_row, row_of, sound_model
 from layers import assert_close
 
 MOST_SERVED = """gpt_oss qwen3_moe deepseek_v3 qwen3_5_moe qwen3_next qwen3_vl_moe qwen4_exp glm4_moe glm_moe_dsa
@@ -61,7 +62,7 @@ def test_every_family(tmp_path, family):
         model = sound_model(family, tmp_path)
     except Exception as error:
         pytest.skip(f"transformers {transformers.__version__} has no tiny model that survives a save: {type(error)}")
-    if "fused" in (documented_row(family) or "") and not has_experts(family):
+    if family.startswith("aria") and not any(map(is_experts, model.modules())):
         pytest.skip(f"transformers {transformers.__version__} does not yet hold its experts in the common layout")
     assert row_of(family, sweep(model, "nvfp4", tmp_path)) == documented_row(family), "run make family-table"
     for format in ("mxfp4", "mxfp8"):
