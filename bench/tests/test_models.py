@@ -28,7 +28,8 @@ def test_a_seeded_checkpoint_loads_and_passes_the_check_that_its_control_fails(t
 def test_an_engine_whose_output_is_wrong_gets_no_time():
     cell, times = ("decode", 1), {"blockscale": [5, 1, 2], "vllm": [4, 4, 9], "vllm_marlin": [1, 1, 1]}
     figures = {
-        one: {"rounds": [{cell: us} for us in own], "gpu_us": {cell: own[0]}, "load_us": 7} for one, own in times.items()
+        one: {"rounds": [{cell: us} for us in own], "gpu_us": {cell: own[0]}, "load_us": 7}
+        for one, own in times.items()
     }
     verdicts = {(one, cell): Verdict(0.4 if one == "vllm_marlin" else 0.02, 0.5, 4) for one in times}
     step, load = serve.rows_of("model", figures, verdicts, {})

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from ._formats import Device
+from ._packed_module import PackedModule
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -54,6 +55,7 @@ def quantize_model(
     from ._transformers import fast, quantizing
 
     request = quantizing.request_for(format, activations, dialect, ignore, experts_only, search_scales)
+    has_chosen_attention = any(isinstance(module, PackedModule) for module in model.modules())
     quantizing.quantize_model(model, request, None if source is None else Path(source))
-    fast.speed_up(model)
+    fast.speed_up(model, keeps_attention=has_chosen_attention)
     return model

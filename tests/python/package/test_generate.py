@@ -7,6 +7,7 @@ import gc
 import pickle
 import threading
 import weakref
+from unittest import mock
 
 import blockscale
 import pytest
@@ -180,6 +181,73 @@ def test_a_step_that_cannot_be_captured_runs_without_a_graph_and_harms_nothing(t
     model.model.norm = sound
     record = assert_as_without_a_graph(model)
     assert record["replays"] == 18, record["causes"]
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self, inner, in_place):
+        super().__init__()
+        self.inner, self.in_place, self.state = inner, in_place, inner.weight.new_zeros(())
+
+    def forward(self, input):
+        self.state = self.state.add_(1) if self.in_place else self.state + 1
+        return self.inner(input)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_state_in_a_module_advances_once_for_each_token(in_place, device):
+    model = packed_model("llama", device)
+    model.model.norm = Recurrent(model.model.norm, in_place)
+    generate(model, 20)
+    assert model.model.norm.state == 20
+
+
+def test_attention_that_a_graph_could_get_wrong_runs_without_one(device):
+    transformers.AttentionInterface.register("own", transformers.AttentionInterface()["sdpa"])
+    transformers.AttentionMaskInterface.register("own", transformers.AttentionMaskInterface()["sdpa"])
+    model = packed_model("llama", device)
+    model.set_attn_implementation("own")
+    config = transformers.GPTNeoConfig(
+        vocab_size=128, hidden_size=64, num_heads=2, num_layers=2, attention_types=[[["global", "local"], 1]]
+    )
+    old = blockscale.quantize_model(transformers.GPTNeoForCausalLM(config).to(model.dtype).eval().to(device), "nvfp4")
+    for one in (model, old):
+        record = assert_as_without_a_graph(one)
+        assert record["replays"] == 0 and "its attention" in record["causes"][0]
+
+
+def test_a_patched_function_and_a_move_each_end_a_graph(device, monkeypatch):
+    model = packed_model("llama", device)
+    generate(model)
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda input: -input)
+    assert assert_as_without_a_graph(model)["captures"] == 1
+    (step,) = map(weakref.ref, generation._kept[model].steps)
+    replays.capture.latest = None
+    model.half()
+    gc.collect()
+    assert step() is None
+
+
+def test_a_capture_waits_for_other_threads_calls(device):
+    model, others = packed_model("llama", device), [-1]
+
+    def end_the_other_call(tokens, scores):
+        if tokens.shape[1] == PROMPTS.shape[1] + 5:
+            others.remove(-1)
+        return scores
+
+    with mock.patch.object(generation, "_generating", others), replays.watching() as seen:
+        generate(model, logits_processor=[end_the_other_call])
+        assert seen() == {"captures": 1, "replays": 13, "causes": []}
+
+
+def test_sinks_honour_attention_that_is_not_causal_and_a_choice_of_eager(device):
+    model = exact_model("gpt_oss", torch.float32 if device == "cpu" else torch.bfloat16, sliding_window=12).to(device)
+    blockscale.quantize_model(model, "nvfp4", experts_only=True)
+    tokens = PROMPTS.view(1, -1).to(device)
+    got = model(tokens, is_causal=False).logits.float()
+    model.set_attn_implementation("eager")
+    assert blockscale.quantize_model(model, "nvfp4").config._attn_implementation == "eager"
+    assert_same_logits(got[0], model(tokens, is_causal=False).logits[0].float())
 
 
 @pytest.mark.gpu

@@ -16,6 +16,8 @@ WITH_SINKS = "blockscale_sinks"
 ONE_TOKEN = "blockscale_one_token"
 # Nothing but their sinks keeps these families from transformers' own "sdpa".
 SINK_FAMILIES = ("gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash")
+# These compute plain attention. One that a user has registered may compute anything.
+_PLAIN_IMPLEMENTATIONS = ("sdpa", WITH_SINKS, "flex_attention", *(f"flash_attention_{number}" for number in (2, 3, 4)))
 SEGMENT_KEYS = 256
 _WINDOW_QUERIES = 1024
 _SINK_COLUMNS = 8  # The kernels take heads whose size is a multiple of this.
@@ -49,11 +51,14 @@ def with_sinks(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """A sink is a logit that takes part in each softmax, and adds nothing to the output."""
+    is_causal = options.get("is_causal") is not False and getattr(module.config, "is_causal", True) is not False
+    if attention_mask is None and not is_causal:
+        attention_mask = query.new_ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool)
     if options.get("output_attentions") or getattr(module.config, "output_attentions", False):
         return _eager(module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
     if (sinks := options.get("s_aux")) is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    count, window = query.shape[2], options.get("sliding_window")
+    count, window = query.shape[2], options.get("sliding_window") if is_causal else None
     common = {"scale": options.get("scaling") or query.shape[3] ** -0.5, "dropout_p": options.get("dropout", 0.0)}
     exact = sinks.float() / common["scale"]
     rounded = exact.to(query.dtype)
@@ -131,6 +136,11 @@ def one_token_attention(model: Any) -> Iterator[None]:
     """Eager attention stays, since it may do what no kernel does."""
     config = model.config.get_text_config()
     before = config._attn_implementation
+    if before not in ("eager", *_PLAIN_IMPLEMENTATIONS):
+        raise NotImplementedError(f"its attention is {before!r}")
+    # Another thread may be calling the model, and must not meet this refusal.
+    if before != "eager" and getattr(config, "attn_logit_softcapping", None):
+        raise NotImplementedError("its attention caps the logits")
     try:
         config._attn_implementation_internal = before if before == "eager" else ONE_TOKEN
         yield

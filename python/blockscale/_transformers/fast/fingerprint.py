@@ -1,5 +1,7 @@
 """All that a captured step may have built in: addresses, and whatever the model's Python code decides by."""
 
+import inspect
+import sys
 from typing import Any
 
 import torch
@@ -59,6 +61,9 @@ def fingerprint(model: torch.nn.Module) -> list[Any]:
             devices.add(module.device)
         else:
             add({name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE})
+    # Packages of kernels patch the functions that a model's file calls.
+    for name in sorted({type(module).__module__ for module in model.modules()} & sys.modules.keys()):
+        facts += filter(inspect.isfunction, vars(sys.modules[name]).values())
     if len(devices) > 1:
         raise NotImplementedError("it is on several devices")
     return facts

@@ -1,10 +1,11 @@
 """Makes `generate` replay a CUDA graph for each token. Its own loop still samples, streams and stops."""
 
-import dataclasses
+import contextlib
 import functools
 import logging
+import threading
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,16 +25,29 @@ _LEAST_STEPS = 4  # A capture takes as long as this many steps without a graph.
 _LEAST_ROOM = 1024
 
 
-@dataclasses.dataclass
 class _Kept:
     """What later calls can use, for as long as the model stays the same."""
 
-    fingerprint: list[Any]
-    steps: list[Step] = dataclasses.field(default_factory=list)  # The latest is last. One that is in use is not here.
-    refused: set[Hashable] = dataclasses.field(default_factory=set)
+    def __init__(self, model: Any, fingerprint: list[Any]) -> None:
+        steps: list[Step] = []  # The latest is last. One that is in use is not here.
+        self.fingerprint, self.steps, self.refused = fingerprint, steps, set[Hashable]()
+        # A model that moves is packed anew, and its graphs must not stay behind on the GPU.
+        packed = next(module.packed for module in model.modules() if isinstance(module, PackedModule))
+        self._watch = weakref.ref(packed, lambda _: steps.clear())
 
 
 _kept: "weakref.WeakKeyDictionary[Any, _Kept]" = weakref.WeakKeyDictionary()
+_generating: list[int] = []  # The thread of every call that is under way, with any model.
+
+
+@contextlib.contextmanager
+def _under_way() -> Iterator[None]:
+    with CAPTURING:
+        _generating.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _generating.remove(threading.get_ident())
 
 
 def _capacity_for(length: int, steps: int) -> int:
@@ -99,9 +113,10 @@ class _Decoding:
 
     def _kept_step(self, signature: Hashable, capacity: int) -> Step | None:
         with CAPTURING:
-            now = fingerprint(self._model)
-            kept = _kept.get(self._model)
-            self._kept = _kept[self._model] = kept if kept is not None and kept.fingerprint == now else _Kept(now)
+            model = self._model
+            kept = _kept.pop(model, None)
+            now = fingerprint(model)
+            self._kept = _kept[model] = kept if kept is not None and kept.fingerprint == now else _Kept(model, now)
             if signature in self._kept.refused:
                 raise NotImplementedError("an earlier call found that it cannot be captured")
             for step in reversed(self._kept.steps):
@@ -117,7 +132,10 @@ class _Decoding:
             self._give_up("too few tokens are left")
             return self._model(**inputs)
         try:
-            self._step = Step(self._model, inputs, self._capacity(inputs))
+            with CAPTURING:
+                # No thread can draw random numbers on a GPU during a capture, so this waits for a step alone.
+                if set(_generating) == {threading.get_ident()}:
+                    self._step = Step(self._model, inputs, self._capacity(inputs))
         except Exception as error:  # Any fault of the model's own is raised by its step below.
             if not isinstance(error, torch.OutOfMemoryError):
                 self._kept.refused.add(signature_of(inputs))
@@ -159,6 +177,7 @@ def install() -> None:
     plain = transformers.GenerationMixin._sample
 
     @functools.wraps(plain)
+    @_under_way()
     def sample(model: Any, *arguments: Any, **options: Any) -> Any:
         config = options.get("generation_config")
         if config is None or not _may_replay(model, config, options.get("synced_gpus", False)):

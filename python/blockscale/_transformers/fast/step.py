@@ -1,7 +1,8 @@
 """One decoding step of a model, captured for one batch size and one capacity of the cache."""
 
+import contextlib
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -50,11 +51,33 @@ def signature_of(inputs: Mapping[str, Any]) -> Hashable:
     return tuple(facts)
 
 
+@contextlib.contextmanager
+def _sparing_modules(model: torch.nn.Module) -> Iterator[None]:
+    """Some models keep recurrent state in their modules, which a rehearsal advances. That is undone, and refused."""
+    tables = [(table, dict(table)) for module in model.modules() for table in (vars(module), module._buffers)]
+    values = [(one, one.clone()) for module in model.modules() for one in vars(module).values() if torch.is_tensor(one)]
+    try:
+        yield
+        if not all(torch.equal(*pair) for pair in values):
+            raise NotImplementedError("a step changes a tensor of its modules")
+    except BaseException:
+        for table, before in tables:
+            for name in table.keys() - before.keys():
+                del table[name]
+            table.update(before)
+        for tensor, value in values:
+            if not torch.equal(tensor, value):
+                tensor.copy_(value)
+        raise
+
+
 class Step:
     """It holds nothing that would keep its model alive."""
 
     def __init__(self, model: Any, inputs: Mapping[str, Any], capacity: int) -> None:
         """Leaves the model and its cache as they were. Raises whatever keeps the step from being captured."""
+        if not model._can_set_attn_implementation():  # Older code may take the cache's capacity for its length.
+            raise NotImplementedError("its attention does not use transformers' interface")
         self.signature, self._cache_name = signature_of(inputs), cache_name_of(inputs)
         self.cache = StaticCache(inputs[self._cache_name], capacity, model.config)
         self.cache.load(inputs[self._cache_name], inputs.get(MASK))
@@ -73,7 +96,7 @@ class Step:
         def state() -> list[Any]:
             return [*fingerprint(model), *(tensor.data_ptr() for tensor in self.cache.tensors())]
 
-        with CAPTURING:
+        with CAPTURING, _sparing_modules(model):
             self._rehearsed: Tensor | None = graphs.rehearse(run, model.device).logits
             before = state()
             self._replay, self._output = graphs.capture(run, model.device)
