@@ -34,7 +34,7 @@ class Meters:
         """Kernels that overlap count once."""
         torch.cuda.synchronize()
         self._trace.stop()
-        on_gpu = [event for event in self._trace.events() or [] if event.device_type == torch.autograd.DeviceType.CUDA]
+        on_gpu = [event for event in self._trace.events() or [] if event.device_type.name == "CUDA"]
         busy = until = 0.0
         for start, end in sorted((event.time_range.start, event.time_range.end) for event in on_gpu):
             busy += max(end - max(start, until), 0)

@@ -65,11 +65,8 @@ def _linears(format: Format, count: int, n: int, k: int, gain: float, generator:
 
 def _decoded(linears: Linears) -> Tensor:
     codes, scales = (tensor.flatten(0, 1)[None] for tensor in (linears.codes, linears.scales))
-    return (
-        Linears(linears.format, codes, scales, linears.global_scales, None)
-        .decode(0)
-        .unflatten(0, (len(linears.codes), -1))
-    )
+    rows = Linears(linears.format, codes, scales, linears.global_scales, None).decode(0)
+    return rows.view(len(linears.codes), -1, rows.shape[-1])
 
 
 def _gpt_oss_weights(config: Any, generator: torch.Generator, decode: bool) -> Tensors:

@@ -36,7 +36,7 @@ class MoePlan : public Plan {
 
   // The routed experts, then the shared one if there is one.
   PackedWeights pack(std::span<const Expert> experts, void* storage = nullptr) const;
-  void run(const PackedWeights& weights, const MoeArgs& args) const;
+  void run(const PackedWeights& weights, const MoeArgs& given) const;
   // Returns the cut that is estimated quickest. If no token fits, tokens go one at a time on the most frugal kernel.
   Chunks chunks_within(const PackedWeights& weights, int64_t tokens, int64_t bytes) const;
 

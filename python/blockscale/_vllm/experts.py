@@ -185,8 +185,8 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
 
         experts = [expert(id) for id in range(self._count)]
         if self.experts is None:
-            options = {"dtype": self._dtype, "activations": self._options.activations} | self._activation.options()
-            self.experts = MoE.from_weights(experts, **options)
+            options: dict[str, Any] = {"dtype": self._dtype, "activations": self._options.activations}
+            self.experts = MoE.from_weights(experts, **options, **self._activation.options())
         else:
             self.experts.set_weights(experts)
         retire([*parameters["w13"][:2], *parameters["w2"][:2]], self.experts.packed)

@@ -105,8 +105,8 @@ class BlockscaleLinearMethod(LinearMethodBase):
             weights.append(self.scheme.weight(codes[rows], scales[rows], value))
             start = rows.stop
         if self._packed is None:
-            options = {"device": codes.device, "dtype": self._dtype, "activations": self._options.activations}
-            self.pieces = [QuantLinear.from_weights(weight, **options) for weight in weights]
+            options: dict[str, Any] = {"dtype": self._dtype, "activations": self._options.activations}
+            self.pieces = [QuantLinear.from_weights(weight, device=codes.device, **options) for weight in weights]
             self._packed = _in_one_storage(self.pieces)
             self._handle, _method_at[self._packed.data_ptr()] = self._packed[:1].detach(), self
         elif [weight.shape[0] for weight in weights] == [piece.out_features for piece in self.pieces]:

@@ -14,7 +14,7 @@ import transformers
 from ..._packed_module import PackedModule
 from .attention import SEGMENT_KEYS
 from .fingerprint import fingerprint
-from .static_cache import check_cache
+from .static_cache import check_cache, length_of
 from .step import CAPTURING, MASK, Step, cache_name_of, signature_of
 
 _log = logging.getLogger("blockscale.generate")
@@ -92,19 +92,19 @@ class _Decoding:
         return self._step.cache.length < self._step.cache.capacity and self._step.signature == signature_of(inputs)
 
     def _capacity(self, inputs: Mapping[str, Any]) -> int:
-        return _capacity_for(inputs[cache_name_of(inputs)].get_seq_length(), max(self._steps_left, 1))
+        return _capacity_for(length_of(inputs[cache_name_of(inputs)]), max(self._steps_left, 1))
 
     def _take_over(self, inputs: Mapping[str, Any]) -> bool:
         """With the step that was just captured, or one from an earlier call. False if there is none."""
         signature, cache = signature_of(inputs), inputs[cache_name_of(inputs)]
         is_fresh = self._step is not None and self._cache is None and self._step.signature == signature
-        if not is_fresh or self._step is None or cache.get_seq_length() >= self._step.cache.capacity:
+        if not is_fresh or self._step is None or length_of(cache) >= self._step.cache.capacity:
             self.finish()
             check_cache(cache, self._model.config)
             self._step = self._kept_step(signature, self._capacity(inputs))
         if self._step is None:
             return False
-        mask, length = inputs.get(MASK), cache.get_seq_length()
+        mask, length = inputs.get(MASK), length_of(cache)
         if mask is not None and mask.shape[1] != length + 1:
             raise NotImplementedError("its attention mask does not have a column for each token")
         self._step.cache.take_over(cache, mask)
@@ -184,7 +184,7 @@ def install() -> None:
             return plain(model, *arguments, **options)
         decoding = _Decoding(model, config.max_length - arguments[0].shape[1] - 1)
         try:
-            return plain(decoding, *arguments, **options)  # type: ignore[arg-type]
+            return plain(decoding, *arguments, **options)
         finally:
             decoding.finish()
 

@@ -62,7 +62,6 @@ class Joining(TorchDispatchMode):
     def _run_with_held(self, op: Any, arguments: tuple[Any, ...]) -> Tensor | None:
         assert self._held is not None
         held, operands, results = self._held
-        output: Tensor
         if held is _ADD and op is OPS.rms_norm and arguments[0] is results[0]:
             output, *values = OPS.add_rms_norm.no_grad(*operands, *arguments[1:])
         elif held is not _ADD and op is OPS.moe and arguments[1] is results[1] and arguments[2] is results[0]:
@@ -73,4 +72,4 @@ class Joining(TorchDispatchMode):
         else:
             return None
         self._fill(values)
-        return output
+        return output  # type: ignore[no-any-return]

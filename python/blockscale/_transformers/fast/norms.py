@@ -62,7 +62,8 @@ def _class_for(module: Any) -> type | None:
             theirs = stand_in(module, {"weight": weight}).forward(input.clone())
             for zero_centered in (False, True):
                 if torch.allclose(_rms_norm(input, weight, epsilon, zero_centered), theirs, 1e-4, 1e-5):
-                    return _fused_class(type(module), name, zero_centered)
+                    own: Any = type(module)
+                    return _fused_class(own, name, zero_centered)
     return None
 
 

@@ -24,8 +24,13 @@ def _is_attention(layer: Any) -> bool:
 
 def _states_of(layer: Any) -> list[Tensor]:
     """A recurrent layer's, which its code updates in place."""
-    groups = [value.values() for value in vars(layer).values() if isinstance(value, dict)]
+    groups = [value.values() if isinstance(value, dict) else [value] for value in vars(layer).values()]
     return [state for group in groups for state in group if isinstance(state, Tensor)]
+
+
+def length_of(cache: Any) -> int:
+    """The cache's own answer may be a recurrent layer's, which counts on the device."""
+    return int(next(filter(_is_attention, cache.layers)).get_seq_length())
 
 
 def check_cache(cache: Any, config: Any) -> None:
@@ -44,7 +49,8 @@ def check_cache(cache: Any, config: Any) -> None:
             layer, "record_past", False
         ):
             raise NotImplementedError(f"its cache has a {type(layer).__name__} for {name}")
-    if len({layer.get_seq_length() for layer in cache.layers if _is_attention(layer)}) != 1:
+    layers: list[Any] = cache.layers
+    if len({layer.get_seq_length() for layer in layers if _is_attention(layer)}) != 1:
         raise NotImplementedError("it has no attention, or its layers differ in length")
 
 
@@ -74,10 +80,11 @@ class _Layer(DynamicLayer):
         super().__init__()
         self._slots, self._length, self.is_initialized, self.is_sliding = slots, length, True, like.is_sliding
         # A token's heads lie together, so that segments of the cache are views.
-        self.keys, self.values = (
+        self.both: list[Tensor] = [
             one.new_empty(len(one), slots.count, one.shape[1], one.shape[3]).transpose(1, 2)
             for one in (like.keys, like.values)
-        )
+        ]
+        self.keys, self.values = self.both
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         assert self.keys is not None and self.values is not None
@@ -126,8 +133,7 @@ class StaticCache:
         return masks
 
     def tensors(self) -> list[Tensor]:
-        layers = self.for_model.layers
-        return [one for own in layers for one in ((own.keys, own.values) if type(own) is _Layer else _states_of(own))]
+        return [one for own in self.for_model.layers for one in (own.both if type(own) is _Layer else _states_of(own))]
 
     @property
     def length(self) -> int:
@@ -149,8 +155,8 @@ class StaticCache:
         torch._foreach_zero_(self.tensors())  # A NaN of an earlier call would pass through its mask.
         for own, layer in zip(self.for_model.layers, cache.layers, strict=True):
             if type(own) is _Layer:
-                own.keys.index_copy_(2, places[_window_of(layer)], layer.keys)  # type: ignore[union-attr]
-                own.values.index_copy_(2, places[_window_of(layer)], layer.values)  # type: ignore[union-attr]
+                for state, given in zip(own.both, (layer.keys, layer.values), strict=True):
+                    state.index_copy_(2, places[_window_of(layer)], given)
             else:
                 for state, given in zip(_states_of(own), _states_of(layer), strict=True):
                     state.copy_(given)
@@ -158,7 +164,7 @@ class StaticCache:
     def take_over(self, cache: Any, attention_mask: Tensor | None) -> None:
         """Until `give_back` the cache has this one's layers, so that it tells the right length, and frees its own."""
         self.load(cache, attention_mask)
-        self._length.on_host = next(filter(_is_attention, cache.layers)).get_seq_length()
+        self._length.on_host = length_of(cache)
         self._borrowed, cache.layers = cache.layers, self.for_model.layers
         for own, layer in zip(cache.layers, self._borrowed, strict=True):
             if type(own) is _Layer:
@@ -174,11 +180,11 @@ class StaticCache:
                 for state, new in zip(_states_of(layer), _states_of(own), strict=True):
                     state.copy_(new)
                 continue
-            window, both = _window_of(layer), (own.keys, own.values)
+            window = _window_of(layer)
             as_view = may_share and window is None
             layer.keys, layer.values = (
-                one[:, :, :length] if as_view else one.index_select(2, places[window]) for one in both
-            )  # type: ignore[index, union-attr]
+                one[:, :, :length] if as_view else one.index_select(2, places[window]) for one in own.both
+            )
             if window is not None:
                 layer.cumulative_length = length
 
