@@ -11,7 +11,7 @@ test-wheel:
 	$(MAKE) --assume-old=build wheel
 	set -e; for torch in $(WHEEL_TORCHES); do \
 		$(PYTHON) -m venv --clear $(WHEEL_VENV); \
-		$(WHEEL_VENV)/bin/pip install --quiet --disable-pip-version-check $$torch pytest safetensors \
+		$(WHEEL_VENV)/bin/pip install --quiet --disable-pip-version-check $$torch pytest transformers \
 			$(BUILD)/wheel/*manylinux*.whl; \
 		$(WHEEL_VENV)/bin/blockscale run --model gpt-oss-20b; \
 		$(WHEEL_VENV)/bin/python -m pytest $(WHEEL_TESTS); \
