@@ -9,16 +9,21 @@ from torch import Tensor
 Group = dist.ProcessGroup | None
 
 
+def _fresh(output: Tensor) -> Tensor:
+    """Under torch.compile, an autograd function gets gradients of 0 if its last step wrote its output in place."""
+    return output.clone() if torch.compiler.is_compiling() else output
+
+
 def _summed(tensor: Tensor, group: Group) -> Tensor:
     total = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
-    return total.to(tensor.dtype)
+    return _fresh(total.to(tensor.dtype))
 
 
 def _exchanged(tensor: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
     result = tensor.new_empty(sum(received), *tensor.shape[1:])
     dist.all_to_all_single(result, tensor.contiguous(), received, sent, group=group)
-    return result
+    return _fresh(result)
 
 
 class Replicated(torch.autograd.Function):

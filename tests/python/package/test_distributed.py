@@ -10,9 +10,10 @@ import ranks
 import torch
 import torch.distributed as dist
 import transformers
+from blockscale import distributed
 from blockscale.distributed import shares
 from command import read_tensors, write_model
-from layers import decode
+from layers import HIDDEN, decode, seeded_batch, seeded_experts, seeded_weight
 from models import COMMON
 
 
@@ -70,6 +71,26 @@ def test_one_rank_under_nccl(tmp_path, monkeypatch):
     dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
         ranks.check_layers("cuda", torch.bfloat16)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_compiled_layers_keep_their_gradients(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    weight, experts, batch = (
+        seeded_weight(32, HIDDEN, "mxfp4"),
+        seeded_experts("mxfp4", 4),
+        seeded_batch(9, "cpu", torch.float32, 4),
+    )
+    try:
+        for layer, inputs in [
+            (distributed.RowParallelLinear(weight, dtype=torch.float32), batch[:1]),
+            (distributed.ColumnParallelLinear(weight, dtype=torch.float32), batch[:1]),
+            (distributed.TensorParallelMoE(experts, dtype=torch.float32), batch),
+            (distributed.ExpertParallelMoE(experts, tokens="sharded", dtype=torch.float32), batch),
+        ]:
+            ranks.assert_same_results(torch.compile(layer, backend="aot_eager"), layer, *inputs)
     finally:
         dist.destroy_process_group()
 
