@@ -1,7 +1,8 @@
 # The whole-model tests on the newest transformers that pip gives. The virtual environment has the oldest that we allow.
 NEWEST_TRANSFORMERS = $(abspath $(BUILD))/newest-transformers
 TRANSFORMERS_TESTS = $(addprefix tests/python/package/test_,$\
-	$(addsuffix .py,models round_trips saving sources refusals families quantizing released generate))
+	$(addsuffix .py,models round_trips saving sources refusals families quantizing released generate $\
+		adapters qat training_models))
 
 .PHONY: newest-transformers test-newest-transformers family-table
 test-full: test-newest-transformers

@@ -1,10 +1,10 @@
 """Block-scaled (NVFP4, MXFP4, MXFP8) layers for PyTorch, on NVIDIA GPUs and the CPU."""
 
-from . import _library, distributed, nn
+from . import _library, _peft, distributed, nn
 from ._activations import Situ, Swiglu
 from ._checkpoint import Checkpoint
 from ._formats import Expert, Quantized
-from ._models import from_pretrained, quantize_model
+from ._models import from_pretrained, prepare_qat, quantize_model
 from ._modules import GroupedLinear, MoE, QuantLinear
 from ._ops import dequantize, quantize, route
 
@@ -22,6 +22,7 @@ __all__ = [
     "distributed",
     "from_pretrained",
     "nn",
+    "prepare_qat",
     "quantize",
     "quantize_model",
     "route",
@@ -31,3 +32,5 @@ __version__ = _library.VERSION
 
 # With this on CMAKE_PREFIX_PATH, find_package(blockscale) finds the package's library and headers.
 cmake_prefix_path = str(_library.FOLDER)
+
+_peft.install()

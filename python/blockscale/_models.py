@@ -59,3 +59,16 @@ def quantize_model(
     quantizing.quantize_model(model, request, None if source is None else Path(source))
     fast.speed_up(model, keeps_attention=has_chosen_attention)
     return model
+
+
+def prepare_qat(
+    model: Model, format: str, *, dialect: str | None = None, ignore: Sequence[str] = (), experts_only: bool = False
+) -> Model:
+    """Makes a transformers model compute with the weights that `quantize_model` would give it, in place.
+
+    Its parameters stay unrounded and trainable. `quantize_model` with the same arguments then exports it.
+    """
+    from ._transformers import quantizing
+
+    quantizing.prepare_qat(model, quantizing.request_for(format, None, dialect, ignore, experts_only))
+    return model

@@ -1,7 +1,9 @@
 """What the modules share: packed weights that move, save and load as ordinary ones do."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +17,18 @@ from ._products import forget_unpacked
 
 Module = TypeVar("Module", bound="PackedModule")
 
+_unpacks_for_state_dict = contextvars.ContextVar("unpacks_for_state_dict", default=True)
+
+
+@contextlib.contextmanager
+def without_packed_state() -> Iterator[None]:
+    """PEFT picks an adapter out of the whole state dict, which would unpack every weight into host memory."""
+    token = _unpacks_for_state_dict.set(False)
+    try:
+        yield
+    finally:
+        _unpacks_for_state_dict.reset(token)
+
 
 def common_fields(format: str, dtype: torch.dtype, bias: bool, activations: str | None) -> dict[str, Any]:
     """The fields that both kinds of spec have."""
@@ -23,12 +37,12 @@ def common_fields(format: str, dtype: torch.dtype, bias: bool, activations: str 
 
 
 def refuse_adapter(keys: Iterable[str], known: Collection[str], prefix: str) -> None:
-    """PEFT passes over the modules that it cannot adapt, and then loads without `strict`, which would drop these."""
+    """PEFT loads without `strict`, which would drop these."""
     for key in keys:
         if "lora_" in key and key.partition(".")[0] not in known:
             raise NotImplementedError(
-                f"{prefix}{key} is an adapter's, but that layer is packed and takes none; merge the adapter into the "
-                "unquantized model and quantize that, or leave the layer out with ignore="
+                f"{prefix}{key} is an adapter's, but that packed layer has no adapter that takes it; the adapter's "
+                "config must target the layer, by the names that transformers gives it"
             )
 
 
@@ -203,7 +217,7 @@ class PackedModule(SpelledState):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.dialect is not None and self._has_weights():
+        if self.dialect is not None and self._has_weights() and _unpacks_for_state_dict.get():
             state = self._spell([Part(*part) for part in self._parts()])
             destination.update({prefix + key: tensor for key, tensor in (state | self._carried).items()})
 

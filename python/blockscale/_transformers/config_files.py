@@ -115,7 +115,9 @@ def set_dtype(document: Document, dtype: torch.dtype) -> None:
 
 
 def set_quantization_config(document: Document, quantization_config: Any) -> None:
-    _without(document, QUANTIZATION_KEYS)["quantization_config"] = quantization_config
+    _without(document, QUANTIZATION_KEYS)
+    if quantization_config is not None:
+        document["quantization_config"] = quantization_config
     for section in _sections(document):
         if section.get("expert_dtype") == "fp4":  # This key declares DeepSeek's dialect.
             del section["expert_dtype"]

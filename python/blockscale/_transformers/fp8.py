@@ -32,15 +32,21 @@ class Fp8Linear(SpelledState):
         for key, tensor in tensors.items():
             self.register_buffer(f"{key}_bytes", tensor.flatten().view(torch.uint8).to(device, copy=True), False)
 
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("weight_bytes").device
+
     def _tensor(self, key: str) -> Tensor:
         dtype, shape = self._kinds[key]
         return self.get_buffer(f"{key}_bytes").view(dtype).view(shape)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def decoded(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         scale = repeated(self._tensor(self._scale_name), (self.out_features, self.in_features), self._tile, block=1)
-        weight = (self._tensor("weight").float() * scale).to(input.dtype)
-        bias = self._tensor("bias").to(input.dtype) if "bias" in self._kinds else None
-        return torch.nn.functional.linear(input, weight, bias)
+        bias = self._tensor("bias").to(dtype) if "bias" in self._kinds else None
+        return (self._tensor("weight").float() * scale).to(dtype), bias
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.nn.functional.linear(input, *self.decoded(input.dtype))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: self._tensor(key) for key in self._kinds})

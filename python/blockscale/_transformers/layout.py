@@ -10,8 +10,9 @@ from .._modules import MoE
 from .._packed_module import PackedModule
 from .experts import JOINED_STACKS, SEPARATE_STACKS, UNGATED_STACKS
 from .fp8 import Fp8Experts, Fp8Linear
+from .grouped_experts import GroupedExperts
 from .names import PART_NAMES, Names, parent_of
-from .packed_experts import AllExperts, GroupedExperts
+from .packed_experts import AllExperts
 from .source import Source
 
 QUANTIZED_TYPES = (PackedModule, GroupedExperts, Fp8Linear, Fp8Experts)

@@ -24,11 +24,12 @@ from .config_files import MODELOPT_CONFIG_NAME, QUANTIZATION_KEYS, StoredConfig,
 from .experts import STACK_NAMES, Call
 from .fast import speed_up
 from .folders import restore_after_kill
+from .grouped_experts import keep_beside
 from .layout import quantized_modules
 from .module_mapping import ModuleMapping, StoredFp8, StoredLayer, StoredLinear, StoredMoe
 from .names import Names, parent_of
 from .options import HUB_OPTIONS, for_transformers, take_config, take_dtype, take_placement
-from .packed_experts import keep_beside, pack_experts, replace_experts
+from .packed_experts import pack_experts, replace_experts
 from .placeholders import free_rooms, load_around_placeholders
 from .quantizing import Request, quantize_model, request_for
 from .rules import scheme_of
@@ -313,6 +314,8 @@ def from_pretrained(
         _note_quantized(source, model, mapping, stored)
         source.hold_small_tensors()
         schemes = {path: scheme_of(module) for path, module in quantized_modules(model)}
+        if report["missing_keys"]:  # The checkpoint's config does not say that the new head is unquantized.
+            schemes = {}
         extras = Extras(read_text(folder / MODELOPT_CONFIG_NAME), source=source, schemes=schemes)
     set_extras(model, extras)
     if request is not None:

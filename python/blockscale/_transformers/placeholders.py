@@ -64,11 +64,18 @@ def _in_type_of_input(_: torch.nn.Module, inputs: tuple[torch.Tensor], output: t
     return output.to(inputs[0].dtype)
 
 
+def _is_new_head(model: Any, key: str) -> bool:
+    """Whether `key` is in the head of another class than the checkpoint's, such as a classifier."""
+    is_other = bool(model.config.architectures) and type(model).__name__ not in model.config.architectures
+    has_head = model.base_model is not model and not model.can_generate()
+    return is_other and has_head and not key.startswith(f"{model.base_model_prefix}.")
+
+
 def _check_loading(
     model: Any, shapes: Mapping[str, torch.Size], report: Mapping[str, Any], unused: Collection[str], folder: Path
 ) -> None:
     """transformers would fill a missing tensor with noise, and some versions take a tensor of any shape."""
-    if missing := report["missing_keys"]:
+    if missing := [key for key in report["missing_keys"] if not _is_new_head(model, key)]:
         more = f" or {len(missing) - 1} more" * (len(missing) > 1)
         hint = f"; its quantized {min(unused)} fits no module of the model" if unused else ""
         raise ValueError(f"{folder}: has no tensor for {min(missing)}{more}{hint}")
@@ -111,6 +118,8 @@ def load_around_placeholders(
     model.hf_quantizer.remove_quantization_config(model)
     model._weight_conversions = conversions
     _check_loading(model, shapes, report, unused, folder)
+    if report["missing_keys"]:
+        model.config.architectures = [type(model).__name__]
     for module in model.modules():
         if type(module).__name__ == "DeepseekV4RMSNorm":
             module.register_forward_hook(_in_type_of_input)

@@ -1,10 +1,11 @@
 """Quantizes a model that is already in memory."""
 
 import collections
+import contextlib
 import dataclasses
-import fnmatch
+import glob
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,21 +13,21 @@ import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
-from .._dialects import WRITTEN, recipe_for
-from .._formats import FORMATS, Expert, Quantized, choose
+from .._dialects import WRITTEN
+from .._formats import FORMATS, choose
 from .._modules import QuantLinear
-from .._ops import quantize
 from .._packed_module import PackedModule
-from .._scale_search import quantize_searching
+from .._surgery import matches, warn_of_unmatched
 from ..nn import Linear as TrainedLinear
-from . import rules
-from .experts import Experts, describe_experts, holds_experts, is_experts, outside_experts
+from . import mxfp8_experts, qat, rules
+from .experts import describe_experts, holds_experts, is_experts, outside_experts
 from .layout import QUANTIZED_TYPES, Layout
 from .packed_experts import pack_experts, replace_experts
 from .probe import probe_experts, probe_linear
+from .rounding import Rounding, largest_in
 from .saving import Extras, as_text, extras_of, set_extras
 from .source_search import find_source, was_loaded
-from .structure import check_holds_only, is_read_directly, replace_module
+from .structure import check_holds_only, holds_adapter, is_read_directly, replace_module
 
 
 class Request(NamedTuple):
@@ -38,6 +39,9 @@ class Request(NamedTuple):
     activations: str | None
     experts_only: bool = False
     search_scales: bool = False
+
+    def as_arguments(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._asdict().items())
 
 
 def request_for(
@@ -64,23 +68,9 @@ class Job(NamedTuple):
     part_names: dict[str, tuple[str, str, str]]
     largest: dict[str, Tensor]  # By a group's first path: the magnitude that its global scale is chosen for.
 
-
-def _largest(weight: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(weight, float("inf"))  # type: ignore[no-any-return]
-
-
-def _quantize(weight: Tensor, job: Job, largest: Tensor) -> Quantized:
-    format = job.request.format
-    recipe = recipe_for(job.dialect, format, weight.dtype)
-    scale = quantize(largest.to(weight.device).expand(32), format, recipe=recipe).global_scale
-    if job.request.search_scales:
-        return quantize_searching(weight, format, recipe, scale)
-    return quantize(weight, format, recipe=recipe, global_scale=scale)
-
-
-def _matches(path: str, pattern: str) -> bool:
-    """Whether the pattern matches the module's path, or a parent's."""
-    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
+    @property
+    def rounding(self) -> Rounding:
+        return Rounding(self.request.format, self.dialect, self.request.search_scales)
 
 
 def _is_plain_linear(module: torch.nn.Module) -> bool:
@@ -95,7 +85,7 @@ def _candidates(model: Any, request: Request) -> tuple[dict[str, list[int]], dic
     inputs: dict[str, list[int]] = {}
     obstacles: dict[str, str] = {}
     for path, module in outside_experts(model, QUANTIZED_TYPES):
-        if isinstance(module, QUANTIZED_TYPES) or any(_matches(path, pattern) for pattern in request.ignore):
+        if isinstance(module, QUANTIZED_TYPES) or matches(path, request.ignore):
             continue
         if holds_experts(module, path):
             try:
@@ -147,7 +137,7 @@ def _check_weights(model: Any, group: Sequence[str]) -> Tensor:
         for key, weight in model.get_submodule(path).named_parameters(path):
             if weight.is_meta or weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
                 raise ValueError(f"{key} is {weight.dtype} on {weight.device}, which cannot be quantized")
-            if not (own := _largest(weight).cpu()).isfinite():
+            if not (own := largest_in(weight).cpu()).isfinite():
                 raise ValueError(f"{key} holds a NaN or an infinity")
             largest += [own] * (key == f"{path}.weight")
     return torch.stack(largest).max() if largest else torch.zeros(())
@@ -206,24 +196,28 @@ def _schemes_after(layout: Layout, job: Job) -> dict[str, rules.Scheme]:
     return {path: rules.Scheme(format, job.dialect) for path, format in formats.items()}
 
 
-def _plan(model: Any, request: Request, source: Path | None, has_values: bool) -> Extras:
-    """Refuses before anything has changed."""
+def _check_model(model: Any) -> None:
     if getattr(model, "hf_quantizer", None) is not None:
         raise ValueError(f"model is already quantized, by transformers' {type(model.hf_quantizer).__name__}")
     if adapter := next((name for name, _ in model.named_parameters() if ".lora_" in name), None):
-        raise NotImplementedError(f"model holds an adapter, such as {adapter}; call merge_and_unload() first")
+        raise NotImplementedError(f"model holds an adapter that is not PEFT's, such as {adapter}; merge it first")
+
+
+def _plan(model: Any, request: Request, source: Path | None, has_values: bool, unfit: Mapping[str, str]) -> Extras:
+    """Refuses before anything has changed. The `unfit` layers have adapters that packed ones could not keep."""
+    _check_model(model)
+    warn_of_unmatched(model, request.ignore, "ignore", stacklevel=5)
     before = extras_of(model)
     if before is not None and before.refusal is not None:
         raise ValueError(f"model is already quantized, and {before.refusal}")
-    for pattern in request.ignore:
-        if not any(_matches(path, pattern) for path, _ in model.named_modules()):
-            warnings.warn(f"ignore has {pattern!r}, which matches no name in model.named_modules()", stacklevel=5)
     layout = Layout(model, None)
     is_known = before is not None and before.source is not None
     layout.source = before.source if before and is_known else find_source(model, layout.state, layout.names, source)
     dialect, groups = choose_layers(layout, request)
     largest = {group[0]: _check_weights(model, group) for group in groups if has_values}
     paths = [path for group in groups for path in group]
+    for path in unfit.keys() & paths:
+        raise NotImplementedError(f"a packed {path} {unfit[path]}; merge the adapter first, or pass ignore=")
     _probe(model, paths)
     part_names = {
         path: layout.place_of_experts(path).part_names for path in paths if is_experts(model.get_submodule(path))
@@ -231,33 +225,12 @@ def _plan(model: Any, request: Request, source: Path | None, has_values: bool) -
     job = Job(request, dialect, groups, part_names, largest)
     if layout.quantized:
         rules.declare(layout, _schemes_after(layout, job), request.dialect is not None)
-    call = ", ".join(f"{name}={value!r}" for name, value in request._asdict().items())
+    qat.check_export(model, groups, job.rounding)
     refusal = (
-        f"quantize_model was interrupted, so the model is half quantized; finish it by calling that again, with {call}"
+        "quantize_model was interrupted, so the model is half quantized; finish it by calling that again, with "
+        + request.as_arguments()
     )
     return Extras(tensors=before.tensors if before else {}, source=layout.source, refusal=refusal, job=job)
-
-
-def _quantized_experts(module: Any, layer: Experts, job: Job) -> list[Expert]:
-    def quantized(stack: Tensor) -> Quantized:
-        weight = stack.T if layer.is_transposed else stack
-        return _quantize(weight, job, _largest(weight))
-
-    def expert(id: int) -> Expert:
-        if len(layer.stacks) > 2:  # Gate and up share a global scale, as they do in one stack.
-            both = quantized(
-                torch.cat([getattr(module, name)[id] for name in layer.stacks[:2]], int(layer.is_transposed))
-            )
-            halves = both.part(slice(layer.intermediate)), both.part(slice(layer.intermediate, None))
-            matrices = dict(zip(layer.stacks, (*halves, quantized(module.down_proj[id])), strict=True))
-        else:
-            matrices = {name: quantized(getattr(module, name)[id]) for name in layer.stacks}
-        biases = {name: getattr(module, f"{name}_bias")[id] for name in layer.stacks if layer.has_bias}
-        return Expert.from_parts(
-            [(matrices[name].part(rows), biases[name][rows] if biases else None) for name, rows in layer.places()]
-        )
-
-    return list(map(expert, range(layer.experts)))
 
 
 def _pack(model: Any, path: str, job: Job, largest: Tensor) -> None:
@@ -271,10 +244,11 @@ def _pack(model: Any, path: str, job: Job, largest: Tensor) -> None:
     }
     if is_experts(module):
         layer = describe_experts(module, path)
-        packed = pack_experts(module, layer, _quantized_experts(module, layer, job), job.part_names[path], **options)
+        packed = pack_experts(module, layer, job.rounding.experts(module, layer), job.part_names[path], **options)
         replace_experts(model, path, layer, packed)
     else:
-        replace_module(model, path, QuantLinear.from_weights(_quantize(weight, job, largest), module.bias, **options))
+        rounded = job.rounding.matrix(weight, largest)
+        replace_module(model, path, QuantLinear.from_weights(rounded, module.bias, **options))
 
 
 def _is_packed(model: Any, path: str) -> bool:
@@ -292,6 +266,7 @@ def _finish(model: Any, extras: Extras, fetch: Callable[[str], None] | None) -> 
         for path in group:
             if not _is_packed(model, path):
                 _pack(model, path, job, job.largest[group[0]])
+            qat.forget(model.get_submodule(path))  # The packed layer has taken over the hooks.
 
     layout = Layout(model, extras.source)
     for module in model.modules():
@@ -309,24 +284,51 @@ def _finish(model: Any, extras: Extras, fetch: Callable[[str], None] | None) -> 
     set_extras(model, done)
 
 
-@torch.no_grad()
-def quantize_model(
-    model: Any, request: Request, source: Path | None, fetch: Callable[[str], None] | None = None
-) -> None:
-    """`fetch` gives a module its values, if the model was loaded without them."""
+@contextlib.contextmanager
+def _as_transformers_built_it(model: Any, request: Request) -> Iterator[tuple[Any, Request, dict[str, str]]]:
+    """Gives the model without PEFT's wrappers or our training's.
+
+    With it come a request that spares what PEFT trains whole, and the layers whose adapters need them unpacked.
+    """
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not hasattr(model, "save_pretrained"):
         raise TypeError(
             f"model is a {type(model).__name__}, but must be from transformers; see QuantLinear.from_linear"
         )
-    before = extras = extras_of(model)
-    if extras is None or extras.job is None:
-        extras = _plan(model, request, source, has_values=fetch is None)
-        extras.modelopt_config = before.modelopt_config if before else None
-    elif extras.job.request != request:
-        raise ValueError(extras.refusal)
-    try:
-        _finish(model, extras, fetch)
-    except BaseException:
-        if not any(_is_packed(model, path) for group in extras.job.groups for path in group):
-            set_extras(model, before)  # The model is still as it was.
-        raise
+    with contextlib.ExitStack() as stack:
+        whole, unfit = list[str](), dict[str, str]()
+        if holds_adapter(model):
+            from .adapters.removal import set_aside
+
+            whole, unfit = stack.enter_context(set_aside(model))
+        stack.enter_context(mxfp8_experts.set_aside(model))
+        yield model, request._replace(ignore=list(dict.fromkeys([*request.ignore, *map(glob.escape, whole)]))), unfit
+
+
+@torch.no_grad()
+def quantize_model(given: Any, asked: Request, source: Path | None, fetch: Callable[[str], None] | None = None) -> None:
+    """`fetch` gives a module its values, if the model was loaded without them."""
+    with _as_transformers_built_it(given, asked) as (model, request, unfit):
+        before = extras = extras_of(model)
+        if extras is None or extras.job is None:
+            extras = _plan(model, request, source, fetch is None, unfit)
+            extras.modelopt_config = before.modelopt_config if before else None
+        elif extras.job.request != request:
+            raise ValueError(extras.refusal)
+        try:
+            _finish(model, extras, fetch)
+        except BaseException:
+            if not any(_is_packed(model, path) for group in extras.job.groups for path in group):
+                set_extras(model, before)  # The model is still as it was.
+            raise
+
+
+def prepare_qat(given: Any, asked: Request) -> None:
+    with _as_transformers_built_it(given, asked) as (model, request, _):
+        _check_model(model)
+        warn_of_unmatched(model, request.ignore, "ignore", stacklevel=3)
+        for _, hook in qat.prepared(model):
+            raise ValueError(f"model is prepared already, with {hook.call}")
+        dialect, groups = choose_layers(Layout(model, None), request)
+        _probe(model, [path for group in groups for path in group])
+        qat.prepare(model, groups, Rounding(request.format, dialect), asked.as_arguments())

@@ -16,6 +16,7 @@ import transformers
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils.hub import convert_file_size_to_int
 
+from .._packed_module import without_packed_state
 from . import config_files, counting
 from .config_files import MODELOPT_CONFIG_NAME, Document
 from .contents import Contents
@@ -24,6 +25,7 @@ from .layout import Layout, quantized_modules
 from .rules import Scheme, declare, scheme_of
 from .source import Source
 from .source_search import draft_key
+from .structure import holds_adapter
 from .tensor_files import INDEX_NAME, SINGLE_NAME, earlier_weight_files, write_shards
 
 _ATTRIBUTE = "_blockscale_extras"
@@ -106,7 +108,9 @@ def _write(folder: Path, model: Any, extras: Extras, state_dict: Any, max_bytes:
     is_declared = bool(quantization_config or came_undeclared)
     as_loaded = is_declared and extras.schemes in (None, schemes) and contents.has_original_values()
     warning = extras.warning
-    if not as_loaded:
+    if not schemes and not as_loaded and not (source and source.unused_schemes):  # Every layer has been unpacked.
+        quantization_config = sidecar = warning = None
+    elif not as_loaded:
         declaration = declare(layout, schemes, is_dialect_named=warning is not None)
         _keep_kv_cache_settings(quantization_config, declaration.quantization_config)
         _keep_kv_cache_settings(sidecar and json.loads(sidecar), declaration.modelopt_config)
@@ -151,6 +155,11 @@ def _save(
 ) -> None:
     if extras.refusal is not None:
         raise NotImplementedError(extras.refusal)
+    if holds_adapter(model):
+        raise NotImplementedError(
+            "the model holds PEFT's adapters; save those with the PeftModel's save_pretrained, and the model itself "
+            "after unload() or merge_and_unload()"
+        )
     if extras.has_lost_source and (key := draft_key(model)):
         raise FileNotFoundError(
             f"the config has {key}, but the draft layers are only in the files of {model.name_or_path!r}, which could "
@@ -176,13 +185,14 @@ def _save(
 
 
 def _extras_for_saving(model: Any) -> Extras | None:
-    """None if the model is for transformers to save. With adapters loaded, it saves only those."""
+    """None if the model is for transformers to save."""
     marked = [extras for module in model.modules() if (extras := extras_of(module))]
-    if not marked or getattr(model, "_hf_peft_config_loaded", False):
+    if not marked:
         return None
     refusal = next(filter(None, (extras.refusal for extras in marked)), None)
     extras = extras_of(model) or Extras(schemes={}, refusal=refusal)
-    return extras if extras.source or extras.refusal or next(quantized_modules(model), None) else None
+    is_ours = extras.source or extras.refusal or extras.schemes or next(quantized_modules(model), None)
+    return extras if is_ours else None
 
 
 def _install() -> None:
@@ -195,6 +205,9 @@ def _install() -> None:
 
     @functools.wraps(plain)
     def save_pretrained(model: Any, *arguments: Any, **options: Any) -> Any:
+        if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves only the adapters.
+            with without_packed_state():
+                return plain(model, *arguments, **options)
         extras = _extras_for_saving(model)
         return plain(model, *arguments, **options) if extras is None else _save(model, extras, *arguments, **options)
 

@@ -91,5 +91,6 @@ def load_and_quantize(
         replace_module(model, path, placeholder.original())
     model._weight_conversions = Names.conversions_used_by(model, deferred.stored)
     names = Names(model, model.state_dict())
-    quantize_model(model, request, folder, lambda path: deferred.fetch(model, names, path))
+    source = None if report["missing_keys"] else folder  # With a new head it is a new model.
+    quantize_model(model, request, source, lambda path: deferred.fetch(model, names, path))
     return model, report

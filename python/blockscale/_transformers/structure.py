@@ -26,6 +26,7 @@ ELEMENTWISE_MODULES = (
     activations.SiLUActivation,
 )
 ELEMENTWISE_CALLS = (operator.mul, operator.add, torch.nn.functional.silu, "clamp")
+_SET_BY_ACCELERATE = ("forward", "_old_forward", "_hf_hook")
 
 
 def _refuse_for(what: str, module: torch.nn.Module, path: str) -> None:
@@ -44,6 +45,23 @@ def check_holds_only(module: torch.nn.Module, path: str, tensors: Collection[str
 def check_own_forward(module: torch.nn.Module, path: str) -> None:
     if "forward" in vars(module) and not hasattr(module, "_hf_hook"):  # accelerate's hook moves to the packed layer.
         _refuse_for("a forward of its own", module, path)
+
+
+def holds_adapter(model: torch.nn.Module) -> bool:
+    """Whether PEFT has wrapped any of its modules."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    return any(kind.__name__ in ("BaseTunerLayer", "AuxiliaryTrainingWrapper") for kind in kinds)
+
+
+def bare_copy(module: torch.nn.Module) -> Any:
+    """It has the module's class, attributes, tensors and children in tables of its own, and none of its hooks."""
+    other = object.__new__(type(module))
+    vars(other).update({name: value for name, value in vars(module).items() if name not in _SET_BY_ACCELERATE})
+    torch.nn.Module.__init__(other)
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+        vars(other)[table].update(vars(module)[table])
+    other.training = module.training
+    return other
 
 
 def replace_module(model: torch.nn.Module, path: str, new: torch.nn.Module) -> None:

@@ -1,6 +1,7 @@
 """Layers that train in MXFP8, by Transformer Engine's recipe."""
 
 from . import functional
-from ._layers import LayerNormLinear, Linear, swap_linears
+from ._layers import LayerNormLinear, LayerNormMLP, Linear
+from ._swapping import swap_linears, unquantized
 
-__all__ = ["LayerNormLinear", "Linear", "functional", "swap_linears"]
+__all__ = ["LayerNormLinear", "LayerNormMLP", "Linear", "functional", "swap_linears", "unquantized"]

@@ -6,13 +6,15 @@ Blocks lie along what each product sums over, so every operand is quantized twic
     grad_input  = grad (rows)      x weight (columns)
     grad_weight = grad (columns)   x input (columns)
 
-The weight's columns are quantized in the backward pass, so that no copy of it is kept in between.
+The weight's columns are quantized in the backward pass, so that no copy of it is kept in between, unless the caller
+keeps one for a step's microbatches.
 """
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .functional import ColumnQuantized, Normalized, matmul, norm_backward, norm_quantize
 
@@ -20,6 +22,7 @@ from .functional import ColumnQuantized, Normalized, matmul, norm_backward, norm
 class Options(NamedTuple):
     grad_format: str
     trains_weight: bool
+    kept_weight: Normalized | None = None
     normalization: str | None = None
     eps: float = 1e-5
     zero_centered_gamma: bool = False
@@ -27,8 +30,24 @@ class Options(NamedTuple):
 
 
 # The floats are spelt out: torch.compile(dynamic=True) fails on a default one that it meets in two autograd functions.
-def _quantize(values: Tensor, rowwise: bool, columnwise: bool, format: str = "mxfp8") -> Normalized:
+def quantize_operand(values: Tensor, rowwise: bool, columnwise: bool, format: str = "mxfp8") -> Normalized:
     return norm_quantize(values, normalization=None, eps=1.0, format=format, rowwise=rowwise, columnwise=columnwise)
+
+
+_kept_weights = WeakIdKeyDictionary()
+
+
+def weight_for_microbatch(weight: Tensor, is_first: bool | None) -> Normalized | None:
+    """Both quantized forms, made at a step's first microbatch. A fused optimizer leaves no other sign of a step."""
+    if torch.compiler.is_compiling():
+        return None
+    if is_first is None:
+        _kept_weights.pop(weight, None)
+        return None
+    state = weight._version, weight.data_ptr()
+    if is_first or _kept_weights.get(weight, (None,))[0] != state:
+        _kept_weights[weight] = state, quantize_operand(weight, True, True)
+    return _kept_weights[weight][1]  # type: ignore[no-any-return]
 
 
 def _product(a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
@@ -59,7 +78,8 @@ class Mxfp8Linear(torch.autograd.Function):
         columns = (None, None) if y.columnwise is None else (y.columnwise.codes, y.columnwise.scales)
         ctx.save_for_backward(weight, *columns, None if gamma is None else input, gamma, y.rsigma, y.mean)
         ctx.options = options
-        return _product(y.rowwise, _quantize(weight, True, False).rowwise, input.dtype, bias)
+        by_rows = options.kept_weight or quantize_operand(weight, True, False)
+        return _product(y.rowwise, by_rows.rowwise, input.dtype, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -69,11 +89,12 @@ class Mxfp8Linear(torch.autograd.Function):
         goes_on, for_weight = for_input or for_gamma or for_beta, ctx.options.trains_weight
         grad_input = grad_weight = grad_bias = grad_gamma = grad_beta = None
         if goes_on or for_weight:
-            quantized = _quantize(grad, goes_on, for_weight, ctx.options.grad_format)
+            quantized = quantize_operand(grad, goes_on, for_weight, ctx.options.grad_format)
         if for_weight:
             grad_weight = _product(quantized.columnwise, ColumnQuantized("mxfp8", codes, scales), weight.dtype)
         if goes_on:
-            grad_input = _product(quantized.rowwise, _quantize(weight, False, True).columnwise, grad.dtype)
+            by_columns = ctx.options.kept_weight or quantize_operand(weight, False, True)
+            grad_input = _product(quantized.rowwise, by_columns.columnwise, grad.dtype)
         if grad_input is not None and gamma is not None:
             grad_input, grad_gamma, grad_beta = norm_backward(
                 grad_input, input, gamma, rsigma, mean, zero_centered_gamma=ctx.options.zero_centered_gamma

@@ -6,7 +6,7 @@ import re
 import blockscale
 import torch
 from any_family import auto_class, logits, token_errors
-from blockscale._transformers.packed_experts import GroupedExperts
+from blockscale._transformers.grouped_experts import GroupedExperts
 from command import attempt, read_config, read_tensors, relative_error, run_layer, seeded_states
 from command import blockscale as command
 from plain_models import assert_same_tensors

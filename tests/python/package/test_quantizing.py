@@ -8,7 +8,7 @@ import torch
 import transformers
 from any_family import exact_model, logits, token_errors
 from blockscale._transformers import quantizing
-from blockscale._transformers.packed_experts import GroupedExperts
+from blockscale._transformers.grouped_experts import GroupedExperts
 from command import blockscale as command
 from command import read_config, read_tensors
 from family_sweep import assert_right, assert_saved_as_loaded
@@ -128,11 +128,12 @@ def test_experts_with_any_other_activation_stay_packed(target, tmp_path):
     assert (got - want).norm() / want.norm() < (1e-5 if dtype == torch.float32 else 1e-2)
 
 
-def test_a_model_that_was_trained_in_mxfp8_is_packed_like_any_other():
-    model = exact_model("qwen3_moe")
-    wanted, swapped = logits(model), blockscale.nn.swap_linears(model, skip=["lm_head"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_a_model_that_was_trained_in_mxfp8_is_packed_like_any_other(family):
+    model = exact_model(family)
+    wanted, swapped = logits(model), blockscale.nn.swap_linears(model)
     blockscale.quantize_model(model, "mxfp8")
-    assert {type(model.get_submodule(name)) for name in swapped} == {blockscale.QuantLinear}
+    assert {type(model.get_submodule(name)) for name in swapped} == {blockscale.QuantLinear, blockscale.MoE}
     assert_right(model, wanted)
 
 

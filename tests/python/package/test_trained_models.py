@@ -1,5 +1,6 @@
 """Real trained models in each format, and the example that generates text."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import blockscale
 import pytest
 import torch
 import transformers
-from command import ROOT
+from command import ROOT, read_tensors
 from command import blockscale as command
 from huggingface_hub import snapshot_download
 from plain_models import assert_same_logits, dequantized
@@ -63,3 +64,12 @@ def test_the_example_generates_text_under_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     options = ["--parallel", "tensor", "--tokens", "4", "--device", "cpu"]
     assert run_example(*torchrun, ROOT / "examples/generate.py", tmp_path / "model", *options).count("Paris") == 1
+
+
+@FULL
+def test_the_example_fine_tunes_packed_experts(tmp_path):
+    options = ["--quantize", "nvfp4", "--steps", "4", "--context", "64", "--output", tmp_path]
+    losses = json.loads(run_example(ROOT / "examples/finetune_lora.py", GRANITE, *options).splitlines()[-1])
+    assert losses["after"] < losses["before"] - 0.05
+    assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
+    assert any("experts.lora_B" in name and value.any() for name, value in read_tensors(tmp_path).items())

@@ -157,6 +157,58 @@ def test_transformer_engines_names_and_returns():
     assert torch.equal(plain.weight, torch.eye(32))
 
 
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [
+        ("gelu", lambda x: torch.nn.functional.gelu(x, approximate="tanh")),
+        ("srelu", lambda x: x.relu() ** 2),
+        ("swiglu", lambda x: torch.nn.functional.silu(x[:, :96]) * x[:, 96:]),
+        ("qgeglu", lambda x: x[:, :96] * torch.sigmoid(1.702 * x[:, :96]) * x[:, 96:]),
+    ],
+)
+def test_the_mlp_is_its_two_layers(device, activation, function):
+    mlp = seeded(nn.LayerNormMLP(64, 96, activation=activation, normalization="RMSNorm", device=device))
+    first, second = nn.LayerNormLinear(64, len(mlp.fc1_weight), normalization="RMSNorm"), nn.Linear(96, 64)
+    first.layer_norm_weight, first.weight, first.bias = mlp.layer_norm_weight, mlp.fc1_weight, mlp.fc1_bias
+    second.weight, second.bias = mlp.fc2_weight, mlp.fc2_bias
+    x, grad = torch.randn(2, 45, 64, device=device)
+    assert_same(step(mlp, x, grad), step(mlp, x, grad, lambda x: second(function(first(x)))))
+    with nn.unquantized(mlp):
+        hidden = function(normalize(mlp, x, mlp.layer_norm_weight, None) @ mlp.fc1_weight.T + mlp.fc1_bias)
+        assert relative_error(mlp(x), hidden @ mlp.fc2_weight.T + mlp.fc2_bias) < 1e-3
+
+
+def test_the_mlp_loads_transformer_engines_state():
+    mlp = nn.LayerNormMLP(32, 64, bias=False, return_bias=True, output_layer_init_method=torch.nn.init.zeros_)
+    assert mlp.fc1_weight.any()
+    assert not mlp.fc2_weight.any()
+    state = {"layer_norm_weight": torch.ones(32), "layer_norm_bias": torch.ones(32)}
+    state |= {"fc1_weight": torch.ones(64, 32), "fc2_weight": torch.ones(32, 64)}
+    mlp.load_state_dict(state | dict.fromkeys(("fc1_bias", "fc2_bias", "_extra_state"), torch.empty(0)))
+    output, bias = mlp(torch.zeros(3, 32))
+    assert bias is None
+    assert output.eq(32 * 64).all()
+
+
+def test_a_weight_is_quantized_once_for_a_steps_microbatches(device):
+    layer = nn.Linear(64, 32, device=device)
+    x, grad = data(layer, 40, dtype=torch.float32)
+
+    def microbatch(is_first):
+        return step(layer, x, grad, lambda x: layer(x, is_first_microbatch=is_first))
+
+    before = step(layer, x, grad)
+    assert_same(microbatch(True), before)
+    layer.weight.data.neg_()  # As a fused optimizer does, this leaves the version alone.
+    assert_same(microbatch(False), before)
+    assert torch.equal(microbatch(True)["input"], -before["input"])
+    with torch.no_grad():
+        layer.weight.neg_()
+    assert_same(microbatch(False), before)
+    layer.weight.data.neg_()
+    assert torch.equal(microbatch(None)["input"], -before["input"])
+
+
 def test_swapping_keeps_parameters_and_hooks():
     linears = [torch.nn.Linear(64, 96), torch.nn.Linear(96, 64), torch.nn.Linear(64, 32), torch.nn.Linear(32, 10)]
     model, calls = torch.nn.Sequential(*linears), []
@@ -175,6 +227,8 @@ def test_swapping_keeps_parameters_and_hooks():
     ("action", "error", "words"),
     [
         (lambda: nn.Linear(48, 32), ValueError, "in_features is 48"),
+        (lambda: nn.LayerNormMLP(32, 48), ValueError, "ffn_hidden_size is 48"),
+        (lambda: nn.LayerNormMLP(32, 32, activation="tanh"), ValueError, "activation is 'tanh'"),
         (lambda: nn.Linear(32, 0), ValueError, "out_features is 0"),
         (lambda: nn.Linear(32, 32, params_dtype=torch.float64), TypeError, "params_dtype"),
         (lambda: nn.Linear(32, 32, fp8_format="E5M2"), ValueError, "fp8_format"),
