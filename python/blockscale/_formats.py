@@ -24,6 +24,10 @@ class Format(NamedTuple):
     has_global_scale: bool
     usual_recipe: str | None  # None if nothing is quantized to it.
 
+    def bytes_for(self, values: int) -> int:
+        """About what they take when packed: their codes, and a byte for each block."""
+        return values // self.per_byte + values // self.block
+
 
 _TORCH_TYPES = {
     "e2m1": torch.float4_e2m1fn_x2,

@@ -111,7 +111,7 @@ class PackedModule(SpelledState):
         make_plan(spec, torch.device("cpu") if device.type == "meta" else device)
         if device.type == "meta":
             for (rows, cols), layout in zip(spec.shapes(), map(format_of, spec.formats()), strict=True):
-                size += rows * (cols // layout.per_byte + cols // layout.block)
+                size += rows * layout.bytes_for(cols)
         self._hold(spec, torch.empty(size, dtype=torch.uint8, device=device), 0)
 
     def _has_weights(self) -> bool:

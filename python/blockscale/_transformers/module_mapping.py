@@ -59,9 +59,7 @@ StoredLayer = StoredLinear | StoredMoe | StoredFp8
 
 
 def _bytes_of(*matrices: Matrix) -> int:
-    layout = FORMATS[matrices[0].format]
-    values = sum(matrix.shape[0] * matrix.shape[1] for matrix in matrices)
-    return values // layout.per_byte + values // layout.block
+    return FORMATS[matrices[0].format].bytes_for(sum(matrix.shape[0] * matrix.shape[1] for matrix in matrices))
 
 
 def _check_shape(name: str, shape: Sequence[int], wanted: Sequence[int]) -> None:

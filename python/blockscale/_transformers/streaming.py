@@ -50,8 +50,7 @@ class _Deferred:
             own = {name: value for name, value in own.items() if not is_experts(module) or name.startswith(STACK_NAMES)}
             if all(f"{path}.{name}" in by_key for name in own):
                 self.sources[path] = {name: by_key[f"{path}.{name}"] for name in own}
-                values = sum(value.numel() for value in own.values())
-                sizes[path] = values // format.per_byte + values // format.block
+                sizes[path] = format.bytes_for(sum(value.numel() for value in own.values()))
         for name in (name for own in self.sources.values() for names in own.values() for name in names):
             del self.tensors[name]
         return sizes, []
