@@ -9,6 +9,11 @@ def grouped_mm_type(like: Tensor) -> torch.dtype:
     return torch.bfloat16 if like.is_cuda or torch.compiler.is_compiling() else torch.float32
 
 
+def zero_where_empty(stack: Tensor, ends: Tensor) -> Tensor:
+    """On Blackwell, PyTorch's grouped product leaves the gradient of a group without rows unwritten."""
+    return stack.masked_fill((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
+
+
 class Dispatch:
     """Each slot has a row. Dead slots, whose id is outside the layer, come after the last expert's rows."""
 

@@ -1,86 +1,72 @@
 """Lets PEFT adapt packed layers, whichever of the two packages is imported first.
 
-PEFT has no registry for other layers than its own, so a few of its methods are wrapped. A model without packed layers
+PEFT has no registry for other layers than its own, so a few of its methods are wrapped. A model without our layers
 passes straight through them.
 """
 
 import functools
+import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.util
+import inspect
 import sys
-from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from ._packed_module import SpelledState, without_packed_state
+from ._packed_module import SpelledState
 
 
-def _is_packed(model: torch.nn.Module) -> bool:
-    return any(isinstance(module, SpelledState) for module in model.modules())
+def _is_ours(model: object) -> bool:
+    """Whether it has packed layers, or is prepared for quantization-aware training."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return any(isinstance(one, SpelledState) or "_rounds_weights" in vars(one) for one in modules)
 
 
-def _wrap(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """The decorated function takes the method that it replaces as its first argument."""
+def wrap(owner: type, name: str, replacement: str) -> None:
+    """For a call on our models, that function of `adapters/methods.py` gets the method and its arguments."""
+    if (found := inspect.getattr_static(owner, name, None)) is None:
+        return
+    plain = getattr(found, "__func__", found)
 
-    def replace(wrapper: Callable[..., Any]) -> None:
-        if (plain := getattr(owner, name, None)) is not None:
-            setattr(owner, name, functools.wraps(plain)(lambda *given, **named: wrapper(plain, *given, **named)))
+    @functools.wraps(plain)
+    def method(*given: Any, **named: Any) -> Any:
+        if not any(map(_is_ours, (*given[:2], named.get("model")))):
+            return plain(*given, **named)
+        methods = importlib.import_module("blockscale._transformers.adapters.methods")
+        return getattr(methods, replacement)(plain, *given, **named)
 
-    return replace
+    setattr(owner, name, classmethod(method) if isinstance(found, classmethod) else method)
 
 
 def _install(peft: Any) -> None:
-    tuner_class = peft.tuners.tuners_utils.BaseTuner
-
-    @_wrap(tuner_class, "inject_adapter")
-    def inject(plain: Any, tuner: Any, model: Any, adapter_name: str, *given: Any, **named: Any) -> Any:
-        call = functools.partial(plain, tuner, model, adapter_name, *given, **named)
-        if not _is_packed(model):
-            return call()
-        from ._transformers.adapters.injection import inject
-
-        return inject(tuner, model, adapter_name, call)
-
-    @_wrap(tuner_class, "merge_and_unload")
-    def merge_and_unload(plain: Any, tuner: Any, *given: Any, **named: Any) -> Any:
-        if _is_packed(tuner.model):
-            from ._transformers.adapters.removal import unpack_adapted
-
-            unpack_adapted(tuner.model)
-        return plain(tuner, *given, **named)
-
-    @_wrap(tuner_class, "unload")
-    def unload(plain: Any, tuner: Any) -> Any:
-        if _is_packed(model := plain(tuner)):
-            from ._transformers.adapters.removal import fuse_again
-
-            fuse_again(model)
-        return model
-
-    @_wrap(peft.PeftModel, "save_pretrained")
-    def save_pretrained(plain: Any, *given: Any, **named: Any) -> Any:
-        with without_packed_state():
-            return plain(*given, **named)
+    for name in ("inject_adapter", "merge_adapter", "merge_and_unload", "unload"):
+        wrap(peft.tuners.tuners_utils.BaseTuner, name, name)
+    for name in ("from_pretrained", "load_adapter", "save_pretrained"):
+        wrap(peft.PeftModel, name, name)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
     """Importing PEFT takes seconds, so that is left to the programs that use it."""
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name != "peft":
+    _is_searching = False
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        if name != "peft" or self._is_searching:
             return None
-        finders = (finder for finder in sys.meta_path if not isinstance(finder, _AfterImport))
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
         if spec is not None and spec.origin is not None:
             execute = spec.loader.exec_module
 
             def execute_and_install(module: ModuleType) -> None:
                 execute(module)
-                if hasattr(module, "PeftModel") and module.__name__ == name:
+                if module.__name__ == name and hasattr(module, "PeftModel"):
                     _install(module)
 
             spec.loader.exec_module = execute_and_install

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
-from .._dispatch import Dispatch, grouped_mm_type
+from .._dispatch import Dispatch, grouped_mm_type, zero_where_empty
 from .._formats import Expert, Part
 from .._modules import GroupedLinear, MoE, with_device
 from .._packed_module import SpelledState, refuse_adapter
@@ -29,7 +29,8 @@ class LowRank(NamedTuple):
 
     def product(self, rows: Tensor, ends: Tensor) -> Tensor:
         extra, dtype = -self.a.shape[1] % _ROW_ALIGNMENT, grouped_mm_type(rows)
-        a, b = pad(self.a, (0, 0, 0, extra)).to(dtype).contiguous(), pad(self.b, (0, extra)).to(dtype).contiguous()
+        padded = pad(self.a, (0, 0, 0, extra)), pad(self.b, (0, extra))
+        a, b = (zero_where_empty(factor.to(dtype), ends).contiguous() for factor in padded)
         narrow = grouped_mm(rows.to(dtype), a.mT, offs=ends)
         return grouped_mm(narrow * self.scale, b.mT, offs=ends).to(rows.dtype)
 

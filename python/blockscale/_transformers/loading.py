@@ -252,6 +252,11 @@ def _find_folder(name: str | os.PathLike[str], options: dict[str, Any]) -> Path:
     if not folder.is_dir():
         raise FileNotFoundError(f"{name} has no subfolder {subfolder}")
     restore_after_kill(folder)
+    if (folder / "adapter_config.json").exists():
+        raise NotImplementedError(
+            f"{folder / 'adapter_config.json'}: an adapter in the model's folder is not supported; load the model "
+            "from a folder of its own, and then the adapter with peft.PeftModel.from_pretrained"
+        )
     return folder
 
 

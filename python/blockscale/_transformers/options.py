@@ -56,10 +56,6 @@ def take_config(folder: Path, options: dict[str, Any]) -> tuple[Any, Any]:
             _refuse(name, value, "but a quantized checkpoint loads only as its own config describes it")
     if options.pop("use_safetensors", None) is False:
         _refuse("use_safetensors", False)
-    if (folder / "adapter_config.json").exists():
-        raise NotImplementedError(
-            f"{folder / 'adapter_config.json'}: an adapter in the model's folder is not supported"
-        )
 
     # Only transformers' own classes of experts are known.
     config = own = load_with(transformers.AutoConfig, folder / CONFIG_NAME, trust_remote_code=False)

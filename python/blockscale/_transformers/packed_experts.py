@@ -54,6 +54,7 @@ def pack_experts(
     vars(emptied).update(with_config_constants(emptied))
     emptied._parameters.update(dict.fromkeys(emptied._parameters))  # Their order decides the names of adapters.
     emptied._buffers.clear()
+    vars(emptied).pop("_rounds_weights", None)
     vars(packed)["_replaced"] = Replaced(emptied, layer)
     return packed
 

@@ -22,6 +22,7 @@ class RoundedWeights:
     call: str  # The arguments that export the model as it was trained.
     group: list[Any]  # The modules that share a global scale.
     layer: Experts | None
+    dtype: torch.dtype | None = None  # The type that the weights were last trained in.
 
     def _rounded(self, module: Any) -> dict[str, Tensor]:
         if (layer := self.layer) is None:
@@ -43,10 +44,13 @@ class RoundedWeights:
     def __call__(self, module: Any, _: Any) -> None:
         if is_parametrized(module):
             raise NotImplementedError(f"a {type(module).__name__} is parametrized, which would hide its rounding")
+        for one in self.group:  # Ctrl-C may have ended a call before its last hook.
+            _show_parameters(one)
         with torch.no_grad():
             rounded = self._rounded(module)
         for name, values in rounded.items():
-            weight = module._parameters[name]
+            weight = getattr(module, name)
+            self.dtype = weight.dtype if torch.is_grad_enabled() and weight.requires_grad else self.dtype
             vars(module)[name] = values + (weight - weight.detach())  # The gradient passes straight through.
 
 
@@ -62,6 +66,7 @@ def prepare(model: Any, groups: Sequence[Sequence[str]], rounding: Rounding, cal
             layer = describe_experts(module, path) if is_experts(module) else None
             module.register_forward_pre_hook(RoundedWeights(rounding, call, group, layer))
             module.register_forward_hook(_show_parameters, always_call=True)
+            vars(module)["_rounds_weights"] = True
 
 
 def prepared(model: Any) -> Iterator[tuple[Any, RoundedWeights]]:
@@ -71,6 +76,13 @@ def prepared(model: Any) -> Iterator[tuple[Any, RoundedWeights]]:
 
 def check_export(model: Any, groups: Sequence[Sequence[str]], rounding: Rounding) -> None:
     hooks = dict(prepared(model))
+    for module, hook in hooks.items():
+        _show_parameters(module)
+        if hook.dtype not in (None, now := (module.weight if hook.layer is None else module.down_proj).dtype):
+            raise ValueError(
+                f"the model was trained in {hook.dtype}, but is now {now}, in which some weights round otherwise; "
+                f"export it in {hook.dtype}, and cast the packed model"
+            )
     trained = {module: (hook.rounding, hook.group) for module, hook in hooks.items()}
     modules = [[model.get_submodule(path) for path in paths] for paths in groups]
     if trained and trained != {module: (rounding, group) for group in modules for module in group}:
@@ -81,6 +93,7 @@ def check_export(model: Any, groups: Sequence[Sequence[str]], rounding: Rounding
 
 
 def forget(module: Any) -> None:
+    vars(module).pop("_rounds_weights", None)
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for id in [id for id, hook in hooks.items() if isinstance(hook, RoundedWeights) or hook is _show_parameters]:
             del hooks[id]

@@ -214,9 +214,10 @@ def _plan(model: Any, request: Request, source: Path | None, has_values: bool, u
     is_known = before is not None and before.source is not None
     layout.source = before.source if before and is_known else find_source(model, layout.state, layout.names, source)
     dialect, groups = choose_layers(layout, request)
+    qat.check_export(model, groups, Rounding(request.format, dialect, request.search_scales))
     largest = {group[0]: _check_weights(model, group) for group in groups if has_values}
     paths = [path for group in groups for path in group]
-    for path in unfit.keys() & paths:
+    for path in (path for path in paths if path in unfit):
         raise NotImplementedError(f"a packed {path} {unfit[path]}; merge the adapter first, or pass ignore=")
     _probe(model, paths)
     part_names = {
@@ -225,7 +226,6 @@ def _plan(model: Any, request: Request, source: Path | None, has_values: bool, u
     job = Job(request, dialect, groups, part_names, largest)
     if layout.quantized:
         rules.declare(layout, _schemes_after(layout, job), request.dialect is not None)
-    qat.check_export(model, groups, job.rounding)
     refusal = (
         "quantize_model was interrupted, so the model is half quantized; finish it by calling that again, with "
         + request.as_arguments()
@@ -324,6 +324,8 @@ def quantize_model(given: Any, asked: Request, source: Path | None, fetch: Calla
 
 
 def prepare_qat(given: Any, asked: Request) -> None:
+    if isinstance(given, torch.nn.Module) and holds_adapter(given):
+        raise NotImplementedError("model holds adapters; merge them first, or train them on the packed model")
     with _as_transformers_built_it(given, asked) as (model, request, _):
         _check_model(model)
         warn_of_unmatched(model, request.ignore, "ignore", stacklevel=3)

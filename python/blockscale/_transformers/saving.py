@@ -157,8 +157,8 @@ def _save(
         raise NotImplementedError(extras.refusal)
     if holds_adapter(model):
         raise NotImplementedError(
-            "the model holds PEFT's adapters; save those with the PeftModel's save_pretrained, and the model itself "
-            "after unload() or merge_and_unload()"
+            "the model holds PEFT's layers; a PeftModel saves its adapters with save_pretrained, and gives a model "
+            "that can be saved with unload() or merge_and_unload()"
         )
     if extras.has_lost_source and (key := draft_key(model)):
         raise FileNotFoundError(

@@ -48,9 +48,9 @@ def check_own_forward(module: torch.nn.Module, path: str) -> None:
 
 
 def holds_adapter(model: torch.nn.Module) -> bool:
-    """Whether PEFT has wrapped any of its modules."""
+    """Whether PEFT has wrapped any of its modules, or its experts are still split for an adapter."""
     kinds = {kind for module in model.modules() for kind in type(module).__mro__}
-    return any(kind.__name__ in ("BaseTunerLayer", "AuxiliaryTrainingWrapper") for kind in kinds)
+    return any(kind.__name__ in ("BaseTunerLayer", "AuxiliaryTrainingWrapper", "UnfusedMoE") for kind in kinds)
 
 
 def bare_copy(module: torch.nn.Module) -> Any:

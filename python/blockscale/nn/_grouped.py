@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
-from .._dispatch import grouped_mm_type
+from .._dispatch import grouped_mm_type, zero_where_empty
 from .._ops import dequantize
 from ._recipe import quantize_operand
 from .functional import ColumnQuantized
@@ -60,7 +60,7 @@ class _Grouped(torch.autograd.Function):
                 to_rows = grouped_mm(_expand(quantized.rowwise), _expand_weights(weights, False), offs=ends)
             if for_weights:
                 rows = _expand(ColumnQuantized("mxfp8", codes, scales))
-                to_weights = grouped_mm(_expand(quantized.columnwise).T, rows, offs=ends)
+                to_weights = zero_where_empty(grouped_mm(_expand(quantized.columnwise).T, rows, offs=ends), ends)
         return to_rows, to_weights, None, None, None
 
 

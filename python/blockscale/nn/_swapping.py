@@ -11,10 +11,15 @@ from .._library import quantization_plan
 from .._surgery import change_class, matches, warn_of_unmatched
 from ._layers import GRAD_FORMATS, Linear, Trained, is_whole_blocks
 
+# In a model that is not transformers', a "gate" or an "output" may be any layer.
+_PLAINLY_ROUTERS_OR_HEADS = ("router", "*.router", "lm_head", "*.lm_head")
+
 
 def _without_routers_and_heads(model: Any, modules: dict[str, Any]) -> dict[str, Any]:
-    """By the rules of quantizing a checkpoint, so that what trains in MXFP8 is what is exported."""
-    config = {"model_type": getattr(getattr(model, "config", None), "model_type", None) or None}
+    """transformers' models follow the rules of quantizing, so that what trains in MXFP8 is what is exported."""
+    config = {"model_type": getattr(getattr(model, "config", None), "model_type", None)}
+    if not config["model_type"]:
+        return {path: module for path, module in modules.items() if not matches(path, _PLAINLY_ROUTERS_OR_HEADS)}
     entries = [{"name": path, "kind": "linear"} for path in modules]
     verdicts = quantization_plan(format="mxfp8", dialect="modelopt", config=config, modules=entries)["modules"]
     return {path: modules[path] for path, verdict in zip(modules, verdicts, strict=True) if not verdict["kept"]}

@@ -5,6 +5,7 @@ import io
 import subprocess
 import sys
 import weakref
+from unittest import mock
 
 import blockscale
 import peft
@@ -17,6 +18,7 @@ from command import read_config, read_tensors
 from family_sweep import assert_right
 from plain_models import assert_same_tensors
 from recipe_model import relative_error
+from safetensors.torch import save_file
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 # Between them they have every layout of the stacks, and every way in which a block calls its experts.
@@ -106,13 +108,12 @@ def test_the_same_layers_are_chosen_as_in_the_unquantized_model(family, targets)
 def test_adapters_go_both_ways_through_files(family, tmp_path, monkeypatch):
     plain, packed = pair(family, "mxfp4")
     plain.save_pretrained(tmp_path / "theirs")
-    with monkeypatch.context() as patch:
-        patch.delattr(PackedModule, "_parts")  # A save unpacks nothing.
-        packed.save_pretrained(tmp_path / "ours")
+    copy.deepcopy(packed).unload().save_pretrained(tmp_path / "base")
+    monkeypatch.setattr(PackedModule, "_spell", spell := mock.Mock(return_value={}))
+    packed.save_pretrained(tmp_path / "ours")
     assert_same_tensors(read_tensors(tmp_path / "ours"), read_tensors(tmp_path / "theirs"))
 
     wanted = logits(plain)
-    packed.unload().save_pretrained(tmp_path / "base")
     for options in ({}, {"low_cpu_mem_usage": True}):
         base = blockscale.from_pretrained(tmp_path / "base")
         assert_right(peft.PeftModel.from_pretrained(base, tmp_path / "theirs", **options), wanted)
@@ -121,13 +122,14 @@ def test_adapters_go_both_ways_through_files(family, tmp_path, monkeypatch):
     assert_right(model, wanted)
     model.save_pretrained(tmp_path / "again")
     assert_same_tensors(read_tensors(tmp_path / "again"), read_tensors(tmp_path / "theirs"))
+    assert not spell.called  # Neither saving nor loading has unpacked the weights into a state dict.
 
 
 def test_adapted_experts_compile_with_their_gradients():
     experts = pair("gpt_oss")[1].get_base_model().model.layers[0].mlp.experts
     x, ids, weights = torch.randn(20, 64, requires_grad=True), torch.randint(-1, 4, (20, 2)), torch.rand(20, 2)
     leaves = [x, *trainable(experts).values()]
-    compiled = torch.compile(experts, backend="aot_eager")
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     got, want = (torch.autograd.grad(one(x, ids, weights).square().sum(), leaves) for one in (compiled, experts))
     assert max(map(relative_error, got, want)) < 2e-2  # The compiler takes the adapters' products only in BF16.
 
@@ -174,7 +176,7 @@ def test_merging_gives_unquantized_layers_that_save_and_quantize(family, targets
     plain.save_pretrained(tmp_path / "adapter")
     packed.unload().save_pretrained(tmp_path / "base")
     tuned = peft.PeftModel.from_pretrained(blockscale.from_pretrained(tmp_path / "base"), tmp_path / "adapter")
-    with pytest.raises(NotImplementedError, match="holds PEFT's adapters"):
+    with pytest.raises(NotImplementedError, match="holds PEFT's layers"):
         tuned.get_base_model().save_pretrained(tmp_path / "refused")
     merged = tuned.merge_and_unload()
     assert_right(merged, wanted)
@@ -188,11 +190,46 @@ def test_merging_gives_unquantized_layers_that_save_and_quantize(family, targets
     assert_right(blockscale.from_pretrained(tmp_path / "mxfp8"), logits(merged))
 
 
-def test_merging_into_packed_weights_is_refused():
-    plain, packed = pair("qwen3_moe")
+def test_merging_into_packed_weights_is_refused_before_any_plain_layer_is_merged():
+    model = blockscale.quantize_model(exact_model("gpt_oss"), "mxfp4", experts_only=True)
+    wanted = logits(model)
+    tuned = adapted(model, target_modules=["q_proj"], target_parameters=STACKS)
     with pytest.raises(NotImplementedError, match="rounding would lose"):
-        packed.merge_adapter()
-    assert_right(packed, logits(plain))
+        tuned.merge_adapter()
+    assert torch.equal(logits(tuned.unload()), wanted)
+
+
+@pytest.mark.parametrize("stacks", [None, STACKS])
+@pytest.mark.parametrize("load", [peft.PeftModel.from_pretrained, lambda model, folder: model.load_adapter(folder)])
+def test_an_adapter_whose_experts_have_other_names_is_refused_whole(load, stacks, tmp_path):
+    adapted(exact_model("gpt_oss"), target_modules=["q_proj"], target_parameters=stacks).save_pretrained(tmp_path / "a")
+    stray = {"base_model.model.model.layers.2.mlp.experts.down_projs.0.lora_A.weight": torch.ones(4, 64)}
+    save_file(read_tensors(tmp_path / "a") | stray, tmp_path / "a/adapter_model.safetensors")
+    model = blockscale.quantize_model(exact_model("gpt_oss"), "mxfp4")
+    modules = list(model.modules())
+    with pytest.raises(NotImplementedError, match=r"experts\.down_projs\.0\.lora_A.* is an adapter's"):
+        load(model, str(tmp_path / "a"))
+    assert list(model.modules()) == modules
+    model.save_pretrained(tmp_path / "model")
+    assert (tmp_path / "model/model.safetensors").exists()
+
+
+def test_an_interrupted_repacking_is_finished_at_the_first_call(monkeypatch):
+    plain, model = exact_model("qwen3_moe"), blockscale.quantize_model(exact_model("qwen3_moe"), "nvfp4")
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(blockscale.GroupedLinear, "_set_parts", mock.Mock(side_effect=torch.OutOfMemoryError))
+        adapted(model, target_modules=[], target_parameters=STACKS)
+    assert_right(model, logits(adapted(plain, target_modules=[], target_parameters=STACKS)))
+
+
+@pytest.mark.parametrize(("family", "format"), [("qwen3_moe", "nvfp4"), ("gpt_oss", "mxfp4")])
+def test_the_rest_is_quantized_beside_adapted_experts(family, format, tmp_path):
+    model = blockscale.quantize_model(exact_model(family), format, experts_only=True)
+    bare, tuned = logits(model), adapted(model, target_modules=["q_proj"], target_parameters=STACKS)
+    wanted = logits(tuned)
+    assert_right(blockscale.quantize_model(tuned, "mxfp8"), wanted)
+    tuned.unload().save_pretrained(tmp_path)
+    assert_right(blockscale.from_pretrained(tmp_path), bare)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])

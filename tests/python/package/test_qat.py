@@ -1,8 +1,10 @@
 """Quantization-aware training: the exported model computes what was trained."""
 
 import copy
+from unittest import mock
 
 import blockscale
+import peft
 import pytest
 import torch
 import transformers
@@ -83,3 +85,34 @@ def test_an_export_that_would_compute_something_else_is_refused(options):
     with pytest.raises(ValueError, match="prepared already"):
         blockscale.prepare_qat(model, "mxfp4")
     assert torch.equal(logits(model), trained)
+
+
+def test_an_export_in_another_type_is_refused():
+    model = blockscale.prepare_qat(rough_model("llama"), "mxfp4")
+    loss_of(model).backward()
+    with pytest.raises(ValueError, match=r"trained in torch\.float32, but is now torch\.bfloat16"):
+        blockscale.quantize_model(model.bfloat16(), "mxfp4")
+
+
+def test_a_prepared_model_takes_no_adapter_until_it_is_exported():
+    model, config = (
+        blockscale.prepare_qat(rough_model("qwen3_moe"), "mxfp4"),
+        peft.LoraConfig(target_modules=["q_proj"]),
+    )
+    with pytest.raises(NotImplementedError, match="prepared for quantization-aware training"):
+        peft.get_peft_model(model, config)
+    trained = logits(model)
+    assert_right(peft.get_peft_model(blockscale.quantize_model(model, "mxfp4"), config), trained)
+
+
+def test_ctrl_c_inside_a_layer_loses_nothing():
+    model = blockscale.prepare_qat(rough_model("llama"), "nvfp4")
+    trained = logits(model)
+    for then in (lambda: model, lambda: blockscale.quantize_model(model, "nvfp4")):
+        hook = model.model.layers[1].self_attn.k_proj.register_forward_pre_hook(
+            mock.Mock(side_effect=KeyboardInterrupt)
+        )
+        with pytest.raises(KeyboardInterrupt):
+            logits(model)
+        hook.remove()
+        assert_right(then(), trained)

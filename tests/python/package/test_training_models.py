@@ -152,6 +152,26 @@ def test_experts_learn_real_text_as_unquantized_ones_do():
     assert got == pytest.approx(want, rel=0.01)
 
 
+def test_another_model_keeps_only_what_is_plainly_a_router_or_a_head():
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(32, 32) for name in ("gate", "output", "router", "lm_head")})
+    assert nn.swap_linears(model) == ["gate", "output"]
+    assert nn.swap_linears(model["lm_head"]) == [""]
+
+
+def test_an_expert_without_rows_gets_zeros_whatever_the_product_leaves(monkeypatch):
+    """PyTorch's leaves that gradient unwritten on some GPUs."""
+
+    def careless(a, b, offs):
+        result = torch.nn.functional.grouped_mm(a, b, offs=offs)
+        if result.dim() == 3:
+            result[offs.diff(prepend=offs.new_zeros(1)) == 0] = math.nan
+        return result
+
+    monkeypatch.setattr("blockscale.nn._grouped.grouped_mm", careless)
+    experts = swapped_experts("qwen3_moe")
+    assert not step(experts, experts, *ragged_batch("cpu", torch.float32))["down_proj"][2].any()
+
+
 def test_skip_is_read_as_ignore_is():
     with pytest.warns(UserWarning, match="skip has 'lm_haed'"):
         names = nn.swap_linears(exact_model("qwen3_moe"), skip=["model.layers.0", "*.self_attn", "lm_haed"])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from peft import LoraModel
 from peft.tuners.tuners_utils import _maybe_include_all_linear_layers, check_target_module_exists
 
 from .layers import adapt, chains_in, hand_back, packed_chains_in, why_unsupported
@@ -27,22 +28,6 @@ def _children(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[torch
                 yield from _children(child, f"{prefix}{name}.")
 
 
-def _undoing(model: torch.nn.Module) -> Callable[[], None]:
-    """Returns what gives the model back its present modules and trainable parameters."""
-    owners = [vars(module) for module in model.modules()]
-    tables = [(one, one.copy()) for owner in owners for one in (owner, *owner.values()) if isinstance(one, dict)]
-    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-
-    def undo() -> None:
-        for table, before in tables:
-            table.clear()
-            table.update(before)
-        for parameter, requires_grad in flags:
-            parameter.requires_grad_(requires_grad)
-
-    return undo
-
-
 def _refuse(path: str, cause: str | None) -> None:
     if cause is not None:
         raise NotImplementedError(f"{path} is packed, and {cause}")
@@ -58,12 +43,12 @@ def _check_init(tuner: Any, model: Any, config: Any, paths: list[str]) -> None:
                 _refuse(path, f"has no weights for init_lora_weights={init!r} to work on")
 
 
-def _check_outcome(model: Any, packed: dict[Any, Any]) -> None:
+def _check_outcome(tuner: Any, model: Any, packed: dict[Any, Any]) -> None:
     for *_, module in _children(model):
         if (path := vars(module).get(_MARK)) is None:
             continue
         if module not in packed:
-            _refuse(path, "cannot be copied to be trained whole; leave it out of modules_to_save, or unquantized")
+            _refuse(path, "cannot be copied, as modules_to_save and layer_replication do")
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.requires_grad and name not in packed[module]._parameters:
                 _refuse(path, f"cannot train its {name}; set the config's bias to 'none'")
@@ -75,34 +60,26 @@ def _check_outcome(model: Any, packed: dict[Any, Any]) -> None:
             stacks = layer_of(module).stacks if isinstance(module, EXPERTS) else ()
             for wrapper in chain.wrappers:
                 _refuse(chain.path, why_unsupported(wrapper, stacks))
-
-
-def _inject_into_outlines(tuner: Any, model: Any, adapter_name: str, call: Callable[[], None]) -> None:
-    undo, outlines = _undoing(model), dict[Any, Any]()
-    try:
-        for parent, name, path, module in _children(model):
-            if isinstance(module, LINEARS + EXPERTS):
-                if module not in outlines:
-                    outlines[module] = outline(module).train(module.training)
-                    vars(outlines[module])[_MARK] = path.replace(".base_layer", "")
-                parent._modules[name] = outlines[module]
-        packed = {plain: module for module, plain in outlines.items()}
-        _check_init(tuner, model, tuner.peft_config[adapter_name], [vars(plain)[_MARK] for plain in packed])
-        call()
-        _check_outcome(model, packed)
-    except BaseException:
-        undo()
-        raise
-    for parent, name, _, module in _children(model):
-        parent._modules[name] = packed.get(module, module)
+            if not isinstance(tuner, LoraModel):
+                _refuse(chain.path, f"takes only LoRA, and not a {type(tuner).__name__}'s adapters")
 
 
 def inject(tuner: Any, model: Any, adapter_name: str, call: Callable[[], None]) -> None:
-    """`call` is PEFT's own injection. An adapter that is refused leaves the model as it was."""
+    """`call` is PEFT's own injection. If this raises, the caller must restore the model's modules."""
     for chain in packed_chains_in(model):
         hand_back(chain)
-    try:
-        _inject_into_outlines(tuner, model, adapter_name, call)
-    finally:
-        for chain in packed_chains_in(model):  # Nothing else holds the fused experts now, so each is freed in turn.
-            adapt(chain)
+    outlines: dict[Any, Any] = {}
+    for parent, name, path, module in _children(model):
+        if isinstance(module, LINEARS + EXPERTS):
+            if module not in outlines:
+                outlines[module] = outline(module).train(module.training)
+                vars(outlines[module])[_MARK] = path.replace(".base_layer", "")
+            parent._modules[name] = outlines[module]
+    packed = {plain: module for module, plain in outlines.items()}
+    _check_init(tuner, model, tuner.peft_config[adapter_name], [vars(plain)[_MARK] for plain in packed])
+    call()
+    _check_outcome(tuner, model, packed)
+    for parent, name, _, module in _children(model):
+        parent._modules[name] = packed.get(module, module)
+    for chain in packed_chains_in(model):
+        adapt(chain)

@@ -9,19 +9,22 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from ..._modules import MoE
+from ..._packed_module import refuse_adapter
 from ..._surgery import change_class
 from ..grouped_experts import LowRank, UnfusedAllExperts, UnfusedMoE
 from ..packed_experts import AllExperts
 from ..structure import replace_module
 from .plain_forms import EXPERTS, LINEARS, layer_of, stack_shapes, valueless
 
+UNMERGEABLE = (
+    "an adapter cannot be merged into packed weights, whose rounding would lose most of it; merge_and_unload() merges "
+    "it into unquantized ones"
+)
+
 
 class _Unmergeable:
     def merge(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError(
-            "an adapter cannot be merged into packed weights, whose rounding would lose most of it; "
-            "merge_and_unload() merges it into unquantized ones"
-        )
+        raise NotImplementedError(UNMERGEABLE)
 
 
 class Linear(_Unmergeable, lora.Linear):
@@ -36,6 +39,12 @@ class ParamWrapper(_Unmergeable, lora.ParamWrapper):
         experts = self.get_base_layer()
         return valueless(experts, *stack_shapes(layer_of(experts))[self.parameter_name])
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        refuse_adapter(
+            (key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)), self._modules, prefix
+        )
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
     def _low_rank(self, adapter: str) -> LowRank:
         layer = layer_of(self.get_base_layer())
         left, right, scale = self.get_delta_factors(adapter)
@@ -47,6 +56,7 @@ class ParamWrapper(_Unmergeable, lora.ParamWrapper):
     def forward(self, x: Tensor, *arguments: Any, updates: Sequence[LowRank] = (), **named: Any) -> Tensor:
         if named.pop("adapter_names", None) is not None:
             raise ValueError("adapter_names was given, but experts take the same adapters for a whole batch")
+        unfuse(self)  # Attaching has done so, unless it was interrupted.
         own = [
             self._low_rank(name) for name in self.active_adapters if name in self.lora_A and not self.disable_adapters
         ]
@@ -104,13 +114,16 @@ def adapt(chain: Chain) -> None:
     """Makes the wrappers run the packed layer that they hold."""
     for wrapper in chain.wrappers:
         change_class(wrapper, ParamWrapper if isinstance(chain.base, EXPERTS) else Linear)
-    if isinstance(fused := chain.base, MoE):
+
+
+def unfuse(wrapper: Any) -> None:
+    if isinstance(fused := wrapper.base_layer, MoE):
         unfused = (UnfusedAllExperts if isinstance(fused, AllExperts) else UnfusedMoE)(fused)
         vars(unfused)["_replaced"] = fused._replaced
-        replace_module(chain.wrappers[-1], "base_layer", unfused)
+        replace_module(wrapper, "base_layer", unfused)
 
 
 def hand_back(chain: Chain) -> None:
     """Gives the wrappers PEFT's own classes, for the plain module that is to take the packed one's place."""
     for wrapper in chain.wrappers:
-        change_class(wrapper, lora.ParamWrapper if isinstance(wrapper, ParamWrapper) else lora.Linear)
+        change_class(wrapper, lora.ParamWrapper if isinstance(wrapper, lora.ParamWrapper) else lora.Linear)

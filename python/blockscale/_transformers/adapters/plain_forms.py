@@ -33,10 +33,10 @@ def layer_of(experts: Any) -> Experts:
     return experts._replaced.layer  # type: ignore[no-any-return]
 
 
-def valueless(like: Any, *shape: int) -> Parameter:
+def valueless(like: Any, *shape: int) -> Tensor:
     """It takes no memory, and whatever is computed from it is NaN."""
     one = torch.full((), math.nan, dtype=getattr(like, "dtype", torch.float32), device=like.device)
-    return Parameter(one.expand(shape), requires_grad=False)
+    return one.expand(shape)
 
 
 def _linear(weight: Tensor, bias: Tensor | None) -> torch.nn.Linear:
@@ -55,12 +55,12 @@ def stack_shapes(layer: Experts) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _experts(module: Any, stacks: dict[str, Parameter]) -> Any:
+def _experts(module: Any, stacks: dict[str, Tensor]) -> Any:
     plain = bare_copy(module._replaced.module)
     if isinstance(module, GroupedExperts):
         plain._parameters.update(module._parameters)
         plain._buffers.update(module._buffers)
-    plain._parameters.update(stacks)
+    plain._parameters.update({name: Parameter(stack, requires_grad=False) for name, stack in stacks.items()})
     return plain
 
 
@@ -71,7 +71,7 @@ def outline(module: Any) -> Any:
             return torch.nn.Linear(1, 1, bias=False, device="meta").requires_grad_(False)
         plain = torch.nn.Module()
         for name in (*JOINED_STACKS, "up_proj"):
-            plain.register_parameter(name, valueless(torch.empty(0), 2, 1, 1))
+            plain.register_parameter(name, Parameter(torch.empty(2, 1, 1), requires_grad=False))
         return plain
     if isinstance(module, EXPERTS):
         shapes = stack_shapes(layer_of(module))
@@ -92,8 +92,7 @@ def decoded(module: Any, dtype: torch.dtype) -> torch.nn.Module:
         return _linear(dequantize(weight, dtype), None if bias is None else bias.to(dtype))
     layer = layer_of(module)
     stacks = {
-        name: Parameter(torch.empty(shape, dtype=dtype, device=module.device), requires_grad=False)
-        for name, shape in stack_shapes(layer).items()
+        name: torch.empty(shape, dtype=dtype, device=module.device) for name, shape in stack_shapes(layer).items()
     }
     places = layer.places()
     for at, (weight, bias) in enumerate(parts):

@@ -14,13 +14,16 @@ from ..grouped_experts import UnfusedMoE
 from ..names import parent_of
 from ..packed_experts import PackedLlama4Moe
 from ..structure import replace_module
-from .layers import adapt, chains_in, hand_back, packed_chains_in, why_unsupported
+from .layers import adapt, chains_in, hand_back, packed_chains_in, unfuse, why_unsupported
 from .plain_forms import decoded
 
 
 def unpack_adapted(model: Any) -> None:
     """PEFT can then merge as it does in any model."""
-    for chain in packed_chains_in(model):
+    chains = packed_chains_in(model)
+    for chain in (one for one in chains if getattr(getattr(one.base, "_hf_hook", None), "offload", False)):
+        raise NotImplementedError(f"{chain.path} is offloaded by device_map; load the model without that to merge")
+    for chain in chains:
         replace_module(chain.wrappers[-1], "base_layer", decoded(chain.base, getattr(model, "dtype", torch.float32)))
         hand_back(chain)
         if is_experts(chain.base) and type(block := model.get_submodule(parent_of(chain.path))) is PackedLlama4Moe:
@@ -56,6 +59,7 @@ def set_aside(model: Any) -> Iterator[tuple[list[str], dict[str, str]]]:
         model.set_submodule(chain.path, chain.wrappers[-1]._modules["base_layer"])
         chain.wrappers[-1]._modules["base_layer"] = None  # Or the plain weights would outlive their packing.
     try:
+        fuse_again(model)
         yield list(whole), causes
     finally:
         for path, wrapper in whole.items():
@@ -65,3 +69,5 @@ def set_aside(model: Any) -> Iterator[tuple[list[str], dict[str, str]]]:
             model.set_submodule(chain.path, chain.wrappers[0])
         for chain in packed_chains_in(model):
             adapt(chain)
+        for chain in packed_chains_in(model):
+            unfuse(chain.wrappers[-1])
