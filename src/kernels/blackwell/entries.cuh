@@ -56,6 +56,7 @@ struct PackedEntry {
       const cuda::MappedRows rows{product.input, product.input_count, row_bytes, product.input_stride_bytes};
       const bool gathers = product.input_rows != nullptr;
       params.row_copy = gathers ? RowCopy::kGather4 : RowCopy::kBoxes;
+      constexpr int kBoxLines = lines_per_copy(RowCopy::kBoxes, Pair::kLineBytes);
       params.input =
           gathers ? gather_map(rows, Pair::kLineBytes, device) : box_map(rows, kBoxLines, Pair::kLineBytes, device);
     }

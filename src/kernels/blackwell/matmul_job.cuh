@@ -17,6 +17,7 @@ class MatmulJob {
   static constexpr int kLines = kTaskRows;
   static constexpr int kCtas = kClusterCtas;
   static constexpr bool kOftenNarrow = false;
+  static constexpr bool kLoadsRows = false;
   static constexpr int kProducerRegisters = 40;
   static constexpr int kFullArrivals = 1;
 
@@ -43,34 +44,43 @@ class MatmulJob {
     for (const TensorMap& map : params.maps[0]) prefetch_map(map);
   }
 
-  // One thread does it all. Each CTA of a cluster copies its slice of B for all of them.
-  template <class Ring>
-  __device__ static void load(const Params& params, const Task& task, Ring& ring) {
-    constexpr int kScaleBytes = Pair::kScaleTiles * kScaleTileBytes;
-    constexpr int kSliceLines = kLines / kCtas;
-    constexpr int kSliceScaleBytes = kScaleBytes / kCtas;
-    constexpr int kStageBytes =
-        kTaskRows * (code_bytes(Pair::kA, kScaledK) + code_bytes(Pair::kB, kScaledK)) + 2 * kScaleBytes;
-    if (threadIdx.x % 128 != 0) return ring.skip(task.stages);
-    const cuda::TiledMatmul& product = params.batch.products[task.product];
-    const auto& maps = params.maps[task.product];
-    const std::byte* a_scales =
-        product.a_tiles + int64_t{min(task.row, product.m - 1) / kTaskRows} * task.stages * kScaleBytes;
-    const std::byte* b_scales =
-        product.b_tiles + int64_t{task.col / kLines} * task.stages * kScaleBytes + rank() * kSliceScaleBytes;
-#pragma unroll 1
-    for (int stage = 0; stage < task.stages;
-         ++stage, a_scales += kScaleBytes, b_scales += kScaleBytes, ring.advance()) {
-      const int col = stage * Pair::kLineBytes;
-      ring.wait_until_empty();
-      barrier_arrive_expecting(ring.full(), kStageBytes);
-      copy_codes<Pair::kA, Pair::kB>(ring.a(), maps[0], col, task.row, 0, ring.full());
-      copy_codes<Pair::kB, Pair::kA, kCtas>(ring.b() + rank() * kSliceLines * Pair::kLineBytes, maps[1], col,
-                                            task.col + rank() * kSliceLines, 0, ring.full());
-      copy_bytes(ring.a_scales(), a_scales, kScaleBytes, ring.full());
-      copy_bytes<kCtas>(ring.b_scales() + rank() * kSliceScaleBytes, b_scales, kSliceScaleBytes, ring.full());
+  // One thread loads both operands. Each CTA of a cluster loads its slice of B for all of them.
+  class Loader {
+   public:
+    __device__ Loader(const Params& params, const Task& task)
+        : maps_(params.maps[task.product].data()), a_row_(task.row), b_row_(task.col + rank() * kSliceLines) {
+      const cuda::TiledMatmul& product = params.batch.products[task.product];
+      a_scales_ = product.a_tiles + int64_t{min(task.row, product.m - 1) / kTaskRows} * task.stages * kScaleBytes;
+      b_scales_ = product.b_tiles + int64_t{task.col / kLines} * task.stages * kScaleBytes + rank() * kSliceScaleBytes;
     }
-  }
+
+    template <class Ring>
+    __device__ void issue(const Ring& ring) {
+      barrier_arrive_expecting(ring.full(), kStageBytes);
+      copy_codes<Pair::kA, Pair::kB>(ring.a(), maps_[0], col_, a_row_, 0, ring.full());
+      copy_codes<Pair::kB, Pair::kA, kCtas>(ring.b() + rank() * kSliceLines * Pair::kLineBytes, maps_[1], col_, b_row_,
+                                            0, ring.full());
+      copy_bytes(ring.a_scales(), a_scales_, kScaleBytes, ring.full());
+      copy_bytes<kCtas>(ring.b_scales() + rank() * kSliceScaleBytes, b_scales_, kSliceScaleBytes, ring.full());
+      col_ += Pair::kLineBytes;
+      a_scales_ += kScaleBytes;
+      b_scales_ += kScaleBytes;
+    }
+
+   private:
+    static constexpr int kScaleBytes = Pair::kScaleTiles * kScaleTileBytes;
+    static constexpr int kSliceLines = kLines / kCtas;
+    static constexpr int kSliceScaleBytes = kScaleBytes / kCtas;
+    static constexpr int kStageBytes =
+        kTaskRows * (code_bytes(Pair::kA, kScaledK) + code_bytes(Pair::kB, kScaledK)) + 2 * kScaleBytes;
+
+    const TensorMap* maps_;
+    int a_row_;
+    int b_row_;
+    int col_ = 0;
+    const std::byte* a_scales_;
+    const std::byte* b_scales_;
+  };
 
   template <int kCount>
   __device__ __forceinline__ static void store(const Params& params, const Task& task, int row, int line,

@@ -16,34 +16,63 @@ class Ring : public cuda::RingPosition<Layout::kStages> {
   using cuda::RingPosition<kStages>::stage;
   using cuda::RingPosition<kStages>::parity;
 
+  // A whole warp makes one. The shuffle keeps the address in a register, where ptxas would otherwise work it out again
+  // from a special register at every stage.
+  __device__ Ring() : base_(uniform(static_cast<int>(base()))) {}
+
   // One thread calls this before anything else. The back end initialises its own barriers itself.
   __device__ static void init(int producers, int consumers) {
-    for (Ring ring; ring.parity() == 0; ring.advance()) {
-      barrier_init(ring.full(), producers);
-      barrier_init(ring.empty(), consumers);
+    for (int stage = 0; stage < kStages; ++stage) {
+      barrier_init(base() + barrier_offset(stage), producers);
+      barrier_init(base() + barrier_offset(kStages + stage), consumers);
     }
   }
-  __device__ static uint32_t own_barrier(int index) { return barrier(2 * kStages + index); }
+  __device__ static uint32_t own_barrier(int index) { return base() + barrier_offset(2 * kStages + index); }
 
-  __device__ uint32_t b() const { return base() + stage() * Layout::kBBytes; }
-  __device__ uint32_t a() const { return base() + kStages * Layout::kBBytes + stage() * Layout::kABytes; }
-  __device__ uint32_t a_scales() const {
-    return base() + kStages * (Layout::kABytes + Layout::kBBytes) + stage() * 2 * Layout::kScaleBytes;
-  }
+  __device__ uint32_t b() const { return b(stage()); }
+  __device__ uint32_t a() const { return a(stage()); }
+  __device__ uint32_t a_scales() const { return a_scales(stage()); }
   __device__ uint32_t b_scales() const { return a_scales() + Layout::kScaleBytes; }
-  __device__ uint32_t full() const { return barrier(stage()); }
-  __device__ uint32_t empty() const { return barrier(kStages + stage()); }
+  __device__ uint32_t full() const { return base_ + barrier_offset(stage()); }
+  __device__ uint32_t empty() const { return base_ + barrier_offset(kStages + stage()); }
+
+  // The same places in any stage.
+  __device__ uint32_t b(uint32_t stage) const { return base_ + stage * Layout::kBBytes; }
+  __device__ uint32_t a(uint32_t stage) const { return b(kStages) + stage * Layout::kABytes; }
+  __device__ uint32_t a_scales(uint32_t stage) const { return a(kStages) + stage * 2 * Layout::kScaleBytes; }
 
   __device__ void wait_until_full() const { barrier_wait(full(), parity()); }
   __device__ void wait_until_empty() const { barrier_wait(empty(), parity() ^ 1); }
+
+  // Calls issue() for each of a task's stages, once that stage is empty.
+  template <class Issue>
+  __device__ void fill(int stages, Issue issue) {
+#pragma unroll 1
+    for (int left = stages; left > 0; --left, this->advance()) {
+      wait_until_empty();
+      issue();
+    }
+  }
 
  private:
   __device__ static uint32_t base() {
     extern __shared__ __align__(1024) std::byte stages[];
     return shared_address(stages);
   }
-  __device__ static uint32_t barrier(int index) { return base() + kStages * Layout::kStageBytes + 8 * index; }
+  __device__ static uint32_t barrier_offset(uint32_t index) { return kStages * Layout::kStageBytes + 8 * index; }
+
+  uint32_t base_;
 };
+
+// One thread runs a job's Loader over all the CTA's tasks. It must be chosen by elect_one(): ptxas wraps each copy of a
+// thread that is chosen by its index in a loop over the lanes.
+template <class Job, class Layout>
+__device__ void load_tasks(const typename Job::Params& params, Ring<Layout>& ring) {
+  Job::for_each_task(params, [&](const typename Job::Task& task) {
+    typename Job::Loader loader(params, task);
+    ring.fill(task.stages, [&] { loader.issue(ring); });
+  });
+}
 
 // A box of kOwn codes, which meet kOther's.
 template <Format kOwn, Format kOther, int kCtas = 1>

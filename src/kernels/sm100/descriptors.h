@@ -22,6 +22,11 @@ constexpr uint64_t lines_descriptor(uint32_t address, int line_bytes) {
 // A tile of scales is 32 lines of 16 bytes.
 constexpr uint64_t scales_descriptor(uint32_t address) { return shared_descriptor(address, 0, 128, 0); }
 
+// The same layout, `count` strides further on. No address carries out of its field, so a 32-bit add does it.
+constexpr uint64_t moved(uint64_t descriptor, uint32_t stride_bytes, uint32_t count) {
+  return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + stride_bytes / 16 * count);
+}
+
 constexpr uint32_t shape_bits(uint32_t lines) { return lines / 8 << 17 | 128 / 16 << 24; }
 
 constexpr uint32_t plain_instruction(DType type, uint32_t lines) {

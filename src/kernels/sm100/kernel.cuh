@@ -1,8 +1,8 @@
-// B200, B300 and Thor: one warpgroup fills the ring, one thread multiplies into tensor memory, and one warpgroup stores
-// a task's accumulators while the next one's grow beside them.
+// B200, B300 and Thor: one thread fills the ring by TMA, one multiplies into tensor memory, and one warpgroup stores a
+// task's accumulators while the next one's grow beside them.
 //
-// For 16-bit activations two more warpgroups decode the weights, a stage each in turn, and write them to tensor memory,
-// where the MMA reads A.
+// With packed weights that thread loads only them, and another warpgroup loads the slots' rows. For 16-bit activations
+// two more warpgroups decode the weights, a stage each in turn, and write them to tensor memory, where the MMA reads A.
 #pragma once
 
 #include "kernels/blackwell/entries.cuh"
@@ -25,39 +25,44 @@ class Cta {
   static constexpr int kWeightColumns = Pair::kStageK / 2;
   static constexpr int kMostStages = Pair::kScaled ? 16 : (kColumns - kAccColumns) / kWeightColumns;
 
+  // The roles, by their first warps. Those that are warpgroups come first, so that each has all four quarters of the
+  // lanes of tensor memory.
   static constexpr int kDecoders = Pair::kScaled ? 0 : 2;  // These count warpgroups.
-  static constexpr int kStoringGroup = 0;
-  static constexpr int kLoadingGroup = 1;
-  static constexpr int kFirstDecoder = 2;
-  static constexpr int kIssuingGroup = kFirstDecoder + kDecoders;  // This group has only one warp.
+  static constexpr int kRowWarp = 4;                       // The warps before it store.
+  static constexpr int kDecoderWarp = kRowWarp + (Job::kLoadsRows ? 4 : 0);
+  static constexpr int kMmaWarp = kDecoderWarp + 4 * kDecoders;
+  static constexpr int kLoaderWarp = kMmaWarp + 1;
 
  public:
   using Layout = RingLayout<Pair, Job::kLines, find_arch(100)->smem_per_block, kMostStages>;
   using Params = typename Job::Params;
-  static constexpr int kThreads = 128 * kIssuingGroup + 32;
+  static constexpr int kThreads = 32 * (kLoaderWarp + 1);
   // A decoder must see every phase of the stages that it takes.
   static_assert(Pair::kScaled || Layout::kStages % 2 == 0);
 
   __device__ static void run(const Params& params) {
-    const int group = uniform(static_cast<int>(threadIdx.x / 128));
+    const int warp = uniform(static_cast<int>(threadIdx.x / 32));
     if (threadIdx.x == 0) init_barriers(params);
-    if (group == kIssuingGroup) allocate_columns(address_slot(), kColumns);
+    if (warp == kMmaWarp) allocate_columns(address_slot(), kColumns);
     meet();
     uint32_t memory = 0;
     load_shared<1>(&memory, address_slot());
     cuda::wait_for_previous_kernel();
     cuda::let_next_kernel_start();
-    if (group == kStoringGroup) {
+    Stages ring;  // Each role walks its own copy.
+    if (warp < kRowWarp) {
       store(params, memory);
-    } else if (group == kLoadingGroup) {
-      load(params);
-    } else if (group == kIssuingGroup) {
-      multiply(params, memory);
-    } else if constexpr (!Pair::kScaled) {
-      decode(params, memory, group - kFirstDecoder);
+    } else if (warp < kDecoderWarp) {
+      if constexpr (Job::kLoadsRows) load_rows(params, ring);
+    } else if (warp < kMmaWarp) {
+      if constexpr (!Pair::kScaled) decode(params, ring, memory, (warp - kDecoderWarp) / 4);
+    } else if (warp == kMmaWarp) {
+      if (issues()) multiply(params, ring, memory);
+    } else if (elect_one()) {
+      load(params, ring);
     }
     meet();
-    if (group == kIssuingGroup) free_columns(memory, kColumns);
+    if (warp == kMmaWarp) free_columns(memory, kColumns);
   }
 
  private:
@@ -100,21 +105,24 @@ class Cta {
     fence_after_barrier();
   }
 
-  __device__ static void load(const Params& params) {
-    Stages ring;
-    Job::for_each_task(params, [&](const Task& task) { Job::load(params, task, ring); });
+  __device__ static void load(const Params& params, Stages& ring) {
+    load_tasks<Job>(params, ring);
     // The CTA must outlive the arrivals that are still on their way to it.
-    for (int stage = 0; stage < Layout::kStages && threadIdx.x % 128 == 0; ++stage, ring.advance())
-      ring.wait_until_empty();
+    ring.fill(Layout::kStages, [] {});
   }
 
-  __device__ static void decode(const Params& params, uint32_t memory, int decoder) {
+  __device__ static void load_rows(const Params& params, Stages& ring) {
+    Job::for_each_row_loader(params,
+                             [&](const Task& task, auto& rows) { ring.fill(task.stages, [&] { rows.issue(ring); }); });
+  }
+
+  __device__ static void decode(const Params& params, Stages& ring, uint32_t memory, int decoder) {
     using cuda::bands::kBandRows;
-    Stages ring;
+    ring.skip(decoder);
+    int stage = decoder;  // Within the task. The turns run on from one task into the next.
     Job::for_each_task(params, [&](const Task& task) {
 #pragma unroll 1
-      for (int left = task.stages; left > 0; --left, ring.advance()) {
-        if (static_cast<int>(ring.stage() % kDecoders) != decoder) continue;
+      for (; stage < task.stages; stage += kDecoders, ring.skip(kDecoders)) {
         // A stage is refilled only after its last MMA, so its columns are free too.
         ring.wait_until_full();
         fence_after_barrier();
@@ -132,11 +140,11 @@ class Cta {
         fence_before_barrier();
         barrier_arrive(decoded(ring.stage()));
       }
+      stage -= task.stages;
     });
   }
 
-  __device__ static void multiply(const Params& params, uint32_t memory) {
-    Stages ring;
+  __device__ static void multiply(const Params& params, Stages& ring, uint32_t memory) {
     uint32_t count = 0;
     Job::for_each_task(params, [&](const Task& task) {
       const uint32_t index = count++;
@@ -147,40 +155,38 @@ class Cta {
         if (!Pair::kScaled) barrier_wait(decoded(ring.stage()), ring.parity());
         if (Job::threads_copy(params)) fence_async_proxy();
         fence_after_barrier();
-        if (issues()) {
-          multiply_stage(ring, memory, acc_of(memory, index), round_up(task.lines, 16), stage > 0);
-          arrive_when_done<Job::kCtas>(ring.empty());
-          if (stage + 1 == task.stages) arrive_when_done(acc_full(index));
-        }
-        __syncwarp();
+        multiply_stage(ring, memory, acc_of(memory, index), round_up(task.lines, 16), stage > 0);
+        arrive_when_done<Job::kCtas>(ring.empty());
       }
+      arrive_when_done(acc_full(index));
     });
   }
 
   // The copies and the MMAs run in the order of their issue, so every stage's scales take the same columns.
   __device__ static void multiply_stage(const Stages& ring, uint32_t memory, uint32_t acc, int lines, bool adds) {
-    constexpr int kStepUnits = kStepBytes / 16;
-    const uint64_t b = lines_descriptor(ring.b(), Pair::kLineBytes);
+    // A stage's descriptors are stage 0's, moved, which takes one instruction each.
+    const uint64_t b = moved(lines_descriptor(ring.b(0), Pair::kLineBytes), Layout::kBBytes, ring.stage());
     if constexpr (Pair::kScaled) {
-      const uint64_t a = lines_descriptor(ring.a(), Pair::kLineBytes);
+      const uint64_t a = moved(lines_descriptor(ring.a(0), Pair::kLineBytes), Layout::kABytes, ring.stage());
+      const uint64_t scales = moved(scales_descriptor(ring.a_scales(0)), 2 * Layout::kScaleBytes, ring.stage());
       const uint32_t a_scales = memory + kAccColumns;
       const uint32_t b_scales = a_scales + 4 * Pair::kScaleTiles;
 #pragma unroll
       for (int tile = 0; tile < Pair::kScaleTiles; ++tile) {
-        copy_scales(a_scales + 4 * tile, scales_descriptor(ring.a_scales() + tile * kScaleTileBytes));
-        copy_scales(b_scales + 4 * tile, scales_descriptor(ring.b_scales() + tile * kScaleTileBytes));
+        copy_scales(a_scales + 4 * tile, moved(scales, kScaleTileBytes, tile));
+        copy_scales(b_scales + 4 * tile, moved(scales, kScaleTileBytes, Pair::kScaleTiles + tile));
       }
 #pragma unroll
       for (int step = 0; step < Pair::kSteps; ++step) {
         const int column = 4 * Pair::scale_tile(step);
-        scaled_mma<Pair::kA, Pair::kB>(acc, a + step * kStepUnits, b + step * kStepUnits,
+        scaled_mma<Pair::kA, Pair::kB>(acc, moved(a, kStepBytes, step), moved(b, kStepBytes, step),
                                        scaled_instruction(Pair::kA, Pair::kB, lines, Pair::scale_byte(step)),
                                        a_scales + column, b_scales + column, adds || step > 0);
       }
     } else {
 #pragma unroll
       for (int step = 0; step < Pair::kSteps; ++step) {
-        plain_mma(acc, weights_of(memory, ring.stage()) + step * kStepBytes / 4, b + step * kStepUnits,
+        plain_mma(acc, weights_of(memory, ring.stage()) + step * kStepBytes / 4, moved(b, kStepBytes, step),
                   plain_instruction(Pair::kType, lines), adds || step > 0);
       }
     }

@@ -129,9 +129,7 @@ class Cta {
     cuda::let_next_kernel_start();
     if (group == 2) {
       shrink_registers<Job::kProducerRegisters>();
-      Stages ring;
-      Job::for_each_task(params, [&](const Task& task) { Job::load(params, task, ring); });
-      wait_for_copies();
+      produce(params);
     } else {
       grow_registers<(3 * kRegistersAtEntry - Job::kProducerRegisters) / 2>();
       consume(params, group);
@@ -145,6 +143,25 @@ class Cta {
 
   // Without turns, a warpgroup could get a whole lap ahead of the ring and mistake an old phase for its own.
   __device__ static uint32_t turn(int group) { return Stages::own_barrier(group); }
+
+  // A fourth warpgroup would take registers from the accumulators, and a stage is long enough here for the first warp
+  // to load the weights beside its rows.
+  __device__ static void produce(const Params& params) {
+    const bool first_warp = uniform(static_cast<int>(threadIdx.x % kGroupThreads / 32)) == 0;
+    Stages ring;
+    if constexpr (Job::kLoadsRows) {
+      Job::for_each_row_loader(params, [&](const Task& task, auto& rows) {
+        typename Job::Loader weights(params, task);
+        ring.fill(task.stages, [&] {
+          if (first_warp && elect_one()) weights.issue(ring);
+          rows.issue(ring);
+        });
+      });
+      wait_for_copies();
+    } else if (first_warp && elect_one()) {
+      load_tasks<Job>(params, ring);
+    }
+  }
 
   __device__ static void consume(const Params& params, int group) {
     const auto row = static_cast<int>(threadIdx.x % kGroupThreads / 32 * 32);
