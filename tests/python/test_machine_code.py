@@ -1,15 +1,9 @@
 """What the compiler made of the GPU kernels, on every target in the build. It needs no GPU."""
 
-import importlib.metadata
-import os
 import re
-import subprocess
-from pathlib import Path
-from typing import NamedTuple
 
 import pytest
-
-LIBRARY = Path(os.environ.get("BLOCKSCALE_COMMAND", "build/bin/blockscale")).parents[1] / "lib/libblockscale.so"
+from sass import library_kernels
 
 # A kernel's mangled name, and the instructions that it exists for.
 INTENDED = {
@@ -35,38 +29,9 @@ INTENDED = {
 ONLY_FOR = {"4sm90": ("90",), "5sm100": ("10", "11"), "5sm120": ("12",), "norm_tile": ("9", "1")}
 
 
-class Kernel(NamedTuple):
-    target: str
-    name: str
-    code: dict[int, str]  # By address.
-
-    def loops(self):
-        for address, text in self.code.items():
-            if (branch := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) and int(branch[1], 16) < address:
-                yield range(int(branch[1], 16), address + 1, 16)
-
-    def main_loops(self):
-        """The shortest loop around each MMA."""
-        loops = sorted(self.loops(), key=len)
-        mmas = [address for address, text in self.code.items() if re.search(r"\b(UTC)?[HOQ]G?MMA\b", text)]
-        return {next((loop for loop in loops if address in loop), range(0)) for address in mmas}
-
-
 @pytest.fixture(scope="module")
 def kernels():
-    files = importlib.metadata.files("nvidia-cuda-cuobjdump")
-    tool = next(file.locate() for file in files if file.name == "cuobjdump")
-    environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
-    run = subprocess.run([tool, "-sass", LIBRARY], capture_output=True, text=True, env=environment)
-    if "does not contain device code" in run.stderr:
-        pytest.skip("a CPU-only build")
-    assert run.returncode == 0, run.stderr
-    found = []
-    for section in run.stdout.split("code for sm_")[1:]:
-        for function in section.split("Function : ")[1:]:
-            code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +([^;]*);", function)}
-            found.append(Kernel(section.split(maxsplit=1)[0], function.split(maxsplit=1)[0], code))
-    return found
+    return library_kernels()
 
 
 @pytest.mark.parametrize("pattern", INTENDED)
