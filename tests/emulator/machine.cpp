@@ -60,6 +60,7 @@ Outcome run_group(const Program& program, Warp& warp, size_t index, size_t rejoi
       });
     }
     if (lanes.mask != 0 && instruction.action) {
+      instruction.reached = true;
       if (!instruction.action(lanes)) return lanes.yields ? Outcome::kYielded : outcome;
     } else if (lanes.mask == group.lanes && instruction.target >= 0) {
       group.at = instruction.target;

@@ -50,6 +50,7 @@ struct Instruction {
   bool guard_negated = false;
   int target = -1;  // Of a branch.
   Action action;
+  mutable bool reached = false;  // Whether any lane has run it, in any launch.
 
   const std::string& name() const { return words[0]; }
   bool has(std::string_view word) const;

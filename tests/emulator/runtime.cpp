@@ -1,10 +1,12 @@
 // As much of the CUDA runtime as blockscale and its tests call, over the emulated GPU. All work is done at once, and
 // only one thread may call it. BLOCKSCALE_EMULATED_SM chooses the architecture, and BLOCKSCALE_EMULATED_PTX another
-// folder of kernels.
+// folder of kernels. BLOCKSCALE_EMULATED_COVERAGE names a file that learns which instructions have not run.
 #include <cuda_runtime_api.h>
+#include <fmt/ranges.h>
 
 #include <cstdio>
 #include <cstring>
+#include <fstream>
 #include <optional>
 #include <utility>
 
@@ -60,6 +62,18 @@ cudaError_t report(const Function& function, const std::function<void()>& work) 
   }
 }
 
+// Appends a line: the kernel's name, then the opcode of each instruction that no launch so far has reached.
+void record_coverage(const Program& program) {
+  const char* const path = std::getenv("BLOCKSCALE_EMULATED_COVERAGE");
+  if (path == nullptr) return;
+  std::ofstream file(path, std::ios::app);
+  file << program.name;
+  for (const Instruction& instruction : program.instructions) {
+    if (instruction.action && !instruction.reached) file << fmt::format(" {}", fmt::join(instruction.words, "."));
+  }
+  file << '\n';
+}
+
 bool fits(const Launch& launch, const Function& function) {
   const size_t bytes = launch.program->dynamic_shared_start - kFirstSharedByte + launch.dynamic_shared_bytes;
   const uint32_t most_in_cluster = !arch().features.contains(Feature::kClusters) ? 1 : function.large_clusters ? 16 : 8;
@@ -99,7 +113,12 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ho
     launch.parameters.resize(offset + bytes);
     std::memcpy(&launch.parameters[offset], *arguments++, bytes);
   }
-  return enqueue(config->stream, [launch, &function] { return report(function, [&] { run(launch); }); });
+  return enqueue(config->stream, [launch, &function] {
+    return report(function, [&] {
+      run(launch);
+      record_coverage(*launch.program);
+    });
+  });
 }
 
 cudaError_t cudaGetFuncBySymbol(cudaFunction_t* kernel, const void* host_function) {

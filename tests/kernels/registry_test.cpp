@@ -9,6 +9,7 @@
 
 #include "base/limits.h"
 #include "harness/known_answers.h"
+#include "harness/this_build.h"
 #include "ops/gemm.h"
 #include "ops/moe.h"
 #include "support/kernel_cases.h"
@@ -227,11 +228,28 @@ TEST(Registry, GivesEveryKernelAFirstUseTestThatItAccepts) {
       for (const Kernel& kernel : file.kernels()) {
         if (!kernel.needs.first_use_test && kernel.packing == nullptr) continue;
         const std::vector<Case> cases = first_use_cases(kernel, device);
-        EXPECT_EQ(std::ranges::count(cases, Operation::kMoe, &Case::operation), kernel.moe != nullptr ? 1 : 0)
+        EXPECT_EQ(std::ranges::count(cases, Operation::kMoe, &Case::operation) > 0, kernel.moe != nullptr)
             << kernel.name;
         for (const Case& point : cases)
           EXPECT_NO_THROW(supported_kernels(point.problem, device, kernel.name)) << kernel.name;
       }
+    }
+  }
+}
+
+// The interpreter's count of instructions cannot tell whether a ring has wrapped, or which form a tensor map had.
+TEST(Registry, TestsBlackwellsKernelsOnALayerAsLargeAsPrefills) {
+  constexpr int64_t kDeepestRing = 13;  // Of the kernels with 128 slots. Narrower tiles make more tasks.
+  for (const Device& device : built_devices()) {
+    for (const Kernel* kernel : first_use_kernels(device)) {
+      if (kernel->moe == nullptr) continue;
+      const auto is_large = [&](const Case& point) {
+        const Problem& layer = point.problem;
+        if (layer.op != Op::kMoe) return false;
+        const int64_t stages = layer.m * layer.top_k / 128 * (layer.gate_up_shape().rows / 128) * (layer.k / 128);
+        return stages > 2 * kDeepestRing * device.cores && layer.m * layer.k / 2 >= 128 << 10;
+      };
+      EXPECT_TRUE(std::ranges::any_of(first_use_cases(*kernel, device), is_large)) << kernel->name;
     }
   }
 }
