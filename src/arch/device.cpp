@@ -71,25 +71,6 @@ Device with_default_rates(Device gpu) {
   return gpu;
 }
 
-Device query_gpu(int ordinal) {
-  const cuda::Properties chip = cuda::properties(ordinal);
-  const Arch* arch = nearest_arch(chip.sm);
-  if (arch == nullptr) {
-    fail(Status::kUnsupported, "GPU {} ({}) is sm_{}; blockscale knows sm_{} to sm_{}. Use the CPU instead", ordinal,
-         chip.name, chip.sm, kArchs.front().sm, kArchs.back().sm);
-  }
-  constexpr double kTransfersPerClock = 2;
-  return with_default_rates(
-      {.ordinal = ordinal,
-       .name = chip.name,
-       .arch = arch,
-       .features = arch->features,
-       .cores = chip.multiprocessors,
-       .clock_mhz = chip.clock_khz / 1e3,
-       .dram_bytes_per_us = chip.memory_clock_khz / 1e3 * kTransfersPerClock * chip.memory_bus_bits / 8,
-       .l2_bytes = chip.l2_bytes});
-}
-
 // Round figures for the first device that each row of the table names. They only order estimates.
 struct TypicalChip {
   int sm;
@@ -111,6 +92,31 @@ constexpr std::array<TypicalChip, kArchs.size()> kTypicalChips{{
     {121, 48, 2400, 270, 24},
 }};
 static_assert(std::ranges::equal(kTypicalChips, kArchs, {}, &TypicalChip::sm, &Arch::sm));
+
+const TypicalChip& typical_chip(const Arch& arch) {
+  return *std::ranges::find(kTypicalChips, arch.sm, &TypicalChip::sm);
+}
+
+Device query_gpu(int ordinal) {
+  const cuda::Properties chip = cuda::properties(ordinal);
+  const Arch* arch = nearest_arch(chip.sm);
+  if (arch == nullptr) {
+    fail(Status::kUnsupported, "GPU {} ({}) is sm_{}; blockscale knows sm_{} to sm_{}. Use the CPU instead", ordinal,
+         chip.name, chip.sm, kArchs.front().sm, kArchs.back().sm);
+  }
+  constexpr double kTransfersPerClock = 2;
+  const double dram_bytes_per_us = chip.memory_clock_khz / 1e3 * kTransfersPerClock * chip.memory_bus_bits / 8;
+  return with_default_rates(
+      {.ordinal = ordinal,
+       .name = chip.name,
+       .arch = arch,
+       .features = arch->features,
+       .cores = chip.multiprocessors,
+       .clock_mhz = chip.clock_khz / 1e3,
+       // Thor's driver reports a memory clock and a bus width of 0, which would make every estimate infinite.
+       .dram_bytes_per_us = dram_bytes_per_us > 0 ? dram_bytes_per_us : typical_chip(*arch).dram_gb_per_s * 1e3,
+       .l2_bytes = chip.l2_bytes});
+}
 
 }  // namespace
 
@@ -146,7 +152,7 @@ const Device& cuda_device(int ordinal) {
 }
 
 Device nominal_device(const Arch& arch) {
-  const TypicalChip& chip = *std::ranges::find(kTypicalChips, arch.sm, &TypicalChip::sm);
+  const TypicalChip& chip = typical_chip(arch);
   return with_default_rates({.ordinal = kNominalOrdinal,
                              .name = fmt::format("a typical sm_{} GPU", arch.sm),
                              .arch = &arch,

@@ -150,9 +150,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* chip, int /*ordinal*/) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*ordinal*/) {
+  const bool tells_memory = arch().sm != 110;  // Thor's driver reports zeros.
   const std::map<cudaDeviceAttr, int> values{{cudaDevAttrClockRate, 1'000'000},
-                                             {cudaDevAttrMemoryClockRate, 1'000'000},
-                                             {cudaDevAttrGlobalMemoryBusWidth, 256},
+                                             {cudaDevAttrMemoryClockRate, tells_memory ? 1'000'000 : 0},
+                                             {cudaDevAttrGlobalMemoryBusWidth, tells_memory ? 256 : 0},
                                              {cudaDevAttrL2CacheSize, 1 << 20}};
   *value = values.at(attribute);
   return cudaSuccess;

@@ -71,6 +71,14 @@ def test_a_kernel_is_picked_only_after_it_passes(machine):
     assert machine.choice() == (KERNEL, "")
 
 
+def test_a_gpu_that_reports_no_bandwidth_still_has_its_kernels_ranked(machine):
+    thor = machine.run("explain", "--json", *PROBLEM, BLOCKSCALE_EMULATED_SM="110", BLOCKSCALE_UNPROVEN_KERNELS="1")
+    report = json.loads(thor.stdout)
+    costs = {kernel["name"]: kernel["relative_cost"] for kernel in report["kernels"] if kernel["supported"]}
+    assert report["selected"] == "sm100_nvfp4_bf16_t128_gather4"
+    assert costs["sm100_nvfp4_bf16_t32_gather4"] > costs[report["selected"]] == 1
+
+
 def test_a_pass_holds_for_no_other_device_and_not_once_damaged(machine):
     record = Path(machine.prove(KERNEL)[1]["record"])
     assert machine.choice(BLOCKSCALE_EMULATED_SMS="5")[0].startswith("sm80_")
