@@ -43,6 +43,14 @@ def test_block_scaled_operands_get_blackwells_own_kernels(build, arch, target, f
     assert report["selected"].startswith(f"sm{120 if arch > 120 else 100}_{operands}_")
 
 
+@pytest.mark.parametrize("activations", ["as-given", "mxfp8"])
+def test_sm120_takes_its_narrowest_tile_only_for_few_slots(build, activations):
+    need_target(build, "120f")
+    layer = ("--arch", 120, "--operation=moe", "--model=gpt-oss-20b", f"--activations={activations}")
+    assert "_pingpong64_" in explain(*layer, "--tokens=16")[0]["selected"]
+    assert "128_" in explain(*layer, "--tokens=8192")[0]["selected"]
+
+
 @pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 103, 110, 120, 121])
 def test_an_architecture_gets_a_kernel_that_fits_or_the_remedy(build, arch):
     (row,) = [row for row in build["architectures"] if row["arch"] == arch]
