@@ -54,7 +54,8 @@ def pack_experts(
     vars(emptied).update(with_config_constants(emptied))
     emptied._parameters.update(dict.fromkeys(emptied._parameters))  # Their order decides the names of adapters.
     emptied._buffers.clear()
-    vars(emptied).pop("_rounds_weights", None)
+    for mark in ("_rounds_weights", "_merged_from"):
+        vars(emptied).pop(mark, None)
     vars(packed)["_replaced"] = Replaced(emptied, layer)
     return packed
 

@@ -154,6 +154,17 @@ def _probe(model: Any, paths: Iterable[str]) -> None:
             probe_linear(module, path)
 
 
+def _check_merged(model: Any, paths: Iterable[str], format: str) -> None:
+    """Decoded weights lie on a grid, to which rounding returns them. Only NVFP4's values lie between MXFP8's."""
+    for path in paths:
+        before = vars(model.get_submodule(path)).get("_merged_from")
+        if before is not None and (before, format) != ("nvfp4", "mxfp8"):
+            raise ValueError(
+                f"{path} has an adapter merged into {before} weights, and rounding them to {format} would lose much "
+                "of it; serve the adapter beside the packed model, or to do so anyway, save the model and quantize that"
+            )
+
+
 def _dialect_beside(layout: Layout, asked: str | None) -> str | None:
     """A model has one dialect. The packed layers can change theirs, unless they hold more of a checkpoint's tensors."""
     schemes = {path: rules.scheme_of(module) for path, module in layout.quantized.items()}
@@ -219,6 +230,7 @@ def _plan(model: Any, request: Request, source: Path | None, has_values: bool, u
     paths = [path for group in groups for path in group]
     for path in (path for path in paths if path in unfit):
         raise NotImplementedError(f"a packed {path} {unfit[path]}; merge the adapter first, or pass ignore=")
+    _check_merged(model, paths, request.format)
     _probe(model, paths)
     part_names = {
         path: layout.place_of_experts(path).part_names for path in paths if is_experts(model.get_submodule(path))

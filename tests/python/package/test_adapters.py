@@ -171,7 +171,7 @@ def test_an_adapted_model_is_copied_pickled_and_reloaded_from_its_state():
 @pytest.mark.parametrize("targets", [["q_proj"], r".*\.(self_attn|shared_expert)\..*_proj"], ids=["some", "all"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text", "mixtral"])
 def test_merging_gives_unquantized_layers_that_save_and_quantize(family, targets, tmp_path):
-    plain, packed = pair(family, "mxfp4", target_modules=targets)
+    plain, packed = pair(family, "nvfp4", target_modules=targets)
     wanted = logits(plain)
     plain.save_pretrained(tmp_path / "adapter")
     packed.unload().save_pretrained(tmp_path / "base")
@@ -185,6 +185,8 @@ def test_merging_gives_unquantized_layers_that_save_and_quantize(family, targets
     assert ("quantization_config" in read_config(tmp_path / "merged")) == (packed_bytes(merged) > 0)
     load = blockscale.from_pretrained if packed_bytes(merged) else transformers.AutoModelForCausalLM.from_pretrained
     assert_right(load(tmp_path / "merged"), wanted)
+    with pytest.raises(ValueError, match="merged into nvfp4 weights, and rounding them to mxfp4 would lose"):
+        blockscale.quantize_model(merged, "mxfp4")
     blockscale.quantize_model(merged, "mxfp8").save_pretrained(tmp_path / "mxfp8")
     assert token_errors(merged, wanted).median() < 0.15
     assert_right(blockscale.from_pretrained(tmp_path / "mxfp8"), logits(merged))

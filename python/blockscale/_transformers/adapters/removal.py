@@ -13,6 +13,7 @@ from ..experts import STACK_NAMES, is_experts
 from ..grouped_experts import UnfusedMoE
 from ..names import parent_of
 from ..packed_experts import PackedLlama4Moe
+from ..rules import scheme_of
 from ..structure import replace_module
 from .layers import adapt, chains_in, hand_back, packed_chains_in, unfuse, why_unsupported
 from .plain_forms import decoded
@@ -24,7 +25,9 @@ def unpack_adapted(model: Any) -> None:
     for chain in (one for one in chains if getattr(getattr(one.base, "_hf_hook", None), "offload", False)):
         raise NotImplementedError(f"{chain.path} is offloaded by device_map; load the model without that to merge")
     for chain in chains:
-        replace_module(chain.wrappers[-1], "base_layer", decoded(chain.base, getattr(model, "dtype", torch.float32)))
+        plain = decoded(chain.base, getattr(model, "dtype", torch.float32))
+        vars(plain)["_merged_from"] = scheme_of(chain.base).format
+        replace_module(chain.wrappers[-1], "base_layer", plain)
         hand_back(chain)
         if is_experts(chain.base) and type(block := model.get_submodule(parent_of(chain.path))) is PackedLlama4Moe:
             change_class(block, Llama4TextMoe)
