@@ -64,6 +64,15 @@ def test_every_family(tmp_path, family):
         pytest.skip(f"transformers {transformers.__version__} has no tiny model that survives a save: {type(error)}")
     if family.startswith("aria") and not any(map(is_experts, model.modules())):
         pytest.skip(f"transformers {transformers.__version__} does not yet hold its experts in the common layout")
+    if any(
+        len(one.gate_up_proj) != len(one.down_proj)
+        for one in model.modules()
+        if "LongcatFlashExp" in type(one).__name__
+    ):
+        # Older transformers gives its identity experts a gate and an up matrix.
+        with pytest.raises(NotImplementedError, match="do not pair"):
+            blockscale.quantize_model(model, "nvfp4")
+        return
     assert row_of(family, sweep(model, "nvfp4", tmp_path)) == documented_row(family), "run make family-table"
     for format in ("mxfp4", "mxfp8"):
         sweep(model, format, tmp_path)
