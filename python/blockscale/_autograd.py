@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ._library import last_refusal
+
 
 def needs_backward(requires_grad: bool) -> bool:
     """Whether a call must take the overload that has a backward. The other saves microseconds, and records nothing."""
@@ -18,6 +20,16 @@ def needs_backward(requires_grad: bool) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def call(op: Callable[..., Any], *arguments: Any) -> Any:
+    """A bad argument is a ValueError, which PyTorch 2.16 no longer makes of the shim's exception."""
+    try:
+        return op(*arguments)
+    except RuntimeError as error:
+        if str(error) == last_refusal():
+            raise ValueError(str(error)) from None
+        raise
 
 
 def register(

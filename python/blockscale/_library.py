@@ -177,3 +177,10 @@ def declare(key: int, desc: GemmDesc | MoeDesc, tag: int) -> None:
     function = _shim.blockscale_torch_declare_gemm if isinstance(desc, GemmDesc) else _shim.blockscale_torch_declare_moe
     function.restype = None
     function(c_int64(key), ctypes.byref(desc), c_int64(tag))
+
+
+def last_refusal() -> str:
+    """Why an op last refused its arguments on this thread."""
+    function = _shim.blockscale_torch_last_refusal
+    function.restype = ctypes.c_char_p
+    return str(function().decode())

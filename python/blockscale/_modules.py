@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._activations import FUNCTIONS, ExpertActivation, Situ, Swiglu
-from ._autograd import needs_backward
+from ._autograd import call, needs_backward
 from ._formats import Device, Expert, Matrix, Part, Quantized, choose, format_of
 from ._ops import OPS, quantize, route, router_arguments
 from ._packed_module import PackedModule, common_fields
@@ -125,7 +125,7 @@ class QuantLinear(PackedModule):
         if input.dtype is not self._dtype:
             input = self._autocast(input)
         op = _linear if needs_backward(input.requires_grad) else _linear_no_grad
-        output: Tensor = op(input, None, self._buffers["packed"], self._key)
+        output: Tensor = call(op, input, None, self._buffers["packed"], self._key)
         return output
 
     def extra_repr(self) -> str:
@@ -187,7 +187,7 @@ class GroupedLinear(PackedModule):
         op = _linear if needs_backward(input.requires_grad) else _linear_no_grad
         if group_sizes.dtype is torch.int64:  # The kernels take int32, to which a plain cast would wrap.
             group_sizes = group_sizes.clamp(0, 2**31 - 1)
-        output: Tensor = op(input, group_sizes, self._buffers["packed"], self._key)
+        output: Tensor = call(op, input, group_sizes, self._buffers["packed"], self._key)
         return output
 
     def extra_repr(self) -> str:
@@ -338,7 +338,7 @@ class MoE(PackedModule):
         if shared_weights is not None and shared_weights.requires_grad:
             requires_grad = True
         op = _moe if needs_backward(requires_grad) else _moe_no_grad
-        output: Tensor = op(input, topk_ids, topk_weights, self._buffers["packed"], self._key, shared_weights)
+        output: Tensor = call(op, input, topk_ids, topk_weights, self._buffers["packed"], self._key, shared_weights)
         return output
 
     def from_logits(
@@ -357,7 +357,7 @@ class MoE(PackedModule):
         if needs_backward(any(one is not None and one.requires_grad for one in (input, logits, shared_weights))):
             return MoE.forward(self, input, *route(logits, top_k, router, **choices), shared_weights)
         routing = logits, top_k, *router_arguments(router, **choices)
-        output: Tensor = _moe_from_logits(input, self._buffers["packed"], self._key, shared_weights, *routing)[0]
+        output: Tensor = call(_moe_from_logits, input, self._buffers["packed"], self._key, shared_weights, *routing)[0]
         return output
 
     def extra_repr(self) -> str:

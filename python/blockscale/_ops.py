@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import needs_backward, register
+from ._autograd import call, needs_backward, register
 from ._float_scales import BLOCK, FP8, by_block
 from ._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
 from ._library import TABLES
@@ -38,11 +38,11 @@ def quantize(
     op = _quantize if tracked else _quantize_no_grad
     if global_scale is None and format == "nvfp4":
         op = OPS.quantize_nvfp4.default if tracked else OPS.quantize_nvfp4.no_grad
-        global_scale, codes, scales = op(input, RECIPES[recipe], tiled, divides)
+        global_scale, codes, scales = call(op, input, RECIPES[recipe], tiled, divides)
     elif global_scale is None and not tiled:
-        codes, scales = op(input, number, RECIPES[recipe])
+        codes, scales = call(op, input, number, RECIPES[recipe])
     else:
-        codes, scales = op(input, number, RECIPES[recipe], tiled, global_scale, divides)
+        codes, scales = call(op, input, number, RECIPES[recipe], tiled, global_scale, divides)
     return Quantized(format, codes, scales, global_scale, divides, tiled)
 
 
@@ -56,7 +56,7 @@ def dequantize(input: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return (elements * scales[..., None]).flatten(1).to(dtype)
     op = OPS.dequantize.default if _needs_grad(scale, "global_scale") else OPS.dequantize.no_grad
     scaling = () if scale is None else (scale, input.divides)
-    output: Tensor = op(input.codes, input.scales, number, dtype, input.tiled, *scaling)
+    output: Tensor = call(op, input.codes, input.scales, number, dtype, input.tiled, *scaling)
     return output
 
 
@@ -79,7 +79,7 @@ def route(
     """
     choices = router_arguments(router, score, renormalize, choice_bias, groups, groups_kept, group_score, scaling)
     tracked = _needs_grad(logits, "logits") or _needs_grad(choice_bias, "choice_bias")
-    weights, ids = (OPS.route.default if tracked else OPS.route.no_grad)(logits, top_k, *choices)
+    weights, ids = call(OPS.route.default if tracked else OPS.route.no_grad, logits, top_k, *choices)
     return ids, weights
 
 

@@ -254,6 +254,8 @@ BLOCKSCALE_API void blockscale_torch_declare_gemm(int64_t key, const blockscale_
 BLOCKSCALE_API void blockscale_torch_declare_moe(int64_t key, const blockscale_moe_desc* desc, int64_t tag) noexcept {
   MoeLayer::declare(key, *desc, tag);
 }
+
+BLOCKSCALE_API const char* blockscale_torch_last_refusal() noexcept { return last_refusal.c_str(); }
 }
 
 }  // namespace blockscale::shim

@@ -9,6 +9,7 @@
 #include <span>
 #include <sstream>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "blockscale/blockscale.h"
@@ -19,12 +20,17 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using Shape = std::vector<int64_t>;
 
+// The sentence of this thread's last refusal. Newer PyTorch makes a RuntimeError of any exception that its stable ABI
+// lets us throw, so the package tells a bad argument by this.
+inline thread_local std::string last_refusal;
+
 // Throws the pieces as one sentence.
 template <class... Pieces>
 [[noreturn]] void refuse(const Pieces&... pieces) {
   std::ostringstream sentence;
   (sentence << ... << pieces);
-  throw std::invalid_argument(sentence.str());
+  last_refusal = sentence.str();
+  throw std::invalid_argument(last_refusal);
 }
 
 // Throws the library's last error unless the status is BLOCKSCALE_OK.

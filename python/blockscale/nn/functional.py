@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._autograd import register
+from .._autograd import call, register
 from .._first_use import test_at_first_use
 from .._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
 from .._ops import DIVIDING_RECIPES, OPS, RECIPES, recipe_or_usual
@@ -63,8 +63,8 @@ def norm_quantize(
     divides = recipe in DIVIDING_RECIPES
     tensors = _detached(input, residual, weight, bias, global_scale)
     layout = (format_of(format).number, tiled, RECIPES[recipe], divides, rowwise, columnwise)
-    total, rsigma, mean, codes, scales, column_codes, column_scales = OPS.norm.no_grad(
-        *tensors, kind, eps, zero_centered_gamma, f32_intermediate, *layout
+    total, rsigma, mean, codes, scales, column_codes, column_scales = call(
+        OPS.norm.no_grad, *tensors, kind, eps, zero_centered_gamma, f32_intermediate, *layout
     )
     return Normalized(
         Quantized(format, codes, scales, global_scale, divides, tiled) if rowwise else None,
@@ -86,7 +86,7 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The gradients of the input, and in float32 of the weight and the bias. A `mean` makes it LayerNorm's."""
     tensors = _detached(grad, input, weight, rsigma, mean)
-    grad_input, grad_weight, grad_bias = OPS.norm_backward.no_grad(*tensors, zero_centered_gamma)
+    grad_input, grad_weight, grad_bias = call(OPS.norm_backward.no_grad, *tensors, zero_centered_gamma)
     return grad_input, grad_weight, None if mean is None else grad_bias
 
 
@@ -104,7 +104,7 @@ def matmul(
     left = _operand(a, "a")
     if a.codes.is_cuda:
         test_at_first_use(a.codes.device.index)
-    output: Tensor = OPS.matmul.no_grad(*left, *_operand(b, "b"), *_detached(bias, c), alpha, beta, dtype)
+    output: Tensor = call(OPS.matmul.no_grad, *left, *_operand(b, "b"), *_detached(bias, c), alpha, beta, dtype)
     return output
 
 
