@@ -37,8 +37,8 @@ def common_fields(format: str, dtype: torch.dtype, bias: bool, activations: str 
 
 
 def refuse_adapter(keys: Iterable[str], known: Collection[str], prefix: str) -> None:
-    """PEFT loads without `strict`, which would drop these."""
-    for key in keys:
+    """Refuses an adapter's key under `prefix` whose next part is not `known`. PEFT loads without `strict`."""
+    for key in (one.removeprefix(prefix) for one in keys if one.startswith(prefix)):
         if "lora_" in key and key.partition(".")[0] not in known:
             raise NotImplementedError(
                 f"{prefix}{key} is an adapter's, but that packed layer has no adapter that takes it; the adapter's "
@@ -234,7 +234,7 @@ class PackedModule(SpelledState):
         state = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
         # PyTorch loads whatever a user has added to the module.
         added = {*self._parameters, *self._buffers, *self._modules} - {"packed"}
-        refuse_adapter(state.keys(), added, prefix)
+        refuse_adapter(state_dict, added, prefix)
         plain = {prefix + key: state.pop(key) for key in list(state) if key.partition(".")[0] in added}
         super()._load_from_state_dict(plain, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         dialect = self.dialect or max(

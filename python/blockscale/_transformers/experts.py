@@ -52,6 +52,10 @@ class Experts(NamedTuple):
         halves = (slice(0, None, 2), slice(1, None, 2)) if self.interleaves else (slice(width), slice(width, None))
         return [*(("gate_up_proj", rows) for rows in halves), ("down_proj", slice(None))]
 
+    def oriented(self, stack: Tensor) -> Tensor:
+        """A view of the module's stack as [experts, out, in], or of such a stack as the module holds it."""
+        return stack.mT if self.is_transposed else stack
+
     def tensor_names(self) -> list[str]:
         return [*self.stacks, *(f"{stack}_bias" for stack in self.stacks if self.has_bias)]
 

@@ -14,7 +14,7 @@ from .._packed_module import SpelledState, refuse_adapter
 from .._packing import ACTIVATIONS
 from .experts import Experts
 from .gates import own_activation, with_config_constants
-from .structure import bare_copy
+from .structure import SET_BY_ACCELERATE, bare_copy
 
 _ROW_ALIGNMENT = 8  # grouped_mm needs rows of whole 16 bytes.
 
@@ -93,9 +93,8 @@ class SplitExperts(SpelledState):
         return [part for parts in by_expert for part in parts]
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        own = [key for key in state_dict if key.startswith(prefix)]
-        refuse_adapter((key.removeprefix(prefix) for key in own), self._modules, prefix)
-        for key in own:
+        refuse_adapter(state_dict, self._modules, prefix)
+        for key in [key for key in state_dict if key.startswith(prefix)]:
             id, _, rest = key.removeprefix(prefix).partition(".")
             if id.isdigit() and (name := rest.partition(".")[0]) in self._part_names:
                 state_dict[f"{prefix}products.{self._part_names.index(name)}.{id}.{rest}"] = state_dict.pop(key)
@@ -141,7 +140,7 @@ class GroupedExperts(SplitExperts):
         vars(self).update(
             {name: value for name, value in with_config_constants(original).items() if name not in vars(self)}
         )
-        for name in ("forward", "_old_forward", "_hf_hook"):
+        for name in SET_BY_ACCELERATE:
             vars(self).pop(name, None)
         stacks = layer.tensor_names()
         self._parameters.update({name: value for name, value in original._parameters.items() if name not in stacks})

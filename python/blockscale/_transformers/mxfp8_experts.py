@@ -26,7 +26,7 @@ class Mxfp8Experts(Trained):
     _layer: Experts
 
     def _multiply(self, rows: Tensor, name: str, ends: Tensor, experts_of_rows: Tensor | None) -> Tensor:
-        weights = getattr(self, name).mT if self._layer.is_transposed else getattr(self, name)
+        weights = self._layer.oriented(getattr(self, name))
         output = grouped_linear(rows, weights, ends, GRAD_FORMATS[self.fp8_format])
         if experts_of_rows is None:
             return output

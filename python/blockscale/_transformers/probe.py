@@ -93,7 +93,7 @@ def _experts_mismatch(module: Any, block: Any, layer: Experts) -> str | None:
     stacks: dict[str, Tensor | None] = {}
     for name, matrices in weights.items():
         stack = torch.stack([dequantize(matrix, torch.float32) for matrix in matrices])
-        stacks |= {name: stack.mT if layer.is_transposed else stack, f"{name}_bias": biases.get(name)}
+        stacks |= {name: layer.oriented(stack), f"{name}_bias": biases.get(name)}
     theirs = _with_made_up_values(module, stacks, generator)
     if hasattr(module, "config"):
         theirs.config = copy.copy(module.config)

@@ -34,12 +34,10 @@ class RoundedWeights:
             found = {name: torch.stack([dequantize(own[name], stacks[name].dtype) for own in each]) for name in stacks}
         else:  # Every block stands alone, so one launch serves all experts.
             found = {
-                name: dequantize(
-                    self.rounding.matrix(one.mT if layer.is_transposed else one, one.new_ones(())), one.dtype
-                )
+                name: dequantize(self.rounding.matrix(layer.oriented(one), one.new_ones(())), one.dtype)
                 for name, one in stacks.items()
             }
-        return {name: values.mT.contiguous() if layer.is_transposed else values for name, values in found.items()}
+        return {name: layer.oriented(values).contiguous() for name, values in found.items()}
 
     def __call__(self, module: Any, _: Any) -> None:
         if is_parametrized(module):

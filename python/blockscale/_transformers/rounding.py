@@ -32,9 +32,7 @@ class Rounding(NamedTuple):
 
     def stacks(self, module: Any, layer: Experts) -> Iterator[dict[str, Quantized]]:
         """Each expert's matrix of each stack, as [out, in]. Gate and up share a global scale, in one stack or two."""
-        stacks = {
-            name: getattr(module, name).mT if layer.is_transposed else getattr(module, name) for name in layer.stacks
-        }
+        stacks = {name: layer.oriented(getattr(module, name)) for name in layer.stacks}
         for id in range(layer.experts):
             own = {name: largest_in(stack[id]) for name, stack in stacks.items()}
             if "gate_proj" in own:

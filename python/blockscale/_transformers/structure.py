@@ -26,7 +26,7 @@ ELEMENTWISE_MODULES = (
     activations.SiLUActivation,
 )
 ELEMENTWISE_CALLS = (operator.mul, operator.add, torch.nn.functional.silu, "clamp")
-_SET_BY_ACCELERATE = ("forward", "_old_forward", "_hf_hook")
+SET_BY_ACCELERATE = ("forward", "_old_forward", "_hf_hook")
 
 
 def _refuse_for(what: str, module: torch.nn.Module, path: str) -> None:
@@ -56,7 +56,7 @@ def holds_adapter(model: torch.nn.Module) -> bool:
 def bare_copy(module: torch.nn.Module) -> Any:
     """It has the module's class, attributes, tensors and children in tables of its own, and none of its hooks."""
     other = object.__new__(type(module))
-    vars(other).update({name: value for name, value in vars(module).items() if name not in _SET_BY_ACCELERATE})
+    vars(other).update({name: value for name, value in vars(module).items() if name not in SET_BY_ACCELERATE})
     torch.nn.Module.__init__(other)
     for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
         vars(other)[table].update(vars(module)[table])

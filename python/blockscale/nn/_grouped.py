@@ -11,12 +11,10 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm
 
 from .._dispatch import grouped_mm_type, zero_where_empty
+from .._formats import FORMATS
 from .._ops import dequantize
 from ._recipe import quantize_operand
 from .functional import ColumnQuantized
-
-_BLOCK = 32
-_ELEMENTS = {"mxfp8": torch.float8_e4m3fn, "mxfp8_e5m2": torch.float8_e5m2}
 
 
 def _expand(matrix: Any) -> Tensor:
@@ -24,8 +22,9 @@ def _expand(matrix: Any) -> Tensor:
     if not isinstance(matrix, ColumnQuantized):
         return dequantize(matrix, dtype)
     scales = (matrix.scales.to(torch.int16) << 7).view(torch.bfloat16)  # E8M0 is the exponent field of BF16.
-    elements = matrix.codes.view(_ELEMENTS[matrix.format]).to(dtype)
-    return (elements.view(len(scales), _BLOCK, -1) * scales[:, None]).view(elements.shape)
+    layout = FORMATS[matrix.format]
+    elements = matrix.codes.view(layout.code_dtype).to(dtype)
+    return (elements.view(len(scales), layout.block, -1) * scales[:, None]).view(elements.shape)
 
 
 def _expand_weights(weights: Tensor, along_inputs: bool) -> Tensor:

@@ -40,9 +40,7 @@ class ParamWrapper(_Unmergeable, lora.ParamWrapper):
         return valueless(experts, *stack_shapes(layer_of(experts))[self.parameter_name])
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        refuse_adapter(
-            (key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)), self._modules, prefix
-        )
+        refuse_adapter(state_dict, self._modules, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _low_rank(self, adapter: str) -> LowRank:

@@ -77,9 +77,8 @@ def load_adapter(plain: Method, model: Any, *given: Any, **named: Any) -> Any:
     """transformers' own loading passes by each module's, and only reports the keys that it could not place."""
     with _whole_or_not_at_all(model):
         report = plain(model, *given, **named)
-        left = getattr(report, "unexpected_keys", ())
-        for prefix in [f"{path.partition('.base_layer')[0]}." for path, _ in quantized_modules(model)] if left else ():
-            refuse_adapter((key.removeprefix(prefix) for key in left if key.startswith(prefix)), (), prefix)
+        for path, _ in quantized_modules(model):
+            refuse_adapter(getattr(report, "unexpected_keys", ()), (), f"{path.partition('.base_layer')[0]}.")
         return report
 
 

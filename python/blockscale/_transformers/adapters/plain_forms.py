@@ -97,7 +97,7 @@ def decoded(module: Any, dtype: torch.dtype) -> torch.nn.Module:
     places = layer.places()
     for at, (weight, bias) in enumerate(parts):
         id, (name, rows) = at // len(places), places[at % len(places)]
-        (stacks[name].mT if layer.is_transposed else stacks[name])[id, rows] = dequantize(weight, dtype)
+        layer.oriented(stacks[name])[id, rows] = dequantize(weight, dtype)
         if bias is not None:
             stacks[f"{name}_bias"][id, rows] = bias
     return _experts(module, stacks)  # type: ignore[no-any-return]
