@@ -9,10 +9,10 @@ NOT_EMULATED = *Tma*:*AtLimits*:*Most*:*Thousands*:*ManyWaves*:*EveryHeight*:*La
 
 # Every kernel of a Blackwell back end on ragged work, and each schedule and way of copying rows on everything.
 blackwell_tests = *GpuPacking*Gpu_$1_*:*Ragged*Gpu_$1_*:*Clamped*Gpu_$1_*:*Gpu_$1_matmul_*:*Gpu_$1_nvfp4_nvfp4_*128_gather4*_bf16_as*:$\
-	*Gpu_$1_mxfp4_mxfp8_*_cpasync*_f16_as*:*Gpu_$1_mxfp4_bf16_*_gather4*:*Planned*Gpu_nvfp4_bf16
+	*Gpu_$1_mxfp4_mxfp8_*_cpasync*_f16_as*:*Gpu_$1_mxfp4_bf16_*_gather4*:*Planned*Gpu_nvfp4_bf16:*Gpu_blackwell_*_bf16_*
 hopper_tests = *GpuPacking*:*MoeFromLogits*Gpu*bf16:*Moe.*Gpu_sm90_*bf16_few_*:*MoeExperts.*Gpu_sm90_*bf16_few_*:*MoeExperts.*Gpu_sm90_mxfp4_*bf16_t*:$\
 	*FloatScales*Gpu*bf16:*TwoSms/Gpu_sm90_mxfp4_*bf16_t*:*Ragged*Gpu_sm90_*bf16_t*:*Clamped*Gpu_sm90_*bf16_t*:$\
-	*AtEveryDepth*Gpu_sm90_mxfp4_*bf16_t*:*Gpu_sm90_*bf16_skinny_*
+	*AtEveryDepth*Gpu_sm90_mxfp4_*bf16_t*:*Gpu_sm90_*bf16_skinny_*:*Gpu_sm90_*_backward_*
 large_problem = *LargeGrouped*Gpu_$1_nvfp4_nvfp4_*128_*_bf16_as*
 shadow_samples = *OneTile*Gpu_$1_*:*Matmul.KeepsANan*Gpu_$1_*
 
@@ -32,5 +32,5 @@ test-emulated: configure-tests
 
 test-shadow: configure-tests
 	$(COMPILE) --target blockscale_shadow_tests
-	BLOCKSCALE_SHADOW_SM=100 $(BUILD)/bin/blockscale_shadow_tests --gtest_brief=1 --gtest_filter='*Gpu_sm100_*:*AtLimits*Gpu*'
-	BLOCKSCALE_SHADOW_SM=120 $(BUILD)/bin/blockscale_shadow_tests --gtest_brief=1 --gtest_filter='*Gpu_sm120_*:*AtLimits*Gpu*'
+	BLOCKSCALE_SHADOW_SM=100 $(BUILD)/bin/blockscale_shadow_tests --gtest_brief=1 --gtest_filter='*Gpu_sm100_*:*Gpu_blackwell_*:*AtLimits*Gpu*'
+	BLOCKSCALE_SHADOW_SM=120 $(BUILD)/bin/blockscale_shadow_tests --gtest_brief=1 --gtest_filter='*Gpu_sm120_*:*Gpu_blackwell_*:*AtLimits*Gpu*'

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from bench.report import training as report
-from bench.training import linear, norms, quack, quack_search
+from bench.tests.small_models import SMALL_MODELS
+from bench.training import experts, linear, norms, quack, quack_search
 from bench.worker import WorkerError
 
 
@@ -19,9 +20,21 @@ def test_the_check_passes_both_contenders_and_fails_another_inputs_result(name):
 
 def test_the_linear_step_is_checked_and_weighed():
     torch.manual_seed(0)
-    step = linear.LinearStep(64, 128, "cpu")
+    step = linear.LinearStep(64, 96, 128, "cpu")
     assert 1e-2 < step.error(step.run("blockscale")) <= linear.MAX_ERROR
     assert step.saved_bytes("blockscale") == step.saved_bytes("torch_bf16") * 33 // 64
+
+
+@pytest.mark.parametrize("kind", experts.MAX_ERROR)
+def test_the_experts_step_is_checked(kind):
+    torch.manual_seed(0)
+    step, other = (experts.ExpertsStep(SMALL_MODELS[1], kind, 64, "cpu") for _ in range(2))
+    outputs = step.run(step.ours)
+    assert len(outputs) == (3 if kind == "packed" else 5)
+    assert 0 < step.error(outputs) <= experts.MAX_ERROR[kind] < other.error(outputs)
+    if kind == "mxfp8":
+        products = experts.ProductsStep(step)
+        assert 1e-2 < products.error(products.run(True)) <= linear.MAX_ERROR
 
 
 class FakeWorker:

@@ -1,4 +1,4 @@
-"""Times the fused norm beside torch.compile and quack, and the MXFP8 linear layer beside BF16. Checks every output."""
+"""Times the fused norm beside torch.compile and quack. Checks every output."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -10,11 +10,10 @@ from bench import recording
 from bench.measure import release_memory
 from bench.results import FOLDER, Json, Results, device_label, head_commit
 from bench.timing import MEASURE, time_burst
-from bench.training import linear, norms, quack_search
+from bench.training import norms, quack_search
 from bench.worker import Worker
 
 SHAPES = ("2048x7168", "4096x7168", "2048x6144", "16384x7168")
-LINEAR_ROWS, LINEAR_FEATURES = 4096, 7168
 PEERS = ("torch_compile", quack_search.NAME)
 
 
@@ -52,26 +51,12 @@ def norm_row(name: str, sets: list[norms.Inputs], peers: Sequence[str]) -> Json:
     return row
 
 
-def linear_row() -> Json:
-    step = linear.LinearStep(LINEAR_ROWS, LINEAR_FEATURES, "cuda")
-    us, outputs = _timed(lambda _: step.run("blockscale"), 2)
-    bf16_us, _ = _timed(lambda _: step.run("torch_bf16"), 2)
-    row = {"suite": "train", "case": f"linear/{LINEAR_FEATURES}", "size": LINEAR_ROWS, "activations": "mxfp8", "us": us}
-    return row | {
-        "floor_us": bf16_us,
-        "peers_us": {"torch_bf16": bf16_us},
-        "rel_error": norms.checked(max(map(step.error, outputs)), linear.MAX_ERROR, "blockscale's linear layer"),
-        "saved_bytes": {name: step.saved_bytes(name) for name in step.layers},
-        "peak_bytes": {name: step.peak_bytes(name) for name in step.layers},
-    }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.training", description=__doc__)
     add = parser.add_argument
-    add("--shapes", nargs="*", default=SHAPES, metavar="ROWSxCOLS", help="of the norm")
-    add("--cases", nargs="*", default=[*norms.CASES, "linear"], choices=[*norms.CASES, "linear"])
-    add("--peers", nargs="*", default=PEERS, choices=PEERS, help="of the norm; quack has only the backward pass")
+    add("--shapes", nargs="*", default=SHAPES, metavar="ROWSxCOLS")
+    add("--cases", nargs="*", default=list(norms.CASES), choices=list(norms.CASES))
+    add("--peers", nargs="*", default=PEERS, choices=PEERS, help="quack has only the backward pass")
     recording.add_flags(parser)
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -85,7 +70,7 @@ def main() -> None:
         print(
             row["case"],
             row["size"],
-            f"{row['us']} us; copy or BF16 time {row['floor_us']};",
+            f"{row['us']} us; copy time {row['floor_us']};",
             row["peers_us"],
             flush=True,
         )
@@ -98,8 +83,6 @@ def main() -> None:
 
     torch.manual_seed(0)
     with torch.cuda.stream(torch.cuda.Stream()), Worker(quack_search.TIMEOUT_S) as worker:  # type: ignore[no-untyped-call]
-        if "linear" in options.cases:
-            record(linear_row())
         for rows, cols in shapes:
             sets = [norms.seeded_inputs(rows, cols, "cuda") for _ in range(norms.SETS)]
             for name in (name for name in norms.CASES if name in options.cases):

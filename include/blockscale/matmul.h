@@ -32,6 +32,19 @@ typedef struct blockscale_product {
   const blockscale_matrix* scaled_output;
   blockscale_recipe recipe; /* for it; 0 means BLOCKSCALE_MX_RCEIL or BLOCKSCALE_NVFP4_MODELOPT */
   int32_t reserved;
+  /* If not 0, that operand is given as values of this type, and the call quantizes them to its format, an MXFP8, with
+   * scales rounded up. Its `codes` and their stride in bytes are the values', and its `scales` are not read. On a GPU
+   * its rows start at multiples of 16 bytes. */
+  blockscale_dtype a_unquantized;
+  blockscale_dtype b_unquantized;
+  /* If `groups` is not 0, `group_sizes` cuts the rows that `a` stores. Only the device reads it. A negative size counts
+   * as 0, the groups are cut off at the last row, and all scales are linear. `bias` is [groups, n].
+   * - If `a` is row-wise, `b` is a stack: each group's own matrix, one below the other. Rows of the output after the
+   * last group become zeros.
+   * - If both are column-wise, the same sizes cut `b`, each rounded up to a multiple of 32. The output and `c` are
+   *   stacks, [groups * m, n], and an empty group's sums are 0. */
+  int64_t groups;
+  const int32_t* group_sizes;
 } blockscale_product;
 
 /* One product, or a group of independent ones. Each has its own shape; every `b` has the same format. */
@@ -44,6 +57,11 @@ typedef struct blockscale_matmul_args {
   void* workspace; /* aligned to 256 bytes; its contents never matter */
   int64_t workspace_bytes;
   void* stream;
+  /* If not 0, products of MXFP8 by E4M3 may run on FP8 tensor cores that have no block scales, as Hopper's are. Each
+   * 128 values along k then share their largest scale, and are summed to about 14 bits. docs/training.md has the
+   * errors. */
+  int32_t may_fold;
+  int32_t reserved;
 } blockscale_matmul_args;
 
 /* Looks at the shapes and types alone, and at which of `output` and `scaled_output` are NULL. */

@@ -33,7 +33,7 @@ def _capped(values: Tensor, cap: float) -> Tensor:
 
 
 def _silu(g: Tensor, alpha: float) -> Tensor:
-    return g * torch.sigmoid(alpha * g)
+    return torch.nn.functional.silu(g) if alpha == 1 else g * torch.sigmoid(alpha * g)
 
 
 def _silu_derivative(g: Tensor, alpha: float) -> Tensor:
@@ -84,36 +84,40 @@ class ExpertActivation(NamedTuple):
         options = self._asdict()
         return {"activation_function": options.pop("function")} | options
 
-    def _clamped(self, gate: Tensor) -> tuple[Tensor, Tensor]:
-        """The function's value under the clamp, and where the clamp leaves it free."""
-        limit, function = self.swiglu.limit, _ARITHMETIC[self.function].value
-        if not self.clamp_after:
-            return function(gate.clamp(max=limit), self._parameter()), gate <= limit
-        value = function(gate, self._parameter())
-        return value.clamp(max=limit), value <= limit
+    # Each step is a pass over memory in training, so those that change nothing are left out.
+    def _at_most(self, values: Tensor) -> Tensor:
+        return values if self.swiglu.limit == math.inf else values.clamp(max=self.swiglu.limit)
+
+    def _value(self, gate: Tensor) -> Tensor:
+        function = _ARITHMETIC[self.function].value
+        if self.clamp_after:
+            return self._at_most(function(gate, self._parameter()))
+        return function(self._at_most(gate), self._parameter())
 
     def _parameter(self) -> float:
         return self.situ.beta if self.situ else self.swiglu.alpha
 
     def _factor(self, up: Tensor) -> Tensor:
-        up = up.clamp(-self.swiglu.limit, self.swiglu.limit)
-        return (
-            _capped(up, self.situ.linear_beta) if self.situ and self.situ.linear_beta else up
-        ) + self.swiglu.up_offset
+        if self.swiglu.limit != math.inf:
+            up = up.clamp(-self.swiglu.limit, self.swiglu.limit)
+        if self.situ and self.situ.linear_beta:
+            up = _capped(up, self.situ.linear_beta)
+        return up + self.swiglu.up_offset if self.swiglu.up_offset else up
 
     def apply(self, products: Sequence[Tensor]) -> Tensor:
         """`products` are the gate's and up's, or up's alone if there is no gate."""
-        value = self._clamped(products[0])[0]
+        value = self._value(products[0])
         return value * self._factor(products[1]) if self.gated else value
 
     def derivatives(self, products: Sequence[Tensor]) -> list[Tensor]:
         """The hidden value's derivative by each of them."""
-        value, is_free = self._clamped(products[0])
-        slope = _ARITHMETIC[self.function].derivative(products[0], self._parameter()) * is_free
+        gate, function = products[0], _ARITHMETIC[self.function]
+        bounded = function.value(gate, self._parameter()) if self.clamp_after else gate
+        slope = function.derivative(gate, self._parameter()) * (bounded <= self.swiglu.limit)
         if not self.gated:
             return [slope]
         up = products[1]
-        by_up = value * (up.abs() <= self.swiglu.limit)
+        by_up = self._value(gate) * (up.abs() <= self.swiglu.limit)
         if self.situ and self.situ.linear_beta:
             by_up = by_up * (1 - torch.tanh(up / self.situ.linear_beta) ** 2)
         return [slope * self._factor(up), by_up]

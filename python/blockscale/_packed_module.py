@@ -13,7 +13,6 @@ from ._dialects import CARRIED, DIALECTS, OneByOne, Stacks
 from ._float_scales import FP8, SCALE_NAMES, StoredScales
 from ._formats import FORMAT_NAMES, Device, Part, Quantized, choose, format_of
 from ._packing import ACTIVATIONS, MoeSpec, Packed, Spec, declare, make_plan, pack
-from ._products import forget_unpacked
 
 Module = TypeVar("Module", bound="PackedModule")
 
@@ -139,7 +138,6 @@ class PackedModule(SpelledState):
             raise ValueError(f"dialect is {dialect!r}, so every global scale must {wanted}; choose its recipe")
         if self._has_weights():
             self._weights().replace(parts, self._names())
-            forget_unpacked(self.packed)
         else:
             self._hold(self._spec, *pack(self._spec, self.device, parts, self._names()))
         self.dialect = dialect

@@ -9,6 +9,7 @@
 #include <tuple>
 #include <type_traits>
 
+#include "blockscale/backward.h"
 #include "routing.h"
 
 namespace blockscale::shim {
@@ -96,36 +97,28 @@ Workspace workspace_for(const blockscale_plan* plan, blockscale_device device, i
   return {device, bytes};
 }
 
-Rows input_rows(const Tensor& input, blockscale_device device, ScalarType type, int64_t cols) {
-  check_device(input, "input", device);
-  if (input.scalar_type() != type || input.dim() == 0 || input.size(-1) != cols) {
-    refuse("input is ", describe(input), ", but the weights are packed for ", name_of(type), " [..., ", cols, "]");
-  }
-  return {input, "input", device == BLOCKSCALE_CPU ? 1 : kRowAlignment};
+Workspace backward_workspace(const blockscale_plan* plan, const Weights& weights, blockscale_device device,
+                             int64_t rows) {
+  int64_t bytes = 0;
+  check(blockscale_backward_workspace_bytes(plan, weights.get(), rows, &bytes));
+  return {device, bytes};
 }
 
-ScalarType index_type(const Tensor& tensor, const char* name) {
-  const ScalarType type = tensor.scalar_type();
-  if (type != ScalarType::Int && type != ScalarType::Long) {
-    refuse(name, " is ", describe(tensor), ", but must be int32 or int64");
+Rows input_rows(const Tensor& input, blockscale_device device, ScalarType type, int64_t cols,
+                const char* name = "input") {
+  check_device(input, name, device);
+  if (input.scalar_type() != type || input.dim() == 0 || input.size(-1) != cols) {
+    refuse(name, " is ", describe(input), ", but the weights are packed for ", name_of(type), " [..., ", cols, "]");
   }
-  return type;
+  return {input, name, device == BLOCKSCALE_CPU ? 1 : kRowAlignment};
 }
 
 Tensor linear(const Tensor& input, const std::optional<Tensor>& group_sizes, const Tensor& packed, int64_t key) {
   GemmLayer& layer = GemmLayer::find(key);
   const blockscale_device device = layer.desc.device;
-  const int64_t groups = layer.desc.groups;
   const Rows rows = input_rows(input, device, layer.type(), layer.desc.k);
   std::optional<Tensor> sizes;
-  if (group_sizes) {
-    check_device(*group_sizes, "group_sizes", device);
-    index_type(*group_sizes, "group_sizes");
-    if (shape_of(*group_sizes) != Shape{groups}) {
-      refuse("group_sizes is ", describe(*group_sizes), ", but there are ", groups, " groups");
-    }
-    sizes = dense(*group_sizes, ScalarType::Int);
-  }
+  if (group_sizes) sizes = checked_group_sizes(*group_sizes, device, layer.desc.groups);
   const blockscale_plan* plan = layer.plan();
   const Weights weights = attach(plan, packed, device, layer.tag);
   Tensor output = empty(device, with_cols(input, layer.desc.n), layer.type());
@@ -142,6 +135,35 @@ Tensor linear(const Tensor& input, const std::optional<Tensor>& group_sizes, con
                                   .stream = stream_of(device)};
   check(blockscale_gemm_run(plan, &args));
   return output;
+}
+
+// The rows of `grad` are padded to whole multiples of their alignment.
+Tensor linear_backward(const Tensor& grad, const std::optional<Tensor>& group_sizes, const Tensor& packed,
+                       int64_t key) {
+  GemmLayer& layer = GemmLayer::find(key);
+  const blockscale_device device = layer.desc.device;
+  constexpr int64_t kAlignedCols = kRowAlignment / 2;
+  const Rows rows =
+      input_rows(grad, device, layer.type(), (layer.desc.n + kAlignedCols - 1) / kAlignedCols * kAlignedCols, "grad");
+  std::optional<Tensor> sizes;
+  if (group_sizes) sizes = checked_group_sizes(*group_sizes, device, layer.desc.groups);
+  const blockscale_plan* plan = layer.plan();
+  const Weights weights = attach(plan, packed, device, layer.tag);
+  Tensor grad_input = empty(device, with_cols(grad, layer.desc.k), layer.type());
+  const Workspace workspace = backward_workspace(plan, weights, device, rows.count);
+  const blockscale_gemm_backward_args args{
+      .size = sizeof args,
+      .weights = weights.get(),
+      .m = rows.count,
+      .grad_output = rows.data,
+      .grad_output_stride = rows.stride,
+      .grad_input = grad_input.data_ptr(),
+      .group_sizes = sizes ? static_cast<const int32_t*>(sizes->data_ptr()) : nullptr,
+      .workspace = workspace.data,
+      .workspace_bytes = workspace.bytes,
+      .stream = stream_of(device)};
+  check(blockscale_gemm_backward(plan, &args));
+  return grad_input;
 }
 
 void check_routing(const Tensor& input, const Tensor& ids, const Tensor& factors, blockscale_device device) {
@@ -208,6 +230,50 @@ Tensor moe(const Tensor& input, const Tensor& topk_ids, const Tensor& topk_weigh
                     .ids_dtype = ids_type == ScalarType::Int ? BLOCKSCALE_I32 : BLOCKSCALE_I64});
 }
 
+// The gradients of the input, and in float32 of the routing weights and the shared ones. Without those, the last is
+// empty.
+std::tuple<Tensor, Tensor, Tensor> moe_backward(const Tensor& grad, const Tensor& input, const Tensor& topk_ids,
+                                                const Tensor& topk_weights, const Tensor& packed,
+                                                const std::optional<Tensor>& shared_weights, int64_t key) {
+  MoeLayer& layer = MoeLayer::find(key);
+  const blockscale_device device = layer.desc.device;
+  const Rows rows = input_rows(input, device, layer.type(), layer.desc.hidden);
+  const Rows grad_rows = input_rows(grad, device, layer.type(), layer.desc.hidden, "grad");
+  if (!grad.sizes().equals(input.sizes())) refuse("grad is ", describe(grad), ", but input is ", describe(input));
+  check_routing(input, topk_ids, topk_weights, device);
+  const ScalarType ids_type = index_type(topk_ids, "topk_ids");
+  const Tensor ids = dense(topk_ids, ids_type);
+  const Tensor factors = dense(topk_weights, ScalarType::Float);
+  std::optional<Tensor> shared;
+  if (shared_weights) shared = checked_shared_weights(*shared_weights, input, device);
+  const blockscale_plan* plan = layer.plan(ids.size(-1));
+  const Weights weights = attach(plan, packed, device, layer.tag);
+  const Tensor to_input = empty(device, shape_of(input), layer.type());
+  const Tensor to_factors = empty(device, shape_of(factors), ScalarType::Float);
+  const Tensor to_shared = empty(device, {shared ? rows.count : 0}, ScalarType::Float);
+  const Workspace workspace = backward_workspace(plan, weights, device, rows.count);
+  const blockscale_moe_backward_args args{
+      .size = sizeof args,
+      .weights = weights.get(),
+      .tokens = rows.count,
+      .input = rows.data,
+      .input_stride = rows.stride,
+      .topk_ids = ids.data_ptr(),
+      .topk_weights = static_cast<const float*>(factors.data_ptr()),
+      .shared_weights = shared ? static_cast<const float*>(shared->data_ptr()) : nullptr,
+      .ids_dtype = ids_type == ScalarType::Int ? BLOCKSCALE_I32 : BLOCKSCALE_I64,
+      .grad_output = grad_rows.data,
+      .grad_output_stride = grad_rows.stride,
+      .grad_input = to_input.data_ptr(),
+      .grad_topk_weights = static_cast<float*>(to_factors.data_ptr()),
+      .grad_shared_weights = shared ? static_cast<float*>(to_shared.data_ptr()) : nullptr,
+      .workspace = workspace.data,
+      .workspace_bytes = workspace.bytes,
+      .stream = stream_of(device)};
+  check(blockscale_moe_backward(plan, &args));
+  return {to_input, to_factors, to_shared};
+}
+
 // Gives the layer's output, and then what `route` does.
 std::tuple<Tensor, Tensor, Tensor> moe_from_logits(const Tensor& input, const Tensor& packed, int64_t key,
                                                    const std::optional<Tensor>& shared_weights, const Tensor& logits,
@@ -238,6 +304,13 @@ constexpr std::array kOps{
        "(Tensor input, Tensor packed, int key, Tensor? shared_weights, " BLOCKSCALE_ROUTER_SIGNATURE
        ") -> (Tensor, Tensor, Tensor)",
        TORCH_BOX(&moe_from_logits)},
+    Op{"gpu_linear_backward", "(Tensor grad, Tensor? group_sizes, Tensor packed, int key) -> Tensor",
+       TORCH_BOX(&linear_backward)},
+    Op{"gpu_moe_backward",
+       "(Tensor grad, Tensor input, Tensor topk_ids, Tensor topk_weights, Tensor packed, Tensor? shared_weights, int "
+       "key) "
+       "-> (Tensor, Tensor, Tensor)",
+       TORCH_BOX(&moe_backward)},
 };
 
 }  // namespace

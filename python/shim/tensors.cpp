@@ -111,6 +111,22 @@ blockscale_dtype float_dtype(ScalarType type, const char* name) {
   }
 }
 
+ScalarType index_type(const Tensor& tensor, const char* name) {
+  const ScalarType type = tensor.scalar_type();
+  if (type != ScalarType::Int && type != ScalarType::Long) {
+    refuse(name, " is ", describe(tensor), ", but must be int32 or int64");
+  }
+  return type;
+}
+
+Tensor checked_group_sizes(const Tensor& sizes, blockscale_device device, int64_t groups) {
+  check_device(sizes, "group_sizes", device);
+  index_type(sizes, "group_sizes");
+  if (shape_of(sizes) != Shape{groups})
+    refuse("group_sizes is ", describe(sizes), ", but there are ", groups, " groups");
+  return dense(sizes, ScalarType::Int);
+}
+
 Shape shape_of(const Tensor& tensor) { return tensor.sizes().vec(); }
 
 Shape with_cols(const Tensor& tensor, int64_t cols) {

@@ -46,6 +46,10 @@ void* stream_of(blockscale_device device);
 void check_device(const Tensor& tensor, const char* name, blockscale_device device);
 // BF16, F16 or F32.
 blockscale_dtype float_dtype(ScalarType type, const char* name);
+// Int or Long.
+ScalarType index_type(const Tensor& tensor, const char* name);
+// Returns them as contiguous int32.
+Tensor checked_group_sizes(const Tensor& sizes, blockscale_device device, int64_t groups);
 
 Shape shape_of(const Tensor& tensor);
 // The tensor's shape with another last dimension.

@@ -205,62 +205,97 @@ std::tuple<Tensor, Tensor, Tensor> norm_backward(const Tensor& grad, const Tenso
   return {grad_input, grad_gamma, grad_beta};
 }
 
+// An operand's flags are its format, plus these.
+constexpr int64_t kTiled = 8;
+constexpr int64_t kDivides = 16;
+constexpr int64_t kColumnwise = 32;
+
 class Operand {
  public:
-  // `flags` is the format, plus 8 if the scales are tiled, 16 if the global scale divides and 32 if it is column-wise.
-  Operand(const char* name, const Tensor& codes, const Tensor& scales, const Optional& global_scale, int64_t flags) {
+  // Without scales, `codes` is unquantized values.
+  Operand(const char* name, const Tensor& codes, const Optional& scales, const Optional& global_scale, int64_t flags)
+      : columnwise((flags & kColumnwise) != 0 ? 1 : 0) {
+    const int64_t format = flags % kTiled;
     try {
-      if ((flags & 32) != 0) {
-        cols_.emplace(codes, scales, flags & 7, (flags & 8) != 0);
-        return;
+      if (!scales) {
+        unquantized = float_dtype(codes.scalar_type(), "values");
+        const Rows& rows = values_.emplace(codes, "values", codes.is_cpu() ? 1 : kRowAlignment);
+        view = {.size = sizeof view,
+                .format = static_cast<blockscale_format>(format),
+                .rows = rows.count,
+                .cols = rows.cols,
+                .codes = rows.data,
+                .codes_stride_bytes = rows.stride * static_cast<int64_t>(codes.element_size())};
+      } else if (columnwise != 0) {
+        view = cols_.emplace(codes, *scales, format, (flags & kTiled) != 0).view;
+      } else {
+        Matrix& rows = rows_.emplace(codes, *scales, format, (flags & kTiled) != 0);
+        if (global_scale) rows.set_global_scale(*global_scale, (flags & kDivides) != 0);
+        view = rows.view;
       }
-      Matrix& rows = rows_.emplace(codes, scales, flags & 7, (flags & 8) != 0);
-      if (global_scale) rows.set_global_scale(*global_scale, (flags & 16) != 0);
     } catch (const std::invalid_argument& error) {
       refuse(name, ".", error.what());
     }
   }
 
-  int32_t columnwise() const { return cols_ ? 1 : 0; }
-  const blockscale_matrix* view() const { return cols_ ? &cols_->view : rows_ ? &rows_->view : nullptr; }
-  int64_t lines() const { return cols_ ? view()->cols : view()->rows; }
+  blockscale_matrix view{};
+  int32_t columnwise;
+  blockscale_dtype unquantized{};
 
  private:
+  std::optional<Rows> values_;
   std::optional<Matrix> rows_;
   std::optional<ColumnMatrix> cols_;
 };
 
-Tensor matmul(const Tensor& a_codes, const Tensor& a_scales, const Optional& a_global_scale, int64_t a_flags,
-              const Tensor& b_codes, const Tensor& b_scales, const Optional& b_global_scale, int64_t b_flags,
-              const Optional& bias, const Optional& c, double alpha, double beta, ScalarType type) {
+Tensor matmul(const Tensor& a_codes, const Optional& a_scales, const Optional& a_global_scale, int64_t a_flags,
+              const Tensor& b_codes, const Optional& b_scales, const Optional& b_global_scale, int64_t b_flags,
+              const Optional& bias, const Optional& c, const Optional& group_sizes, double alpha, double beta,
+              bool fold, ScalarType type) {
   const blockscale_device device = device_of(a_codes);
   check_device(b_codes, "b", device);
   const blockscale_dtype dtype = float_dtype(type, "dtype");
   const Operand a("a", a_codes, a_scales, a_global_scale, a_flags);
   const Operand b("b", b_codes, b_scales, b_global_scale, b_flags);
-  const Shape shape = a.columnwise() != 0 ? Shape{a.lines(), b.lines()} : with_cols(a_codes, b.lines());
+  const int64_t groups = group_sizes ? group_sizes->numel() : 0;
+  const bool b_is_stack = group_sizes && a.columnwise == 0;
+  if (group_sizes && groups == 0) refuse("group_sizes is empty, but must have at least one group");
+  if (b_is_stack && (b_codes.dim() != 3 || b_codes.size(0) != groups))
+    refuse("b is ", describe(b_codes), ", but must be a stack of ", groups, " matrices, one for each group");
+  const Optional sizes = group_sizes ? Optional(checked_group_sizes(*group_sizes, device, groups)) : std::nullopt;
+  const auto for_each_group = [&](Shape shape) {
+    if (groups != 0) shape.insert(shape.begin(), groups);
+    return shape;
+  };
+  const int64_t n = b.columnwise != 0 ? b.view.cols : b.view.rows / (b_is_stack ? groups : 1);
+  const Shape shape = a.columnwise != 0 ? for_each_group({a.view.cols, n}) : with_cols(a_codes, n);
   if (bias) float_dtype(bias->scalar_type(), "bias");
   const Optional biases = checked_dense(bias ? Optional(dense(*bias, ScalarType::Float)) : bias, "bias", device,
-                                        ScalarType::Float, {b.lines()});
+                                        ScalarType::Float, for_each_group({n}));
   const Optional addend = checked_dense(c, "c", device, type, shape);
   Tensor output = empty(device, shape, type);
   const auto factor = static_cast<float>(alpha);
   const blockscale_product product{.size = sizeof product,
-                                   .a = a.view(),
-                                   .b = b.view(),
-                                   .a_columnwise = a.columnwise(),
-                                   .b_columnwise = b.columnwise(),
+                                   .a = &a.view,
+                                   .b = &b.view,
+                                   .a_columnwise = a.columnwise,
+                                   .b_columnwise = b.columnwise,
                                    .alpha = &factor,
                                    .beta = c ? beta : 0,
                                    .c = data_of(addend),
                                    .bias = floats_of(biases),
-                                   .output = data_of(output)};
+                                   .output = data_of(output),
+                                   .a_unquantized = a.unquantized,
+                                   .b_unquantized = b.unquantized,
+                                   .groups = groups,
+                                   .group_sizes = static_cast<const int32_t*>(data_of(sizes))};
   blockscale_matmul_args args{.size = sizeof args,
                               .device = device,
                               .dtype = dtype,
                               .products = &product,
                               .count = 1,
-                              .stream = stream_of(device)};
+                              .stream = stream_of(device),
+                              .may_fold = fold ? 1 : 0};
   check(blockscale_matmul_workspace_bytes(&args, &args.workspace_bytes));
   const Workspace workspace(device, args.workspace_bytes);
   args.workspace = workspace.data;
@@ -283,9 +318,9 @@ constexpr std::array kOps{
        "Tensor)",
        TORCH_BOX(&norm_backward)},
     Op{"matmul",
-       "(Tensor a_codes, Tensor a_scales, Tensor? a_global_scale, int a_flags, Tensor b_codes, Tensor b_scales, "
-       "Tensor? "
-       "b_global_scale, int b_flags, Tensor? bias, Tensor? c, float alpha, float beta, ScalarType dtype) -> Tensor",
+       "(Tensor a_codes, Tensor? a_scales, Tensor? a_global_scale, int a_flags, Tensor b_codes, Tensor? b_scales, "
+       "Tensor? b_global_scale, int b_flags, Tensor? bias, Tensor? c, Tensor? group_sizes, float alpha, float beta, "
+       "bool fold, ScalarType dtype) -> Tensor",
        TORCH_BOX(&matmul)},
 };
 

@@ -1,46 +1,18 @@
 // Plans, packed weights, and the two operations that use them.
-#include <variant>
+#include "capi/plans.h"
 
 #include "arch/cuda.h"
 #include "base/checked.h"
 #include "base/limits.h"
-#include "capi/boundary.h"
 #include "kernels/registry.h"
-#include "ops/gemm.h"
-#include "ops/moe.h"
 #include "ops/unpack.h"
 
 using namespace blockscale;
 using namespace blockscale::capi;
 
-struct blockscale_plan {
-  std::variant<GemmPlan, MoePlan> of;
-};
-
-struct blockscale_weights {
-  PackedWeights packed;
-};
-
 namespace {
 
 static_assert(BLOCKSCALE_CUDA(kCpuOrdinal) == BLOCKSCALE_CPU);
-
-const Plan& any_plan(const blockscale_plan* plan) {
-  return std::visit([](const Plan& base) -> const Plan& { return base; }, required(plan, "plan").of);
-}
-
-template <class Kind>
-const Kind& plan_as(const blockscale_plan* plan, std::string_view maker) {
-  const Kind* typed = std::get_if<Kind>(&required(plan, "plan").of);
-  if (typed == nullptr) {
-    fail(Status::kInvalidArgument, "plan is for {}, but this call needs one from {}",
-         name_of(any_plan(plan).problem().op), maker);
-  }
-  return *typed;
-}
-
-const GemmPlan& gemm_plan(const blockscale_plan* plan) { return plan_as<GemmPlan>(plan, "blockscale_gemm_plan"); }
-const MoePlan& moe_plan(const blockscale_plan* plan) { return plan_as<MoePlan>(plan, "blockscale_moe_plan"); }
 
 template <class Ours, class Theirs>
 std::optional<Ours> unless_zero(Theirs value) {

@@ -21,6 +21,7 @@ static_assert(static_cast<int>(NormKind::kLayer) == BLOCKSCALE_LAYER_NORM &&
 template <class Use>
 void with_matmul_args(const blockscale_matmul_args* args, Use use) {
   const blockscale_matmul_args call = read_sized(args, "args");
+  check_reserved(call.reserved, "args");
   check_range(call.count, 0, kMaxExperts, "count");
   std::vector<MatmulOperands> products;
   std::vector<ScaledOutput> scaled_outputs;
@@ -34,13 +35,17 @@ void with_matmul_args(const blockscale_matmul_args* args, Use use) {
                         .c_stride = product.c_stride,
                         .bias = product.bias,
                         .output = product.output,
-                        .output_stride = product.output_stride});
+                        .output_stride = product.output_stride,
+                        .a_values = static_cast<DType>(product.a_unquantized),
+                        .b_values = static_cast<DType>(product.b_unquantized),
+                        .groups = product.groups,
+                        .group_sizes = product.group_sizes});
     check_reserved(product.reserved, "product");
     if (product.scaled_output != nullptr)
       scaled_outputs.push_back(scaled_output_of(product.scaled_output, product.recipe, index));
   }
   use(device_of(call.device), MatmulArgs{static_cast<DType>(call.dtype), products, call.workspace, call.workspace_bytes,
-                                         call.stream, scaled_outputs});
+                                         call.stream, scaled_outputs, call.may_fold != 0});
 }
 
 NormBackwardArgs backward_args(const blockscale_norm_backward_args& call) {

@@ -23,9 +23,9 @@ Problem scaled_problem(const Case& point) {
     }
   }
   const auto [m, n, k] = sizes.front();
-  return matmul_problem({.a = {.format = *point.a_format, .rows = m, .cols = k},
-                         .b = {.format = point.problem.format, .rows = n, .cols = k}},
-                        point.problem.dtype);
+  return problem_of(MatmulOperands{.a = {.format = *point.a_format, .rows = m, .cols = k},
+                                   .b = {.format = point.problem.format, .rows = n, .cols = k}},
+                    point.problem.dtype);
 }
 
 Problem packed_problem(const Case& point) {

@@ -22,16 +22,19 @@ foreach(name decoded scaled matmul)
   blockscale_kernels(sm100/${name}.cu TARGETS 100f 110f OPTIONS ${waits})
   blockscale_kernels(sm120/${name}.cu TARGETS 120f OPTIONS ${waits})
 endforeach()
+blockscale_kernels(blackwell/transposed.cu TARGETS 100f 110f 120f)
 
 # Hopper
 target_sources(blockscale_core PRIVATE cuda/common/tensor_maps.cpp sm90/planner.cpp)
-foreach(name few_tokens skinny mxfp4 nvfp4 mxfp8 float_scales fp8 matmul)
+blockscale_cuda_source(cuda/matmul/fold.cu TARGETS 90a)
+foreach(name few_tokens skinny mxfp4 nvfp4 mxfp8 float_scales fp8 matmul transposed transposed_fp8)
   blockscale_kernels(sm90/${name}.cu TARGETS 90a OPTIONS ${waits})
 endforeach()
 
 # Any GPU
 if(BLOCKSCALE_HAS_CUDA)
-  target_sources(blockscale_core PRIVATE cuda/moe/pipeline.cpp cuda/common/launch.cpp)
+  target_sources(blockscale_core PRIVATE cuda/moe/pipeline.cpp cuda/backward/pipeline.cpp cuda/matmul/tiling.cpp
+                                         cuda/common/launch.cpp)
 endif()
 blockscale_cuda_source(cuda/moe/sort.cu TARGETS ${portable})
 blockscale_cuda_source(cuda/moe/combine.cu TARGETS ${portable})
@@ -40,6 +43,8 @@ blockscale_cuda_source(cuda/moe/quantize_rows.cu TARGETS ${portable} OPTIONS --f
 blockscale_kernels(sm80/matmul.cu TARGETS ${portable})
 blockscale_kernels(sm80/product.cu TARGETS ${portable})
 blockscale_kernels(sm80/exact.cu TARGETS ${portable})
+blockscale_cuda_source(cuda/backward/slots.cu TARGETS ${portable})
+blockscale_kernels(sm80/transposed.cu TARGETS ${portable})
 
 # Quantizers and routers
 blockscale_kernels(cuda/quantize/quantize.cu TARGETS ${portable} OPTIONS --fmad=false)

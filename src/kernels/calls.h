@@ -23,8 +23,13 @@ enum class Op : uint8_t {
   kMatmul,
   kNorm,
   kPlainNorm,
-  kNormBackward
+  kNormBackward,
+  kGemmBackward,
+  kMoeBackward
 };
+
+// What a matmul's group sizes cut: the rows of the output, or its sums.
+enum class Split : uint8_t { kNone, kRows, kSums };
 
 constexpr bool has_packed_weights(Op op) { return op == Op::kGemm || op == Op::kGroupedGemm || op == Op::kMoe; }
 
@@ -47,6 +52,8 @@ struct Problem {
   EnumSet<Format> a_formats;                                // The formats of A in a matmul's products; `format` is B's.
   ActivationFunction function = ActivationFunction::kSilu;  // These two describe a layer's experts.
   bool gated = true;
+  Split split = Split::kNone;  // These two describe a matmul.
+  bool may_fold = false;
 
   constexpr int64_t all_groups() const { return groups + shared_experts; }
   constexpr int64_t slots_per_token() const { return top_k + shared_experts; }

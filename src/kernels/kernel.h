@@ -12,7 +12,13 @@
 
 namespace blockscale {
 
-// These are defined in matmul_call.h and norm_call.h.
+namespace cuda {
+struct GemmBackend;
+}
+
+// These are defined in backward_call.h, matmul_call.h and norm_call.h.
+struct GemmBackwardCall;
+struct MoeBackwardCall;
 struct MatmulCall;
 struct NormCall;
 struct NormBackwardCall;
@@ -46,7 +52,10 @@ struct Kernel {
   // Kernels that name the same order of sums give a row the same bits, whatever its batch. Empty means its own order.
   std::string_view sum_order;
   bool bits_depend_on_batch = false;
+  bool quantizes_operands = false;  // Its matmul takes them unquantized too.
   Tier tier = Tier::kTuned;
+  // Its products on their own, if it runs layers through the GPU's pipeline. A backward pass runs the first again.
+  const cuda::GemmBackend* products = nullptr;
 
   // An odd rule that `needs` cannot state: a sentence, or null to accept. It must not depend on problem.m.
   const char* (*refuse)(const Problem&, const Device&) = nullptr;
@@ -69,6 +78,8 @@ struct Kernel {
   Launcher<NormCall> norm = nullptr;
   Launcher<NormCall> plain_norm = nullptr;
   Launcher<NormBackwardCall> norm_backward = nullptr;
+  Launcher<GemmBackwardCall> gemm_backward = nullptr;
+  Launcher<MoeBackwardCall> moe_backward = nullptr;
 };
 
 // One line of kernels/CMakeLists.txt.

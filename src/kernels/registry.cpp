@@ -172,6 +172,8 @@ std::string_view name_of(Op op) {
     case Op::kNorm: return "norm";
     case Op::kPlainNorm: return "plain_norm";
     case Op::kNormBackward: return "norm_backward";
+    case Op::kGemmBackward: return "gemm_backward";
+    case Op::kMoeBackward: return "moe_backward";
   }
   return "unknown";
 }
@@ -188,6 +190,8 @@ bool serves(const Kernel& kernel, Op op) {
     case Op::kNorm: return kernel.norm != nullptr;
     case Op::kPlainNorm: return kernel.plain_norm != nullptr;
     case Op::kNormBackward: return kernel.norm_backward != nullptr;
+    case Op::kGemmBackward: return kernel.gemm_backward != nullptr;
+    case Op::kMoeBackward: return kernel.moe_backward != nullptr;
   }
   return false;
 }

@@ -1,6 +1,7 @@
 #include "ops/matmul.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -8,6 +9,7 @@
 #include "base/checked.h"
 #include "base/limits.h"
 #include "ops/launch.h"
+#include "ops/norm.h"
 #include "ops/oriented_operand.h"
 
 namespace blockscale {
@@ -37,7 +39,61 @@ const ScaledOutput* scaled_output_of(const MatmulArgs& args, size_t index) {
 int64_t passing_bytes(const MatmulArgs& args, size_t index) {
   const MatmulOperands& product = args.products[index];
   if (product.output != nullptr || scaled_output_of(args, index) == nullptr) return 0;
-  return round_up(product.m() * product.n() * dtype_bytes(args.dtype), kBufferAlignment);
+  return round_up(product.output_rows() * product.n() * dtype_bytes(args.dtype), kBufferAlignment);
+}
+
+int64_t codes_bytes(const InputMatrix& matrix) { return round_up(matrix.rows * matrix.cols, kBufferAlignment); }
+
+// So does an unquantized operand, unless the kernel quantizes it.
+int64_t quantized_bytes(const Kernel& kernel, const InputMatrix& matrix, DType values) {
+  if (values == DType{} || kernel.quantizes_operands) return 0;
+  return codes_bytes(matrix) + round_up(matrix.lines() * matrix.blocks(), kBufferAlignment);
+}
+
+// Returns the call that quantizes the operand into `workspace`, and makes `matrix` its result.
+NormArgs quantizing_into(std::byte* workspace, InputMatrix& matrix, DType values, void* stream) {
+  OutputMatrix output{
+      .format = matrix.format, .rows = matrix.rows, .cols = matrix.cols, .columnwise = matrix.columnwise};
+  output.codes = reinterpret_cast<uint8_t*>(workspace);
+  output.codes_stride_bytes = matrix.cols;
+  output.scales = output.codes + codes_bytes(matrix);
+  output.scales_stride_bytes = matrix.columnwise ? matrix.cols : matrix.blocks();
+  const NormArgs args{.dtype = values,
+                      .rowwise = !matrix.columnwise,
+                      .columnwise = matrix.columnwise,
+                      .call = {.norm = {.kind = NormKind::kNone},
+                               .input = matrix.codes,
+                               .input_stride = matrix.codes_stride_bytes / dtype_bytes(values),
+                               .rowwise = output,
+                               .columnwise = output,
+                               .stream = stream}};
+  matrix = view_as<InputMatrix>(output);
+  return args;
+}
+
+void check_operand_shape(const InputMatrix& matrix, DType values, std::string_view name) {
+  check_oriented_shape(matrix, name);
+  if (values == DType{}) return;
+  check_float(values, name == "a" ? "a_unquantized" : "b_unquantized");
+  if (is_fp4(matrix.format)) {
+    fail(Status::kUnsupported, "{} is {}, but only MXFP8 can be given unquantized", name, name_of(matrix.format));
+  }
+}
+
+void check_groups(const MatmulOperands& product) {
+  check_range(product.groups, 0, kMaxExperts, "groups");
+  if (product.groups == 0) {
+    if (product.group_sizes != nullptr) fail(Status::kInvalidArgument, "group_sizes is given, but groups is 0");
+    return;
+  }
+  if (product.a.scale_layout != ScaleLayout::kLinear || product.b.scale_layout != ScaleLayout::kLinear)
+    fail(Status::kUnsupported, "there are groups, so both operands' scales must be linear");
+  if (product.split() == Split::kSums && !product.b.columnwise)
+    fail(Status::kInvalidArgument, "a is column-wise, so its groups cut the sums, and b must be column-wise too");
+  if (product.split() == Split::kRows && product.b.rows % product.groups != 0) {
+    fail(Status::kInvalidArgument, "b has {} rows, which are no stack of {} matrices", product.b.rows, product.groups);
+  }
+  check_range(product.output_rows(), 0, kMaxTokens, "the rows of all the groups' outputs");
 }
 
 void check_shapes(const MatmulArgs& args) {
@@ -45,34 +101,50 @@ void check_shapes(const MatmulArgs& args) {
   check_range(std::ssize(args.products), 0, kMaxExperts, "count");
   check_each(args, [&](size_t index) {
     const MatmulOperands& product = args.products[index];
-    check_oriented_shape(product.a, "a");
-    check_oriented_shape(product.b, "b");
+    check_operand_shape(product.a, product.a_values, "a");
+    check_operand_shape(product.b, product.b_values, "b");
+    check_groups(product);
     check_range(product.n(), 0, kMaxDimension, "n");
-    if (product.b.length() != product.k()) {
+    if (const int64_t k = product.b.columnwise ? product.b_rows() : product.b.cols; k != product.k()) {
       fail(Status::kInvalidArgument, "a has k = {} (its {}), but b has k = {} (its {})", product.k(),
-           product.a.columnwise ? "rows" : "cols", product.b.length(), product.b.columnwise ? "rows" : "cols");
+           product.a.columnwise ? "rows" : "cols", k, product.b.columnwise ? "rows" : "cols");
     }
     if (product.b.format != args.products[0].b.format) {
       fail(Status::kInvalidArgument, "b is {}, but the first product's is {}", name_of(product.b.format),
            name_of(args.products[0].b.format));
     }
     if (const ScaledOutput* scaled = scaled_output_of(args, index))
-      check_scaled_shape(*scaled, product.m(), product.n());
+      check_scaled_shape(*scaled, product.output_rows(), product.n());
   });
 }
 
-// Also makes the strides explicit.
-void check_pointers(MatmulOperands& product, DType dtype, const Operand& workspace, bool output_passes) {
-  const OrientedOperand a = check_oriented(product.a, {"a", "a.codes", "a.scales", "a.global_scale"});
-  const OrientedOperand b = check_oriented(product.b, {"b", "b.codes", "b.scales", "b.global_scale"});
-  const Operand output("output", product.output, dtype_bytes(dtype), product.m(), product.n(), product.output_stride);
-  const Operand c("c", product.c, dtype_bytes(dtype), product.beta != 0 ? product.m() : 0, product.n(),
-                  product.c_stride);
-  const Operand bias("bias", product.bias, sizeof(float), product.bias != nullptr ? 1 : 0, product.n());
+// These two also make the strides explicit.
+OrientedOperand check_operand(InputMatrix& matrix, DType values, const MatrixNames& names, const Device& device) {
+  if (values == DType{}) return check_oriented(matrix, names);
+  const int64_t element_bytes = dtype_bytes(values);
+  const Operand stored(names.codes, matrix.codes, 1, matrix.rows, matrix.cols * element_bytes,
+                       matrix.codes_stride_bytes, device.is_cpu() ? element_bytes : 16);
+  const Operand nothing(names.scales, nullptr, 1, 0, 0);
+  matrix.codes_stride_bytes = stored.stride();
+  return {stored, nothing, nothing};
+}
+
+void check_pointers(MatmulOperands& product, DType dtype, const Operand& workspace, bool output_passes,
+                    const Device& device) {
+  const OrientedOperand a =
+      check_operand(product.a, product.a_values, {"a", "a.codes", "a.scales", "a.global_scale"}, device);
+  const OrientedOperand b =
+      check_operand(product.b, product.b_values, {"b", "b.codes", "b.scales", "b.global_scale"}, device);
+  const int64_t rows = product.output_rows();
+  const Operand output("output", product.output, dtype_bytes(dtype), rows, product.n(), product.output_stride);
+  const Operand c("c", product.c, dtype_bytes(dtype), product.beta != 0 ? rows : 0, product.n(), product.c_stride);
+  const Operand bias("bias", product.bias, sizeof(float),
+                     product.bias != nullptr ? std::max<int64_t>(product.groups, 1) : 0, product.n());
+  const Operand sizes("group_sizes", product.group_sizes, sizeof(int32_t), 1, product.groups);
   product.output_stride = output.stride();
   product.c_stride = c.stride();
   for (const Operand& written : {output, workspace}) {
-    written.check_apart_from({a.codes, a.scales, a.global_scale, b.codes, b.scales, b.global_scale, bias});
+    written.check_apart_from({a.codes, a.scales, a.global_scale, b.codes, b.scales, b.global_scale, bias, sizes});
   }
   workspace.check_apart_from({c});
   if (!output_passes) workspace.check_apart_from({output});
@@ -80,8 +152,12 @@ void check_pointers(MatmulOperands& product, DType dtype, const Operand& workspa
 }
 
 const Kernel& choose(const Device& device, const MatmulArgs& args, std::string_view forced_kernel) {
-  Problem problem = matmul_problem(args.products[0], args.dtype);
-  for (const MatmulOperands& product : args.products) problem.a_formats.insert(product.a.format);
+  Problem problem = problem_of(args.products[0], args.dtype);
+  problem.may_fold = args.may_fold;
+  for (const MatmulOperands& product : args.products) {
+    problem.a_formats.insert(product.a.format);
+    problem.split = std::max(problem.split, product.split());
+  }
   return fastest(supported_kernels(problem, device, forced_kernel), problem, device);
 }
 
@@ -89,23 +165,15 @@ int64_t workspace_bytes(const Kernel& kernel, const Device& device, const Matmul
   int64_t bytes = 0;
   for (size_t index = 0; index < args.products.size(); ++index) {
     const MatmulOperands& product = args.products[index];
-    if (!is_empty(product))
-      bytes += passing_bytes(args, index) + kernel.workspace_bytes(matmul_problem(product, args.dtype), device);
+    if (is_empty(product)) continue;
+    bytes += passing_bytes(args, index) + quantized_bytes(kernel, product.a, product.a_values) +
+             quantized_bytes(kernel, product.b, product.b_values) +
+             kernel.workspace_bytes(problem_of(product, args.dtype), device);
   }
   return bytes;
 }
 
 }  // namespace
-
-Problem matmul_problem(const MatmulOperands& product, DType dtype) {
-  return {.op = Op::kMatmul,
-          .format = product.b.format,
-          .dtype = dtype,
-          .m = product.m(),
-          .n = product.n(),
-          .k = product.k(),
-          .a_formats = {product.a.format}};
-}
 
 int64_t matmul_workspace_bytes(const Device& device, const MatmulArgs& args, std::string_view forced_kernel) {
   check_shapes(args);
@@ -119,6 +187,7 @@ void matmul(const Device& device, const MatmulArgs& args, std::string_view force
   const Operand workspace = check_workspace(args.workspace, args.workspace_bytes, workspace_bytes(kernel, device, args),
                                             "blockscale_matmul_workspace_bytes");
   std::vector<MatmulOperands> products;
+  std::vector<NormArgs> of_operands;
   std::vector<QuantizeArgs> quantizings;
   auto* unused = static_cast<std::byte*>(args.workspace);
   check_each(args, [&](size_t index) {
@@ -129,14 +198,21 @@ void matmul(const Device& device, const MatmulArgs& args, std::string_view force
       product.output = std::exchange(unused, unused + passing);
       product.output_stride = 0;
     }
-    check_pointers(product, args.dtype, workspace, passing != 0);
+    check_pointers(product, args.dtype, workspace, passing != 0, device);
+    for (auto [matrix, values] : {std::tie(product.a, product.a_values), std::tie(product.b, product.b_values)}) {
+      const int64_t bytes = quantized_bytes(kernel, matrix, values);
+      if (bytes != 0)
+        of_operands.push_back(quantizing_into(std::exchange(unused, unused + bytes), matrix, values, args.stream));
+      if (!kernel.quantizes_operands) values = {};
+    }
     if (const ScaledOutput* scaled = scaled_output_of(args, index))
       quantizings.push_back(checked_quantizing(*scaled, {product.output, product.output_stride, args.dtype}, workspace,
                                                device, args.stream));
   });
   if (products.empty()) return;
-  const Problem problem = matmul_problem(products[0], args.dtype);
+  const Problem problem = problem_of(products[0], args.dtype);
   prepare(kernel, problem, device);
+  for (const NormArgs& quantizing : of_operands) norm(device, quantizing);
   launch(kernel, &Kernel::matmul, problem, device, MatmulCall{products, unused, args.stream});
   for (const QuantizeArgs& quantizing : quantizings) quantize(device, quantizing);
 }

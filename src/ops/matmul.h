@@ -20,11 +20,10 @@ struct MatmulArgs {
   int64_t workspace_bytes = 0;
   void* stream = nullptr;
   std::span<const ScaledOutput> scaled_outputs;  // In the order of their products, whose outputs may be null.
+  bool may_fold = false;
 };
 
-// What selection sees of one product. A group runs on the kernel chosen for its first.
-Problem matmul_problem(const MatmulOperands& product, DType dtype);
-
+// All the products run on the kernel chosen for the first.
 int64_t matmul_workspace_bytes(const Device& device, const MatmulArgs& args, std::string_view forced_kernel = {});
 void matmul(const Device& device, const MatmulArgs& args, std::string_view forced_kernel = {});
 

@@ -147,17 +147,28 @@ MoeArgs MoePlan::routed(const MoeArgs& args) const {
   return own;
 }
 
+void MoePlan::check_routing(DType ids_dtype, bool has_shared_weights) const {
+  if (has_shared_weights && !has_shared_expert()) {
+    fail(Status::kInvalidArgument, "shared_weights was given, but the plan has no shared expert");
+  }
+  if (ids_dtype != DType::kI32 && ids_dtype != DType::kI64) {
+    fail(Status::kInvalidArgument, "ids_dtype is {} ({}), but must be i32 or i64", static_cast<int>(ids_dtype),
+         name_of(ids_dtype));
+  }
+}
+
+MoeCall MoePlan::with_weights(MoeCall call, const PackedWeights& weights) const {
+  call.activation = activation_;
+  call.gate_up = weights.data;
+  call.down = weights.data + problem().all_groups() * weights.packing->group_bytes(problem().gate_up_shape());
+  return call;
+}
+
 void MoePlan::run(const PackedWeights& weights, const MoeArgs& given) const {
   check_call(weights, given.tokens);
   const MoeArgs args = given.route != nullptr ? routed(given) : given;
   const RouteCall routing = args.route != nullptr ? checked_routing(*args.route) : RouteCall{};
-  if (args.shared_weights != nullptr && !has_shared_expert()) {
-    fail(Status::kInvalidArgument, "shared_weights was given, but the plan has no shared expert");
-  }
-  if (args.ids_dtype != DType::kI32 && args.ids_dtype != DType::kI64) {
-    fail(Status::kInvalidArgument, "ids_dtype is {} ({}), but must be i32 or i64", static_cast<int>(args.ids_dtype),
-         name_of(args.ids_dtype));
-  }
+  check_routing(args.ids_dtype, args.shared_weights != nullptr);
   if (args.tokens == 0) return;
 
   const Problem layer = problem_at(args.tokens);
@@ -215,9 +226,7 @@ void MoePlan::run(const PackedWeights& weights, const MoeArgs& given) const {
 void MoePlan::launch_chunks(const PackedWeights& weights, int64_t tokens, const Chunks& chunks, MoeCall call) const {
   const Problem& layer = problem();
   const int64_t element_bytes = dtype_bytes(layer.dtype);
-  call.activation = activation_;
-  call.gate_up = weights.data;
-  call.down = weights.data + layer.all_groups() * weights.packing->group_bytes(layer.gate_up_shape());
+  call = with_weights(call, weights);
   for (int64_t first = 0; first < tokens; first += chunks.tokens) {
     MoeCall part = call;
     part.input = static_cast<const std::byte*>(call.input) + first * call.input_stride * element_bytes;

@@ -39,6 +39,10 @@ class MoePlan : public Plan {
   void run(const PackedWeights& weights, const MoeArgs& given) const;
   // Returns the cut that is estimated quickest. If no token fits, tokens go one at a time on the most frugal kernel.
   Chunks chunks_within(const PackedWeights& weights, int64_t tokens, int64_t bytes) const;
+  // Fails if a call's routing cannot be of this layer.
+  void check_routing(DType ids_dtype, bool has_shared_weights) const;
+  // Returns `call` with the plan's own weights and activation.
+  MoeCall with_weights(MoeCall call, const PackedWeights& weights) const;
 
  private:
   MoePlan(const Device& device, const Problem& problem, const ExpertActivation& activation,

@@ -36,13 +36,6 @@ Operand floats(std::string_view name, const float* data, int64_t count, bool use
   return {name, data, sizeof(float), used ? 1 : 0, count};
 }
 
-void check_all_apart(std::span<const Operand> written, std::initializer_list<Operand> others) {
-  for (size_t index = 0; index < written.size(); ++index) {
-    written[index].check_apart_from(others);
-    for (const Operand& earlier : written.first(index)) written[index].check_apart_from({earlier});
-  }
-}
-
 void check_kind(NormKind kind, NormKind last) {
   check_range(static_cast<int64_t>(kind), 0, static_cast<int64_t>(last), "kind");
 }

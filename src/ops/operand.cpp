@@ -104,6 +104,13 @@ void check_blocked_length(int64_t length, Format format, std::string_view what) 
   }
 }
 
+void check_all_apart(std::span<const Operand> written, std::initializer_list<Operand> others) {
+  for (size_t index = 0; index < written.size(); ++index) {
+    written[index].check_apart_from(others);
+    for (const Operand& earlier : written.first(index)) written[index].check_apart_from({earlier});
+  }
+}
+
 void check_matrix_shape(const ScaledMatrix& matrix) {
   check_format(matrix.format, "format");
   check_weight_shape(matrix);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <string_view>
 
 #include "formats/dtype.h"
@@ -34,6 +35,9 @@ class Operand {
   int64_t row_bytes_;
   int64_t stride_bytes_;
 };
+
+// No two of `written` may overlap, nor any of them one of `others`.
+void check_all_apart(std::span<const Operand> written, std::initializer_list<Operand> others);
 
 // These refuse what a C caller can pass for an enum.
 void check_weight_format(Format format, std::string_view what);

@@ -61,28 +61,29 @@ class Plan {
   // The weights that `storage` already holds. Reads none of it, and makes no CUDA call.
   PackedWeights attach(void* storage, int64_t tag) const;
 
- protected:
-  Plan(const Device& device, const Problem& problem, std::string_view forced_kernel, bool batch_invariant);
-
-  // An annex is a second plan that a call runs too: that of a shared expert which differs from the routed ones.
-  void set_annex(std::shared_ptr<const Plan> annex);
-  const Plan* annex() const { return annex_.get(); }
-
-  // Lays the groups end to end, in the best packing that holds them all exactly. So too the annex's, after them.
-  PackedWeights pack_groups(std::span<const Group> groups, void* storage,
-                            std::span<const Group> annex_groups = {}) const;
-
   Problem problem_at(int64_t m) const;
   // Fails unless the weights are this plan's and m is within the limit.
   void check_call(const PackedWeights& weights, int64_t m) const {
     kernel_set_of(weights);
     problem_at(m);
   }
-  // What rows of activations are aligned to, whichever kernel runs.
-  int64_t alignment_bytes() const { return alignment_bytes_; }
   std::span<const Kernel* const> readers_of(const PackedWeights& weights) const {
     return kernel_set_of(weights).kernels;
   }
+  // An annex is a second plan that a call runs too: that of a shared expert which differs from the routed ones.
+  const Plan* annex() const { return annex_.get(); }
+
+ protected:
+  Plan(const Device& device, const Problem& problem, std::string_view forced_kernel, bool batch_invariant);
+
+  void set_annex(std::shared_ptr<const Plan> annex);
+
+  // Lays the groups end to end, in the best packing that holds them all exactly. So too the annex's, after them.
+  PackedWeights pack_groups(std::span<const Group> groups, void* storage,
+                            std::span<const Group> annex_groups = {}) const;
+
+  // What rows of activations are aligned to, whichever kernel runs.
+  int64_t alignment_bytes() const { return alignment_bytes_; }
   int64_t workspace_of(const Kernel& kernel, int64_t m) const;
   // The part of `workspace` that a call of m rows may write.
   Operand checked_workspace(const Workspace& workspace, int64_t m, int64_t least_bytes) const;

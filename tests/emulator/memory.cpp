@@ -146,14 +146,16 @@ Action bulk_copy(const Instruction& instruction) {
 
 // The destination holds poison until the copy is waited for.
 Action small_copy(const Instruction& instruction) {
-  const bool may_ignore = instruction.operands.size() == 4;
-  if (may_ignore && !instruction.text.ends_with(", z")) return {};  // Only a predicate is modelled, not a size.
+  // A last operand is the predicate `z`, which leaves the source unread, or else how many of its bytes to read.
+  const bool may_ignore = instruction.text.ends_with(", z");
+  const bool has_size = instruction.operands.size() == 4 && !may_ignore;
   return for_each_lane(instruction, [=](Lanes& lanes, int lane, auto operand) {
     const auto bytes = static_cast<uint32_t>(operand(2));
     std::byte* const to = lanes.locate(Space::kShared, operand(0), bytes, bytes);
     std::array<std::byte, 16> data{};
-    if (!may_ignore || operand(3) % 2 == 0)
-      std::memcpy(&data, lanes.locate(Space::kGlobal, operand(1), bytes, bytes), bytes);
+    const uint32_t read = has_size ? static_cast<uint32_t>(operand(3)) : may_ignore && operand(3) % 2 != 0 ? 0 : bytes;
+    if (read > bytes) throw Fault("the source's size exceeds the copy's");
+    if (read != 0) std::memcpy(&data, lanes.locate(Space::kGlobal, operand(1), read, bytes), read);
     std::memset(to, 0xFF, bytes);
     lanes.warp.copies[lane].add([=] { std::memcpy(to, &data, bytes); });
   });

@@ -77,15 +77,19 @@ Rows<kBytes> read_tile(const Block& block, uint64_t descriptor, size_t first_lin
 }
 
 Action load_matrices(const Instruction& instruction) {
-  if (instruction.has("trans")) return {};
-  return [slots = instruction.operands[0].slots, place = instruction.operands[1]](Lanes& lanes) {
+  const bool transposes = instruction.has("trans");
+  return [=, slots = instruction.operands[0].slots, place = instruction.operands[1]](Lanes& lanes) {
     if (lanes.mask != kAllLanes) return false;
-    std::array<uint32_t, 128> words{};
-    for (size_t row = 0; row < 8 * slots.size(); ++row) {
-      std::memcpy(&words[4 * row], lanes.locate(Space::kShared, lanes.address(place, static_cast<int>(row)), 16, 16),
-                  16);
+    std::array<std::array<uint16_t, 8>, 32> rows{};
+    for (size_t row = 0; row < 8 * slots.size(); ++row)
+      std::memcpy(&rows[row], lanes.locate(Space::kShared, lanes.address(place, static_cast<int>(row)), 16, 16), 16);
+    for (size_t word = 0; word < 32 * slots.size(); ++word) {
+      const auto element = [&](size_t line, size_t k) -> uint32_t {
+        return transposes ? rows[word / 32 * 8 + k][line] : rows[word / 32 * 8 + line][k];
+      };
+      lanes[slots[word / 32]][word % 32] =
+          element(word % 32 / 4, word % 4 * 2) | element(word % 32 / 4, word % 4 * 2 + 1) << 16;
     }
-    for (size_t word = 0; word < 32 * slots.size(); ++word) lanes[slots[word / 32]][word % 32] = words[word];
     return true;
   };
 }
@@ -103,17 +107,21 @@ Action warp_mma(const Instruction& instruction) {
 // Each warp makes its own 16 rows, and reads shared memory only when it waits for them.
 template <size_t kBytes>
 Action warpgroup_product(const Instruction& instruction) {
-  return [operands = instruction.operands, &values = values_of(*SmallFloat::named_in(instruction))](Lanes& lanes) {
+  const size_t last = instruction.words.size() - 1;  // The types of A and of B end the name.
+  return [operands = instruction.operands, &a_values = values_of(*SmallFloat::named_in(instruction, last - 1)),
+          &b_values = values_of(*SmallFloat::named_in(instruction, last))](Lanes& lanes) {
     if (lanes.mask != kAllLanes) return false;
     const bool from_registers = operands[1].slots.size() == 4;
-    const auto held = from_registers ? gather<kBytes>(lanes, operands[1].slots, values) : Rows<kBytes>{};
-    lanes.warp.wgmmas.add([&operands, &values, &warp = lanes.warp, from_registers, held,
-                           a_descriptor = lanes[operands[1].slot()][0], b_descriptor = lanes[operands[2].slot()][0]] {
-      const auto a =
-          from_registers ? held : read_tile<kBytes>(*warp.block, a_descriptor, size_t{warp.index} % 4 * 16, 16, values);
+    const auto held = from_registers ? gather<kBytes>(lanes, operands[1].slots, a_values) : Rows<kBytes>{};
+    lanes.warp.wgmmas.add([&, &warp = lanes.warp, from_registers, held, a_descriptor = lanes[operands[1].slot()][0],
+                           b_descriptor = lanes[operands[2].slot()][0], adds = lanes[operands[3].slot()][0] != 0] {
+      const auto a = from_registers
+                         ? held
+                         : read_tile<kBytes>(*warp.block, a_descriptor, size_t{warp.index} % 4 * 16, 16, a_values);
       const std::vector<int>& sums = operands[0].slots;
+      for (size_t index = 0; index < sums.size() && !adds; ++index) warp.slots[sums[index]].fill(0);
       for (size_t first = 0; first < sums.size(); first += 4) {
-        accumulate(warp, sums, sums, first, a, read_tile<kBytes>(*warp.block, b_descriptor, 2 * first, 8, values));
+        accumulate(warp, sums, sums, first, a, read_tile<kBytes>(*warp.block, b_descriptor, 2 * first, 8, b_values));
       }
     });
     return true;
@@ -130,7 +138,7 @@ Action warpgroup_mma(const Instruction& instruction) {
     };
   }
   if (instruction.has("e4m3"))
-    return instruction.text.ends_with(", 1, 1, 1") ? warpgroup_product<1>(instruction) : Action{};
+    return instruction.text.ends_with(", 1, 1") ? warpgroup_product<1>(instruction) : Action{};
   const bool plain = instruction.text.ends_with(", 1, 1, 1, 0") || instruction.text.ends_with(", 1, 1, 1, 0, 0");
   return plain ? warpgroup_product<2>(instruction) : Action{};
 }

@@ -139,7 +139,8 @@ TEST(Registry, HasSoundEntries) {
       EXPECT_TRUE(names.insert(kernel.name).second);
       EXPECT_TRUE(kernel.name.starts_with(backend));
       EXPECT_EQ(std::string(kernel.name), kernel.name.data());  // The C API hands it out as a C string.
-      EXPECT_EQ(kernel.packing != nullptr, kernel.gemm != nullptr || kernel.moe != nullptr);
+      EXPECT_EQ(kernel.packing != nullptr,
+                kernel.gemm != nullptr || kernel.moe != nullptr || kernel.gemm_backward != nullptr);
       EXPECT_LE(kernel.needs.alignment_bytes, 16);  // What blockscale.h promises.
     }
   }
@@ -167,6 +168,41 @@ TEST(Registry, RunsEveryOperationInEveryFormatOnEveryArchitectureBuilt) {
         EXPECT_NO_THROW(supported_kernels(problem, device)) << device.name << ": " << name_of(op) << ", " << planned;
       }
     }
+  }
+}
+
+TEST(Registry, HasABackwardPassThroughEveryPackingOfAGpu) {
+  for (const Device& device : built_devices()) {
+    for (const KernelCase& one : on_gpu(forced_cases(Op::kMoe))) {
+      if (device.is_cpu()) break;
+      Problem problem{.op = Op::kMoe,
+                      .format = one.format,
+                      .dtype = one.dtype,
+                      .m = 1,
+                      .n = 64,
+                      .k = 64,
+                      .top_k = 1,
+                      .input_quant = one.input_quant};
+      for (const Verdict& forward : select(problem, device).verdicts) {
+        if (forward.name != one.kernel || !forward.supported()) continue;
+        problem.op = Op::kMoeBackward;
+        EXPECT_GT(std::ranges::count(supported_kernels(problem, device), forward.kernel->packing, &Kernel::packing), 0)
+            << device.name << ": " << one;
+      }
+    }
+  }
+}
+
+TEST(Registry, FoldsOnlyWhereAMatmulAllowsIt) {
+  for (const Device& device : built_devices()) {
+    Problem problem{
+        .op = Op::kMatmul, .format = Format::kMxfp8E4m3, .m = 1, .n = 1, .k = 32, .a_formats = {Format::kMxfp8E5m2}};
+    const auto folds = [&] { return select(problem, device).selected->name.starts_with("sm90_folded"); };
+    EXPECT_FALSE(folds()) << device.name;
+    problem.may_fold = true;
+    EXPECT_EQ(folds(), device.features.contains(Feature::kWgmma)) << device.name;
+    problem.split = Split::kSums;
+    EXPECT_NE(select(problem, device).selected, nullptr) << device.name;
   }
 }
 
@@ -226,7 +262,7 @@ TEST(Registry, GivesEveryKernelAFirstUseTestThatItAccepts) {
     for (const KernelFile& file : kernel_files()) {
       if (device.is_cpu() || file.built_targets.find(device.arch->target) == std::string_view::npos) continue;
       for (const Kernel& kernel : file.kernels()) {
-        if (!kernel.needs.first_use_test && kernel.packing == nullptr) continue;
+        if (!kernel.needs.first_use_test && kernel.gemm == nullptr && kernel.moe == nullptr) continue;
         const std::vector<Case> cases = first_use_cases(kernel, device);
         EXPECT_EQ(std::ranges::count(cases, Operation::kMoe, &Case::operation) > 0, kernel.moe != nullptr)
             << kernel.name;

@@ -9,7 +9,10 @@ from sass import library_kernels
 INTENDED = {
     "4sm80.*band_product": ("HMMA.16816", "LDGSTS", "LDSM"),
     "4sm80.*multiply_tiles": ("HMMA.16816", "LDGSTS", "LDSM"),
-    "4sm90.*multiply_tiles": ("HGMMA.64x256x16", "UBLKCP.S.G.MULTICAST"),
+    "4sm90.*multiply_tiles.*Expanded": ("HGMMA.64x256x16", "UBLKCP.S.G.MULTICAST"),
+    "4sm90.*multiply_tiles.*Folded": ("QGMMA.64x128x32", "UBLKCP.S.G.MULTICAST"),
+    "4sm90.*transposed_bands": ("HGMMA.64x160x16", "UBLKCP", "UTMALDG.3D", "USETMAXREG"),
+    "transposed_product": ("HMMA.16816", "LDGSTS", "LDSM.16.MT88"),
     "4sm90.*band_products": ("GMMA.64x", "UBLKCP"),
     "4sm90.*band_products.*Li160E": ("x160x", "LDGSTS", "USETMAXREG"),
     "4sm90.*band_products.*Li256E": ("x256x", "UTMALDG.3D", "USETMAXREG"),

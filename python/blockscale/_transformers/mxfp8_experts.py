@@ -3,18 +3,18 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad
+from torch.nn.functional import pad
 
 from .._dispatch import Dispatch
 from .._surgery import change_class
 from ..nn._grouped import grouped_linear
 from ..nn._layers import BLOCK, GRAD_FORMATS, Trained, is_whole_blocks, under_autocast
-from .experts import Call, Experts, describe_experts, holds_experts, is_experts
+from .experts import JOINED_STACKS, Call, Experts, describe_experts, holds_experts, is_experts
 from .gates import own_activation
 from .probe import probe_experts
 
@@ -25,28 +25,27 @@ class Mxfp8Experts(Trained):
     _kind: Any  # That class.
     _layer: Experts
 
-    def _multiply(self, rows: Tensor, name: str, ends: Tensor, experts_of_rows: Tensor | None) -> Tensor:
+    def _multiply(self, rows: Tensor, name: str, sizes: Tensor) -> Tensor:
         weights = self._layer.oriented(getattr(self, name))
-        output = grouped_linear(rows, weights, ends, GRAD_FORMATS[self.fp8_format])
-        if experts_of_rows is None:
-            return output
-        return output + embedding(experts_of_rows, getattr(self, f"{name}_bias")).to(output.dtype)
+        bias = getattr(self, f"{name}_bias") if self._layer.has_bias else None
+        return grouped_linear(rows, weights, bias, sizes, GRAD_FORMATS[self.fp8_format], self.fold)
 
-    def _hidden(self, rows: Tensor, *grouping: Any) -> Tensor:
+    def _hidden(self, rows: Tensor, sizes: Tensor) -> Tensor:
         layer = self._layer
-        joined = {name: self._multiply(rows, name, *grouping) for name in layer.stacks[:-1]}
-        products = [joined[name][:, own] for name, own in layer.places()[:-1]]
+        products: Sequence[Tensor] = [self._multiply(rows, name, sizes) for name in layer.stacks[:-1]]
+        if layer.stacks == JOINED_STACKS:  # Unlike two slices, these have one kernel for their gradient.
+            products = products[0].unflatten(1, (-1, 2)).unbind(2) if layer.interleaves else products[0].chunk(2, 1)
         if layer.activation is None:
             return own_activation(self, self._kind, products, layer.interleaves).to(rows.dtype)
         return layer.activation.apply(products).to(rows.dtype)
 
     def _routed(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         slots = Dispatch(top_k_index, self._layer.experts, BLOCK)
-        grouping = slots.ends(), slots.experts_of_rows() if self._layer.has_bias else None
-        hidden = self._hidden(slots.gather(under_autocast(hidden_states)), *grouping)
-        # A bias gives the padding values, which would share the real rows' column-wise scales.
-        hidden = hidden.where(slots.of_slots(torch.ones_like(top_k_index, dtype=torch.bool)), 0)
-        rows = self._multiply(hidden, "down_proj", *grouping)
+        hidden = self._hidden(slots.gather(under_autocast(hidden_states)), slots.sizes)
+        if self._layer.has_bias or self._layer.activation is None:
+            # The padding has values now, which would share the real rows' column-wise scales.
+            hidden = hidden.where(slots.of_slots(torch.ones_like(top_k_index, dtype=torch.bool)), 0)
+        rows = self._multiply(hidden, "down_proj", slots.sizes)
         if getattr(self, "has_post_expert_norm", False):
             rows = self._kind._apply_post_expert_norm(self, rows, slots.experts_of_rows())
         return slots.combine(rows, top_k_weights).to(hidden_states.dtype).view(hidden_states.shape)
@@ -55,8 +54,8 @@ class Mxfp8Experts(Trained):
         """Llama 4's block gives every expert the same number of rows."""
         groups = under_autocast(hidden_states).view(self._layer.experts, -1, self._layer.hidden)
         padded = pad(groups, (0, 0, 0, -groups.shape[1] % BLOCK))
-        ends = padded.shape[1] * torch.arange(1, len(padded) + 1, dtype=torch.int32, device=padded.device)
-        rows = self._multiply(self._hidden(padded.flatten(0, 1), ends, None), "down_proj", ends, None)
+        sizes = torch.full(padded.shape[:1], padded.shape[1], dtype=torch.int32, device=padded.device)
+        rows = self._multiply(self._hidden(padded.flatten(0, 1), sizes), "down_proj", sizes)
         return rows.view(padded.shape)[:, : groups.shape[1]].flatten(0, 1)
 
     def forward(self, *arguments: Any, **named: Any) -> Any:

@@ -1,69 +1,67 @@
 """The recipe of `_recipe.py` for a stack of weights, each with its own rows.
 
-Every group's rows are a multiple of 32, so that no column-wise block holds two groups' values. The products are
-PyTorch's grouped ones, on operands that are expanded exactly.
+Every group's rows are a multiple of 32, so that no column-wise block holds two groups' values.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grouped_mm
 
-from .._dispatch import grouped_mm_type, zero_where_empty
-from .._formats import FORMATS
-from .._ops import dequantize
-from ._recipe import quantize_operand
-from .functional import ColumnQuantized
+from ._layers import BLOCK
+from ._recipe import Options, product, quantize_operand
+from .functional import ColumnQuantized, Unquantized
 
 
-def _expand(matrix: Any) -> Tensor:
-    dtype = grouped_mm_type(matrix.codes)
-    if not isinstance(matrix, ColumnQuantized):
-        return dequantize(matrix, dtype)
-    scales = (matrix.scales.to(torch.int16) << 7).view(torch.bfloat16)  # E8M0 is the exponent field of BF16.
-    layout = FORMATS[matrix.format]
-    elements = matrix.codes.view(layout.code_dtype).to(dtype)
-    return (elements.view(len(scales), layout.block, -1) * scales[:, None]).view(elements.shape)
+def _lies_transposed(weights: Tensor) -> bool:
+    """Some families store [experts, in, out]."""
+    return not weights.is_contiguous() and weights.mT.is_contiguous()
 
 
-def _expand_weights(weights: Tensor, along_inputs: bool) -> Tensor:
-    """They are quantized as they lie in memory, which for some families is [experts, in, out]."""
-    if not weights.is_contiguous() and weights.mT.is_contiguous():
-        return _expand_weights(weights.mT, not along_inputs).mT
-    quantized = quantize_operand(weights, along_inputs, not along_inputs)
-    return _expand(quantized.rowwise if along_inputs else quantized.columnwise)
+def _as_operand(weights: Tensor, along_inputs: bool) -> Unquantized:
+    if _lies_transposed(weights):
+        return Unquantized("mxfp8", weights.mT, columnwise=along_inputs)
+    return Unquantized("mxfp8", weights, columnwise=not along_inputs)
+
+
+def _sums_of_groups(rows: Tensor, sizes: Tensor) -> Tensor:
+    blocks = rows.reshape(-1, BLOCK, rows.shape[1]).sum(1, dtype=torch.float32)
+    firsts = torch.arange(0, len(rows), BLOCK, device=rows.device)
+    owners = torch.searchsorted(sizes.cumsum(0), firsts, right=True)
+    return blocks.new_zeros(len(sizes) + 1, rows.shape[1]).index_put_((owners,), blocks, accumulate=True)[:-1]
 
 
 class _Grouped(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor, grad_format: str, trains_weights: bool
-    ) -> Tensor:
-        x = quantize_operand(rows, True, trains_weights)
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, bias: Tensor | None, sizes: Tensor, options: Options) -> Tensor:
+        x = quantize_operand(rows, True, options.trains_weight)
         columns = (None, None) if x.columnwise is None else (x.columnwise.codes, x.columnwise.scales)
-        ctx.save_for_backward(weights, ends, *columns)
-        ctx.grad_format, ctx.trains_weights = grad_format, trains_weights
-        with torch.autocast(rows.device.type, enabled=False):
-            return grouped_mm(_expand(x.rowwise), _expand_weights(weights, True).mT, offs=ends)
+        ctx.save_for_backward(weights, sizes, *columns)
+        ctx.options = options
+        return product(x.rowwise, _as_operand(weights, True), rows.dtype, options.fold, bias, sizes)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights, ends, codes, scales = ctx.saved_tensors
-        for_rows, for_weights = ctx.needs_input_grad[0], ctx.trains_weights
-        quantized = quantize_operand(grad, for_rows, for_weights, ctx.grad_format)
+        weights, sizes, codes, scales = ctx.saved_tensors
+        grad_format, fold, trains_weight = ctx.options[:3]
         to_rows = to_weights = None
-        with torch.autocast(grad.device.type, enabled=False):
-            if for_rows:
-                to_rows = grouped_mm(_expand(quantized.rowwise), _expand_weights(weights, False), offs=ends)
-            if for_weights:
-                rows = _expand(ColumnQuantized("mxfp8", codes, scales))
-                to_weights = zero_where_empty(grouped_mm(_expand(quantized.columnwise).T, rows, offs=ends), ends)
-        return to_rows, to_weights, None, None, None
+        if trains_weight:
+            of_grad, of_rows = Unquantized(grad_format, grad, columnwise=True), ColumnQuantized("mxfp8", codes, scales)
+            # It is made as the weights lie, which spares autograd a copy. But only a first operand in E5M2 can fold.
+            if _lies_transposed(weights) and grad_format == "mxfp8":
+                to_weights = product(of_rows, of_grad, weights.dtype, fold, sizes=sizes).mT
+            else:
+                to_weights = product(of_grad, of_rows, weights.dtype, fold, sizes=sizes)
+        if ctx.needs_input_grad[0]:
+            to_rows = product(Unquantized(grad_format, grad), _as_operand(weights, False), grad.dtype, fold, sizes=sizes)
+        return to_rows, to_weights, _sums_of_groups(grad, sizes) if ctx.needs_input_grad[2] else None, None, None
 
 
-def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor, grad_format: str) -> Tensor:
-    """`weights` is [groups, out, in], and the last of `ends` is the number of rows."""
-    output: Tensor = _Grouped.apply(rows, weights, ends, grad_format, torch.is_grad_enabled() and weights.requires_grad)
-    return output.to(rows.dtype)  # Inside the function, a cast that changes nothing makes torch.compile's gradients 0.
+def grouped_linear(
+    rows: Tensor, weights: Tensor, bias: Tensor | None, sizes: Tensor, grad_format: str, fold: bool
+) -> Tensor:
+    """`weights` is [groups, out, in]. Rows after the last group become zeros."""
+    options = Options(grad_format, fold, torch.is_grad_enabled() and weights.requires_grad)
+    output: Tensor = _Grouped.apply(rows, weights, bias, sizes, options)
+    return output

@@ -50,6 +50,7 @@ class Trained(torch.nn.Module):
     """A module whose products are in MXFP8."""
 
     fp8_format = "E4M3"
+    fold = True
     quantizes = True
 
 
@@ -107,7 +108,7 @@ class _Products(Trained):
             return linear(input, weight.to(input.dtype), _in_type_of(input, bias))
         trains_weight = torch.is_grad_enabled() and weight.requires_grad
         kept = weight_for_microbatch(weight, is_first_microbatch)
-        options = Options(GRAD_FORMATS[self.fp8_format], trains_weight, kept, *norm)
+        options = Options(GRAD_FORMATS[self.fp8_format], self.fold, trains_weight, kept, *norm)
         output: Tensor = Mxfp8Linear.apply(input, weight, bias, gamma, beta, options)
         return output
 
@@ -143,7 +144,10 @@ class _OneProduct(_Products):
 
 
 class Linear(_OneProduct, torch.nn.Linear):  # type: ignore[misc]
-    """`torch.nn.Linear`, with all three of its products in MXFP8. "HYBRID" makes the gradients E5M2."""
+    """`torch.nn.Linear`, with all three of its products in MXFP8. "HYBRID" makes the gradients E5M2.
+
+    `fold=False` keeps the products exact on Hopper too, where they are then no faster than BF16.
+    """
 
     def __init__(
         self,
@@ -156,10 +160,11 @@ class Linear(_OneProduct, torch.nn.Linear):  # type: ignore[misc]
         params_dtype: torch.dtype | None = None,
         device: Device | None = None,
         fp8_format: str = "E4M3",
+        fold: bool = True,
     ) -> None:
         torch.nn.Module.__init__(self)
         self.init_method, self.return_bias = init_method, return_bias
-        self.fp8_format = choose(GRAD_FORMATS, fp8_format, "fp8_format")
+        self.fp8_format, self.fold = choose(GRAD_FORMATS, fp8_format, "fp8_format"), fold
         self._make_only_product(in_features, out_features, bias, params_dtype, device)
         self.reset_parameters()
 
@@ -237,10 +242,11 @@ class LayerNormLinear(_AfterNorm, _OneProduct):
         zero_centered_gamma: bool = False,
         device: Device | None = None,
         fp8_format: str = "E4M3",
+        fold: bool = True,
         f32_intermediate: bool = False,
     ) -> None:
         super().__init__()
-        self.fp8_format = choose(GRAD_FORMATS, fp8_format, "fp8_format")
+        self.fp8_format, self.fold = choose(GRAD_FORMATS, fp8_format, "fp8_format"), fold
         self.init_method, self.return_bias = init_method, return_bias
         self.return_layernorm_output = return_layernorm_output
         self._make_only_product(in_features, out_features, bias, params_dtype, device)
@@ -279,11 +285,12 @@ class LayerNormMLP(_AfterNorm):
         zero_centered_gamma: bool = False,
         device: Device | None = None,
         fp8_format: str = "E4M3",
+        fold: bool = True,
         f32_intermediate: bool = False,
     ) -> None:
         super().__init__()
         _check_sizes(params_dtype, hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size)
-        self.fp8_format = choose(GRAD_FORMATS, fp8_format, "fp8_format")
+        self.fp8_format, self.fold = choose(GRAD_FORMATS, fp8_format, "fp8_format"), fold
         self.activation = choose(_ACTIVATIONS, activation, "activation")
         self.init_method, self.output_layer_init_method = init_method, output_layer_init_method
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output

@@ -6,8 +6,8 @@ Blocks lie along what each product sums over, so every operand is quantized twic
     grad_input  = grad (rows)      x weight (columns)
     grad_weight = grad (columns)   x input (columns)
 
-The weight's columns are quantized in the backward pass, so that no copy of it is kept in between, unless the caller
-keeps one for a step's microbatches.
+The weight and the gradient go to each product unquantized, since Hopper's quantizes and folds them in one pass. So no
+copy of the weight is kept between the passes, unless the caller keeps one for a step's microbatches.
 """
 
 from typing import Any, NamedTuple
@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .functional import ColumnQuantized, Normalized, matmul, norm_backward, norm_quantize
+from .functional import ColumnQuantized, Normalized, Unquantized, matmul, norm_backward, norm_quantize
 
 
 class Options(NamedTuple):
     grad_format: str
+    fold: bool
     trains_weight: bool
     kept_weight: Normalized | None = None
     normalization: str | None = None
@@ -30,8 +31,8 @@ class Options(NamedTuple):
 
 
 # The floats are spelt out: torch.compile(dynamic=True) fails on a default one that it meets in two autograd functions.
-def quantize_operand(values: Tensor, rowwise: bool, columnwise: bool, format: str = "mxfp8") -> Normalized:
-    return norm_quantize(values, normalization=None, eps=1.0, format=format, rowwise=rowwise, columnwise=columnwise)
+def quantize_operand(values: Tensor, rowwise: bool, columnwise: bool) -> Normalized:
+    return norm_quantize(values, normalization=None, eps=1.0, rowwise=rowwise, columnwise=columnwise)
 
 
 _kept_weights = WeakIdKeyDictionary()
@@ -50,8 +51,10 @@ def weight_for_microbatch(weight: Tensor, is_first: bool | None) -> Normalized |
     return _kept_weights[weight][1]  # type: ignore[no-any-return]
 
 
-def _product(a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    return matmul(a, b, bias, alpha=1.0, beta=0.0, dtype=dtype)
+def product(
+    a: Any, b: Any, dtype: torch.dtype, fold: bool, bias: Tensor | None = None, sizes: Tensor | None = None
+) -> Tensor:
+    return matmul(a, b, bias, alpha=1.0, beta=0.0, dtype=dtype, group_sizes=sizes, fold=fold)
 
 
 class Mxfp8Linear(torch.autograd.Function):
@@ -78,23 +81,22 @@ class Mxfp8Linear(torch.autograd.Function):
         columns = (None, None) if y.columnwise is None else (y.columnwise.codes, y.columnwise.scales)
         ctx.save_for_backward(weight, *columns, None if gamma is None else input, gamma, y.rsigma, y.mean)
         ctx.options = options
-        by_rows = options.kept_weight or quantize_operand(weight, True, False)
-        return _product(y.rowwise, by_rows.rowwise, input.dtype, bias)
+        by_rows = options.kept_weight.rowwise if options.kept_weight else Unquantized("mxfp8", weight)
+        return product(y.rowwise, by_rows, input.dtype, options.fold, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, codes, scales, input, gamma, rsigma, mean = ctx.saved_tensors
         for_input, _, for_bias, for_gamma, for_beta, _ = ctx.needs_input_grad
-        goes_on, for_weight = for_input or for_gamma or for_beta, ctx.options.trains_weight
+        grad_format, fold, trains_weight, kept_weight = ctx.options[:4]
         grad_input = grad_weight = grad_bias = grad_gamma = grad_beta = None
-        if goes_on or for_weight:
-            quantized = quantize_operand(grad, goes_on, for_weight, ctx.options.grad_format)
-        if for_weight:
-            grad_weight = _product(quantized.columnwise, ColumnQuantized("mxfp8", codes, scales), weight.dtype)
-        if goes_on:
-            by_columns = ctx.options.kept_weight or quantize_operand(weight, False, True)
-            grad_input = _product(quantized.rowwise, by_columns.columnwise, grad.dtype)
+        if trains_weight:
+            columns = ColumnQuantized("mxfp8", codes, scales)
+            grad_weight = product(Unquantized(grad_format, grad, columnwise=True), columns, weight.dtype, fold)
+        if for_input or for_gamma or for_beta:
+            by_columns = kept_weight.columnwise if kept_weight else Unquantized("mxfp8", weight, columnwise=True)
+            grad_input = product(Unquantized(grad_format, grad), by_columns, grad.dtype, fold)
         if grad_input is not None and gamma is not None:
             grad_input, grad_gamma, grad_beta = norm_backward(
                 grad_input, input, gamma, rsigma, mean, zero_centered_gamma=ctx.options.zero_centered_gamma

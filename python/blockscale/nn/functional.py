@@ -11,7 +11,7 @@ from .._first_use import test_at_first_use
 from .._formats import FORMAT_NAMES, FORMATS, Quantized, choose, format_of
 from .._ops import DIVIDING_RECIPES, OPS, RECIPES, recipe_or_usual
 
-__all__ = ["ColumnQuantized", "Normalized", "matmul", "norm_backward", "norm_quantize"]
+__all__ = ["ColumnQuantized", "Normalized", "Unquantized", "matmul", "norm_backward", "norm_quantize"]
 
 _KINDS = {"RMSNorm": 0, "LayerNorm": 1, None: 2}
 _TILED, _DIVIDES, _COLUMNWISE = 8, 16, 32
@@ -24,6 +24,17 @@ class ColumnQuantized(NamedTuple):
     codes: Tensor
     scales: Tensor
     tiled: bool = False
+
+
+class Unquantized(NamedTuple):
+    """Values [..., K] that `matmul` itself quantizes to an MXFP8 format, along their rows or down their columns."""
+
+    format: str
+    values: Tensor
+    columnwise: bool = False
+
+
+Operand = Quantized | ColumnQuantized | Unquantized
 
 
 class Normalized(NamedTuple):
@@ -91,20 +102,27 @@ def norm_backward(
 
 
 def matmul(
-    a: Quantized | ColumnQuantized,
-    b: Quantized | ColumnQuantized,
+    a: Operand,
+    b: Operand,
     bias: Tensor | None = None,
     *,
     alpha: float = 1.0,
     c: Tensor | None = None,
     beta: float = 1.0,
     dtype: torch.dtype = torch.bfloat16,
+    group_sizes: Tensor | None = None,
+    fold: bool = False,
 ) -> Tensor:
-    """alpha * a @ b.T + beta * c + bias. Sums run along blocks, so a column-wise operand counts as transposed."""
+    """alpha * a @ b.T + beta * c + bias. Sums run along blocks, so a column-wise operand counts as transposed.
+
+    `group_sizes` cuts the rows that `a` stores. With a row-wise `a`, `b` is a stack with a matrix for each group. With
+    both column-wise, the result is a stack. `fold` lets MXFP8 run on Hopper's FP8 tensor cores, and is not exact.
+    """
     left = _operand(a, "a")
-    if a.codes.is_cuda:
-        test_at_first_use(a.codes.device.index)
-    output: Tensor = call(OPS.matmul.no_grad, *left, *_operand(b, "b"), *_detached(bias, c), alpha, beta, dtype)
+    if left[0].is_cuda:
+        test_at_first_use(left[0].device.index)
+    arguments = (*left, *_operand(b, "b"), *_detached(bias, c), group_sizes, alpha, beta, fold, dtype)
+    output: Tensor = call(OPS.matmul.no_grad, *arguments)
     return output
 
 
@@ -114,9 +132,12 @@ def _detached(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
     return tuple(tensor.detach() if isinstance(tensor, Tensor) else tensor for tensor in tensors)
 
 
-def _operand(matrix: Quantized | ColumnQuantized, name: str) -> tuple[Tensor, Tensor, Tensor | None, int]:
+def _operand(matrix: Operand, name: str) -> tuple[Tensor, Tensor | None, Tensor | None, int]:
+    if isinstance(matrix, Unquantized):
+        values = matrix.values.detach() if torch.is_grad_enabled() else matrix.values
+        return values, None, None, format_of(matrix.format).number + _COLUMNWISE * matrix.columnwise
     if not isinstance(matrix, Quantized | ColumnQuantized):
-        raise TypeError(f"{name} is a {type(matrix).__name__}, but must be Quantized or ColumnQuantized")
+        raise TypeError(f"{name} is a {type(matrix).__name__}, but must be Quantized, ColumnQuantized or Unquantized")
     flags = format_of(matrix.format).number + _TILED * matrix.tiled
     if isinstance(matrix, ColumnQuantized):
         return matrix.codes, matrix.scales, None, flags + _COLUMNWISE
@@ -154,9 +175,10 @@ def _fake_norm_backward(
 
 
 def _fake_matmul(*arguments: Any) -> Tensor:
-    a, _, _, a_flags, b, _, _, b_flags, *_, dtype = arguments
-    n = b.shape[-1] if b_flags & _COLUMNWISE else math.prod(b.shape[:-1])
-    output: Tensor = a.new_empty(*(a.shape[-1:] if a_flags & _COLUMNWISE else a.shape[:-1]), n, dtype=dtype)
+    a, _, _, a_flags, b, _, _, b_flags, _, _, sizes, *_, dtype = arguments
+    groups = () if sizes is None else sizes.shape
+    n = b.shape[-1] if b_flags & _COLUMNWISE else math.prod(b.shape[len(groups) : -1])
+    output: Tensor = a.new_empty(*((*groups, a.shape[-1]) if a_flags & _COLUMNWISE else a.shape[:-1]), n, dtype=dtype)
     return output
 
 

@@ -134,6 +134,7 @@ class Entries {
                                   .smem_bytes = Compiled::kSmemBytes,
                                   .a_formats = {Pair::kA},
                                   .first_use_test = true},
+                        .refuse = refuse_group_sizes,
                         .workspace_bytes = [](const Problem& problem,
                                               const Device&) { return matmul_workspace_bytes(problem, Pair::kA); },
                         .prepare = [](const Problem&) { return Persistent<Compiled>::prepare(); },

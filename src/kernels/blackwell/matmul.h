@@ -18,6 +18,10 @@ struct MatmulBackEnd {
   LaunchCode (*launch)(const MatmulParams&, int64_t tasks, const Device&, void* stream);
 };
 
+inline const char* refuse_group_sizes(const Problem& problem, const Device& /*device*/) {
+  return problem.split != Split::kNone ? "takes no group sizes" : nullptr;
+}
+
 // The shapes do not tell what will be restaged, so this has room for everything.
 int64_t matmul_workspace_bytes(const Problem& problem, Format a_format);
 LaunchCode run_matmul(const MatmulBackEnd& back_end, const Problem& problem, const Device& device,

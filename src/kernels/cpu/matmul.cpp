@@ -99,8 +99,11 @@ void finish_row(const Routines& routines, const MatmulOperands& product, DType d
   routines.store(values.data(), count, product.output, dtype, row * product.output_stride + col);
 }
 
-void multiply(const Routines& routines, const MatmulOperands& product, DType dtype, std::byte* memory) {
-  const MatmulWorkspace workspace = carve(product.b.format, product.m(), product.n(), product.k(), memory);
+// It stages no more than `most_rows` at a time.
+void multiply(const Routines& routines, const MatmulOperands& product, DType dtype, int64_t most_rows,
+              std::byte* memory) {
+  const MatmulWorkspace workspace =
+      carve(product.b.format, std::min(product.m(), most_rows), product.n(), product.k(), memory);
   const GroupLayout& layout = workspace.layout;
   const auto pack_one = with_format(product.b.format, [](auto format) { return &pack_slab<format()>; });
   parallel_for(layout.slabs(), [&](int64_t slab, int) { pack_one(product.b, layout, slab, workspace.slabs); });
@@ -122,6 +125,38 @@ void multiply(const Routines& routines, const MatmulOperands& product, DType dty
   }
 }
 
+// Its scales are linear. A column-wise matrix is cut between blocks.
+InputMatrix some_rows(InputMatrix matrix, int64_t first, int64_t count) {
+  matrix.codes = matrix.row_codes(first);
+  matrix.scales += (matrix.columnwise ? first / kSummedGroupStep : first) * matrix.scales_stride_bytes;
+  matrix.rows = count;
+  return matrix;
+}
+
+void multiply_groups(const Routines& routines, const MatmulOperands& whole, DType dtype, int64_t most_rows,
+                     std::byte* memory) {
+  const bool cuts_rows = whole.split() == Split::kRows;
+  const int64_t element_bytes = dtype_bytes(dtype);
+  auto* const output = static_cast<std::byte*>(whole.output);
+  int64_t first = 0;
+  for (int64_t group = 0; group < whole.groups; ++group) {
+    const int64_t size = round_up(std::max<int64_t>(whole.group_sizes[group], 0), cuts_rows ? 1 : kSummedGroupStep);
+    const int64_t rows = std::min(size, whole.a.rows - first);
+    const int64_t output_row = cuts_rows ? first : group * whole.m();
+    MatmulOperands part = whole;
+    part.groups = 0;
+    part.a = some_rows(whole.a, first, rows);
+    part.b = cuts_rows ? some_rows(whole.b, group * whole.b_rows(), whole.b_rows()) : some_rows(whole.b, first, rows);
+    part.output = output + output_row * whole.output_stride * element_bytes;
+    if (whole.beta != 0) part.c = static_cast<const std::byte*>(whole.c) + output_row * whole.c_stride * element_bytes;
+    if (whole.bias != nullptr) part.bias += group * whole.n();
+    if (part.m() != 0) multiply(routines, part, dtype, most_rows, memory);
+    first += rows;
+  }
+  for (int64_t row = first; cuts_rows && row < whole.m(); ++row)
+    std::memset(output + row * whole.output_stride * element_bytes, 0, whole.n() * element_bytes);
+}
+
 }  // namespace
 
 int64_t matmul_workspace_bytes(const Problem& problem) {
@@ -129,7 +164,10 @@ int64_t matmul_workspace_bytes(const Problem& problem) {
 }
 
 void run_matmul(const Routines& routines, const Problem& problem, const MatmulCall& call) {
-  for (const MatmulOperands& product : call.products) multiply(routines, product, problem.dtype, call.workspace);
+  for (const MatmulOperands& product : call.products) {
+    const int64_t most_rows = carve(product.b.format, product.m(), product.n(), product.k(), nullptr).batch_rows;
+    (product.groups != 0 ? multiply_groups : multiply)(routines, product, problem.dtype, most_rows, call.workspace);
+  }
 }
 
 }  // namespace blockscale::cpu

@@ -1,22 +1,22 @@
 // The matmul of expanded operands on any GPU from Ampere on: a CTA takes a square of 128, and a warp one of 64.
 #include "kernels/cuda/common/mma.cuh"
 #include "kernels/cuda/common/ptx.cuh"
-#include "kernels/cuda/matmul/tasks.cuh"
+#include "kernels/cuda/matmul/tiling.cuh"
 #include "kernels/sm80/limits.h"
 
 namespace blockscale::sm80 {
 namespace {
 
 using namespace cuda::ptx;
-using cuda::kTileBytes;
 using cuda::kTileLines;
 
+constexpr int kTileBytes = cuda::ExpandedTile::kBytes;
 constexpr int kThreads = 128;
 constexpr int kWarpSide = 64;
 constexpr int kStageBytes = 2 * kTileBytes;
 constexpr int kStages = kLeastSmemPerBlock / kStageBytes;
 constexpr int kSmemBytes = kStages * kStageBytes;
-constexpr int kSteps = cuda::kTileK / 16;
+constexpr int kSteps = cuda::ExpandedTile::kK / 16;
 
 using Accumulators = float[kWarpSide / 16][kWarpSide / 8][4];
 
@@ -50,10 +50,10 @@ struct Operands {
   }
 };
 
-__device__ void run_task(const cuda::MatmulTask& task, DType dtype, uint32_t ring) {
-  const int k_tiles = task.product.k_tiles;
-  const std::byte* const a = task.a_tiles(task.row) + threadIdx.x * 16;
-  const std::byte* const b = task.b_tiles(task.col) + threadIdx.x * 16;
+__device__ void run_task(const cuda::TileTask& task, DType dtype, uint32_t ring) {
+  const int k_tiles = task.k_tiles;
+  const std::byte* const a = task.product.a_tiles + task.a * kTileBytes + threadIdx.x * 16;
+  const std::byte* const b = task.product.b_tiles + task.b * kTileBytes + threadIdx.x * 16;
   const auto stage_of = [&](uint32_t tile) { return ring + tile % kStages * kStageBytes; };
   const auto fetch = [&](int tile) {
     const uint32_t to = stage_of(tile) + threadIdx.x * 16;
@@ -90,17 +90,16 @@ __device__ void run_task(const cuda::MatmulTask& task, DType dtype, uint32_t rin
 
   const int row = task.row + static_cast<int>(threadIdx.x / 64 * kWarpSide + threadIdx.x % 32 / 4);
   const int col = task.col + static_cast<int>(threadIdx.x / 32 % 2 * kWarpSide + threadIdx.x % 4 * 8);
-  cuda::MatmulEpilogue(task.product, dtype)
-      .store_all<kWarpSide / 8, kWarpSide / 32>(row, col, [&](int eighth, int run, int i) {
-        return acc[eighth / 2][4 * run + i / 2][eighth % 2 * 2 + i % 2];
-      });
+  task.epilogue(dtype).store_all<kWarpSide / 8, kWarpSide / 32>(
+      row, col, [&](int eighth, int run, int i) { return acc[eighth / 2][4 * run + i / 2][eighth % 2 * 2 + i % 2]; });
 }
 
 __global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant__ cuda::MatmulBatch batch) {
   extern __shared__ __align__(128) std::byte ring[];
   cuda::wait_for_previous_kernel();
   for (int64_t task = blockIdx.x; task < batch.tasks; task += gridDim.x) {
-    run_task(cuda::find_task<kTileLines>(batch, task), batch.dtype, shared_address(ring));
+    cuda::with_share<1>(batch, task, 0,
+                        [&](const cuda::TileTask& share) { run_task(share, batch.dtype, shared_address(ring)); });
   }
 }
 
@@ -109,14 +108,15 @@ LaunchCode launch(const cuda::MatmulBatch& batch, const Device& device, void* st
   return cuda::launch_chained(multiply_tiles, grid, device, stream, batch);
 }
 
-constexpr cuda::MatmulBackend kBackend{kTileLines, launch};
+constexpr cuda::MatmulBackend kBackend = cuda::backend_of<cuda::ExpandedTile>(kTileLines, launch);
 
 }  // namespace
 
 std::span<const Kernel> matmul_kernels() {
-  static constexpr std::array kKernels{
-      cuda::describe<kBackend>("sm80_matmul", {Feature::kMmaSync}, kSmemBytes,
-                               [](const Problem&) { return cuda::reserve_shared_memory(multiply_tiles, kSmemBytes); })};
+  static constexpr std::array kKernels{cuda::describe<kBackend>(
+      {.name = "sm80_matmul",
+       .needs = {.features = {Feature::kMmaSync}, .smem_bytes = kSmemBytes},
+       .prepare = [](const Problem&) { return cuda::reserve_shared_memory(multiply_tiles, kSmemBytes); }})};
   return kKernels;
 }
 

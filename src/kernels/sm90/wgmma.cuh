@@ -109,6 +109,20 @@ __device__ __forceinline__ void wgmma_from_shared(float (&d)[128], uint64_t a, u
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" BS_TEXT_256 "}, %128, %129, 1, 1, 1, 0, 0;"
                : BS_OPERANDS_256 : "l"(a), "l"(b));
 }
+
+// 64 x 128 x 32 in FP8, with A in shared memory too. B is E4M3. Without kAdds the product replaces `d`.
+template <bool kE5m2, bool kAdds>
+__device__ __forceinline__ void fp8_wgmma_from_shared(float (&d)[64], uint64_t a, uint64_t b) {
+#define BS_FP8_WGMMA(TYPE)                                                                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32." TYPE ".e4m3 {" BS_TEXT_128 "}, %64, %65, %66, 1, 1;" \
+               : BS_OPERANDS_128 : "l"(a), "l"(b), "n"(kAdds ? 1 : 0))
+  if constexpr (kE5m2) {
+    BS_FP8_WGMMA("e5m2");
+  } else {
+    BS_FP8_WGMMA("e4m3");
+  }
+#undef BS_FP8_WGMMA
+}
 // clang-format on
 
 }  // namespace blockscale::sm90

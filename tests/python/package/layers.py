@@ -90,6 +90,20 @@ def assert_same_gradients(got, want, inputs):
         assert_close(one.to(got.dtype), other.double())
 
 
+def replayed(action, tensors, later):
+    """What a CUDA graph of `action` gives once `tensors` hold the values of `later`."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        action()
+    with torch.cuda.graph(graph, stream=stream):
+        results = action()
+    for tensor, values in zip(tensors, later, strict=True):
+        tensor.detach().copy_(values)
+    graph.replay()
+    return results
+
+
 def odd_views(tensor):
     """The same values with gaps between rows, at an odd address, and with gaps between elements."""
     rows, cols = tensor.shape

@@ -7,11 +7,12 @@ import torch
 from layers import GPT_OSS, WIDTH, assert_same_gradients, seeded_batch, seeded_experts, seeded_weight
 
 
-def test_linear_and_grouped_linear(target):
+@pytest.mark.parametrize(("outputs", "format"), [(40, "nvfp4"), (3, "mxfp4"), (70, "mxfp8_e5m2"), (64, "fp8")])
+def test_linear_and_grouped_linear(target, outputs, format):
     device, dtype = target
-    weights, sizes = [seeded_weight(40, 64) for _ in range(3)], [5, 0, 9]
+    weights, sizes = [seeded_weight(outputs, 64, format) for _ in range(3)], [5, 0, 9]
     input = torch.randn(16, 64).to(device, dtype).requires_grad_()
-    dense = blockscale.QuantLinear.from_weights(weights[0], torch.randn(40), device=device, dtype=dtype)
+    dense = blockscale.QuantLinear.from_weights(weights[0], torch.randn(outputs), device=device, dtype=dtype)
     assert_same_gradients(dense(input.view(2, 8, 64)), layers.linear(input.view(2, 8, 64), weights[0]), [input])
     grouped = blockscale.GroupedLinear.from_weights(weights, device=device, dtype=dtype)
     got = grouped(input, torch.tensor(sizes, device=device))
@@ -32,6 +33,24 @@ def test_moe_before_and_after_its_weights_are_replaced(target, format):
         inputs = [input.requires_grad_(), factors.requires_grad_()]
         want = layers.moe(input, ids, factors, experts, shared, swiglu)
         assert_same_gradients(layer(input, ids, factors), want, inputs)
+
+
+@pytest.mark.gpu
+def test_a_gpu_captures_the_backward_pass_and_keeps_nothing():
+    experts = seeded_experts()
+    layer = blockscale.MoE.from_weights(experts, device="cuda")
+    dense = blockscale.QuantLinear.from_weights(seeded_weight(layers.HIDDEN, layers.HIDDEN), device="cuda")
+    batch, later = seeded_batch(300, "cuda"), seeded_batch(300, "cuda")
+
+    def gradients(input, ids, factors):
+        leaves = [input.detach().requires_grad_(), factors.detach().requires_grad_()]
+        return torch.autograd.grad(dense(layer(leaves[0], ids, leaves[1])), leaves, input)
+
+    before = torch.cuda.memory_allocated()
+    want = [gradient.cpu() for gradient in gradients(*later)]
+    assert torch.cuda.memory_allocated() == before
+    for got, wanted in zip(layers.replayed(lambda: gradients(*batch), batch, later), want, strict=True):
+        assert torch.equal(got.cpu(), wanted)
 
 
 def test_replacing_weights_before_the_backward_pass_is_an_error():

@@ -10,6 +10,7 @@ import torch
 import transformers
 from any_family import exact_model, logits, small_config, token_errors
 from blockscale import nn
+from layers import replayed
 from recipe_model import ELEMENTS, along_rows, down_columns, relative_error
 
 
@@ -94,6 +95,16 @@ def test_llama_4s_experts_follow_it_too():
         assert relative_error(got[name], want[name]) <= 1e-3, name
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_graph_of_both_passes_follows_new_routing(family):
+    experts = swapped_experts(family).to("cuda", torch.bfloat16)
+    batch, later = ragged_batch("cuda", torch.bfloat16), ragged_batch("cuda", torch.bfloat16)
+    got = replayed(lambda: step(experts, experts, *batch), batch, later)
+    for name, want in step(experts, experts, *later).items():
+        assert torch.equal(got[name], want), name
+
+
 def test_experts_read_nothing_on_the_host():
     """A whole graph has no place for such a read."""
     experts, batch = swapped_experts("gpt_oss").bfloat16(), ragged_batch("cpu", torch.bfloat16)
@@ -122,9 +133,9 @@ def test_a_model_is_swapped_but_for_its_routers_and_head(family):
     assert not torch.equal(logits(model), wanted)
 
 
-def held_out_loss_after_training(model, steps):
+def held_out_loss_after_training(model, steps, device):
     """On the bytes of Python's language reference."""
-    windows = torch.tensor(list("\n".join(topics.values()).encode())).unfold(0, 64, 64)
+    windows = torch.tensor(list("\n".join(topics.values()).encode()), device=device).unfold(0, 64, 64)
     windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -140,14 +151,14 @@ def held_out_loss_after_training(model, steps):
 
 
 @pytest.mark.full
-def test_experts_learn_real_text_as_unquantized_ones_do():
+def test_experts_learn_real_text_as_unquantized_ones_do(device):
     torch.manual_seed(0)
     plain = transformers.AutoModelForCausalLM.from_config(
         small_config(transformers.Qwen3MoeConfig, num_hidden_layers=2)
     )
     ours = copy.deepcopy(plain)
     nn.swap_linears(ours)
-    want, got = (held_out_loss_after_training(model, 600) for model in (plain, ours))
+    want, got = (held_out_loss_after_training(model.to(device), 600, device) for model in (plain, ours))
     assert got != want < 2
     assert got == pytest.approx(want, rel=0.01)
 
@@ -156,20 +167,6 @@ def test_another_model_keeps_only_what_is_plainly_a_router_or_a_head():
     model = torch.nn.ModuleDict({name: torch.nn.Linear(32, 32) for name in ("gate", "output", "router", "lm_head")})
     assert nn.swap_linears(model) == ["gate", "output"]
     assert nn.swap_linears(model["lm_head"]) == [""]
-
-
-def test_an_expert_without_rows_gets_zeros_whatever_the_product_leaves(monkeypatch):
-    """PyTorch's leaves that gradient unwritten on some GPUs."""
-
-    def careless(a, b, offs):
-        result = torch.nn.functional.grouped_mm(a, b, offs=offs)
-        if result.dim() == 3:
-            result[offs.diff(prepend=offs.new_zeros(1)) == 0] = math.nan
-        return result
-
-    monkeypatch.setattr("blockscale.nn._grouped.grouped_mm", careless)
-    experts = swapped_experts("qwen3_moe")
-    assert not step(experts, experts, *ragged_batch("cpu", torch.float32))["down_proj"][2].any()
 
 
 def test_skip_is_read_as_ignore_is():

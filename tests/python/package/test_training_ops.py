@@ -6,6 +6,7 @@ import oracle
 import pytest
 import torch
 from blockscale.nn import functional
+from blockscale.nn.functional import Unquantized
 from recipe_model import along_rows, down_columns
 
 
@@ -72,6 +73,18 @@ def test_matmul_sums_over_the_rows_of_columnwise_operands(device):
     torch.testing.assert_close(got.double(), down_columns(x).T @ down_columns(y), rtol=1e-5, atol=1e-4)
 
 
+def test_matmul_of_groups_and_unquantized_operands(device):
+    x, grad, stack, bias = (torch.randn(shape, device=device) for shape in ((128, 64), (128, 32), (3, 32, 64), (3, 32)))
+    sizes, rows = torch.tensor([32, 0, 64], device=device), [slice(32), slice(0), slice(32, 96)]
+    options = {"group_sizes": sizes, "dtype": torch.float32}
+    got = functional.matmul(Unquantized("mxfp8", x), Unquantized("mxfp8", stack), bias, **options)
+    want = [along_rows(x)[own] @ along_rows(stack[group]).T + bias[group] for group, own in enumerate(rows)]
+    torch.testing.assert_close(got.double(), torch.cat([*want, 0 * want[0]]), rtol=1e-5, atol=1e-4)
+    got = functional.matmul(Unquantized("mxfp8", grad, True), Unquantized("mxfp8", x, True), **options)
+    want = torch.stack([down_columns(grad)[own].T @ down_columns(x)[own] for own in rows])
+    torch.testing.assert_close(got.double(), want, rtol=1e-5, atol=1e-4)
+
+
 def test_opcheck(device):
     ops, (x, grad) = torch.ops.blockscale, torch.randn(2, 3, 15, 64, device=device)
     gamma = x[0, 0].clone()
@@ -80,8 +93,11 @@ def test_opcheck(device):
         torch.library.opcheck(ops.norm.default, arguments)
     _, rsigma, mean, *operands = ops.norm(*arguments)
     torch.library.opcheck(ops.norm_backward.default, (grad, x, gamma, rsigma, mean, True))
-    for operand in ((*operands[:2], None, 3 + 8), (*operands[2:], None, 3 + 8 + 32)):
-        torch.library.opcheck(ops.matmul.default, (*operand, *operand, None, None, 1.0, 0.0, torch.bfloat16))
+    by_rows, by_columns = (*operands[:2], None, 3 + 8), (*operands[2:], None, 3 + 8 + 32)
+    sizes, values = torch.tensor([32, 0, 13], device=device), [(x, None, None, 3 + flag) for flag in (0, 32)]
+    for operand, groups in ((by_rows, None), (by_columns, None), (values[0], sizes), (values[1], sizes)):
+        arguments = (*operand, *operand, None, None, groups, 1.0, 0.0, True, torch.bfloat16)
+        torch.library.opcheck(ops.matmul.default, arguments)
 
 
 X, GAMMA = torch.ones(4, 64), torch.ones(64)
@@ -103,6 +119,10 @@ ROWS, COLUMNS, *_ = functional.norm_quantize(X, GAMMA, columnwise=True)
         (lambda: functional.matmul(ROWS, COLUMNS), "a has k = 64"),
         (lambda: functional.matmul(COLUMNS, COLUMNS._replace(scales=ROWS.scales)), "b.scales is uint8"),
         (lambda: functional.matmul(ROWS, ROWS, GAMMA), r"bias is float32 \[64\]"),
+        (lambda: functional.matmul(ROWS, Unquantized("mxfp8", X.int())), "b.values is int32"),
+        (lambda: functional.matmul(ROWS, Unquantized("nvfp4", X)), "only MXFP8 can be given unquantized"),
+        (lambda: functional.matmul(ROWS, ROWS, group_sizes=torch.tensor([2, 2])), "must be a stack of 2"),
+        (lambda: functional.matmul(COLUMNS, COLUMNS, group_sizes=torch.ones(2)), "must be int32 or int64"),
     ],
 )
 def test_bad_arguments_are_named(action, words):

@@ -105,6 +105,11 @@ __device__ __forceinline__ void copy_16_bytes(uint32_t to, const void* from, boo
       : "memory");
 }
 
+// Writes 16 bytes: that many of the source's, and then zeros.
+__device__ __forceinline__ void copy_up_to_16_bytes(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 __device__ __forceinline__ void copy_4_bytes(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
@@ -144,6 +149,15 @@ __device__ __forceinline__ uint4 load_matrices(uint32_t from) {
   return words;
 }
 
+__device__ __forceinline__ uint4 load_transposed_matrices(uint32_t from) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(from)
+               : "memory");
+  return words;
+}
+
 // Four bytes or two, or else 0. It may run ahead of stores, so nothing may have written there since the kernel began.
 __device__ __forceinline__ uint32_t load_once_if(bool loads, bool four, const void* from) {
   uint32_t bits = 0;
@@ -172,6 +186,21 @@ __device__ __forceinline__ void store_if(bool stores, void* to, uint32_t low, ui
 #undef BLOCKSCALE_IF
 }
 
+// Each half of `pair` times that half of `factors`.
+template <DType kType>
+__device__ __forceinline__ uint32_t multiply_halves(uint32_t pair, uint32_t factors) {
+  if constexpr (kType == DType::kBf16) {
+#if __CUDA_ARCH__ >= 900
+    asm("mul.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+#else
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(0x80008000));
+#endif
+  } else {
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  }
+  return pair;
+}
+
 // Both halves of `pair` times one half of `factors`. Picking the half is free.
 template <DType kType>
 __device__ __forceinline__ uint32_t multiply_pair(uint32_t pair, uint32_t factors, int half) {
@@ -181,16 +210,7 @@ __device__ __forceinline__ uint32_t multiply_pair(uint32_t pair, uint32_t factor
   } else {
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(factor) : "r"(factors));
   }
-  if constexpr (kType == DType::kBf16) {
-#if __CUDA_ARCH__ >= 900
-    asm("mul.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factor));
-#else
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factor), "r"(0x80008000));
-#endif
-  } else {
-    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factor));
-  }
-  return pair;
+  return multiply_halves<kType>(pair, factor);
 }
 
 // The same value, which ptxas now knows to be uniform over the warp and can keep in a uniform register.

@@ -4,11 +4,22 @@
 #include <array>
 
 #include "formats/dtype.h"
+#include "kernels/cuda/moe/work.h"
 #include "kernels/matmul_call.h"
 
 namespace blockscale::cuda {
 
-// A tile is what a back end copies as one run of bytes: expanded values, or on Blackwell scales.
+// A's stored rows, cut by sizes that only the device knows. A strip is the rows of one tile, all of one group.
+struct Strips {
+  const TokenTile* list = nullptr;
+  const int32_t* firsts = nullptr;  // Each group's first strip, and then the number of strips.
+  int32_t groups = 0;
+  int32_t most = 0;
+
+  constexpr int32_t count() const { return firsts[groups]; }
+};
+
+// A tile is what a back end copies as one run of bytes: expanded or folded values, or on Blackwell scales.
 struct TiledMatmul {
   const std::byte* a_tiles;
   const std::byte* b_tiles;
@@ -25,6 +36,8 @@ struct TiledMatmul {
   void* output;
   int64_t output_stride;
   int64_t end_task;  // A task is a rectangle of the output. They are numbered through the batch.
+  Split split = Split::kNone;
+  Strips strips{};
 };
 
 constexpr TiledMatmul tiled_product(const MatmulOperands& product, const std::byte* a_tiles, const std::byte* b_tiles,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/common/runs.cuh"
-#include "kernels/cuda/matmul/expand.h"
+#include "kernels/cuda/matmul/batch.h"
 
 namespace blockscale::cuda {
 
@@ -10,30 +10,36 @@ struct MatmulTask {
   const TiledMatmul& product;
   int32_t row;
   int32_t col;
-
-  __device__ const std::byte* a_tiles(int32_t line) const { return tiles_of(product.a_tiles, line); }
-  __device__ const std::byte* b_tiles(int32_t line) const { return tiles_of(product.b_tiles, line); }
-
- private:
-  __device__ const std::byte* tiles_of(const std::byte* tiles, int32_t line) const {
-    return tiles + int64_t{line / kTileLines} * product.k_tiles * kTileBytes;
-  }
 };
 
-// Tasks run down raster groups of 2048 rows, so that those that run at once share their operands in L2.
-template <uint32_t kHeight, uint32_t kWidth = kHeight>
-__device__ MatmulTask find_task(const MatmulBatch& batch, int64_t task) {
-  constexpr uint32_t kRasterTasks = 2048 / kHeight;
+struct NumberedTask {
+  const TiledMatmul& product;
+  uint32_t number;  // It counts from the product's first task.
+};
+
+__device__ __forceinline__ NumberedTask find_product(const MatmulBatch& batch, int64_t task) {
   int index = 0;
   while (task >= batch.products[index].end_task) ++index;
-  const TiledMatmul& product = batch.products[index];
-  const auto own = static_cast<uint32_t>(task - (index > 0 ? batch.products[index - 1].end_task : 0));
+  return {batch.products[index], static_cast<uint32_t>(task - (index > 0 ? batch.products[index - 1].end_task : 0))};
+}
+
+// Tasks run down raster groups of 2048 rows, so that those that run at once share their operands in L2.
+template <uint32_t kHeight, uint32_t kWidth>
+__device__ MatmulTask rasterize(const TiledMatmul& product, uint32_t number, int32_t rows) {
+  constexpr uint32_t kRasterTasks = 2048 / kHeight;
   const uint32_t raster_group_tasks = kRasterTasks * ceil_div(product.n, kWidth);
-  const uint32_t top = own / raster_group_tasks * kRasterTasks;
-  const uint32_t height = min(kRasterTasks, ceil_div(product.m, kHeight) - top);
-  const uint32_t in_raster_group = own % raster_group_tasks;
+  const uint32_t top = number / raster_group_tasks * kRasterTasks;
+  const uint32_t height = min(kRasterTasks, ceil_div(rows, kHeight) - top);
+  const uint32_t in_raster_group = number % raster_group_tasks;
   return {product, static_cast<int32_t>((top + in_raster_group % height) * kHeight),
           static_cast<int32_t>(in_raster_group / height * kWidth)};
+}
+
+// For products that have no groups.
+template <uint32_t kHeight, uint32_t kWidth>
+__device__ MatmulTask find_task(const MatmulBatch& batch, int64_t task) {
+  const auto [product, number] = find_product(batch, task);
+  return rasterize<kHeight, kWidth>(product, number, product.m);
 }
 
 // Scales accumulators, adds C and the bias, and stores them, 8 adjacent columns at a time.
@@ -41,8 +47,15 @@ class MatmulEpilogue {
  public:
   using Run = std::array<float, 8>;
 
-  __device__ MatmulEpilogue(const TiledMatmul& product, DType dtype)
-      : product_(product), dtype_(dtype), factor_(product.alpha) {
+  __device__ MatmulEpilogue(const TiledMatmul& product, DType dtype) : MatmulEpilogue(product, dtype, 0, product.m) {}
+
+  // It adds that group's bias, and stores no row from `end_row` on.
+  __device__ MatmulEpilogue(const TiledMatmul& product, DType dtype, int32_t group, int32_t end_row)
+      : product_(product),
+        bias_(product.bias != nullptr ? product.bias + int64_t{group} * product.n : nullptr),
+        end_row_(end_row),
+        dtype_(dtype),
+        factor_(product.alpha) {
     if (product.global_scales[0] == nullptr && product.global_scales[1] == nullptr) return;
     double factor = product.alpha;
     for (int i = 0; i < 2; ++i) {
@@ -74,7 +87,7 @@ class MatmulEpilogue {
   __device__ bool is_plain(int32_t end_col) const {
     const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
     return product_.beta == 0 && end_col <= product_.n &&
-           (address(product_.output) | address(product_.bias) | product_.output_stride * 2) % 16 == 0;
+           (address(product_.output) | address(bias_) | product_.output_stride * 2) % 16 == 0;
   }
 
   template <int kRows, int kRuns, class Sum>
@@ -83,14 +96,14 @@ class MatmulEpilogue {
       constexpr DType kType = decltype(type)::value;
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        const Run bias = product_.bias != nullptr ? load_run<8, true>(product_.bias + col + 32 * run) : Run{};
+        const Run bias = bias_ != nullptr ? load_run<8, true>(bias_ + col + 32 * run) : Run{};
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
           Run values;
 #pragma unroll
           for (int j = 0; j < 8; ++j) values[j] = fmaf(sum(i, run, j), factor_, bias[j]);
           const int64_t first = (row + 8 * i) * product_.output_stride + col + 32 * run;
-          if (row + 8 * i >= product_.m) continue;
+          if (row + 8 * i >= end_row_) continue;
           if constexpr (kType == DType::kF32) {
             store_run<true>(static_cast<float*>(product_.output) + first, values);
           } else {
@@ -102,11 +115,11 @@ class MatmulEpilogue {
   }
 
   __device__ void store(int32_t row, int32_t col, const Run& acc) const {
-    if (row >= product_.m) return;
+    if (row >= end_row_) return;
     const int64_t c_first = row * product_.c_stride + col;
     const int64_t first = row * product_.output_stride + col;
     if (col + 8 <= product_.n) {
-      Run values = product_.bias != nullptr ? load_run<8>(product_.bias + col) : Run{};
+      Run values = bias_ != nullptr ? load_run<8>(bias_ + col) : Run{};
       const Run c = product_.beta != 0 ? load_floats<8>(product_.c, dtype_, c_first) : Run{};
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = finish(acc[i], values[i], c[i]);
@@ -115,7 +128,7 @@ class MatmulEpilogue {
 #pragma unroll 1
     for (int i = 0; col + i < product_.n; ++i) {
       store_float(product_.output, dtype_, first + i,
-                  finish(acc[i], product_.bias != nullptr ? product_.bias[col + i] : 0,
+                  finish(acc[i], bias_ != nullptr ? bias_[col + i] : 0,
                          product_.beta != 0 ? load_float(product_.c, dtype_, c_first + i) : 0));
     }
   }
@@ -125,6 +138,8 @@ class MatmulEpilogue {
   }
 
   const TiledMatmul& product_;
+  const float* bias_;
+  int32_t end_row_;
   DType dtype_;
   float factor_;
 };

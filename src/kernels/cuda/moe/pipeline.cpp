@@ -90,7 +90,9 @@ void fuse_hidden_quantizing(GemmChain& work, const RowCoding& coding, std::byte*
   first.epilogue.code_scale = decode_e8m0(mx_scale_byte(bound, e4m3(), usual_recipe(Format::kMxfp8E4m3)));
 }
 
-// Runs the products, and before each of them quantizes its input, unless the epilogue before it has done so.
+}  // namespace
+
+// A second product's input is left as it is if the epilogue before it has quantized it.
 LaunchCode multiply(const GemmBackend& backend, const GemmChain& work, const Problem& problem, const Device& device,
                     std::byte* workspace, void* stream) {
   if (!is_block_scaled(problem.input_quant)) return backend.launch(work, problem, device, stream);
@@ -105,8 +107,6 @@ LaunchCode multiply(const GemmBackend& backend, const GemmChain& work, const Pro
   coding.fixed_amax = hidden_amax(problem.input_quant, first.epilogue.activation);
   return quantize_and_launch({.schedule = work.schedule, .products = {second}});
 }
-
-}  // namespace
 
 WorkCounts count_work(const TaskModel& task, const Problem& problem, const Device& device) {
   constexpr double kSlotsPerDecode = 40;  // Reading and decoding a weight takes as long as the MMAs of this many slots.

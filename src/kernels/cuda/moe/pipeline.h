@@ -35,6 +35,10 @@ WorkCounts count_work(const TaskModel& task, const Problem& problem, const Devic
 GemmParams product_of(const Packing& packing, const GroupShape& shape, const std::byte* weights, const void* input,
                       int64_t input_stride, void* output, int64_t output_stride);
 
+// Runs the products, and before each of them quantizes its input, at the start of the workspace.
+LaunchCode multiply(const GemmBackend& backend, const GemmChain& work, const Problem& problem, const Device& device,
+                    std::byte* workspace, void* stream);
+
 int64_t workspace_bytes(const GemmBackend& backend, const Problem& problem);
 LaunchCode prepare(const GemmBackend& backend, const Problem& problem);
 LaunchCode run_gemm(const GemmBackend& backend, const Problem& problem, const Device& device, const GemmCall& call);
@@ -52,6 +56,7 @@ constexpr Kernel describe(Kernel kernel) {
   };
   if constexpr (kRunsLayers) {
     kernel.needs.functions = kEveryFunction;
+    kernel.products = &kBackend;
     kernel.moe = [](const Problem& problem, const Device& device, const MoeCall& call) {
       return run_moe(kBackend, problem, device, call);
     };

@@ -52,8 +52,8 @@ struct GroupSize {
   int32_t slots;
 };
 
-// Lays the groups end to end, cut off at `max_slots`, and tells place(index, first slot) where each starts. CTA 0
-// writes the tile list. Returns the slots in use.
+// Lays the groups end to end, cut off at `max_slots`, and calls place(index, first slot, first tile) for each.
+// CTA 0 writes the tile list. Returns the slots in use.
 template <class SizeOf, class Place>
 __device__ int32_t list_tiles(int32_t groups, int32_t max_slots, int32_t max_tile_slots, const TileList& list,
                               SizeOf size_of, Place place) {
@@ -69,7 +69,7 @@ __device__ int32_t list_tiles(int32_t groups, int32_t max_slots, int32_t max_til
     const int32_t slots = min(size.slots, max_slots - first_slot);
     const int32_t tiles = ceil_div(slots, max_tile_slots);
     const uint32_t first_tile = tile_scan.add(tiles, tile_sums);
-    if (index < groups) place(index, first_slot);
+    if (index < groups) place(index, first_slot, static_cast<int32_t>(first_tile));
     if (blockIdx.x != 0 || tiles == 0) continue;
     const int32_t each = even_tile_slots(slots, max_tile_slots);
     for (int32_t tile = 0; tile < tiles; ++tile) {
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kMaxThreads) sort_by_expert(const __grid_const
         return expert < 0 ? GroupSize{params.experts + index, params.tokens}
                           : GroupSize{expert, cursors[expert] + remaining[expert]};
       },
-      [&](int32_t index, int32_t first_slot) {
+      [&](int32_t index, int32_t first_slot, int32_t) {
         if (index >= params.shared_experts) cursors[index - params.shared_experts] += first_slot;
       });
   __syncthreads();
@@ -154,10 +154,16 @@ __global__ void __launch_bounds__(kMaxThreads) sort_by_expert(const __grid_const
 __global__ void __launch_bounds__(kMaxThreads) list_groups(const __grid_constant__ GroupsParams params) {
   let_next_kernel_start();
   wait_for_previous_kernel();
+  const bool notes_firsts = params.first_tiles != nullptr && blockIdx.x == 0;
   const int32_t used = list_tiles(
       params.groups, params.slots, params.max_tile_slots, params.list,
-      [&](int32_t group) { return GroupSize{group, min(max(params.sizes[group], 0), params.slots)}; },
-      [](int32_t, int32_t) {});
+      [&](int32_t group) {
+        return GroupSize{group, round_up(min(max(params.sizes[group], 0), params.slots), params.size_step)};
+      },
+      [&](int32_t group, int32_t, int32_t first_tile) {
+        if (notes_firsts) params.first_tiles[group] = first_tile;
+      });
+  if (notes_firsts && threadIdx.x == 0) params.first_tiles[params.groups] = params.list.counters->tiles;
   for (int64_t row = used + blockIdx.x; row < params.slots; row += gridDim.x) {
     for (int64_t col = threadIdx.x; col < params.output_cols; col += blockDim.x) {
       params.output[row * params.output_stride + col] = 0;
@@ -186,7 +192,7 @@ LaunchCode launch_sort(const SortParams& params, const Device& device, void* str
 }
 
 LaunchCode launch_list_groups(const GroupsParams& params, const Device& device, void* stream) {
-  const Grid grid{std::min(ceil_div(params.slots, 64), device.cores), threads_for(std::max(params.groups, 256))};
+  const Grid grid{std::clamp(ceil_div(params.slots, 64), 1, device.cores), threads_for(std::max(params.groups, 256))};
   return launch_chained(list_groups, grid, device, stream, params);
 }
 

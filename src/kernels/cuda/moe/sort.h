@@ -31,6 +31,8 @@ struct GroupsParams {
   uint16_t* output;  // Its rows after the last group become zeros.
   int64_t output_stride;
   int32_t output_cols;
+  int32_t size_step = 1;           // Sizes are rounded up to a multiple of this.
+  int32_t* first_tiles = nullptr;  // If not null, it gets each group's first tile, and then the number of tiles.
 };
 
 LaunchCode prepare_sort();
