@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -30,6 +30,20 @@ class Sized(ctypes.Structure):
         super().__init__(size=ctypes.sizeof(self), **fields)
         if unknown := vars(self):  # ctypes keeps them as attributes.
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
+
+
+Struct = TypeVar("Struct", bound=Sized)
+
+
+def array(kind: type[Struct], count: int) -> "ctypes.Array[Struct]":
+    """Structs with every field at its default. Filling these in is several times as quick as making each one."""
+    return (kind * count).from_buffer_copy(bytes(kind()) * count)
+
+
+def addresses(structs: "ctypes.Array[Struct]") -> range:
+    """Of each struct. Unlike pointers, they do not keep the array alive."""
+    start = ctypes.addressof(structs)
+    return range(start, start + ctypes.sizeof(structs), ctypes.sizeof(structs._type_))
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -61,11 +75,11 @@ class QuantizeArgs(Sized):
 
 
 class Linear(Sized):
-    _fields_ = _fields((POINTER(Matrix), "weight"), (c_void_p, "bias"))
+    _fields_ = _fields((c_void_p, "weight bias"))  # The addresses of a Matrix and of floats.
 
 
 class Expert(Sized):
-    _fields_ = _fields((POINTER(Linear), "gate up down"))
+    _fields_ = _fields((c_void_p, "gate up down"))  # Each is the address of a Linear.
 
 
 class GemmDesc(Sized):

@@ -47,9 +47,11 @@ def _check_list(items: object, name: str, kind: str) -> None:
 def _as_expert(expert: object, name: str) -> Expert:
     if not isinstance(expert, tuple | list) or not 3 <= len(expert) <= 6:
         raise TypeError(f"{name} is a {type(expert).__name__}, but must be Expert(gate, up, down), with any biases")
-    named = Expert(*expert)
-    for part in Expert._fields[named.gate is None : 3]:
-        _shape_of(getattr(named, part), f"{name}.{part}")
+    named = expert if isinstance(expert, Expert) else Expert(*expert)
+    for at in range(named.gate is None, 3):
+        weight: Any = named[at]
+        if not isinstance(weight, Quantized) or weight.codes.ndim != 2:  # Far quicker than its whole shape.
+            _shape_of(weight, f"{name}.{Expert._fields[at]}")
     if named.gate is None and named.gate_bias is not None:
         raise ValueError(f"{name} has a gate_bias, but no gate")
     return named

@@ -130,10 +130,10 @@ class PackedModule(SpelledState):
             raise ValueError(f"{len(parts)} matrices were given, but the module has {len(self._prefixes)}")
         if self.device.type == "meta":
             raise ValueError("the module is on the meta device; call to_empty first")
-        scaled = zip(parts, self._spec.formats(), strict=True)
-        senses = {getattr(part.weight, "divides", False) for part, own in scaled if format_of(own).has_global_scale}
-        divides = any(getattr(part.weight, "divides", False) for part in parts)
-        dialect = self.dialect or dialect or ("compressed-tensors" if divides else "modelopt")
+        divides = [getattr(part.weight, "divides", False) for part in parts]
+        kinds = set(zip(divides, self._spec.formats(), strict=True))
+        senses = {sense for sense, format in kinds if format_of(format).has_global_scale}
+        dialect = self.dialect or dialect or ("compressed-tensors" if any(divides) else "modelopt")
         if senses - {DIALECTS[dialect].divides}:
             wanted = "divide" if DIALECTS[dialect].divides else "multiply"
             raise ValueError(f"dialect is {dialect!r}, so every global scale must {wanted}; choose its recipe")

@@ -76,13 +76,16 @@ class MoeSpec(NamedTuple):
         return 2 + self.gated
 
     def shapes(self) -> list[tuple[int, int]]:
-        widths = [self.intermediate] * self.experts + [self.shared_intermediate] * (self.shared_intermediate > 0)
-        inward = self.matrices_per_expert - 1
-        return [shape for width in widths for shape in (*[(width, self.hidden)] * inward, (self.hidden, width))]
+        def of_expert(width: int) -> list[tuple[int, int]]:
+            return [(width, self.hidden)] * (self.matrices_per_expert - 1) + [(self.hidden, width)]
+
+        shared = of_expert(self.shared_intermediate) if self.shared_intermediate > 0 else []
+        return of_expert(self.intermediate) * self.experts + shared
 
     def formats(self) -> list[str]:
-        each = [self.format] * self.experts + [self.shared_format or self.format] * (self.shared_intermediate > 0)
-        return [FORMAT_NAMES[format] for format in each for _ in range(self.matrices_per_expert)]
+        count, has_shared = self.matrices_per_expert, self.shared_intermediate > 0
+        shared = [FORMAT_NAMES[self.shared_format or self.format]] * count if has_shared else []
+        return [FORMAT_NAMES[self.format]] * count * self.experts + shared
 
     def by_expert(self, matrices: Sequence[T]) -> list[Sequence[T]]:
         count = self.matrices_per_expert
@@ -182,11 +185,13 @@ def _pack_into(storage: Tensor, plan: c.Handle, spec: Spec, parts: Sequence[Part
     weights = c.Handle("weights_destroy")
     _wait_for(storage.device)
     if isinstance(spec, GemmSpec):
-        c.gemm_pack(plan, (c.Linear * len(linears))(*linears), len(linears), storage.data_ptr(), weights)
+        c.gemm_pack(plan, linears, len(linears), storage.data_ptr(), weights)
     else:
-        each = spec.by_expert([ctypes.pointer(linear) for linear in linears])
-        experts = [c.Expert(gate=own[0] if spec.gated else None, up=own[-2], down=own[-1]) for own in each]
-        c.moe_pack(plan, (c.Expert * len(experts))(*experts), len(experts), storage.data_ptr(), weights)
+        each = spec.by_expert(c.addresses(linears))
+        experts = c.array(c.Expert, len(each))
+        for expert, own in zip(experts, each, strict=True):
+            expert.gate, expert.up, expert.down = own[0] if spec.gated else None, own[-2], own[-1]
+        c.moe_pack(plan, experts, len(experts), storage.data_ptr(), weights)
     tag = ctypes.c_int64()
     c.weights_tag(weights, tag)
     return tag.value

@@ -223,6 +223,28 @@ def test_a_bad_argument_is_named(call, words):
         call()
 
 
+@pytest.mark.parametrize(
+    ("field", "change", "words"),
+    [
+        ("codes", lambda codes: codes[None], r"experts\[3\]\.up is \[1, 96, 128\], but must be a matrix"),
+        ("codes", lambda codes: codes[1:], r"3\.up_proj\.weight is nvfp4 \[95, 128\], but must be nvfp4 \[96, 128\]"),
+        ("codes", lambda codes: codes.view(torch.int8), r"3\.up_proj\.weight\.codes is int8 \[96, 64\]"),
+        ("scales", lambda scales: scales.view(torch.int8), r"3\.up_proj\.weight\.scales is int8 \[96, 8\]"),
+        ("global_scale", lambda scale: scale.repeat(2), r"weight\.global_scale is float32 \[2\], but must be 1 "),
+        ("up_bias", lambda bias: bias[1:], r"3\.up_proj\.weight's bias is bfloat16 \[95\], but must be 96 "),
+    ],
+)
+def test_one_bad_matrix_among_the_experts_is_named(field, change, words):
+    experts = seeded_experts()
+    old = experts[3]
+    if field == "up_bias":
+        experts[3] = old._replace(up_bias=change(old.up_bias))
+    else:
+        experts[3] = old._replace(up=dataclasses.replace(old.up, **{field: change(getattr(old.up, field))}))
+    with pytest.raises(ValueError, match=words):
+        MoE.from_weights(experts)
+
+
 def test_plain_tuples_serve_as_experts_and_swiglu():
     parts = [tuple(expert[:3]) for expert in seeded_experts()]
     plain = MoE.from_weights(parts, parts[0], swiglu=tuple(GPT_OSS))
