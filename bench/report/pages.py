@@ -20,6 +20,8 @@ BLOCKS: dict[str, tuple[Callable[[Json], str], str]] = {
     "float-scales": (calls.float_scales, "h200"),
     "host": (calls.host_time, "h100"),
     "training": (training.markdown, "h100"),
+    "layers": (training.layers, "h200"),
+    "lora": (training.lora, "h200"),
     "generate": (models.generation, "h200"),
     "serve": (models.serving, "h200"),
     "perplexity": (models.perplexity, "cpu"),

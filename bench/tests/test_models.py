@@ -2,9 +2,10 @@
 
 import pytest
 
-from bench.models import generate, serve
+from bench.models import generate, lora, serve
 from bench.models.check import Sample, Verdict, check
 from bench.models.seeded import config_of
+from bench.report import training
 
 TINY = {"num_hidden_layers": 2, "hidden_size": 64, "vocab_size": 300, "num_attention_heads": 4, "head_dim": 16}
 TINY |= {"num_key_value_heads": 2}
@@ -23,6 +24,14 @@ def test_a_seeded_checkpoint_loads_and_passes_the_check_that_its_control_fails(t
     assert len(rows) == 4 and rows["pack", name]["bytes"] < rows["load", name]["checkpoint_bytes"]
     assert rows["generate", f"{name}/prefill"]["experts_used"] == (8 if name == "gpt-oss-20b" else 16)
     assert not check(config, {"flat": Sample([list(range(40))], [[-5.7] * 30])}, "cpu")["flat"].is_right
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_lora_step_learns_and_is_reported(tmp_path, name):
+    row = lora.measure(name, config_of(name, **SHAPES[name]), tmp_path, "cpu", 2, tokens=40)
+    assert row["trained_parameters"] > 2 * 8 * lora.RANK * 64  # The experts' adapters are among them.
+    text = training.lora({"device": "", "rows": [row | {"peak_allocated_bytes": 2e9, "peak_reserved_bytes": 3e9}]})
+    assert f"| {name}, 40 tokens, rank 16 |" in text and "| 2.0 | 3.0 |" in text
 
 
 def test_an_engine_whose_output_is_wrong_gets_no_time():

@@ -88,10 +88,15 @@ class ProductsStep:
 
     def run(self, in_mxfp8: bool) -> list[Tensor]:
         outputs = [
-            grouped_linear(x, stack, None, self._sizes, "mxfp8", True) if in_mxfp8 else grouped_mm(x, stack.mT, offs=self._ends)
+            grouped_linear(x, stack, None, self._sizes, "mxfp8", True)
+            if in_mxfp8
+            else grouped_mm(x, stack.mT, offs=self._ends)
             for x, stack in zip(self._inputs, self._stacks, strict=True)
         ]
-        return [*map(Tensor.detach, outputs), *torch.autograd.grad(outputs, [*self._inputs, *self._stacks], self._grads)]
+        return [
+            *map(Tensor.detach, outputs),
+            *torch.autograd.grad(outputs, [*self._inputs, *self._stacks], self._grads),
+        ]
 
     def error(self, outputs: Sequence[Tensor]) -> float:
         return max(relative_error(got, want.float()) for got, want in zip(outputs, self.run(False), strict=True))

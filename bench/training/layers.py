@@ -87,7 +87,9 @@ def experts_row(name: str, kind: str, compiles: bool) -> Json:
 def measured_rows(cases: Sequence[str], compiles: bool) -> Iterator[Json]:
     torch.manual_seed(0)
     jobs = [functools.partial(linear_row, *shape) for shape in LINEARS if "linear" in cases]
-    jobs += [functools.partial(experts_row, name, kind, compiles) for kind in TOKENS if kind in cases for name in MODELS]
+    jobs += [
+        functools.partial(experts_row, name, kind, compiles) for kind in TOKENS if kind in cases for name in MODELS
+    ]
     for job in jobs:
         yield job()
         release_memory()

@@ -1,6 +1,7 @@
 """Block-scaled (NVFP4, MXFP4, MXFP8) layers for PyTorch, on NVIDIA GPUs and the CPU."""
 
-from . import _library, _peft, _products, distributed, nn  # Importing _products registers its ops.
+from . import _library, _peft, distributed, nn
+from . import _products as _products  # Importing it registers its ops.
 from ._activations import Situ, Swiglu
 from ._checkpoint import Checkpoint
 from ._formats import Expert, Quantized

@@ -101,4 +101,24 @@ void Matrix::set_global_scale(const Tensor& scale, bool divides) {
   view.global_scale_divides = divides ? 1 : 0;
 }
 
+ColumnMatrix::ColumnMatrix(const Tensor& code_tensor, const Tensor& scale_tensor, int64_t format, bool tiled)
+    : codes(code_tensor, "codes"), scales(dense(scale_tensor, scale_tensor.scalar_type())) {
+  const blockscale_device device = device_of(code_tensor);
+  check_like(code_tensor, "codes", device, ScalarType::Byte, shape_of(code_tensor));
+  check_like(scale_tensor, "scales", device, ScalarType::Byte, scale_shape(codes, tiled));
+  view = {.size = sizeof view,
+          .format = static_cast<blockscale_format>(format),
+          .scale_layout = tiled ? BLOCKSCALE_SCALES_TILED_128X4 : BLOCKSCALE_SCALES_LINEAR,
+          .rows = codes.count,
+          .cols = codes.cols,
+          .codes = codes.data,
+          .codes_stride_bytes = codes.stride,
+          .scales = scales.data_ptr()};
+}
+
+Shape ColumnMatrix::scale_shape(const Rows& rows, bool tiled) {
+  const int64_t blocks = (rows.count + 31) / 32;
+  return tiled ? Shape{512 * ((rows.cols + 127) / 128) * ((blocks + 3) / 4)} : Shape{blocks, rows.cols};
+}
+
 }  // namespace blockscale::shim

@@ -25,4 +25,15 @@ struct Matrix {
   Matrix(Rows new_codes, Rows new_scales, const blockscale_matrix& shape);
 };
 
+// MXFP8 codes [..., cols] with blocks down the columns of all their rows.
+struct ColumnMatrix {
+  ColumnMatrix(const Tensor& code_tensor, const Tensor& scale_tensor, int64_t format, bool tiled);
+
+  static Shape scale_shape(const Rows& rows, bool tiled);
+
+  Rows codes;
+  Tensor scales;
+  blockscale_matrix view{};
+};
+
 }  // namespace blockscale::shim

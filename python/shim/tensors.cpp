@@ -158,6 +158,23 @@ Tensor dense(const Tensor& tensor, ScalarType type, int64_t alignment_bytes) {
   return fits ? tensor : copy_of(tensor, type);
 }
 
+void* data_of(const Optional& tensor) { return tensor && tensor->numel() != 0 ? tensor->data_ptr() : nullptr; }
+
+void check_like(const Tensor& tensor, const char* name, blockscale_device device, ScalarType type, const Shape& shape) {
+  check_device(tensor, name, device);
+  if (tensor.scalar_type() == type && shape_of(tensor) == shape) return;
+  std::string sizes;
+  for (const int64_t size : shape) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
+  refuse(name, " is ", describe(tensor), ", but must be ", name_of(type), " [", sizes, "]");
+}
+
+Optional checked_dense(const Optional& tensor, const char* name, blockscale_device device, ScalarType type,
+                       const Shape& shape) {
+  if (!tensor) return std::nullopt;
+  check_like(*tensor, name, device, type, shape);
+  return dense(*tensor, type, 16);
+}
+
 Rows::Rows(const Tensor& source, const char* name, int64_t alignment_bytes) : tensor(source), data(source.data_ptr()) {
   const auto sizes = source.sizes();
   if (sizes.empty()) refuse(name, " is ", describe(source), ", but must have at least one dimension");

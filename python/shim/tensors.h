@@ -18,6 +18,7 @@ namespace blockscale::shim {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using Optional = std::optional<Tensor>;
 using Shape = std::vector<int64_t>;
 
 // The sentence of this thread's last refusal. Newer PyTorch makes a RuntimeError of any exception that its stable ABI
@@ -58,6 +59,14 @@ Shape with_cols(const Tensor& tensor, int64_t cols);
 Tensor empty(blockscale_device device, const Shape& shape, ScalarType type);
 // The tensor itself if it is contiguous, aligned and of that type; otherwise a copy that is.
 Tensor dense(const Tensor& tensor, ScalarType type, int64_t alignment_bytes = 1);
+
+// Null for a tensor that is absent or empty.
+void* data_of(const Optional& tensor);
+inline float* floats_of(const Optional& tensor) { return static_cast<float*>(data_of(tensor)); }
+void check_like(const Tensor& tensor, const char* name, blockscale_device device, ScalarType type, const Shape& shape);
+// Checks it so too, and gives it contiguous and aligned to 16 bytes.
+Optional checked_dense(const Optional& tensor, const char* name, blockscale_device device, ScalarType type,
+                       const Shape& shape);
 
 // A tensor [..., cols] as rows one stride apart. It holds a copy if the tensor's own are not, or are misaligned.
 struct Rows {

@@ -100,6 +100,19 @@ RouteArgs route_args_of(const blockscale_route_args& call) {
           .stream = call.stream};
 }
 
+ExpertActivation activation_of(const blockscale_moe_desc& layer) {
+  ExpertActivation activation{.up_offset = static_cast<float>(layer.swiglu_up_offset),
+                              .function = static_cast<ActivationFunction>(layer.activation_function),
+                              .gated = layer.ungated == 0,
+                              .clamps_after = layer.clamp_after != 0,
+                              .weighs_input = layer.weights_on_input != 0,
+                              .situ_beta = static_cast<float>(layer.situ_beta),
+                              .situ_linear_beta = static_cast<float>(layer.situ_linear_beta)};
+  if (layer.swiglu_alpha != 0) activation.alpha = static_cast<float>(layer.swiglu_alpha);
+  if (layer.swiglu_limit != 0) activation.limit = static_cast<float>(layer.swiglu_limit);
+  return activation;
+}
+
 Device device_of(blockscale_device device) {
   if (device < 0) {
     fail(Status::kInvalidArgument, "device is {}, but must be BLOCKSCALE_CPU or BLOCKSCALE_CUDA(ordinal)", device);

@@ -78,8 +78,9 @@ Matrix oriented(const blockscale_matrix* theirs, bool columnwise, std::string_vi
 
 ScaledOutput scaled_output_of(const blockscale_matrix* theirs, blockscale_recipe recipe, size_t product = 0);
 
-// Replaces zeros by their defaults.
+// These two replace zeros by their defaults.
 RouteArgs route_args_of(const blockscale_route_args& call);
+ExpertActivation activation_of(const blockscale_moe_desc& layer);
 
 Device device_of(blockscale_device device);
 

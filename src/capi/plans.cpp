@@ -191,20 +191,11 @@ blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscal
   return create(plan, "plan", [&] {
     const blockscale_moe_desc layer = read_sized(desc, "desc");
     check_reserved(layer.reserved, "desc");
-    ExpertActivation activation{.up_offset = static_cast<float>(layer.swiglu_up_offset),
-                                .function = static_cast<ActivationFunction>(layer.activation_function),
-                                .gated = layer.ungated == 0,
-                                .clamps_after = layer.clamp_after != 0,
-                                .weighs_input = layer.weights_on_input != 0,
-                                .situ_beta = static_cast<float>(layer.situ_beta),
-                                .situ_linear_beta = static_cast<float>(layer.situ_linear_beta)};
-    if (layer.swiglu_alpha != 0) activation.alpha = static_cast<float>(layer.swiglu_alpha);
-    if (layer.swiglu_limit != 0) activation.limit = static_cast<float>(layer.swiglu_limit);
     return MoePlan(device_of(layer.device),
                    {.format = static_cast<Format>(layer.format),
                     .dtype = static_cast<DType>(layer.dtype),
                     .shape = {layer.experts, layer.top_k, layer.hidden, layer.intermediate, layer.shared_intermediate},
-                    .activation = activation,
+                    .activation = activation_of(layer),
                     .has_bias = layer.has_bias != 0,
                     .input_quant = static_cast<InputQuant>(layer.activations),
                     .batch_invariant = layer.batch_invariant != 0,

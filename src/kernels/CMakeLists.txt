@@ -44,6 +44,7 @@ blockscale_kernels(sm80/matmul.cu TARGETS ${portable})
 blockscale_kernels(sm80/product.cu TARGETS ${portable})
 blockscale_kernels(sm80/exact.cu TARGETS ${portable})
 blockscale_cuda_source(cuda/backward/slots.cu TARGETS ${portable})
+blockscale_kernels(cuda/backward/rows.cu TARGETS ${portable})
 blockscale_kernels(sm80/transposed.cu TARGETS ${portable})
 
 # Quantizers and routers

@@ -25,7 +25,10 @@ enum class Op : uint8_t {
   kPlainNorm,
   kNormBackward,
   kGemmBackward,
-  kMoeBackward
+  kMoeBackward,
+  kGather,
+  kCombine,
+  kActivation
 };
 
 // What a matmul's group sizes cut: the rows of the output, or its sums.

@@ -16,12 +16,15 @@ namespace cuda {
 struct GemmBackend;
 }
 
-// These are defined in backward_call.h, matmul_call.h and norm_call.h.
+// These are defined in backward_call.h, matmul_call.h, norm_call.h and rows_call.h.
 struct GemmBackwardCall;
 struct MoeBackwardCall;
 struct MatmulCall;
 struct NormCall;
 struct NormBackwardCall;
+struct GatherCall;
+struct CombineCall;
+struct ActivationCall;
 
 // A cudaError_t. CPU kernels return 0.
 using LaunchCode = int;
@@ -80,6 +83,9 @@ struct Kernel {
   Launcher<NormBackwardCall> norm_backward = nullptr;
   Launcher<GemmBackwardCall> gemm_backward = nullptr;
   Launcher<MoeBackwardCall> moe_backward = nullptr;
+  Launcher<GatherCall> gather = nullptr;
+  Launcher<CombineCall> combine = nullptr;
+  Launcher<ActivationCall> activation = nullptr;
 };
 
 // One line of kernels/CMakeLists.txt.

@@ -115,8 +115,9 @@ std::string explain(Obstacle obstacle, const KernelFile& file, const Kernel& ker
 }
 
 std::string describe(const Problem& problem, const Device& device) {
-  const bool has_format = problem.op != Op::kRoute && problem.op != Op::kPlainNorm && problem.op != Op::kNormBackward;
-  const std::string format = !has_format ? "" : fmt::format("{} and ", name_of(problem.format));
+  using enum Op;
+  constexpr EnumSet<Op> kWithoutFormat{kRoute, kPlainNorm, kNormBackward, kGather, kCombine, kActivation};
+  const std::string format = kWithoutFormat.contains(problem.op) ? "" : fmt::format("{} and ", name_of(problem.format));
   return fmt::format("{} with {}{} on {}", name_of(problem.op), format, name_of(problem.dtype), device.name);
 }
 
@@ -174,6 +175,9 @@ std::string_view name_of(Op op) {
     case Op::kNormBackward: return "norm_backward";
     case Op::kGemmBackward: return "gemm_backward";
     case Op::kMoeBackward: return "moe_backward";
+    case Op::kGather: return "gather";
+    case Op::kCombine: return "combine";
+    case Op::kActivation: return "activation";
   }
   return "unknown";
 }
@@ -192,6 +196,9 @@ bool serves(const Kernel& kernel, Op op) {
     case Op::kNormBackward: return kernel.norm_backward != nullptr;
     case Op::kGemmBackward: return kernel.gemm_backward != nullptr;
     case Op::kMoeBackward: return kernel.moe_backward != nullptr;
+    case Op::kGather: return kernel.gather != nullptr;
+    case Op::kCombine: return kernel.combine != nullptr;
+    case Op::kActivation: return kernel.activation != nullptr;
   }
   return false;
 }

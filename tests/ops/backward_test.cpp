@@ -170,12 +170,13 @@ class MoeBackward : public Backward {
     return {trial.result(), to_weights.read("the weights' gradient"), to_shared.read("the shared weights' gradient")};
   }
 
-  // Inputs of -1, 0 and 1 pass through any quantizing. Some slots are dead, and the last expert gets none.
+  // Inputs of 0 and 3/4 pass through any quantizing. Some slots are dead, and the last expert gets none.
   void check(MoeDesc desc, Numbers numbers, int64_t tokens) const {
     std::tie(desc.format, desc.dtype, desc.input_quant) = std::tuple(format(), dtype(), quant_);
     SeededMoe moe(device(), desc, numbers, forward_);
     Batch batch = moe.batch(tokens);
     batch.input = seeded_input(moe.random, Numbers::kSparse, dtype(), tokens * desc.shape.hidden);
+    for (double& value : batch.input) value *= 0.75;
     for (size_t slot = 0; slot < batch.routing.ids.size(); ++slot) {
       int64_t& id = batch.routing.ids[slot];
       if (slot % 7 == 3 || id == desc.shape.experts - 1) id = slot % 2 == 0 ? -1 : desc.shape.experts;

@@ -137,6 +137,18 @@ TEST_P(Matmul, KeepsANanScaleToItsOwnRow) {
   EXPECT_TRUE(std::isnan(trial.output.read("the output")[3 * 8]));
 }
 
+// These lines of B cannot share a scale, and those of its second tile can.
+TEST_P(Matmul, KeepsEachColumnToItsOwnScale) {
+  if (format() == Format::kNvfp4 || dtype() == DType::kF16) GTEST_SKIP() << "it has too little range";
+  ProductTrial trial(device(), dtype(), {70, 200, 288, left(), own()}, random_);
+  const auto b = trial.b.host.view<OutputMatrix>();
+  for (int64_t at = 0; at < 128 * b.blocks(); ++at) b.scale(at % 128, at / 128) -= at % 128 % 7 * 6;
+  b.scale(5, 8) = 0xFF;
+  trial.b.upload();
+  run(std::array{trial.product()});
+  trial.expect_the_reference();
+}
+
 TEST_P(Matmul, ReplaysFromAGraph) {
   if (!GetParam().gpu) GTEST_SKIP() << "the CPU has no graphs";
   ProductTrial trial(device(), dtype(), {40, 72, 128, left(), own()}, random_);

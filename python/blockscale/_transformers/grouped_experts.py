@@ -12,6 +12,7 @@ from .._formats import Expert, Part
 from .._modules import GroupedLinear, MoE, with_device
 from .._packed_module import SpelledState, refuse_adapter
 from .._packing import ACTIVATIONS
+from .._rows import activate
 from .experts import Experts
 from .gates import own_activation, with_config_constants
 from .structure import SET_BY_ACCELERATE, bare_copy
@@ -192,7 +193,7 @@ class UnfusedMoE(SplitExperts):
         vars(self)["_emptied"] = _without_weights(fused, fused.dtype, fused.device)  # It is no child.
 
     def _activate(self, products: Sequence[Tensor]) -> Tensor:
-        return self._activation.apply(products)
+        return activate(self._activation, products)
 
     def fused(self) -> MoE:
         module = _without_weights(vars(self)["_emptied"], self.dtype, self.device)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._dispatch import Dispatch
+from .._rows import activate, gate_and_up
 from .._surgery import change_class
 from ..nn._grouped import grouped_linear
 from ..nn._layers import BLOCK, GRAD_FORMATS, Trained, is_whole_blocks, under_autocast
@@ -30,21 +31,20 @@ class Mxfp8Experts(Trained):
         bias = getattr(self, f"{name}_bias") if self._layer.has_bias else None
         return grouped_linear(rows, weights, bias, sizes, GRAD_FORMATS[self.fp8_format], self.fold)
 
-    def _hidden(self, rows: Tensor, sizes: Tensor) -> Tensor:
+    def _hidden(self, rows: Tensor, sizes: Tensor, slots: Tensor | None = None) -> Tensor:
+        """`slots` clears the padding, to which a bias gives values that would share the real rows' scales."""
         layer = self._layer
         products: Sequence[Tensor] = [self._multiply(rows, name, sizes) for name in layer.stacks[:-1]]
-        if layer.stacks == JOINED_STACKS:  # Unlike two slices, these have one kernel for their gradient.
-            products = products[0].unflatten(1, (-1, 2)).unbind(2) if layer.interleaves else products[0].chunk(2, 1)
-        if layer.activation is None:
-            return own_activation(self, self._kind, products, layer.interleaves).to(rows.dtype)
-        return layer.activation.apply(products).to(rows.dtype)
+        if layer.activation is not None:
+            return activate(layer.activation, products, slots, layer.interleaves).to(rows.dtype)
+        if layer.stacks == JOINED_STACKS:
+            products = gate_and_up(products[0], layer.interleaves)
+        hidden = own_activation(self, self._kind, products, layer.interleaves).to(rows.dtype)
+        return hidden if slots is None else hidden.where(slots[:, None] >= 0, 0)
 
     def _routed(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         slots = Dispatch(top_k_index, self._layer.experts, BLOCK)
-        hidden = self._hidden(slots.gather(under_autocast(hidden_states)), slots.sizes)
-        if self._layer.has_bias or self._layer.activation is None:
-            # The padding has values now, which would share the real rows' column-wise scales.
-            hidden = hidden.where(slots.of_slots(torch.ones_like(top_k_index, dtype=torch.bool)), 0)
+        hidden = self._hidden(slots.gather(under_autocast(hidden_states)), slots.sizes, slots.slots)
         rows = self._multiply(hidden, "down_proj", slots.sizes)
         if getattr(self, "has_post_expert_norm", False):
             rows = self._kind._apply_post_expert_norm(self, rows, slots.experts_of_rows())

@@ -33,7 +33,9 @@ def _sums_of_groups(rows: Tensor, sizes: Tensor) -> Tensor:
 
 class _Grouped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, bias: Tensor | None, sizes: Tensor, options: Options) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, weights: Tensor, bias: Tensor | None, sizes: Tensor, options: Options
+    ) -> Tensor:
         x = quantize_operand(rows, True, options.trains_weight)
         columns = (None, None) if x.columnwise is None else (x.columnwise.codes, x.columnwise.scales)
         ctx.save_for_backward(weights, sizes, *columns)
@@ -54,7 +56,9 @@ class _Grouped(torch.autograd.Function):
             else:
                 to_weights = product(of_grad, of_rows, weights.dtype, fold, sizes=sizes)
         if ctx.needs_input_grad[0]:
-            to_rows = product(Unquantized(grad_format, grad), _as_operand(weights, False), grad.dtype, fold, sizes=sizes)
+            to_rows = product(
+                Unquantized(grad_format, grad), _as_operand(weights, False), grad.dtype, fold, sizes=sizes
+            )
         return to_rows, to_weights, _sums_of_groups(grad, sizes) if ctx.needs_input_grad[2] else None, None, None
 
 

@@ -10,13 +10,18 @@ The weight and the gradient go to each product unquantized, since Hopper's quant
 copy of the weight is kept between the passes, unless the caller keeps one for a step's microbatches.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .functional import ColumnQuantized, Normalized, Unquantized, matmul, norm_backward, norm_quantize
+from .._autograd import call, register
+from .._first_use import test_at_first_use
+from .._formats import FORMATS
+from .._ops import OPS
+from .functional import Normalized, Unquantized, matmul, norm_backward, norm_quantize
 
 
 class Options(NamedTuple):
@@ -43,7 +48,8 @@ def weight_for_microbatch(weight: Tensor, is_first: bool | None) -> Normalized |
     if torch.compiler.is_compiling():
         return None
     if is_first is None:
-        _kept_weights.pop(weight, None)
+        if _kept_weights:
+            _kept_weights.pop(weight, None)
         return None
     state = weight._version, weight.data_ptr()
     if is_first or _kept_weights.get(weight, (None,))[0] != state:
@@ -68,6 +74,17 @@ class Mxfp8Linear(torch.autograd.Function):
         beta: Tensor | None,
         options: Options,
     ) -> Tensor:
+        ctx.options, kept = options, options.kept_weight and options.kept_weight.rowwise
+        if gamma is None:
+            if input.is_cuda:
+                test_at_first_use(input.get_device())
+            by_rows = (kept.codes, kept.scales) if kept else (weight, None)
+            output: Tensor
+            output, *columns = call(
+                OPS.mxfp8_linear.no_grad, input, *by_rows, bias, options.trains_weight, options.fold
+            )
+            ctx.save_for_backward(weight, *columns)
+            return output
         y = norm_quantize(
             input,
             gamma,
@@ -78,29 +95,49 @@ class Mxfp8Linear(torch.autograd.Function):
             f32_intermediate=options.f32_intermediate,
             columnwise=options.trains_weight,
         )
-        columns = (None, None) if y.columnwise is None else (y.columnwise.codes, y.columnwise.scales)
-        ctx.save_for_backward(weight, *columns, None if gamma is None else input, gamma, y.rsigma, y.mean)
-        ctx.options = options
-        by_rows = options.kept_weight.rowwise if options.kept_weight else Unquantized("mxfp8", weight)
-        return product(y.rowwise, by_rows, input.dtype, options.fold, bias)
+        columns = [None, None] if y.columnwise is None else [y.columnwise.codes, y.columnwise.scales]
+        ctx.save_for_backward(weight, *columns, input, gamma, y.rsigma, y.mean)
+        return product(y.rowwise, kept or Unquantized("mxfp8", weight), input.dtype, options.fold, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, codes, scales, input, gamma, rsigma, mean = ctx.saved_tensors
+        weight, codes, scales, *of_norm = ctx.saved_tensors
         for_input, _, for_bias, for_gamma, for_beta, _ = ctx.needs_input_grad
-        grad_format, fold, trains_weight, kept_weight = ctx.options[:4]
-        grad_input = grad_weight = grad_bias = grad_gamma = grad_beta = None
-        if trains_weight:
-            columns = ColumnQuantized("mxfp8", codes, scales)
-            grad_weight = product(Unquantized(grad_format, grad, columnwise=True), columns, weight.dtype, fold)
-        if for_input or for_gamma or for_beta:
-            by_columns = kept_weight.columnwise if kept_weight else Unquantized("mxfp8", weight, columnwise=True)
-            grad_input = product(Unquantized(grad_format, grad), by_columns, grad.dtype, fold)
-        if grad_input is not None and gamma is not None:
+        grad_format, fold, trains_weight, kept = ctx.options[:4]
+        goes_on = for_input or for_gamma or for_beta
+        by_columns = (None, None) if not goes_on else kept.columnwise[1:3] if kept else (weight, None)
+        operands = (*by_columns, *((codes, scales) if trains_weight else (None, None)))
+        grad_input, grad_weight = call(
+            OPS.mxfp8_linear_backward.no_grad, grad, *operands, FORMATS[grad_format].number, fold, weight.dtype
+        )
+        grad_bias = grad_gamma = grad_beta = None
+        if goes_on and of_norm:
             grad_input, grad_gamma, grad_beta = norm_backward(
-                grad_input, input, gamma, rsigma, mean, zero_centered_gamma=ctx.options.zero_centered_gamma
+                grad_input, *of_norm, zero_centered_gamma=ctx.options.zero_centered_gamma
             )
         if for_bias:
             grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32)
-        return grad_input, grad_weight, grad_bias, grad_gamma, grad_beta if for_beta else None, None
+        gradients = grad_input if goes_on else None, grad_weight if trains_weight else None, grad_bias
+        return *gradients, grad_gamma, grad_beta if for_beta else None, None
+
+
+def _fake_linear(
+    input: Tensor, weight: Tensor, weight_scales: Tensor | None, bias: Tensor | None, keeps_columns: bool, fold: bool
+) -> tuple[Tensor, ...]:
+    blocks = (math.prod(input.shape[:-1]) + 31) // 32, input.shape[-1]
+    columns = [input.new_empty(shape if keeps_columns else (0,), dtype=torch.uint8) for shape in (input.shape, blocks)]
+    return input.new_empty(*input.shape[:-1], weight.shape[0]), *columns
+
+
+def _fake_linear_backward(
+    grad: Tensor, weight: Tensor | None, weight_scales: Tensor | None, codes: Tensor | None, *others: Any
+) -> tuple[Tensor, Tensor]:
+    return (
+        grad.new_empty((0,) if weight is None else (*grad.shape[:-1], weight.shape[1])),
+        grad.new_empty((0,) if codes is None else (grad.shape[-1], codes.shape[-1]), dtype=others[-1]),
+    )
+
+
+register("mxfp8_linear", _fake_linear)
+register("mxfp8_linear_backward", _fake_linear_backward)

@@ -25,7 +25,9 @@ def _without_routers_and_heads(model: Any, modules: dict[str, Any]) -> dict[str,
     return {path: modules[path] for path, verdict in zip(modules, verdicts, strict=True) if not verdict["kept"]}
 
 
-def swap_linears(model: torch.nn.Module, *, skip: Iterable[str] = (), fp8_format: str = "E4M3", fold: bool = True) -> list[str]:
+def swap_linears(
+    model: torch.nn.Module, *, skip: Iterable[str] = (), fp8_format: str = "E4M3", fold: bool = True
+) -> list[str]:
     """Makes a model's plain `torch.nn.Linear`s and transformers' experts train in MXFP8, in place. Gives their names.
 
     It leaves routers, heads, adapters, and whatever lies in a module that a glob in `skip` matches. Parameters, hooks

@@ -146,7 +146,7 @@ struct Folded {
           load_shared<1>(&of_rows[0], own);
           load_shared<1>(&of_rows[1], own + 4 * 8);
         }
-        promote(acc + tile * kTileLines / 2, sums, of_rows, ring.b(tile) + Tile::kScalesOffset + 4 * 8 * (lane % 4));
+        promote(acc + tile * kTileLines / 2, sums, of_rows, ring.b(tile) + Tile::kScalesOffset);
       }
       Ring<Tile>::release(ring.empty());
     }
@@ -166,24 +166,36 @@ struct Folded {
   // The two scales meet first, so that nothing overflows unless the result does.
   __device__ __forceinline__ static void promote(float* acc, float (&sums)[kTileLines / 2],
                                                  const uint32_t (&of_rows)[2], uint32_t column_scales) {
-    uint32_t of_cols[kRuns][8];
-    const auto load_run = [&](int run) {
-      load_shared<4>(of_cols[run], column_scales + 4 * 32 * run);
-      load_shared<4>(of_cols[run] + 4, column_scales + 4 * (32 * run + 4));
+    const auto scale_of = [&](int half, uint32_t of_col) {
+      return __uint_as_float(of_rows[half]) * fabsf(__uint_as_float(of_col));
     };
-    load_run(0);
+    uint32_t first = 0;
+    load_shared<1>(&first, column_scales);
+    const float shared[2]{scale_of(0, first), scale_of(1, first)};
+    const bool is_shared = __all_sync(~0U, first >> 31 == 0);  // The vote tells ptxas that the warp does not diverge.
     wgmma_wait<0>();
 #pragma unroll
     for (float& sum : sums) pin(sum);
+    if (is_shared) {
+#pragma unroll
+      for (int index = 0; index < kTileLines / 2; ++index)
+        pin(acc[index] = fmaf(sums[index], shared[index / 2 % 2], acc[index]));
+      return;
+    }
+    uint32_t of_cols[kRuns][8];
+    const auto load_run = [&](int run) {
+      const uint32_t own = column_scales + 4 * (32 * run + 8 * (threadIdx.x % 4));
+      load_shared<4>(of_cols[run], own);
+      load_shared<4>(of_cols[run] + 4, own + 16);
+    };
+    load_run(0);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       if (run + 1 < kRuns) load_run(run + 1);
 #pragma unroll
-      for (int index = 0; index < 16; ++index) {
-        const float scale =
-            __uint_as_float(of_rows[index / 2 % 2]) * __uint_as_float(of_cols[run][index / 4 * 2 + index % 2]);
-        pin(acc[16 * run + index] = fmaf(sums[16 * run + index], scale, acc[16 * run + index]));
-      }
+      for (int index = 16 * run; index < 16 * (run + 1); ++index)
+        pin(acc[index] =
+                fmaf(sums[index], scale_of(index / 2 % 2, of_cols[run][index % 16 / 4 * 2 + index % 2]), acc[index]));
     }
   }
 };

@@ -288,7 +288,9 @@ struct Entry {
 
   static LaunchCode launch(const cuda::TransposedParams& product, const Device& device, void* stream) {
     const auto chunks = static_cast<int32_t>(ceil_div(product.shape.k, kChunkK));
-    const cuda::MappedRows rows{product.input, product.slots, 2 * product.shape.rows, product.input_stride_bytes};
+    // A single row comes with a stride of its own length.
+    const cuda::MappedRows rows{product.input, product.slots, 2 * product.shape.rows,
+                                round_up(product.input_stride_bytes, 16)};
     const Params params{cuda::box_map(rows, kBoxSlots, kSlotBytes, device), product,
                         static_cast<int32_t>(ceil_div(product.shape.rows, kBandRows)), chunks,
                         ceil_div(chunks, kTaskChunks)};

@@ -86,10 +86,15 @@ def test_logits_and_gradients_are_the_unquantized_models(family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_on_a_gpu(family):
-    """BF16 can tip a router's close choice, so the median tensor is judged."""
+    """BF16 can tip a router's close choice, so the median tensor is judged, beside the unquantized model in BF16."""
     plain, packed = pair(family)
-    got, want = gradients(packed.to(torch.bfloat16).cuda()), gradients(plain)
-    assert torch.tensor([relative_error(got[name].cpu(), want[name]) for name in want]).median() < 0.15
+    want = copy.deepcopy(gradients(plain))
+
+    def median_error(model):
+        got = gradients(model)
+        return torch.tensor([relative_error(got[name].cpu(), want[name]) for name in want]).median()
+
+    assert median_error(packed.to(torch.bfloat16).cuda()) < median_error(plain.to(torch.bfloat16)) + 0.06
 
 
 @pytest.mark.parametrize("targets", [None, ["q_proj", "v_proj"], "all-linear", r".*layers\.1\..*_proj"])

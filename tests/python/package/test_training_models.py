@@ -71,10 +71,13 @@ def ragged_batch(device, dtype):
 @pytest.mark.parametrize(
     ("family", "fp8_format"), [("qwen3_moe", "E4M3"), ("gpt_oss", "E4M3"), ("nemotron_h", "HYBRID")]
 )
-def test_experts_follow_the_recipe(device, family, fp8_format):
-    """In BF16 the activation's own rounding moves some codes."""
-    dtype, tolerance = (torch.float32, 1e-3) if device == "cpu" else (torch.bfloat16, 2e-2)
-    experts, batch = swapped_experts(family, fp8_format=fp8_format).to(device, dtype), ragged_batch(device, dtype)
+@pytest.mark.parametrize(("fold", "tolerance"), [(False, 1e-3), (True, 1.5e-2)])
+def test_experts_follow_the_recipe(device, family, fp8_format, fold, tolerance):
+    """In float32, since every rounding moves some codes of the next product. So does what folding truncates."""
+    if fold and device == "cpu":
+        pytest.skip("only a GPU folds")
+    experts = swapped_experts(family, fp8_format=fp8_format, fold=fold).to(device)
+    batch = ragged_batch(device, torch.float32)
     got = step(experts, experts, *batch)
     want = step(experts, lambda *given: by_the_recipe(experts, ELEMENTS[fp8_format], *given), *batch)
     again = step(experts, experts, *batch)

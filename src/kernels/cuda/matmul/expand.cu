@@ -71,16 +71,16 @@ __device__ void expand_columns(const TileJob& job) {
 }
 
 __global__ void __launch_bounds__(kTilingThreads) expand(const __grid_constant__ TilingParams params) {
-  for_each_tile<ExpandedTile>(params, [](const TileJob& job) {
-    const InputMatrix& matrix = job.operand.matrix;
-    if (!matrix.columnwise) {
-      with_format(matrix.format, [&](auto format) { expand_rows<decltype(format)::value>(job); });
-    } else if (matrix.format == Format::kMxfp8E4m3) {
-      expand_columns<Format::kMxfp8E4m3>(job);
-    } else {
-      expand_columns<Format::kMxfp8E5m2>(job);
-    }
-  });
+  const TileJob job = own_tile<ExpandedTile>(params);
+  if (job.tile == nullptr) return;
+  const InputMatrix& matrix = job.operand.matrix;
+  if (!matrix.columnwise) {
+    with_format(matrix.format, [&](auto format) { expand_rows<decltype(format)::value>(job); });
+  } else if (matrix.format == Format::kMxfp8E4m3) {
+    expand_columns<Format::kMxfp8E4m3>(job);
+  } else {
+    expand_columns<Format::kMxfp8E5m2>(job);
+  }
 }
 
 }  // namespace

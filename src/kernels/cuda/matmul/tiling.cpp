@@ -91,7 +91,7 @@ LaunchCode run_batch(const MatmulBackend& backend, std::span<const MatmulOperand
                                   .end_tile = tiling.tiles += layout.a_tiles};
     tiling.operands[2 * index + 1] = {.matrix = product.b,
                                       .values = product.b_values,
-                                      .permuted = true,
+                                      .is_b = true,
                                       .member_rows = narrow(product.b_rows()),
                                       .line_tiles = narrow(layout.b_line_tiles),
                                       .k_tiles = narrow(layout.k_tiles),

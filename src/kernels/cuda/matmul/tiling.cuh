@@ -20,7 +20,7 @@ struct TileJob {
 
   // Lane t of a quad gets the MMA's columns 8j + 2t and 8j + 2t + 1, so line 8t + 2j + i goes there.
   __device__ void store(uint32_t line, uint32_t chunk, const uint32_t (&words)[4]) const {
-    if (operand.permuted) line = (line & ~0x1EU) | (line >> 2 & 6) | (line << 2 & 0x18);
+    if (operand.is_b) line = (line & ~0x1EU) | (line >> 2 & 6) | (line << 2 & 0x18);
     __stwb(reinterpret_cast<uint4*>(tile + swizzled_offset(line, chunk)), {words[0], words[1], words[2], words[3]});
   }
 };
@@ -33,41 +33,40 @@ __device__ __forceinline__ void load_column_scales(const InputMatrix& matrix, in
   for (int j = 0; j < 4; ++j) scales[j] = first[matrix.scale_layout == ScaleLayout::kLinear ? j : 16 * j];
 }
 
-template <class Tile, class Make>
-__device__ __forceinline__ void for_each_tile(const TilingParams& params, Make make) {
-  wait_for_previous_kernel();
+// Waits for the previous kernel, and gives this CTA's job. Its tile is null if that lies past the last strip.
+template <class Tile>
+__device__ __forceinline__ TileJob own_tile(const TilingParams& params) {
   int index = 0;
-  for (int64_t tile = blockIdx.x; tile < params.tiles; tile += gridDim.x) {
-    while (tile >= params.operands[index].end_tile) ++index;
-    const TiledOperand& operand = params.operands[index];
-    const bool columnwise = operand.matrix.columnwise;
-    const auto own = static_cast<uint32_t>(tile - (index > 0 ? params.operands[index - 1].end_tile : 0));
-    const uint32_t line_of_stack = own / operand.k_tiles;
-    const auto k_tile = static_cast<int32_t>(own % operand.k_tiles);
-    const auto line_tile = static_cast<int32_t>(line_of_stack % operand.line_tiles);
-    const int32_t row = columnwise ? k_tile * Tile::kK : line_tile * kTileLines;
-    const int32_t col = columnwise ? line_tile * kTileLines : k_tile * Tile::kK;
-    TileJob job{.operand = operand,
-                .first_row = int64_t{line_of_stack / operand.line_tiles} * operand.member_rows + row,
-                .rows = operand.member_rows - row,
-                .cols = static_cast<int32_t>(operand.matrix.cols) - col,
-                .first_col = col,
-                .tile = operand.tiles + int64_t{own} * Tile::kBytes};
-    if (operand.strips.groups != 0) {
-      const int32_t strip = columnwise ? k_tile : line_tile;
-      const TokenTile listed = operand.strips.list[strip];
-      if (strip >= operand.strips.count()) continue;
-      job.first_row = listed.first_slot;
-      job.rows = listed.slots;
-    }
-    make(job);
+  while (blockIdx.x >= params.operands[index].end_tile) ++index;
+  const TiledOperand& operand = params.operands[index];
+  const bool columnwise = operand.matrix.columnwise;
+  const auto own = static_cast<uint32_t>(blockIdx.x - (index > 0 ? params.operands[index - 1].end_tile : 0));
+  const uint32_t line_of_stack = own / operand.k_tiles;
+  const auto k_tile = static_cast<int32_t>(own % operand.k_tiles);
+  const auto line_tile = static_cast<int32_t>(line_of_stack % operand.line_tiles);
+  const int32_t row = columnwise ? k_tile * Tile::kK : line_tile * kTileLines;
+  const int32_t col = columnwise ? line_tile * kTileLines : k_tile * Tile::kK;
+  TileJob job{.operand = operand,
+              .first_row = int64_t{line_of_stack / operand.line_tiles} * operand.member_rows + row,
+              .rows = operand.member_rows - row,
+              .cols = static_cast<int32_t>(operand.matrix.cols) - col,
+              .first_col = col,
+              .tile = operand.tiles + int64_t{own} * Tile::kBytes};
+  wait_for_previous_kernel();
+  if (operand.strips.groups != 0) {
+    const int32_t strip = columnwise ? k_tile : line_tile;
+    const TokenTile listed = operand.strips.list[strip];
+    if (strip >= operand.strips.count()) job.tile = nullptr;
+    job.first_row = listed.first_slot;
+    job.rows = listed.slots;
   }
+  return job;
 }
 
+// No workspace holds more tiles than a grid has CTAs.
 inline LaunchCode launch_tiling(void (*kernel)(TilingParams), const TilingParams& params, const Device& device,
                                 void* stream) {
-  const Grid grid{std::min<int64_t>(params.tiles, std::numeric_limits<int32_t>::max()), kTilingThreads};
-  return launch_chained(kernel, grid, device, stream, params);
+  return launch_chained(kernel, {params.tiles, kTilingThreads}, device, stream, params);
 }
 
 // One CTA's share of a task: a line of A's tiles, times the task's lines of B's.

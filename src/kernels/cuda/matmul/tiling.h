@@ -18,7 +18,7 @@ inline constexpr int kTileLineBytes = 128;
 struct TiledOperand {
   InputMatrix matrix;
   DType values;  // As MatmulOperands::a_values.
-  bool permuted;
+  bool is_b;
   int32_t member_rows;  // Each matrix of a stack has this many.
   int32_t line_tiles;
   int32_t k_tiles;
@@ -43,7 +43,7 @@ struct ExpandedTile {
 };
 
 // FP8 under one power of two for each line, which stands for four block scales. Those floats follow the codes, and are
-// never permuted.
+// never permuted. In a tile of B they are all the same, or else all negated.
 struct FoldedTile {
   static constexpr int kK = kTileLineBytes;
   static constexpr int kScalesOffset = kTileLines * kTileLineBytes;

@@ -1,35 +1,14 @@
-// The fused norm, its backward pass, and the product of two block-scaled matrices.
+// The fused norm, and its backward pass.
 #include <array>
 #include <tuple>
 
-#include "blockscale/matmul.h"
 #include "blockscale/norm.h"
 #include "matrices.h"
 
 namespace blockscale::shim {
 namespace {
 
-using Optional = std::optional<Tensor>;
-
 constexpr int64_t kRowAlignment = 16;
-
-void* data_of(const Optional& tensor) { return tensor && tensor->numel() != 0 ? tensor->data_ptr() : nullptr; }
-float* floats_of(const Optional& tensor) { return static_cast<float*>(data_of(tensor)); }
-
-void check_like(const Tensor& tensor, const char* name, blockscale_device device, ScalarType type, const Shape& shape) {
-  check_device(tensor, name, device);
-  if (tensor.scalar_type() == type && shape_of(tensor) == shape) return;
-  std::string sizes;
-  for (const int64_t size : shape) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
-  refuse(name, " is ", describe(tensor), ", but must be ", name_of(type), " [", sizes, "]");
-}
-
-Optional checked_dense(const Optional& tensor, const char* name, blockscale_device device, ScalarType type,
-                       const Shape& shape) {
-  if (!tensor) return std::nullopt;
-  check_like(*tensor, name, device, type, shape);
-  return dense(*tensor, type, kRowAlignment);
-}
 
 Rows rows_like(const Tensor& tensor, const char* name, const Tensor& input) {
   check_like(tensor, name, device_of(input), input.scalar_type(), shape_of(input));
@@ -41,33 +20,6 @@ Shape leading_shape(const Tensor& tensor) {
   shape.pop_back();
   return shape;
 }
-
-// MXFP8 codes [..., cols] with blocks down the columns of all their rows.
-struct ColumnMatrix {
-  ColumnMatrix(const Tensor& code_tensor, const Tensor& scale_tensor, int64_t format, bool tiled)
-      : codes(code_tensor, "codes"), scales(dense(scale_tensor, scale_tensor.scalar_type())) {
-    const blockscale_device device = device_of(code_tensor);
-    check_like(code_tensor, "codes", device, ScalarType::Byte, shape_of(code_tensor));
-    check_like(scale_tensor, "scales", device, ScalarType::Byte, scale_shape(codes, tiled));
-    view = {.size = sizeof view,
-            .format = static_cast<blockscale_format>(format),
-            .scale_layout = tiled ? BLOCKSCALE_SCALES_TILED_128X4 : BLOCKSCALE_SCALES_LINEAR,
-            .rows = codes.count,
-            .cols = codes.cols,
-            .codes = codes.data,
-            .codes_stride_bytes = codes.stride,
-            .scales = scales.data_ptr()};
-  }
-
-  static Shape scale_shape(const Rows& rows, bool tiled) {
-    const int64_t blocks = (rows.count + 31) / 32;
-    return tiled ? Shape{512 * ((rows.cols + 127) / 128) * ((blocks + 3) / 4)} : Shape{blocks, rows.cols};
-  }
-
-  Rows codes;
-  Tensor scales;
-  blockscale_matrix view{};
-};
 
 // Gives the sum, rsigma, the mean, and the row-wise and column-wise codes and scales. Those not asked for are empty.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> norm(const Tensor& input, const Optional& residual,
@@ -205,104 +157,6 @@ std::tuple<Tensor, Tensor, Tensor> norm_backward(const Tensor& grad, const Tenso
   return {grad_input, grad_gamma, grad_beta};
 }
 
-// An operand's flags are its format, plus these.
-constexpr int64_t kTiled = 8;
-constexpr int64_t kDivides = 16;
-constexpr int64_t kColumnwise = 32;
-
-class Operand {
- public:
-  // Without scales, `codes` is unquantized values.
-  Operand(const char* name, const Tensor& codes, const Optional& scales, const Optional& global_scale, int64_t flags)
-      : columnwise((flags & kColumnwise) != 0 ? 1 : 0) {
-    const int64_t format = flags % kTiled;
-    try {
-      if (!scales) {
-        unquantized = float_dtype(codes.scalar_type(), "values");
-        const Rows& rows = values_.emplace(codes, "values", codes.is_cpu() ? 1 : kRowAlignment);
-        view = {.size = sizeof view,
-                .format = static_cast<blockscale_format>(format),
-                .rows = rows.count,
-                .cols = rows.cols,
-                .codes = rows.data,
-                .codes_stride_bytes = rows.stride * static_cast<int64_t>(codes.element_size())};
-      } else if (columnwise != 0) {
-        view = cols_.emplace(codes, *scales, format, (flags & kTiled) != 0).view;
-      } else {
-        Matrix& rows = rows_.emplace(codes, *scales, format, (flags & kTiled) != 0);
-        if (global_scale) rows.set_global_scale(*global_scale, (flags & kDivides) != 0);
-        view = rows.view;
-      }
-    } catch (const std::invalid_argument& error) {
-      refuse(name, ".", error.what());
-    }
-  }
-
-  blockscale_matrix view{};
-  int32_t columnwise;
-  blockscale_dtype unquantized{};
-
- private:
-  std::optional<Rows> values_;
-  std::optional<Matrix> rows_;
-  std::optional<ColumnMatrix> cols_;
-};
-
-Tensor matmul(const Tensor& a_codes, const Optional& a_scales, const Optional& a_global_scale, int64_t a_flags,
-              const Tensor& b_codes, const Optional& b_scales, const Optional& b_global_scale, int64_t b_flags,
-              const Optional& bias, const Optional& c, const Optional& group_sizes, double alpha, double beta,
-              bool fold, ScalarType type) {
-  const blockscale_device device = device_of(a_codes);
-  check_device(b_codes, "b", device);
-  const blockscale_dtype dtype = float_dtype(type, "dtype");
-  const Operand a("a", a_codes, a_scales, a_global_scale, a_flags);
-  const Operand b("b", b_codes, b_scales, b_global_scale, b_flags);
-  const int64_t groups = group_sizes ? group_sizes->numel() : 0;
-  const bool b_is_stack = group_sizes && a.columnwise == 0;
-  if (group_sizes && groups == 0) refuse("group_sizes is empty, but must have at least one group");
-  if (b_is_stack && (b_codes.dim() != 3 || b_codes.size(0) != groups))
-    refuse("b is ", describe(b_codes), ", but must be a stack of ", groups, " matrices, one for each group");
-  const Optional sizes = group_sizes ? Optional(checked_group_sizes(*group_sizes, device, groups)) : std::nullopt;
-  const auto for_each_group = [&](Shape shape) {
-    if (groups != 0) shape.insert(shape.begin(), groups);
-    return shape;
-  };
-  const int64_t n = b.columnwise != 0 ? b.view.cols : b.view.rows / (b_is_stack ? groups : 1);
-  const Shape shape = a.columnwise != 0 ? for_each_group({a.view.cols, n}) : with_cols(a_codes, n);
-  if (bias) float_dtype(bias->scalar_type(), "bias");
-  const Optional biases = checked_dense(bias ? Optional(dense(*bias, ScalarType::Float)) : bias, "bias", device,
-                                        ScalarType::Float, for_each_group({n}));
-  const Optional addend = checked_dense(c, "c", device, type, shape);
-  Tensor output = empty(device, shape, type);
-  const auto factor = static_cast<float>(alpha);
-  const blockscale_product product{.size = sizeof product,
-                                   .a = &a.view,
-                                   .b = &b.view,
-                                   .a_columnwise = a.columnwise,
-                                   .b_columnwise = b.columnwise,
-                                   .alpha = &factor,
-                                   .beta = c ? beta : 0,
-                                   .c = data_of(addend),
-                                   .bias = floats_of(biases),
-                                   .output = data_of(output),
-                                   .a_unquantized = a.unquantized,
-                                   .b_unquantized = b.unquantized,
-                                   .groups = groups,
-                                   .group_sizes = static_cast<const int32_t*>(data_of(sizes))};
-  blockscale_matmul_args args{.size = sizeof args,
-                              .device = device,
-                              .dtype = dtype,
-                              .products = &product,
-                              .count = 1,
-                              .stream = stream_of(device),
-                              .may_fold = fold ? 1 : 0};
-  check(blockscale_matmul_workspace_bytes(&args, &args.workspace_bytes));
-  const Workspace workspace(device, args.workspace_bytes);
-  args.workspace = workspace.data;
-  check(blockscale_matmul(&args));
-  return output;
-}
-
 constexpr std::array kOps{
     Op{"norm",
        "(Tensor input, Tensor? residual, Tensor? gamma, Tensor? beta, Tensor? global_scale, int kind, float epsilon, "
@@ -317,11 +171,6 @@ constexpr std::array kOps{
        "(Tensor grad, Tensor input, Tensor gamma, Tensor rsigma, Tensor? mean, bool zero_centered) -> (Tensor, Tensor, "
        "Tensor)",
        TORCH_BOX(&norm_backward)},
-    Op{"matmul",
-       "(Tensor a_codes, Tensor? a_scales, Tensor? a_global_scale, int a_flags, Tensor b_codes, Tensor? b_scales, "
-       "Tensor? b_global_scale, int b_flags, Tensor? bias, Tensor? c, Tensor? group_sizes, float alpha, float beta, "
-       "bool fold, ScalarType dtype) -> Tensor",
-       TORCH_BOX(&matmul)},
 };
 
 }  // namespace
