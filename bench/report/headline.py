@@ -40,6 +40,18 @@ def whole_models(results: Json) -> str:
     return tables.table(header, [line(model) for model in sorted({row["case"].split("/")[0] for row in rows})])
 
 
+def training(results: Json) -> str:
+    def speeds(suite: str, prefix: str) -> str:
+        rows = [row for row in of_suite(results, suite) if row["case"].startswith(prefix) and "peers_us" in row]
+        return _speeds((row for row in rows if row["size"] >= 4096), "torch_bf16")
+
+    return f"""\
+Both passes of [training](docs/training.md#speed), over eager BF16 on an {device_label(results["device"]).upper()}: \
+{speeds("train", "linear/")} for large linear layers in MXFP8,
+{speeds("train", "experts/")} for experts, and {speeds("lora", "")} through \
+[frozen FP4 experts](docs/finetuning.md#speed)."""
+
+
 def gpu(results: Json) -> str:
     cases = moe.rows_by_case(results)
     table = [row for rows in cases.values() for row in rows]

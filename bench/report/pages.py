@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 # What fills each block, and from which file unless its marker names another. No block sees two devices.
 BLOCKS: dict[str, tuple[Callable[[Json], str], str]] = {
     "models-headline": (headline.whole_models, "h200"),
+    "training-headline": (headline.training, "h200"),
     "headline": (headline.gpu, "h100"),
     "cpu-headline": (headline.cpu, "cpu"),
     "moe": (moe.markdown, "h100"),

@@ -39,8 +39,8 @@ typedef struct blockscale_product {
   blockscale_dtype b_unquantized;
   /* If `groups` is not 0, `group_sizes` cuts the rows that `a` stores. Only the device reads it. A negative size counts
    * as 0, the groups are cut off at the last row, and all scales are linear. `bias` is [groups, n].
-   * - If `a` is row-wise, `b` is a stack: each group's own matrix, one below the other. Rows of the output after the
-   * last group become zeros.
+   * - If `a` is row-wise, `b` is a stack: each group's own matrix, one below the other, in whole blocks. Rows of the
+   * output after the last group become zeros.
    * - If both are column-wise, the same sizes cut `b`, each rounded up to a multiple of 32. The output and `c` are
    *   stacks, [groups * m, n], and an empty group's sums are 0. */
   int64_t groups;

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._rows import Combine, Gather
+from ._rows import combine, gather
 
 
 def grouped_mm_type(like: Tensor) -> torch.dtype:
@@ -22,7 +22,7 @@ class Dispatch:
 
     def __init__(self, topk_ids: Tensor, experts: int, alignment: int = 1) -> None:
         """Each expert's rows are padded to a multiple of `alignment`."""
-        ids = topk_ids.flatten()
+        ids = topk_ids.flatten().long()
         ids, order = ids.where((ids >= 0) & (ids < experts), experts).int().sort(stable=True)
         counts = torch.searchsorted(ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device)).diff()
         padding = pad(-counts % alignment, (1, 0))
@@ -50,10 +50,8 @@ class Dispatch:
 
     def gather(self, input: Tensor) -> Tensor:
         """Each live slot's token in its row, and zeros elsewhere."""
-        rows: Tensor = Gather.apply(input.reshape(-1, input.shape[-1]), self.slots, self._places)
-        return rows
+        return gather(input.reshape(-1, input.shape[-1]), self.slots, self._places)
 
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Each token's weighted sum, in the rows' type."""
-        sums: Tensor = Combine.apply(rows, weights.reshape(self._places.shape).float(), self.slots, self._places)
-        return sums
+        return combine(rows, weights.reshape(self._places.shape).float(), self.slots, self._places)

@@ -55,7 +55,10 @@ def _keep_moe(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if not grad.is_cuda:
         return _cpu_backward.linear_backward(grad, *ctx.saved_tensors, ctx.key), None, None, None
-    extra = -DECLARED[ctx.key][0].n % _ALIGNED_COLS
+    spec = DECLARED[ctx.key][0]
+    if spec.n == 0:
+        return grad.new_zeros(*grad.shape[:-1], spec.k), None, None, None
+    extra = -spec.n % _ALIGNED_COLS
     rows = pad(grad, (0, extra)) if extra else grad
     return call(OPS.gpu_linear_backward.default, rows, *ctx.saved_tensors, ctx.key), None, None, None
 

@@ -1,6 +1,6 @@
-"""The steps around grouped products, with their gradients: one kernel each on a GPU, and PyTorch's own on the CPU.
+"""The steps around grouped products, with their gradients: one kernel each on a GPU, and otherwise PyTorch's own.
 
-Autograd's would take several passes for each, and atomics or a sort, since it cannot know that no row has two slots.
+`slots` has each row's slot, and `places` each slot's row. -1 is none.
 """
 
 from collections.abc import Sequence
@@ -12,65 +12,42 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from ._activations import FUNCTIONS, ExpertActivation, Situ
-from ._autograd import call, register
+from ._autograd import call, needs_backward, register
 from ._ops import OPS
 
 _UNGATED, _APART, _HALVES, _INTERLEAVED = range(4)
 
 
-def _taken(values: Tensor, indices: Tensor) -> Tensor:
-    """An index of -1 gives zeros."""
-    return pad(values, (0, 0, 0, 1))[indices]
+def _takes_kernels(tensor: Tensor) -> bool:
+    """A traced or exported program would not keep the functions below, and so would lose their gradients."""
+    return tensor.is_cuda and not needs_backward(False)
 
 
-def _gathered(values: Tensor, slots: Tensor, top_k: int) -> Tensor:
-    if not values.is_cuda:
-        return _taken(values, slots // top_k)
-    rows: Tensor = call(OPS.gather_rows.no_grad, values, slots, top_k, None, None)[0]
-    return rows
-
-
-def _combined(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
-    if rows.is_cuda:
-        sums: Tensor = call(OPS.combine_rows.no_grad, rows, places, weights)
-        return sums
-    terms = _taken(rows, places)
-    if weights is None:
-        return terms.sum(1)
-    sums = (terms * weights.where(places >= 0, 0)[..., None]).sum(1)
-    # Inside a function, a cast that changes nothing makes torch.compile's gradients 0.
-    return sums if sums.dtype == rows.dtype else sums.to(rows.dtype)
-
-
-class Gather(torch.autograd.Function):
-    """`slots` has each row's slot, and `places` each slot's row. -1 is none."""
-
+class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, slots: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(places)
-        return _gathered(tokens, slots, places.shape[1])
+        rows: Tensor = call(OPS.gather_rows.no_grad, tokens, slots, places.shape[1], None, None)[0]
+        return rows
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _combined(grad, ctx.saved_tensors[0], None), None, None
+        return call(OPS.combine_rows.no_grad, grad, *ctx.saved_tensors, None), None, None
 
 
-class Combine(torch.autograd.Function):
+class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Tensor, slots: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weights, slots, places)
-        return _combined(rows, places, weights)
+        sums: Tensor = call(OPS.combine_rows.no_grad, rows, places, weights)
+        return sums
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weights, slots, places = ctx.saved_tensors
-        if grad.is_cuda:
-            to_rows, dots = call(OPS.gather_rows.no_grad, grad, slots, places.shape[1], weights, rows)
-        else:
-            to_rows = _gathered(grad, slots, places.shape[1]) * _taken(weights.reshape(-1, 1), slots)
-            dots = (_taken(rows, places).float() * grad[:, None]).sum(-1)
+        to_rows, dots = call(OPS.gather_rows.no_grad, grad, slots, places.shape[1], weights, rows)
         return to_rows, dots.where(places >= 0, 0), None, None
 
 
@@ -91,6 +68,21 @@ class _Activate(torch.autograd.Function):
         return to_first, to_second if ctx.needs_input_grad[1] else None, None, None
 
 
+def gather(tokens: Tensor, slots: Tensor, places: Tensor) -> Tensor:
+    if _takes_kernels(tokens):
+        rows: Tensor = _Gather.apply(tokens, slots, places)
+        return rows
+    # Unlike indexing by token, this has a gradient that needs no atomics. Dead slots go to a spare last row.
+    return tokens.new_zeros(slots.shape[0] + 1, tokens.shape[1]).index_put((places.long(),), tokens[:, None])[:-1]
+
+
+def combine(rows: Tensor, weights: Tensor, slots: Tensor, places: Tensor) -> Tensor:
+    if _takes_kernels(rows):
+        sums: Tensor = _Combine.apply(rows, weights, slots, places)
+        return sums
+    return (pad(rows, (0, 0, 0, 1))[places] * weights.where(places >= 0, 0)[..., None]).sum(1).to(rows.dtype)
+
+
 def gate_and_up(joined: Tensor, interleaves: bool) -> Sequence[Tensor]:
     return joined.unflatten(1, (-1, 2)).unbind(2) if interleaves else joined.chunk(2, 1)
 
@@ -100,7 +92,7 @@ def activate(
 ) -> Tensor:
     """`products` may have gate and up joined in one. A row whose slot is -1 gets zeros."""
     is_joined = activation.gated and len(products) == 1
-    if not products[0].is_cuda:
+    if not _takes_kernels(products[0]):
         values = activation.apply(gate_and_up(products[0], interleaves) if is_joined else products)
         return values if slots is None else values.where(slots[:, None] >= 0, 0)
     layout = (_INTERLEAVED if interleaves else _HALVES) if is_joined else _APART if activation.gated else _UNGATED

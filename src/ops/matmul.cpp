@@ -93,6 +93,11 @@ void check_groups(const MatmulOperands& product) {
   if (product.split() == Split::kRows && product.b.rows % product.groups != 0) {
     fail(Status::kInvalidArgument, "b has {} rows, which are no stack of {} matrices", product.b.rows, product.groups);
   }
+  if (product.split() == Split::kRows && product.b.columnwise && product.b_rows() % kSummedGroupStep != 0) {
+    fail(Status::kInvalidArgument,
+         "b is a column-wise stack of matrices with {} rows, which must be whole blocks of {}", product.b_rows(),
+         kSummedGroupStep);
+  }
   check_range(product.output_rows(), 0, kMaxTokens, "the rows of all the groups' outputs");
 }
 

@@ -192,6 +192,7 @@ TEST(MatmulChecks, NameWhatIsWrong) {
   EXPECT_REFUSED(with([&](P p) { p.group_sizes = &size; }), "groups is 0");
   EXPECT_REFUSED(with([](P p) { p.groups = 1; }), "group_sizes is null");
   EXPECT_REFUSED(with([](P p) { p.groups = 3; }), "b has 32 rows", "3 matrices");
+  EXPECT_REFUSED(with([](P p) { p.groups = 2, p.b.columnwise = true; }), "16 rows", "whole blocks");
   EXPECT_REFUSED(with([](P p) { p.groups = 1, p.a.columnwise = true; }), "b must be column-wise");
   EXPECT_REFUSED(with([](P p) { p.groups = 1, p.b.scale_layout = ScaleLayout::kTiled128x4; }), "must be linear");
   EXPECT_TRUE(trial.output.is_unchanged());

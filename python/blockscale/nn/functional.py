@@ -116,7 +116,9 @@ def matmul(
     """alpha * a @ b.T + beta * c + bias. Sums run along blocks, so a column-wise operand counts as transposed.
 
     `group_sizes` cuts the rows that `a` stores. With a row-wise `a`, `b` is a stack with a matrix for each group. With
-    both column-wise, the result is a stack. `fold` lets MXFP8 run on Hopper's FP8 tensor cores, and is not exact.
+    both column-wise, each size is rounded up to whole blocks of 32, and the result is a stack.
+
+    `fold` lets MXFP8 run on Hopper's FP8 tensor cores, and is not exact.
     """
     left = _operand(a, "a")
     if left[0].is_cuda:
@@ -134,6 +136,8 @@ def _detached(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
 
 def _operand(matrix: Operand, name: str) -> tuple[Tensor, Tensor | None, Tensor | None, int]:
     if isinstance(matrix, Unquantized):
+        if not isinstance(matrix.values, Tensor):
+            raise TypeError(f"{name}.values is a {type(matrix.values).__name__}, but must be a tensor")
         values = matrix.values.detach() if torch.is_grad_enabled() else matrix.values
         return values, None, None, format_of(matrix.format).number + _COLUMNWISE * matrix.columnwise
     if not isinstance(matrix, Quantized | ColumnQuantized):

@@ -122,7 +122,7 @@ struct Expanded {
 };
 
 // The tensor cores keep about 14 bits of a sum, so they add up one tile at a time. Its sums are then scaled and added
-// in FP32, while the other warpgroup has the tensor cores.
+// in FP32.
 template <bool kE5m2>
 struct Folded {
   using Tile = FoldedTile;

@@ -97,6 +97,26 @@ def test_gradients_on_a_gpu(family):
     assert median_error(packed.to(torch.bfloat16).cuda()) < median_error(plain.to(torch.bfloat16)) + 0.06
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("stacks", [STACKS, None])
+def test_training_on_a_gpu_follows_the_unquantized_run(stacks):
+    """Experts without adapters stay fused."""
+
+    def losses(model):
+        model, tokens, found = model.to(torch.bfloat16).cuda(), TOKENS.cuda(), []
+        optimizer = torch.optim.AdamW(trainable(model).values(), 3e-3)
+        for _ in range(12):
+            optimizer.zero_grad()
+            (loss := model(input_ids=tokens, labels=tokens, use_cache=False).loss).backward()
+            optimizer.step()
+            found.append(loss.item())
+        return found
+
+    want, got = map(losses, pair("qwen3_moe", init_lora_weights=True, target_parameters=stacks))
+    assert want[-1] < 0.97 * want[0]
+    assert got == pytest.approx(want, rel=0.01)
+
+
 @pytest.mark.parametrize("targets", [None, ["q_proj", "v_proj"], "all-linear", r".*layers\.1\..*_proj"])
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_the_same_layers_are_chosen_as_in_the_unquantized_model(family, targets):

@@ -90,8 +90,8 @@ def test_folding_adds_far_less_than_the_recipe(make, fp8_format):
 @pytest.mark.parametrize("make", [like_signs, long_sums_of_like_signs])
 def test_like_signs_lose_less_than_bf16s_rounding(make):
     """The recipe's own errors cancel in such sums, and truncation does not."""
-    for name, (added, _) in errors(make).items():
-        assert added < 2**-10, name
+    for name, (added, recipes) in errors(make).items():
+        assert added < min(2**-10, recipes / 2), name
 
 
 @pytest.mark.gpu

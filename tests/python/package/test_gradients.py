@@ -35,6 +35,12 @@ def test_moe_before_and_after_its_weights_are_replaced(target, format):
         assert_same_gradients(layer(input, ids, factors), want, inputs)
 
 
+def test_a_layer_without_outputs_gives_zeros(device):
+    input = torch.ones(2, 32, dtype=torch.bfloat16, device=device, requires_grad=True)
+    blockscale.QuantLinear.from_weights(seeded_weight(0, 32, "mxfp4"), device=device)(input).sum().backward()
+    assert torch.equal(input.grad, torch.zeros_like(input))
+
+
 @pytest.mark.gpu
 def test_a_gpu_captures_the_backward_pass_and_keeps_nothing():
     experts = seeded_experts()

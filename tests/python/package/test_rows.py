@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from blockscale import Situ, Swiglu
+from blockscale import MoE, Situ, Swiglu
 from blockscale._activations import ExpertActivation
 from blockscale._dispatch import Dispatch
 from blockscale._rows import activate
-from layers import assert_close, assert_same_gradients, seeded_batch
+from blockscale._transformers.grouped_experts import UnfusedMoE
+from layers import assert_close, assert_same_gradients, seeded_batch, seeded_experts
 
 TYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 
@@ -33,6 +34,25 @@ def test_a_batch_may_be_empty(device):
     rows = activate(ExpertActivation(), [slots.gather(input.requires_grad_())] * 2, slots.slots)
     slots.combine(rows, weights.requires_grad_()).sum().backward()
     assert (input.grad.shape, weights.grad.shape) == (input.shape, weights.shape)
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda module, arguments: torch.export.export(module, arguments).module(),
+        lambda module, arguments: torch.export.export(module, arguments, strict=True).module(),
+        lambda module, _: torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager"),
+    ],
+    ids=["export", "strict export", "compile"],
+)
+def test_traced_experts_pass_gradients(device, trace):
+    experts = UnfusedMoE(MoE.from_weights(seeded_experts(), device=device, swiglu=Swiglu(1.702, 7.0, 1.0)))
+    input, ids, weights = seeded_batch(20, device)
+    traced = trace(experts, (input, ids, weights))
+    leaves = [input.requires_grad_(), weights.requires_grad_()]
+    got, want = (torch.autograd.grad(call(input, ids, weights).sum(), leaves) for call in (traced, experts))
+    for one, other in zip(got, want, strict=True):
+        assert_close(one.bfloat16(), other.double())
 
 
 ACTIVATIONS = [

@@ -120,6 +120,7 @@ ROWS, COLUMNS, *_ = functional.norm_quantize(X, GAMMA, columnwise=True)
         (lambda: functional.matmul(COLUMNS, COLUMNS._replace(scales=ROWS.scales)), "b.scales is uint8"),
         (lambda: functional.matmul(ROWS, ROWS, GAMMA), r"bias is float32 \[64\]"),
         (lambda: functional.matmul(ROWS, Unquantized("mxfp8", X.int())), "b.values is int32"),
+        (lambda: functional.matmul(ROWS, Unquantized("mxfp8", [1.0])), "b.values is a list"),
         (lambda: functional.matmul(ROWS, Unquantized("nvfp4", X)), "only MXFP8 can be given unquantized"),
         (lambda: functional.matmul(ROWS, ROWS, group_sizes=torch.tensor([2, 2])), "must be a stack of 2"),
         (lambda: functional.matmul(COLUMNS, COLUMNS, group_sizes=torch.ones(2)), "must be int32 or int64"),

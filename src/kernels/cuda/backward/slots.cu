@@ -51,6 +51,7 @@ struct Slot {
 template <DType kType, ActivationFunction kFunction, bool kGated>
 __device__ float through_activation(const SlotsParams& params, const Slot& slot) {
   constexpr int kWays = kGated ? 2 : 1;
+  constexpr int kValues = kRun / kWays;  // One vector of products, so that a warp stores whole sectors.
   const KernelActivation& activation = params.call.layer.activation;
   const float inner = slot.weighs_input ? slot.weight : 1;
   float outer[2]{slot.weight, slot.weight};
@@ -65,11 +66,11 @@ __device__ float through_activation(const SlotsParams& params, const Slot& slot)
   auto* const products = reinterpret_cast<uint16_t*>(params.products) + kWays * first;
   const auto* const hidden_grads = reinterpret_cast<const uint16_t*>(params.hidden_grads) + first;
   float of_weight = 0;
-  for (auto col = static_cast<int32_t>(threadIdx.x % 32 * kRun); col < params.intermediate; col += 32 * kRun) {
-    auto values = widen_run<kType>(load_run<kWays * kRun, true>(products + kWays * col));
-    const auto grads = widen_run<kType>(load_run<kRun, true>(hidden_grads + col));
+  for (auto col = static_cast<int32_t>(threadIdx.x % 32 * kValues); col < params.intermediate; col += 32 * kValues) {
+    auto values = widen_run<kType>(load_run<kRun, true>(products + kWays * col));
+    const auto grads = widen_run<kType>(load_run<kValues, true>(hidden_grads + col));
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kValues; ++i) {
       float& gate = values[kWays * i];
       float& up = values[kWays * i + kWays - 1];
       const Tangent function = tangent_of_function<kFunction>(activation, inner * gate);

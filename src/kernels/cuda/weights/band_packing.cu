@@ -45,7 +45,7 @@ struct Folding {
   }
 };
 
-// The header's multipliers are rounded, so the source's own follow it. No kernel reads them.
+// The header's multipliers are rounded, so the source's own follow it. Only the backward pass reads them.
 struct WholeHeader {
   Header rounded;
   std::array<double, 2> multipliers;
