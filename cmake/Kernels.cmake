@@ -1,7 +1,7 @@
 # Compiles kernel files for their own targets, and generates the table behind kernel_files().
 
 # blockscale_cuda_source(FILE TARGETS 90a ...): compiles FILE into the core for those of its targets that this build
-# has, and leaves them in `built`.
+# has, and leaves them in `built`. The target `ptx` is the PTX of target 80, left for the driver to compile.
 function(blockscale_cuda_source file)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TARGETS;OPTIONS")
   set(built "")
@@ -10,7 +10,11 @@ function(blockscale_cuda_source file)
     if(BLOCKSCALE_HAS_CUDA AND target IN_LIST BLOCKSCALE_TARGETS)
       list(APPEND built ${target})
       set_property(GLOBAL APPEND PROPERTY BLOCKSCALE_SOURCES_${target} ${CMAKE_CURRENT_SOURCE_DIR}/${file})
-      list(APPEND options -gencode=arch=compute_${target},code=sm_${target})
+      if(target STREQUAL "ptx")
+        list(APPEND options -gencode=arch=compute_80,code=compute_80)
+      else()
+        list(APPEND options -gencode=arch=compute_${target},code=sm_${target})
+      endif()
     endif()
   endforeach()
   if(built)

@@ -1,10 +1,13 @@
 #include "arch/cuda.h"
 
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <sys/stat.h>
 
 #include <fstream>
 
 #include "arch/device.h"
+#include "arch/driver_function.h"
 #include "base/error.h"
 
 namespace blockscale::cuda {
@@ -28,6 +31,11 @@ const Census& census() {
 std::string_view remedy(cudaError_t code) {
   switch (code) {
     case cudaErrorNoKernelImageForDevice: return "; add this GPU's target to -DBLOCKSCALE_TARGETS and build again";
+    case cudaErrorUnsupportedPtxVersion:
+      return "; the driver is older than this build's nvcc, so it cannot compile its PTX: update the NVIDIA driver";
+    case cudaErrorJitCompilerNotFound: return "; install the driver's compiler of PTX, libnvidia-ptxjitcompiler";
+    case cudaErrorJitCompilationDisabled:
+      return "; this GPU runs the portable kernels from PTX, so unset CUDA_DISABLE_PTX_JIT";
     case cudaErrorInsufficientDriver: return "; install or update the NVIDIA driver";
     case cudaErrorInvalidResourceHandle: return "; check that the stream is alive and belongs to this GPU";
     case cudaErrorIllegalAddress:
@@ -47,6 +55,14 @@ cudaPointerAttributes attributes_of(const void* pointer) {
   return attributes;
 }
 
+// The size and the date of libcuda, which an update of the driver replaces. Empty if it cannot be found.
+std::string driver_library_stamp() {
+  Dl_info library{};
+  struct stat file{};
+  if (dladdr(driver_function<void>("cuGetErrorName"), &library) == 0 || stat(library.dli_fname, &file) != 0) return {};
+  return fmt::format("library of {} bytes, dated {}", file.st_size, file.st_mtime);
+}
+
 }  // namespace
 
 int device_count() { return census().devices; }
@@ -64,7 +80,7 @@ std::string driver_identity() {
   check(cudaDriverGetVersion(&version), "asking for the driver's version");
   std::string module;
   std::getline(std::ifstream("/proc/driver/nvidia/version"), module);
-  return fmt::format("{} {}", version, module);
+  return fmt::format("{} {}", version, module.empty() ? driver_library_stamp() : module);  // WSL has no such file.
 }
 
 void check(int code, std::string_view doing) {

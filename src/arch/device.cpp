@@ -11,7 +11,9 @@
 #include <sys/auxv.h>
 #endif
 
+#include "arch/cluster_limit.h"
 #include "arch/cuda.h"
+#include "arch/targets.h"
 #include "base/error.h"
 #include "base/parallel.h"
 
@@ -94,15 +96,34 @@ constexpr std::array<TypicalChip, kArchs.size()> kTypicalChips{{
 static_assert(std::ranges::equal(kTypicalChips, kArchs, {}, &TypicalChip::sm, &Arch::sm));
 
 const TypicalChip& typical_chip(const Arch& arch) {
-  return *std::ranges::find(kTypicalChips, arch.sm, &TypicalChip::sm);
+  return *std::ranges::find(kTypicalChips, similar_arch(arch.sm)->sm, &TypicalChip::sm);
+}
+
+// The row's features, less those that need larger clusters than this chip allows.
+EnumSet<Feature> features_of(int ordinal, const cuda::Properties& chip, const Arch& arch) {
+  // A chip has at most 12 groups of SMs, so from this size on one holds a portable cluster. Such a chip is not asked,
+  // since the context would keep the first-use test's child off a GPU in exclusive mode.
+  constexpr int kLargeChipSms = 12 * cuda::kPortableClusterCtas;
+  if (!arch.features.contains(Feature::kClusters) || chip.multiprocessors >= kLargeChipSms ||
+      !has_target(gpu_targets(), arch.target)) {
+    return arch.features;
+  }
+  const int most_ctas = cuda::most_cluster_ctas(ordinal, arch);
+  EnumSet<Feature> features;
+  arch.features.for_each([&](Feature feature) {
+    if (feature == Feature::kClusters && most_ctas < cuda::kPortableClusterCtas) return;
+    if (feature == Feature::kMulticast && most_ctas < 2) return;
+    features.insert(feature);
+  });
+  return features;
 }
 
 Device query_gpu(int ordinal) {
   const cuda::Properties chip = cuda::properties(ordinal);
-  const Arch* arch = nearest_arch(chip.sm);
+  const Arch* arch = serving_arch(chip.sm);
   if (arch == nullptr) {
-    fail(Status::kUnsupported, "GPU {} ({}) is sm_{}; blockscale knows sm_{} to sm_{}. Use the CPU instead", ordinal,
-         chip.name, chip.sm, kArchs.front().sm, kArchs.back().sm);
+    fail(Status::kUnsupported, "GPU {} ({}) is sm_{}; blockscale needs sm_{} or later. Use the CPU instead", ordinal,
+         chip.name, chip.sm, kArchs.front().sm);
   }
   constexpr double kTransfersPerClock = 2;
   const double dram_bytes_per_us = chip.memory_clock_khz / 1e3 * kTransfersPerClock * chip.memory_bus_bits / 8;
@@ -110,7 +131,7 @@ Device query_gpu(int ordinal) {
       {.ordinal = ordinal,
        .name = chip.name,
        .arch = arch,
-       .features = arch->features,
+       .features = features_of(ordinal, chip, *arch),
        .cores = chip.multiprocessors,
        .clock_mhz = chip.clock_khz / 1e3,
        // Thor's driver reports a memory clock and a bus width of 0, which would make every estimate infinite.
@@ -127,7 +148,7 @@ CostRates default_rates(const Device& gpu) {
           .dram_bytes_per_us = 0.95 * gpu.dram_bytes_per_us,
           .mma_flops_per_cycle = gpu.arch->mma_flops_per_cycle,
           .launch_us = 3,
-          .fitted = gpu.arch->evidence == Evidence::kRunOnHardware};
+          .fitted = gpu.arch->evidence == Evidence::kRunOnHardware && !runs_ptx(*gpu.arch)};
 }
 
 Device cpu_device() {

@@ -1,4 +1,5 @@
-// cuda.h and tma/driver.h for a CPU-only build.
+// cuda.h, cluster_limit.h and tma/driver.h for a CPU-only build.
+#include "arch/cluster_limit.h"
 #include "arch/cuda.h"
 #include "arch/device.h"
 #include "arch/tma/driver.h"
@@ -28,6 +29,7 @@ DeviceScope::DeviceScope(int ordinal) {
 DeviceScope::~DeviceScope() {}
 
 Properties properties(int /*ordinal*/) { refuse(); }
+int most_cluster_ctas(int /*ordinal*/, const Arch& /*arch*/) { refuse(); }
 std::optional<int> owner_of(const void* /*pointer*/) { return std::nullopt; }
 bool is_managed(const void* /*pointer*/) { return false; }
 bool finish_unless_captured(void* /*stream*/) { refuse(); }

@@ -1,5 +1,5 @@
 # Every kernel file, with its targets. Between equal estimates the earlier line wins.
-set(portable 80 90a 100f 110f 120f)
+set(portable 80 90a 100f 110f 120f ptx)
 
 set(waits "")
 if(BLOCKSCALE_BOUNDED_WAITS)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "arch/targets.h"
 #include "base/error.h"
 #include "kernels/first_use.h"
 
@@ -32,23 +33,14 @@ constexpr std::string_view kHowToTest =
 
 std::string_view target_of(const Device& device) { return device.is_cpu() ? "cpu" : device.arch->target; }
 
-bool has_word(std::string_view words, std::string_view word) {
-  while (!words.empty()) {
-    const size_t end = std::min(words.find(' '), words.size());
-    if (words.substr(0, end) == word) return true;
-    words.remove_prefix(std::min(end + 1, words.size()));
-  }
-  return false;
-}
-
 std::span<const Kernel> kernels_of(const KernelFile& file) {
   return file.kernels != nullptr ? file.kernels() : std::span<const Kernel>{};
 }
 
 Obstacle find_obstacle(const KernelFile& file, const Kernel& kernel, const Problem& problem, const Device& device) {
   const Needs& needs = kernel.needs;
-  if (!has_word(file.targets, target_of(device))) return Obstacle::kOtherTarget;
-  if (!has_word(file.built_targets, target_of(device))) return Obstacle::kNotBuilt;
+  if (!has_target(file.targets, target_of(device))) return Obstacle::kOtherTarget;
+  if (!has_target(file.built_targets, target_of(device))) return Obstacle::kNotBuilt;
   if (!needs.input_quant.contains(problem.input_quant)) return Obstacle::kInputQuant;
   if (!needs.formats.empty() && !needs.formats.contains(problem.format)) return Obstacle::kFormat;
   if (!needs.a_formats.empty() && !needs.a_formats.contains_all(problem.a_formats)) return Obstacle::kFormatOfA;
@@ -148,7 +140,7 @@ void mention_untested(const Device& device) {
   std::vector<std::string> seen;
   std::string reasons;
   for (const KernelFile& file : files) {
-    if (!has_word(file.targets, target_of(device))) continue;
+    if (!has_target(file.targets, target_of(device))) continue;
     for (const Verdict& verdict : select(problem, device, {&file, 1}).verdicts) {
       if (std::ranges::find(seen, verdict.reason) != seen.end()) continue;
       seen.push_back(verdict.reason);
@@ -196,7 +188,7 @@ Selection select(const Problem& problem, const Device& device, std::span<const K
   Selection selection;
   std::vector<const Kernel*> supported;
   for (const KernelFile& file : files) {
-    if (file.kernels == nullptr && has_word(file.targets, target_of(device))) {
+    if (file.kernels == nullptr && has_target(file.targets, target_of(device))) {
       selection.verdicts.push_back({.name = file.path, .reason = not_built(file, device)});
     }
     for (const Kernel& kernel : kernels_of(file)) {

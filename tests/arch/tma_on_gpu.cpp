@@ -110,7 +110,9 @@ INSTANTIATE_TEST_SUITE_P(Hopper, TmaGpu, testing::ValuesIn(hopper_cases()), test
 TEST(TmaEncodingGpu, WorksThroughTheCApiOnAThreadThatNeverUsedCuda) {
   SKIP_WITHOUT_GPU();
   const Device& device = cuda_device(0);
-  if (!device.features.contains(Feature::kBulkCopy)) GTEST_SKIP() << "this GPU has no TMA";
+  // A map is for the caller's own kernel, so it can be made even where ours run from PTX.
+  const Arch* const chip = nearest_arch(device.arch->sm);
+  if (chip == nullptr || !chip->features.contains(Feature::kBulkCopy)) GTEST_SKIP() << "this GPU has no TMA";
   const Buffer tensor(device, 128 * 128 * 2);
   const blockscale_tma_desc desc{.size = sizeof desc,
                                  .arch = device.arch->sm,

@@ -3,6 +3,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(blockscale_emulator OBJECT EXCLUDE_FROM_ALL ${sources})
 target_include_directories(blockscale_emulator PRIVATE ..)
 target_compile_definitions(blockscale_emulator PRIVATE BLOCKSCALE_PTX_DIR="${CMAKE_CURRENT_BINARY_DIR}")
+list(JOIN BLOCKSCALE_TARGETS " " targets)
+set_source_files_properties(runtime.cpp PROPERTIES COMPILE_DEFINITIONS BLOCKSCALE_TARGETS="${targets}")
 target_link_libraries(blockscale_emulator PRIVATE blockscale_core)
 # What the emulator lacks falls to the real runtime, and fails there for want of a GPU.
 target_link_options(blockscale_emulator INTERFACE LINKER:--allow-multiple-definition)
@@ -34,5 +36,8 @@ endfunction()
 
 foreach(target IN LISTS BLOCKSCALE_TARGETS)
   get_property(files GLOBAL PROPERTY BLOCKSCALE_SOURCES_${target})
-  blockscale_emulated_ptx(emulated_ptx_${target} ${target} "" ${files})
+  string(REPLACE ptx 80 target ${target})  # The two are the same PTX.
+  if(NOT TARGET emulated_ptx_${target})
+    blockscale_emulated_ptx(emulated_ptx_${target} ${target} "" ${files})
+  endif()
 endforeach()

@@ -51,6 +51,14 @@ CUresult launch_kernel(const CUlaunchConfig* config, CUfunction kernel, void** a
   return static_cast<CUresult>(cudaLaunchKernelExC(&same, kernel, arguments));
 }
 
+CUresult function_attribute(int* value, CUfunction_attribute attribute, CUfunction kernel) {
+  if (attribute != CU_FUNC_ATTRIBUTE_PTX_VERSION) return CUDA_ERROR_NOT_SUPPORTED;
+  cudaFuncAttributes attributes{};
+  const cudaError_t code = cudaFuncGetAttributes(&attributes, kernel);
+  *value = attributes.ptxVersion;
+  return static_cast<CUresult>(code);
+}
+
 CUresult context_id(CUcontext /*context*/, unsigned long long* id) { return *id = 1, CUDA_SUCCESS; }
 
 CUresult error_name(CUresult /*code*/, const char** name) { return *name = "a refusal of the emulator", CUDA_SUCCESS; }
@@ -63,6 +71,7 @@ extern "C" cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void**
                                                         cudaDriverEntryPointQueryResult* /*status*/) {
   const std::map<std::string_view, void*> functions{{"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode_tiled)},
                                                     {"cuLaunchKernelEx", reinterpret_cast<void*>(launch_kernel)},
+                                                    {"cuFuncGetAttribute", reinterpret_cast<void*>(function_attribute)},
                                                     {"cuCtxGetId", reinterpret_cast<void*>(context_id)},
                                                     {"cuGetErrorName", reinterpret_cast<void*>(error_name)}};
   *function = functions.at(name);

@@ -1,6 +1,7 @@
 // As much of the CUDA runtime as blockscale and its tests call, over the emulated GPU. All work is done at once, and
 // only one thread may call it. BLOCKSCALE_EMULATED_SM chooses the architecture, and BLOCKSCALE_EMULATED_PTX another
 // folder of kernels. BLOCKSCALE_EMULATED_COVERAGE names a file that learns which instructions have not run.
+// BLOCKSCALE_EMULATED_CLUSTER is the most CTAs in a cluster.
 #include <cuda_runtime_api.h>
 #include <fmt/ranges.h>
 
@@ -10,7 +11,7 @@
 #include <optional>
 #include <utility>
 
-#include "arch/table.h"
+#include "arch/targets.h"
 #include "emulator/machine.h"
 
 using namespace blockscale;
@@ -44,7 +45,37 @@ int setting(const char* name, int otherwise) {
   return text != nullptr ? std::stoi(text) : otherwise;
 }
 
-const Arch& arch() { return *find_arch(setting("BLOCKSCALE_EMULATED_SM", kSm90.sm)); }
+int sm() { return setting("BLOCKSCALE_EMULATED_SM", kSm90.sm); }
+
+const Arch& arch() { return *similar_arch(std::max(sm(), kArchs.front().sm)); }
+
+// The driver's choice of code, made apart from the library's so that the two can disagree.
+std::filesystem::path code_folder() {
+  if (const char* const other = std::getenv("BLOCKSCALE_EMULATED_PTX")) return other;
+  const bool own = find_arch(sm()) != nullptr && has_target(BLOCKSCALE_TARGETS, arch().target) &&
+                   setting("CUDA_FORCE_PTX_JIT", 0) == 0;
+  return std::filesystem::path(BLOCKSCALE_PTX_DIR) / (own ? arch().target : "80");
+}
+
+// The architecture that the code was compiled for, such as 90.
+int virtual_arch() {
+  static const int version = [] {
+    constexpr std::string_view kDirective = ".target sm_";
+    for (const auto& entry : std::filesystem::directory_iterator(code_folder())) {
+      std::ifstream file(entry.path());
+      for (std::string line; std::getline(file, line);) {
+        if (line.starts_with(kDirective)) return std::stoi(line.substr(kDirective.size()));
+      }
+    }
+    return 0;
+  }();
+  return version;
+}
+
+int most_cluster_ctas(const Function& function) {
+  if (!arch().features.contains(Feature::kClusters)) return 1;
+  return std::min(function.large_clusters ? 16 : 8, setting("BLOCKSCALE_EMULATED_CLUSTER", 16));
+}
 
 cudaError_t enqueue(cudaStream_t stream, const std::function<cudaError_t()>& work) {
   if (!state().captures.contains(stream)) return work();
@@ -76,10 +107,9 @@ void record_coverage(const Program& program) {
 
 bool fits(const Launch& launch, const Function& function) {
   const size_t bytes = launch.program->dynamic_shared_start - kFirstSharedByte + launch.dynamic_shared_bytes;
-  const uint32_t most_in_cluster = !arch().features.contains(Feature::kClusters) ? 1 : function.large_clusters ? 16 : 8;
   return launch.blocks > 0 && launch.threads > 0 && launch.threads <= launch.program->most_threads &&
-         launch.cluster_blocks <= most_in_cluster && launch.blocks % launch.cluster_blocks == 0 &&
-         std::cmp_less_equal(bytes, arch().smem_per_block) &&
+         std::cmp_less_equal(launch.cluster_blocks, most_cluster_ctas(function)) &&
+         launch.blocks % launch.cluster_blocks == 0 && std::cmp_less_equal(bytes, arch().smem_per_block) &&
          (bytes <= kDefaultSharedBytes || launch.dynamic_shared_bytes <= function.most_dynamic_bytes);
 }
 
@@ -97,16 +127,19 @@ void __cudaRegisterFunction(void** /*handle*/, const char* host_function, char* 
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* host_function, void** arguments) {
   Function& function = state().functions.at(host_function);
-  const char* const other_ptx = std::getenv("BLOCKSCALE_EMULATED_PTX");
-  const std::filesystem::path folder =
-      other_ptx != nullptr ? other_ptx : std::filesystem::path(BLOCKSCALE_PTX_DIR) / arch().target;
   if (!function.program) {
-    if (const cudaError_t code = report(function, [&] { function.program = load_program(folder, function.name); }))
+    if (const cudaError_t code =
+            report(function, [&] { function.program = load_program(code_folder(), function.name); }))
       return code;
   }
   Launch launch{&*function.program, config->gridDim.x, config->blockDim.x, 1, config->dynamicSmemBytes};
   for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
     if (attribute.id == cudaLaunchAttributeClusterDimension) launch.cluster_blocks = attribute.val.clusterDim.x;
+    // A real GPU would let such a kernel race with the one before it.
+    if (attribute.id == cudaLaunchAttributeProgrammaticStreamSerialization &&
+        attribute.val.programmaticStreamSerializationAllowed != 0 && virtual_arch() < kSm90.sm) {
+      return report(function, [] { throw Fault("it may start early, but was compiled without its wait"); });
+    }
   }
   if (!fits(launch, function)) return cudaErrorInvalidConfiguration;
   for (const auto& [offset, bytes] : launch.program->parameters) {
@@ -133,6 +166,15 @@ cudaError_t cudaFuncSetAttribute(const void* host_function, cudaFuncAttribute at
   return value <= arch().smem_per_block ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*host_function*/) {
+  return *attributes = {.ptxVersion = virtual_arch()}, cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* ctas, const void* host_function,
+                                                 const cudaLaunchConfig_t* /*config*/) {
+  return *ctas = most_cluster_ctas(state().functions.at(host_function)), cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
 cudaError_t cudaGetDevice(int* ordinal) { return *ordinal = 0, cudaSuccess; }
 cudaError_t cudaSetDevice(int ordinal) { return ordinal == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
@@ -143,8 +185,8 @@ const char* cudaGetErrorString(cudaError_t /*code*/) { return "of the emulator";
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* chip, int /*ordinal*/) {
   *chip = {.name = "an emulated GPU",
-           .major = arch().sm / 10,
-           .minor = arch().sm % 10,
+           .major = sm() / 10,
+           .minor = sm() % 10,
            .multiProcessorCount = setting("BLOCKSCALE_EMULATED_SMS", 4)};
   return cudaSuccess;
 }

@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "arch/targets.h"
 #include "base/limits.h"
 #include "harness/known_answers.h"
 #include "harness/this_build.h"
@@ -149,10 +150,11 @@ TEST(Registry, HasSoundEntries) {
 std::vector<Device> built_devices() {
   std::vector<Device> devices{cpu_device()};
   for (const Arch& arch : kArchs) {
-    const auto serves_arch = [&](const KernelFile& file) {
-      return file.built_targets.find(arch.target) != std::string_view::npos;
-    };
-    if (std::ranges::any_of(kernel_files(), serves_arch)) devices.push_back(nominal_device(arch));
+    if (is_built(arch)) devices.push_back(nominal_device(arch));
+  }
+  // Jetson Orin, and a later GPU.
+  for (const int sm : {87, 130}) {
+    if (is_built(*serving_arch(sm))) devices.push_back(nominal_device(*serving_arch(sm)));
   }
   return devices;
 }

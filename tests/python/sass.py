@@ -149,13 +149,20 @@ def parse(listing):
             yield Kernel(section.split(maxsplit=1)[0], function.split(maxsplit=1)[0], code, stalls)
 
 
-@functools.cache
-def library_kernels():
+def dump_library(flag):
     files = importlib.metadata.files("nvidia-cuda-cuobjdump")
     tool = next(file.locate() for file in files if file.name == "cuobjdump")
     environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
-    run = subprocess.run([tool, "-sass", LIBRARY], capture_output=True, text=True, env=environment)
+    run = subprocess.run([tool, flag, LIBRARY], capture_output=True, text=True, env=environment)
     if "does not contain device code" in run.stderr:
         pytest.skip("a CPU-only build")
     assert run.returncode == 0, run.stderr
-    return list(parse(run.stdout))
+    return run.stdout
+
+
+@functools.cache
+def library_kernels():
+    kernels = list(parse(dump_library("-sass")))
+    if not kernels:
+        pytest.skip("this build holds only PTX")
+    return kernels

@@ -26,7 +26,7 @@ def test_every_device_runs_every_format(report):
 
 def test_architectures_are_labelled(report):
     evidence = {row["arch"]: row["evidence"] for row in report["architectures"]}
-    assert {80, 90, 100, 110, 120} <= set(evidence)
+    assert {80, 87, 90, 100, 110, 120} <= set(evidence)
     assert set(evidence.values()) <= {"run on hardware", "run as a shadow build", "compiled only"}
     for row in report["architectures"]:
         assert row["built"] == (row["target"] in report["targets"])
@@ -39,6 +39,7 @@ def test_an_architecture_needs_no_such_gpu():
     text = attempt("doctor", "--arch", "12.0").stdout
     if row["built"]:
         assert "* A portable kernel, not one written for sm_120." in text
+        assert ("They run from PTX" in text) == (row["target"] == "ptx") == (row["why_ptx"] is not None)
     else:
         assert "-DBLOCKSCALE_TARGETS=120f" in row["why_no_code"]
         assert row["why_no_code"] in text

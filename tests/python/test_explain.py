@@ -1,6 +1,7 @@
 """What `explain` says would run, with no GPU present."""
 
 import json
+import os
 
 import pytest
 from command import attempt, blockscale, refusal
@@ -51,7 +52,7 @@ def test_sm120_takes_its_narrowest_tile_only_for_few_slots(build, activations):
     assert "128_" in explain(*layer, "--tokens=8192")[0]["selected"]
 
 
-@pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 103, 110, 120, 121])
+@pytest.mark.parametrize("arch", [80, 86, 87, 89, 90, 100, 103, 110, 120, 121])
 def test_an_architecture_gets_a_kernel_that_fits_or_the_remedy(build, arch):
     (row,) = [row for row in build["architectures"] if row["arch"] == arch]
     report, error = explain("--arch", arch, *GROUPED)
@@ -62,16 +63,36 @@ def test_an_architecture_gets_a_kernel_that_fits_or_the_remedy(build, arch):
     if row["built"]:
         assert report["selected"] in [kernel["name"] for kernel in report["kernels"] if kernel["supported"]]
         back_end = {8: "sm80_", 9: "sm90_", 10: "sm100_", 11: "sm100_", 12: "sm120_"}[arch // 10]
-        assert report["selected"].startswith(back_end)
-        assert report["portable"] == (arch < 90)
+        from_ptx = row["target"] == "ptx"
+        assert report["selected"].startswith("sm80_" if from_ptx else back_end)
+        assert report["portable"] == (arch < 90 or from_ptx)
         assert min(kernel["relative_cost"] for kernel in report["kernels"] if kernel["relative_cost"]) == 1
         quotes_times = any(kernel["estimate_us"] for kernel in report["kernels"])
-        assert quotes_times == (row["evidence"] == "run on hardware")
+        assert quotes_times == (row["evidence"] == "run on hardware" and not from_ptx)
     else:
         assert report["selected"] is None
         assert f"sm_{arch}" in error
         assert f"it holds {', '.join(build['targets'])}." in error
         assert f"-DBLOCKSCALE_TARGETS={row['target']}" in error
+
+
+@pytest.mark.parametrize("arch", ["8.7", "sm_101", "130"])
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_gpu_without_a_target_gets_the_portable_kernels_ptx(build, arch, operation):
+    report, error = explain("--arch", arch, f"--operation={operation}")
+    assert report["target"] == "ptx"
+    if "ptx" in build["targets"]:
+        assert report["portable"]
+    else:
+        assert "-DBLOCKSCALE_TARGETS=ptx" in error
+
+
+def test_says_why_a_gpu_runs_ptx(build):
+    need_target(build, "ptx")
+    assert "PTX, since blockscale has no target for sm_87\n" in attempt("explain", "--arch=87", *GROUPED).stdout
+    forced = attempt("explain", "--arch=90", *GROUPED, env=os.environ | {"CUDA_FORCE_PTX_JIT": "1"}).stdout
+    assert "PTX, since CUDA_FORCE_PTX_JIT is set\n" in forced
+    assert "\nselected  sm80_" in forced
 
 
 @pytest.mark.parametrize(
@@ -90,7 +111,7 @@ def test_architectures_as_people_type_them(typed, arch):
     assert explain("--arch", typed, *GROUPED)[0]["arch"] == arch
 
 
-@pytest.mark.parametrize("typed", ["75", "12", "1.20", "sm_", "120x", "blackwell"])
+@pytest.mark.parametrize("typed", ["75", "12", "1.20", "1300", "sm_", "120x", "blackwell"])
 def test_an_unknown_architecture_lists_the_known(typed):
     assert f"--arch: {typed} is not one of 80, " in refusal("explain", "--arch", typed, *GROUPED, status=2)
 

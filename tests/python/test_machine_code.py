@@ -3,7 +3,8 @@
 import re
 
 import pytest
-from sass import library_kernels
+from command import blockscale
+from sass import dump_library, library_kernels
 
 # A kernel's mangled name, and the instructions that it exists for.
 INTENDED = {
@@ -49,6 +50,14 @@ def test_sm120_has_no_copy_that_it_lacks(kernels):
     for kernel in kernels:
         if kernel.target.startswith("12") and "5sm120" in kernel.name:
             assert not re.search(r"MULTICAST|SCATTER4|CALL\.ABS", "\n".join(kernel.code.values())), kernel.name
+
+
+def test_the_ptx_holds_every_portable_kernel_and_suits_any_gpu(kernels):
+    targets = blockscale("doctor")["targets"]
+    ptx = dump_library("-ptx")
+    assert set(re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)) == ({"sm_80"} if "ptx" in targets else set())
+    if "ptx" in targets and "80" in targets:
+        assert set(re.findall(r"\.entry (\w+)", ptx)) == {kernel.name for kernel in kernels if kernel.target == "80"}
 
 
 def test_no_main_loop_spills(kernels):

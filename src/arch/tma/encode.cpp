@@ -11,7 +11,9 @@ namespace blockscale::tma {
 TensorMap encode(const Plan& plan, const Device& device, const void* address) {
   require(address != nullptr && reinterpret_cast<uintptr_t>(address) % plan.address_alignment == 0, "address alignment",
           "the tensor is at {}, but needs a nonzero multiple of {} bytes", address, plan.address_alignment);
-  require(!device.is_cpu() && device.arch->target == plan.arch->target, "architecture",
+  // The map is for the caller's kernel, so it does not matter whether ours run from PTX.
+  const Arch* const chip = device.is_cpu() ? nullptr : nearest_arch(device.arch->sm);
+  require(chip != nullptr && chip->target == plan.arch->target, "architecture",
           "the plan is for sm_{}, which {} is not", plan.arch->sm, device.name);
   const Request& request = plan.request;
   const auto promotion = static_cast<uint64_t>(request.l2_promotion_bytes);

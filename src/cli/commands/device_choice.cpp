@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "arch/cuda.h"
+#include "arch/targets.h"
 #include "cli/commands/first_use_test.h"
 #include "cli/flags/usage.h"
 #include "harness/this_build.h"
@@ -75,12 +76,15 @@ const Arch& arch_named(std::string_view text) {
     if (name.starts_with(prefix)) name.erase(0, prefix.size());
   }
   if (name.ends_with('a') || name.ends_with('f')) name.pop_back();
+  constexpr int kLastSm = 299;
   std::vector<int> known;
-  for (const Arch& arch : kArchs) {
-    if (name == std::to_string(arch.sm) || name == fmt::format("{}.{}", arch.sm / 10, arch.sm % 10)) return arch;
-    known.push_back(arch.sm);
+  for (int sm = kArchs.front().sm; sm <= kLastSm; ++sm) {
+    if (find_arch(sm) == nullptr && native_arch(sm) != nullptr) continue;  // No such chip is known.
+    if (name == std::to_string(sm) || name == fmt::format("{}.{}", sm / 10, sm % 10)) return *serving_arch(sm);
+    if (sm <= kArchs.back().sm) known.push_back(sm);
   }
-  misuse("--arch: {} is not one of {}; they may also be written as 12.0 or sm_120a", text, fmt::join(known, ", "));
+  misuse("--arch: {} is not one of {}, or a later major version; they may also be written as 12.0 or sm_120a", text,
+         fmt::join(known, ", "));
 }
 
 }  // namespace blockscale::cli

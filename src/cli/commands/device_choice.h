@@ -17,6 +17,7 @@ Device choose_device(std::string_view flag, const Problem& problem);
 Device choose_device(std::string_view flag, const MoeDesc& desc);
 
 // As people type them: 120, 12.0, sm_120a, compute_120f, or native for the first GPU's. Anything else is a UsageError.
+// The row is the one that this build serves such a chip by.
 const Arch& arch_named(std::string_view text);
 
 }  // namespace blockscale::cli

@@ -3,6 +3,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <ranges>
 
 #if BLOCKSCALE_HAS_CUDA
@@ -10,6 +11,7 @@
 #endif
 
 #include "arch/cuda.h"
+#include "arch/targets.h"
 #include "base/error.h"
 #include "cli/commands/device_choice.h"
 #include "cli/flags/cases.h"
@@ -60,14 +62,23 @@ Problem typical_problem(Operation operation, Format format) {
   return cases_of(flags, one_case_defaults()).front().problem;
 }
 
+// The table as this build serves it, with the Jetson that only PTX serves.
+std::vector<const Arch*> listed_archs() {
+  constexpr int kOrin = 87;
+  std::vector<const Arch*> archs{serving_arch(kOrin)};
+  for (const Arch& arch : kArchs) archs.push_back(serving_arch(arch.sm));
+  std::ranges::sort(archs, {}, &Arch::sm);
+  return archs;
+}
+
 // Each section returns its JSON, and says the same in words unless the JSON was asked for.
 class Doctor {
  public:
   explicit Doctor(const DoctorOptions& options) : options_(options) {}
 
   ExitStatus run() {
-    std::span<const Arch> archs = kArchs;
-    if (!options_.arch.empty()) archs = {&arch_named(options_.arch), 1};
+    const std::vector<const Arch*> archs =
+        options_.arch.empty() ? listed_archs() : std::vector{&arch_named(options_.arch)};
     Json report = describe_build();
     report.set("architectures", describe_archs(archs));
     report.set("cpu", examine("cpu", cpu_device()));
@@ -115,10 +126,11 @@ class Doctor {
                         {"why_no_gpu", or_null(why_no_gpu)}};
   }
 
-  Json describe_archs(std::span<const Arch> archs) const {
+  Json describe_archs(std::span<const Arch* const> archs) const {
     Json::Array rows;
     say("\n{:<7} {:<22} {:<7} {:<14} evidence\n", "arch", "devices", "target", "in this build");
-    for (const Arch& arch : archs) {
+    for (const Arch* const listed : archs) {
+      const Arch& arch = *listed;
       say("sm_{:<4} {:<22} {:<7} {:<14} {}\n", arch.sm, arch.devices, arch.target, is_built(arch) ? "yes" : "no",
           label(arch.evidence));
       Json row = Json::Object{{"arch", arch.sm},
@@ -135,6 +147,7 @@ class Doctor {
       }
       rows.push_back(std::move(row));
     }
+    if (options_.arch.empty() && has_target(gpu_targets(), kPtxTarget)) say("Later GPUs run target {}.\n", kPtxTarget);
     return rows;
   }
 
@@ -162,8 +175,11 @@ class Doctor {
       operations.emplace_back(name_of(operation), std::move(choices));
     }
     if (any_portable) say("  * A portable kernel, not one written for sm_{}.\n", device.arch->sm);
+    const std::string ptx = device.is_cpu() ? "" : why_ptx(*device.arch);
+    if (!ptx.empty() && no_code.empty()) say("  They run from PTX, since {}.\n", ptx);
     say("  {}\n", no_code.empty() ? "blockscale explain says why the other kernels are not chosen." : no_code);
     report.set("operations", std::move(operations));
+    report.set("why_ptx", or_null(ptx));
     report.set("why_no_code", or_null(no_code));
   }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "arch/cuda.h"
+#include "arch/targets.h"
 #include "cli/commands/device_choice.h"
 #include "cli/flags/usage.h"
 #include "harness/this_build.h"
@@ -44,6 +45,7 @@ Json as_json(const Device& device, const Case& point, const Selection& selection
   const bool gpu = !device.is_cpu();
   return Json::Object{{"device", device.name},
                       {"arch", gpu ? Json(device.arch->sm) : Json()},
+                      {"target", gpu ? Json(device.arch->target) : Json()},
                       {"evidence", gpu ? Json(label(device.arch->evidence)) : Json()},
                       {"smem_limit_bytes", gpu ? Json(device.arch->smem_per_block) : Json()},
                       {"operation", name_of(point.operation)},
@@ -83,6 +85,7 @@ void print_text(const Device& device, const Case& point, const Selection& select
                device.is_nominal() ? std::string(arch.devices) : fmt::format("sm_{}", arch.sm), device.cores,
                arch.smem_per_block);
     fmt::print("evidence  {}\n", label(arch.evidence));
+    if (runs_ptx(arch)) fmt::print("code      the portable kernels' PTX, since {}\n", why_ptx(arch));
   }
   fmt::print("problem   {}; {}\n", point.heading(), point.label(0));
   if (const Kernel* const kernel = selection.selected) {
