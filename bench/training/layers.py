@@ -2,7 +2,9 @@
 
 import argparse
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,13 +13,14 @@ from bench import recording
 from bench.cases import models
 from bench.measure import release_memory
 from bench.results import Json
-from bench.timing import MEASURE, median_round_us, time_burst
+from bench.timing import MEASURE, time_burst
 from bench.training import experts, linear
 from bench.training.norms import checked
 
 LINEARS = ((4096, 7168, 7168), (8192, 14336, 4096), (2048, 2048, 2048))  # Rows, outputs and inputs.
 MODELS = ("gpt-oss-20b", "qwen3-30b")
 TOKENS = {"mxfp8": 8192, "packed": 4096}
+EAGER_ROUNDS, EAGER_CALLS = 61, 100
 
 Step = Callable[[], Sequence[Tensor]]
 
@@ -27,15 +30,19 @@ def timed(step: Step, error_of: Callable[[Sequence[Tensor]], float], limit: floa
     return round(us, 1), checked(max(map(error_of, outputs)), limit, what)
 
 
-def eager_us(step: Step) -> float:
-    """Without a graph, so that the host's time counts wherever it is the longer."""
+def eager_us(steps: Mapping[str, Step]) -> dict[str, float]:
+    """Without a graph, so that the host's time counts wherever it is the longer. They take turns, since that drifts."""
 
-    def repeat(count: int) -> None:
-        for _ in range(count):
+    def round_us(step: Step) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(EAGER_CALLS):
             step()
         torch.cuda.synchronize()
+        return (time.perf_counter() - start) / EAGER_CALLS * 1e6
 
-    return median_round_us(repeat, "cuda")
+    rounds = [{name: round_us(step) for name, step in steps.items()} for _ in range(EAGER_ROUNDS)]
+    return {name: round(statistics.median(one[name] for one in rounds), 1) for name in steps}
 
 
 def linear_row(rows: int, outputs: int, inputs: int) -> Json:
@@ -49,7 +56,7 @@ def linear_row(rows: int, outputs: int, inputs: int) -> Json:
     row: Json = {"suite": "train", "case": f"linear/{outputs}x{inputs}", "size": rows, "activations": "mxfp8"}
     row |= {"us": us, "peers_us": {"torch_bf16": bf16_us}, "rel_error": error, "exact_us": measure("exact")[0]}
     if bf16_us < 1000:  # The host can only limit a short step.
-        row["eager_us"] = {name: eager_us(functools.partial(step.run, name)) for name in names}
+        row["eager_us"] = eager_us({name: functools.partial(step.run, name) for name in names})
     row["saved_bytes"] = {name: step.saved_bytes(name) for name in names}
     row["peak_bytes"] = {name: step.peak_bytes(name) for name in names}
     row["peak_bytes"]["kept_weight"] = step.peak_bytes("blockscale", is_first_microbatch=True)

@@ -10,6 +10,14 @@ from torch.autograd import forward_ad
 from ._library import last_refusal
 
 
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# The compiler then asks while it traces. In PyTorch 2.11 it would take the answer to be yes.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def needs_backward(requires_grad: bool) -> bool:
     """Whether a call must take the overload that has a backward. The other saves microseconds, and records nothing."""
     if forward_ad._current_level >= 0:  # Either overload would drop the tangents.
@@ -18,7 +26,7 @@ def needs_backward(requires_grad: bool) -> bool:
         return True
     # A traced program may be given other inputs later. Only torch.compile traces again when one needs a gradient.
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.is_exporting()
+        return _is_exporting()
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 

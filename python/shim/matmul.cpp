@@ -11,17 +11,25 @@ namespace blockscale::shim {
 namespace {
 
 constexpr int64_t kRowAlignment = 16;
+constexpr int64_t kE4m3 = BLOCKSCALE_MXFP8_E4M3;
 
 // An operand's flags are its format, plus these.
 constexpr int64_t kTiled = 8;
 constexpr int64_t kDivides = 16;
 constexpr int64_t kColumnwise = 32;
 
+// Without scales, `codes` is unquantized values.
+struct Side {
+  Tensor codes;
+  int64_t flags;
+  Optional scales;
+  Optional global_scale;
+};
+
 class Operand {
  public:
-  // Without scales, `codes` is unquantized values.
-  Operand(const char* name, const Tensor& codes, const Optional& scales, const Optional& global_scale, int64_t flags)
-      : columnwise((flags & kColumnwise) != 0 ? 1 : 0) {
+  Operand(const char* name, const Side& side) : columnwise((side.flags & kColumnwise) != 0 ? 1 : 0) {
+    const auto& [codes, flags, scales, global_scale] = side;
     const int64_t format = flags % kTiled;
     try {
       if (!scales) {
@@ -55,59 +63,102 @@ class Operand {
   std::optional<ColumnMatrix> cols_;
 };
 
-Tensor matmul(const Tensor& a_codes, const Optional& a_scales, const Optional& a_global_scale, int64_t a_flags,
-              const Tensor& b_codes, const Optional& b_scales, const Optional& b_global_scale, int64_t b_flags,
-              const Optional& bias, const Optional& c, const Optional& group_sizes, double alpha, double beta,
-              bool fold, ScalarType type) {
-  const blockscale_device device = device_of(a_codes);
-  check_device(b_codes, "b", device);
-  const blockscale_dtype dtype = float_dtype(type, "dtype");
-  const Operand a("a", a_codes, a_scales, a_global_scale, a_flags);
-  const Operand b("b", b_codes, b_scales, b_global_scale, b_flags);
-  const int64_t groups = group_sizes ? group_sizes->numel() : 0;
-  const bool b_is_stack = group_sizes && a.columnwise == 0;
-  if (group_sizes && groups == 0) refuse("group_sizes is empty, but must have at least one group");
-  if (b_is_stack && (b_codes.dim() != 3 || b_codes.size(0) != groups))
-    refuse("b is ", describe(b_codes), ", but must be a stack of ", groups, " matrices, one for each group");
-  const Optional sizes = group_sizes ? Optional(checked_group_sizes(*group_sizes, device, groups)) : std::nullopt;
-  const auto for_each_group = [&](Shape shape) {
-    if (groups != 0) shape.insert(shape.begin(), groups);
-    return shape;
-  };
-  const int64_t n = b.columnwise != 0 ? b.view.cols : b.view.rows / (b_is_stack ? groups : 1);
-  const Shape shape = a.columnwise != 0 ? for_each_group({a.view.cols, n}) : with_cols(a_codes, n);
-  if (bias) float_dtype(bias->scalar_type(), "bias");
-  const Optional biases = checked_dense(bias ? Optional(dense(*bias, ScalarType::Float)) : bias, "bias", device,
-                                        ScalarType::Float, for_each_group({n}));
-  const Optional addend = checked_dense(c, "c", device, type, shape);
-  Tensor output = empty(device, shape, type);
-  const auto factor = static_cast<float>(alpha);
-  const blockscale_product product{.size = sizeof product,
-                                   .a = &a.view,
-                                   .b = &b.view,
-                                   .a_columnwise = a.columnwise,
-                                   .b_columnwise = b.columnwise,
-                                   .alpha = &factor,
-                                   .beta = c ? beta : 0,
-                                   .c = data_of(addend),
-                                   .bias = floats_of(biases),
-                                   .output = data_of(output),
-                                   .a_unquantized = a.unquantized,
-                                   .b_unquantized = b.unquantized,
-                                   .groups = groups,
-                                   .group_sizes = static_cast<const int32_t*>(data_of(sizes))};
+// What a product has beside its operands.
+struct Terms {
+  Optional bias;
+  Optional c;
+  Optional group_sizes;
+  double alpha = 1;
+  double beta = 0;
+};
+
+// One product, checked, and its output. `fields` points into it.
+class Product {
+ public:
+  Product(const Side& left, const Side& right, ScalarType type, const Terms& terms = {})
+      : a_("a", left), b_("b", right), alpha_(static_cast<float>(terms.alpha)) {
+    const blockscale_device device = device_of(left.codes);
+    check_device(right.codes, "b", device);
+    float_dtype(type, "dtype");
+    const int64_t groups = terms.group_sizes ? terms.group_sizes->numel() : 0;
+    const bool b_is_stack = terms.group_sizes && a_.columnwise == 0;
+    if (terms.group_sizes && groups == 0) refuse("group_sizes is empty, but must have at least one group");
+    if (b_is_stack && (right.codes.dim() != 3 || right.codes.size(0) != groups))
+      refuse("b is ", describe(right.codes), ", but must be a stack of ", groups, " matrices, one for each group");
+    if (terms.group_sizes) sizes_ = checked_group_sizes(*terms.group_sizes, device, groups);
+    const auto for_each_group = [&](Shape shape) {
+      if (groups != 0) shape.insert(shape.begin(), groups);
+      return shape;
+    };
+    const int64_t n = b_.columnwise != 0 ? b_.view.cols : b_.view.rows / (b_is_stack ? groups : 1);
+    const Shape shape = a_.columnwise != 0 ? for_each_group({a_.view.cols, n}) : with_cols(left.codes, n);
+    if (terms.bias) {
+      float_dtype(terms.bias->scalar_type(), "bias");
+      bias_ =
+          checked_dense(dense(*terms.bias, ScalarType::Float), "bias", device, ScalarType::Float, for_each_group({n}));
+    }
+    c_ = checked_dense(terms.c, "c", device, type, shape);
+    output = empty(device, shape, type);
+    fields = {.size = sizeof fields,
+              .a = &a_.view,
+              .b = &b_.view,
+              .a_columnwise = a_.columnwise,
+              .b_columnwise = b_.columnwise,
+              .alpha = &alpha_,
+              .beta = terms.c ? terms.beta : 0,
+              .c = data_of(c_),
+              .bias = floats_of(bias_),
+              .output = data_of(output),
+              .a_unquantized = a_.unquantized,
+              .b_unquantized = b_.unquantized,
+              .groups = groups,
+              .group_sizes = static_cast<const int32_t*>(data_of(sizes_))};
+  }
+  Product(const Product&) = delete;
+  Product& operator=(const Product&) = delete;
+
+  Optional output;
+  blockscale_product fields{};
+
+ private:
+  Operand a_;
+  Operand b_;
+  float alpha_;
+  Optional sizes_;
+  Optional bias_;
+  Optional c_;
+};
+
+// Their outputs are on the device of `like`, and of its type.
+void multiply(std::initializer_list<blockscale_product> products, const Tensor& like, bool fold) {
+  const blockscale_device device = device_of(like);
   blockscale_matmul_args args{.size = sizeof args,
                               .device = device,
-                              .dtype = dtype,
-                              .products = &product,
-                              .count = 1,
+                              .dtype = float_dtype(like.scalar_type(), "dtype"),
+                              .products = products.begin(),
+                              .count = std::ssize(products),
                               .stream = stream_of(device),
                               .may_fold = fold ? 1 : 0};
   check(blockscale_matmul_workspace_bytes(&args, &args.workspace_bytes));
   const Workspace workspace(device, args.workspace_bytes);
   args.workspace = workspace.data;
   check(blockscale_matmul(&args));
-  return output;
+}
+
+Tensor result_of(const Product& product, bool fold) {
+  multiply({product.fields}, *product.output, fold);
+  return *product.output;
+}
+
+Tensor matmul(const Tensor& a_codes, const Optional& a_scales, const Optional& a_global_scale, int64_t a_flags,
+              const Tensor& b_codes, const Optional& b_scales, const Optional& b_global_scale, int64_t b_flags,
+              const Optional& bias, const Optional& c, const Optional& group_sizes, double alpha, double beta,
+              bool fold, ScalarType type) {
+  return result_of({{a_codes, a_flags, a_scales, a_global_scale},
+                    {b_codes, b_flags, b_scales, b_global_scale},
+                    type,
+                    {bias, c, group_sizes, alpha, beta}},
+                   fold);
 }
 
 // PyTorch takes longer over an op than a small layer's kernels do, so each of its passes is one. A weight without
@@ -122,7 +173,7 @@ std::tuple<Tensor, Tensor, Tensor> mxfp8_linear(const Tensor& input, const Tenso
   const Tensor codes = empty(device, keeps_columns ? shape_of(input) : Shape{0}, ScalarType::Byte);
   const Tensor scales = empty(device, keeps_columns ? ColumnMatrix::scale_shape(x, false) : Shape{0}, ScalarType::Byte);
   if (keeps_columns) {
-    const ColumnMatrix columns(codes, scales, BLOCKSCALE_MXFP8_E4M3, false);
+    const ColumnMatrix columns(codes, scales, kE4m3, false);
     const blockscale_norm_args args{.size = sizeof args,
                                     .device = device,
                                     .dtype = float_dtype(input.scalar_type(), "input"),
@@ -133,9 +184,8 @@ std::tuple<Tensor, Tensor, Tensor> mxfp8_linear(const Tensor& input, const Tenso
                                     .stream = stream_of(device)};
     check(blockscale_norm(&args));
   }
-  return {matmul(x.tensor, {}, {}, BLOCKSCALE_MXFP8_E4M3, weight, weight_scales, {}, BLOCKSCALE_MXFP8_E4M3, bias, {},
-                 {}, 1, 0, fold, input.scalar_type()),
-          codes, scales};
+  const Product product({x.tensor, kE4m3}, {weight, kE4m3, weight_scales}, input.scalar_type(), {.bias = bias});
+  return {result_of(product, fold), codes, scales};
 }
 
 // Gives the gradients of the input and of the weight. Each is empty without what it takes: the weight down its columns,
@@ -145,14 +195,27 @@ std::tuple<Tensor, Tensor> mxfp8_linear_backward(const Tensor& grad, const Optio
                                                  const Optional& scales, int64_t grad_format, bool fold,
                                                  ScalarType weight_type) {
   const Rows rows(grad, "grad", kRowAlignment);
-  const auto product = [&](int64_t flags, const Optional& b, const Optional& b_scales, ScalarType type) {
-    if (!b) return empty(device_of(grad), {0}, type);
-    return matmul(rows.tensor, {}, {}, flags, *b, b_scales, {}, BLOCKSCALE_MXFP8_E4M3 + kColumnwise, {}, {}, {}, 1, 0,
-                  fold, type);
+  std::optional<Product> to_input;
+  std::optional<Product> to_weight;
+  if (weight)
+    to_input.emplace(Side{rows.tensor, grad_format}, Side{*weight, kE4m3 + kColumnwise, weight_scales},
+                     grad.scalar_type());
+  if (codes)
+    to_weight.emplace(Side{rows.tensor, grad_format + kColumnwise}, Side{*codes, kE4m3 + kColumnwise, scales},
+                      weight_type);
+  // One call saves two launches, but holds both workspaces at once. Only a small layer waits for its launches.
+  constexpr int64_t kSmallValues = int64_t{1} << 25;
+  if (to_input && to_weight && weight_type == grad.scalar_type() &&
+      2 * grad.numel() + weight->numel() + codes->numel() <= kSmallValues) {
+    multiply({to_weight->fields, to_input->fields}, grad, fold);
+    return {*to_input->output, *to_weight->output};
+  }
+  const auto result = [&](const std::optional<Product>& product, ScalarType type) {
+    return product ? result_of(*product, fold) : empty(device_of(grad), {0}, type);
   };
   // This one first, since the input's gradient is used next and may then still be in L2.
-  const Tensor grad_weight = product(grad_format + kColumnwise, codes, scales, weight_type);
-  return {product(grad_format, weight, weight_scales, grad.scalar_type()), grad_weight};
+  const Tensor grad_weight = result(to_weight, weight_type);
+  return {result(to_input, grad.scalar_type()), grad_weight};
 }
 
 constexpr std::array kOps{

@@ -173,8 +173,8 @@ class Linear(_OneProduct, torch.nn.Linear):  # type: ignore[misc]
 
         `is_first_microbatch=True` keeps the quantized weight, and False uses the kept one.
         """
-        input, bias = self._activations(input, self.weight), None if self.return_bias else self.bias
-        output = self._multiply(input, self.weight, bias, is_first_microbatch)
+        weight, bias = self.weight, None if self.return_bias else self.bias
+        output = self._multiply(self._activations(input, weight), weight, bias, is_first_microbatch)
         return (output, _in_type_of(output, self.bias)) if self.return_bias else output
 
 

@@ -7,6 +7,7 @@ import blockscale
 import layers
 import pytest
 import torch
+from blockscale._autograd import needs_backward
 from layers import GPT_OSS, HIDDEN, TOP_K, assert_close, seeded_batch, seeded_experts, seeded_weight
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -33,6 +34,12 @@ def seeded_arguments(tokens, device):
 
 def assert_same(got, want):
     assert [torch.equal(*pair) for pair in zip(got, want, strict=True)] == [True] * len(want)
+
+
+def test_compiling_is_not_taken_for_exporting():
+    """It would cost a graph the fused steps around grouped products."""
+    compiled = torch.compile(lambda x: x + needs_backward(False), fullgraph=True, backend="eager")
+    assert compiled(torch.zeros(())) == 0
 
 
 class Calls(TorchDispatchMode):
