@@ -84,11 +84,13 @@ __device__ __forceinline__ void load_stages(const cuda::MatmulBatch& batch) {
       barrier_wait(ring.empty(), ring.parity() ^ 1);
       barrier_arrive_expecting(ring.full(), (1 + kClusterCtas) * Tile::kBytes);
       copy_bulk(ring.a(), a, Tile::kBytes, ring.full(), policy);
-      if (task.shares_b) {
-        multicast_bulk(ring.b(rank()), b + rank() * second, Tile::kBytes, ring.full(), (1 << kClusterCtas) - 1);
-      } else {
-        copy_bulk(ring.b(0), b, Tile::kBytes, ring.full(), policy);
-        copy_bulk(ring.b(1), b + second, Tile::kBytes, ring.full(), policy);
+      // Threads read the scales, and tell only their own CTA when they have. So each CTA loads its own.
+      const int multicast_bytes = task.shares_b ? kTileLines * cuda::kTileLineBytes : 0;
+      if (task.shares_b)
+        multicast_bulk(ring.b(rank()), b + rank() * second, multicast_bytes, ring.full(), (1 << kClusterCtas) - 1);
+      for (int tile = 0; tile < kClusterCtas && multicast_bytes < Tile::kBytes; ++tile) {
+        copy_bulk(ring.b(tile) + multicast_bytes, b + tile * second + multicast_bytes, Tile::kBytes - multicast_bytes,
+                  ring.full(), policy);
       }
     }
   });
