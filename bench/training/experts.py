@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, silu
 
 from bench.cases import Model
+from bench.models.seeded import config_of
 from bench.training.norms import relative_error
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -30,7 +31,7 @@ def plain_experts(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down
 def _mxfp8_experts(model: Model, device: str) -> torch.nn.Module:
     sizes = {"hidden_size": model.hidden, "moe_intermediate_size": model.intermediate, "vocab_size": 32}
     routing = {"num_experts": model.experts, "num_experts_per_tok": model.top_k}
-    config = transformers.CONFIG_MAPPING["qwen3_moe"](num_hidden_layers=1, **sizes, **routing)
+    config = config_of("qwen3-30b", num_hidden_layers=1, **sizes, **routing)
     with torch.device(device):
         whole = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     blockscale.nn.swap_linears(whole)

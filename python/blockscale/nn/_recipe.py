@@ -79,12 +79,10 @@ class Mxfp8Linear(torch.autograd.Function):
             if input.is_cuda:
                 test_at_first_use(input.get_device())
             by_rows = (kept.codes, kept.scales) if kept else (weight, None)
-            output: Tensor
-            output, *columns = call(
-                OPS.mxfp8_linear.no_grad, input, *by_rows, bias, options.trains_weight, options.fold
-            )
-            ctx.save_for_backward(weight, *columns)
-            return output
+            arguments = input, *by_rows, bias, options.trains_weight, options.fold
+            results: tuple[Tensor, Tensor, Tensor] = call(OPS.mxfp8_linear.no_grad, *arguments)
+            ctx.save_for_backward(weight, *results[1:])
+            return results[0]
         y = norm_quantize(
             input,
             gamma,
