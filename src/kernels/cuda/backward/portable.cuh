@@ -133,8 +133,9 @@ class TransposedTask {
   float acc_[4][4][4]{};
 };
 
+// With the registers of two CTAs to a core, the main loop would spill.
 template <class T>
-__global__ void __launch_bounds__(T::kThreads, 2) transposed_product(const __grid_constant__ TransposedParams params) {
+__global__ void __launch_bounds__(T::kThreads, 1) transposed_product(const __grid_constant__ TransposedParams params) {
   extern __shared__ __align__(128) std::byte stages[];
   wait_for_previous_kernel();
   let_next_kernel_start();
