@@ -10,7 +10,6 @@
 namespace blockscale::shim {
 namespace {
 
-constexpr int64_t kRowAlignment = 16;
 constexpr int64_t kE4m3 = BLOCKSCALE_MXFP8_E4M3;
 
 // An operand's flags are its format, plus these.

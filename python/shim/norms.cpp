@@ -8,8 +8,6 @@
 namespace blockscale::shim {
 namespace {
 
-constexpr int64_t kRowAlignment = 16;
-
 Rows rows_like(const Tensor& tensor, const char* name, const Tensor& input) {
   check_like(tensor, name, device_of(input), input.scalar_type(), shape_of(input));
   return {tensor, name, kRowAlignment};

@@ -15,8 +15,6 @@
 namespace blockscale::shim {
 namespace {
 
-constexpr int64_t kRowAlignment = 16;
-
 // Layers are small, own no device memory and are shared by all modules of one shape, so they are kept for good.
 template <class Desc>
 class Layer {

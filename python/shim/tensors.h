@@ -21,6 +21,8 @@ using torch::stable::Tensor;
 using Optional = std::optional<Tensor>;
 using Shape = std::vector<int64_t>;
 
+inline constexpr int64_t kRowAlignment = 16;  // A GPU reads rows that start at multiples of this many bytes.
+
 // The sentence of this thread's last refusal. Newer PyTorch makes a RuntimeError of any exception that its stable ABI
 // lets us throw, so the package tells a bad argument by this.
 inline thread_local std::string last_refusal;

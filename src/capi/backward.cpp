@@ -38,7 +38,7 @@ blockscale_status blockscale_moe_backward(const blockscale_plan* plan, const blo
               .input = call.input,
               .input_stride = call.input_stride,
               .topk_ids = call.topk_ids,
-              .ids_dtype = call.ids_dtype != 0 ? static_cast<DType>(call.ids_dtype) : DType::kI32,
+              .ids_dtype = ids_dtype_of(call.ids_dtype),
               .topk_weights = call.topk_weights,
               .shared_weights = call.shared_weights,
               .grad_output = call.grad_output,

@@ -224,18 +224,17 @@ blockscale_status blockscale_moe_run(const blockscale_plan* plan, const blocksca
         fail(Status::kInvalidArgument, "route.device is {}, which is not the plan's", theirs.device);
       routing = route_args_of(theirs);
     }
-    moe_plan(plan).run(required(call.weights, "weights").packed,
-                       {.tokens = call.tokens,
-                        .input = call.input,
-                        .input_stride = call.input_stride,
-                        .output = call.output,
-                        .output_stride = call.output_stride,
-                        .topk_ids = call.topk_ids,
-                        .ids_dtype = call.ids_dtype != 0 ? static_cast<DType>(call.ids_dtype) : DType::kI32,
-                        .topk_weights = call.topk_weights,
-                        .workspace = {call.workspace, call.workspace_bytes},
-                        .stream = call.stream,
-                        .shared_weights = call.shared_weights,
-                        .route = routing ? &*routing : nullptr});
+    moe_plan(plan).run(required(call.weights, "weights").packed, {.tokens = call.tokens,
+                                                                  .input = call.input,
+                                                                  .input_stride = call.input_stride,
+                                                                  .output = call.output,
+                                                                  .output_stride = call.output_stride,
+                                                                  .topk_ids = call.topk_ids,
+                                                                  .ids_dtype = ids_dtype_of(call.ids_dtype),
+                                                                  .topk_weights = call.topk_weights,
+                                                                  .workspace = {call.workspace, call.workspace_bytes},
+                                                                  .stream = call.stream,
+                                                                  .shared_weights = call.shared_weights,
+                                                                  .route = routing ? &*routing : nullptr});
   });
 }

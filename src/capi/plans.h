@@ -37,4 +37,6 @@ inline const GemmPlan& gemm_plan(const blockscale_plan* plan) {
 }
 inline const MoePlan& moe_plan(const blockscale_plan* plan) { return plan_as<MoePlan>(plan, "blockscale_moe_plan"); }
 
+inline DType ids_dtype_of(blockscale_dtype given) { return given != 0 ? static_cast<DType>(given) : DType::kI32; }
+
 }  // namespace blockscale::capi

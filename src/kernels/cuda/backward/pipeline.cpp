@@ -6,17 +6,13 @@
 #include "arch/buffer.h"
 #include "kernels/cuda/backward/slots.h"
 #include "kernels/cuda/moe/combine.h"
+#include "kernels/cuda/moe/counts.h"
 #include "kernels/cuda/moe/pipeline.h"
 #include "kernels/cuda/moe/quantize_rows.h"
 #include "kernels/cuda/moe/sort.h"
 
 namespace blockscale::cuda {
 namespace {
-
-constexpr int64_t kValueBytes = 2;
-
-// Within the limits, every count fits: see base/limits.h.
-constexpr int32_t narrow(int64_t count) { return static_cast<int32_t>(count); }
 
 constexpr int64_t slots_of(const Problem& problem) {
   return problem.m * (problem.op == Op::kMoeBackward ? problem.slots_per_token() : 1);

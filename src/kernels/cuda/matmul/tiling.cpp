@@ -4,13 +4,11 @@
 #include <utility>
 
 #include "arch/buffer.h"
+#include "kernels/cuda/moe/counts.h"
 #include "kernels/cuda/moe/sort.h"
 
 namespace blockscale::cuda {
 namespace {
-
-// Within the limits, every count fits: see base/limits.h.
-constexpr int32_t narrow(int64_t count) { return static_cast<int32_t>(count); }
 
 // One product's part of the workspace.
 struct Layout {

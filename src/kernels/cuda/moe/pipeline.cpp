@@ -5,16 +5,12 @@
 
 #include "formats/scaling.h"
 #include "kernels/cuda/moe/combine.h"
+#include "kernels/cuda/moe/counts.h"
 #include "kernels/cuda/moe/quantize_rows.h"
 #include "kernels/cuda/moe/sort.h"
 
 namespace blockscale::cuda {
 namespace {
-
-constexpr int64_t kValueBytes = 2;
-
-// Within the limits, every count fits: see base/limits.h.
-constexpr int32_t narrow(int64_t count) { return static_cast<int32_t>(count); }
 
 RowCoding coding_of(const GemmBackend& backend, const Problem& problem) {
   return {problem.input_quant, problem.dtype, backend.takes_codes};
