@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bench.timing import COPIES, MEASURE, time_burst
+from bench.timing import COPIES, MEASURE, Pace, time_after_kernel, time_burst
 
 GEMM_SIZE = 4096
 READ_TILINGS = ((2048, 4, True), (8192, 8, True), (4096, 8, False))  # words and warps of a block; dependent launch
@@ -25,10 +25,10 @@ def _read(words: tl.tensor, count: tl.tensor, sink: tl.tensor, block: tl.constex
     tl.store(sink + tl.zeros_like(index), loaded, mask=loaded < 0)
 
 
-def read_us(size_bytes: int) -> float:
+def read_us(size_bytes: int, pace: Pace = MEASURE, after_kernel: bool = False) -> float:
     """The time to read this many bytes from cold memory, with the best of a few tilings."""
     count = size_bytes // 64 * 16  # Triton loads 16 bytes at a time only if it knows that the mask allows it.
-    slices = COPIES * MEASURE.draws(size_bytes)
+    slices = pace.copies(size_bytes, size_bytes)
     words = torch.empty(slices, count, dtype=torch.int32, device="cuda").random_()
     sink = words.new_zeros(1)
 
@@ -38,7 +38,7 @@ def read_us(size_bytes: int) -> float:
             launch(words[index], count, sink, block, chained, num_warps=warps, launch_pdl=chained)
             return []
 
-        return time_burst(call, slices, MEASURE)[0]
+        return (time_after_kernel if after_kernel else time_burst)(call, slices, pace)[0]
 
     can_chain = torch.cuda.get_device_capability() >= (9, 0)
     return min(time_tiling(block, warps, chained and can_chain) for block, warps, chained in READ_TILINGS)

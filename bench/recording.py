@@ -9,6 +9,12 @@ from bench import command
 from bench.results import FOLDER, Json, Results, device_label, head_commit
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a positive integer")
+    return int(text)
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: bench/results/DEVICE.json")
     parser.add_argument("--commit", metavar="TEXT", help="what blockscale was built from; default: git's HEAD")

@@ -4,7 +4,7 @@ import multiprocessing
 import queue
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import ParamSpec, Self, TypeVar, cast
@@ -95,23 +95,40 @@ class Worker:
         return process, ours
 
 
-def run_in_parallel(jobs: Sequence[Callable[[], None]], workers: int, timeout_s: float) -> list[WorkerError | None]:
-    """How each job failed, if it did."""
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-    for _ in range(workers):
-        idle.put(Worker(timeout_s))
+class Pool:
+    """Workers that take jobs in the order given, while the caller goes on."""
 
-    def run(job: Callable[[], None]) -> WorkerError | None:
-        worker = idle.get()
+    def __init__(self, workers: int, timeout_s: float) -> None:
+        self._workers = [Worker(timeout_s) for _ in range(workers)]
+        self._threads = ThreadPoolExecutor(workers)
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        with ThreadPoolExecutor(len(self._workers)) as threads:
+            list(threads.map(Worker.stop, self._workers))
+
+    def submit(self, job: Callable[[], object]) -> Future[WorkerError | None]:
+        """Its result is how the job failed, if it did."""
+        return self._threads.submit(self._run, job)
+
+    def _run(self, job: Callable[[], object]) -> WorkerError | None:
+        worker = self._idle.get()
         try:
             worker.call(job)
         except WorkerError as error:
             return error
         finally:
-            idle.put(worker)
+            self._idle.put(worker)
         return None
 
-    with ThreadPoolExecutor(workers) as threads:
-        failures = list(threads.map(run, jobs))
-        list(threads.map(Worker.stop, [idle.get() for _ in range(workers)]))
-    return failures
+
+def run_in_parallel(jobs: Sequence[Callable[[], None]], workers: int, timeout_s: float) -> list[WorkerError | None]:
+    """How each job failed, if it did."""
+    with Pool(workers, timeout_s) as pool:
+        return [future.result() for future in [pool.submit(job) for job in jobs]]
