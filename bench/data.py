@@ -34,7 +34,7 @@ class Linears:
 @dataclass(frozen=True)
 class Weights:
     model: Model
-    gate_up: Linears  # Gate rows are even and up rows odd.
+    gate_up: Linears  # Gate rows are even and up rows odd, if there is a gate.
     down: Linears
 
 
@@ -43,6 +43,11 @@ class Batch:
     hidden_states: Tensor  # bfloat16 [tokens, hidden]
     topk_ids: Tensor  # int32 [tokens, top_k]
     topk_weights: Tensor  # float32 [tokens, top_k]
+
+
+def copies_of(tensors: dict[str, Tensor], count: int) -> list[dict[str, Tensor]]:
+    """The first is the tensors themselves."""
+    return [tensors, *({name: tensor.clone() for name, tensor in tensors.items()} for _ in range(count - 1))]
 
 
 @functools.cache
@@ -92,7 +97,7 @@ def empty_linears(format: Format, experts: int, n: int, k: int, device: str, has
 
 
 def empty_weights(model: Model, device: str) -> Weights:
-    shapes = (2 * model.intermediate, model.hidden), (model.hidden, model.intermediate)
+    shapes = (model.gate_up_rows, model.hidden), (model.hidden, model.intermediate)
     return Weights(
         model, *(empty_linears(model.format, model.experts, n, k, device, model.has_bias) for n, k in shapes)
     )

@@ -85,3 +85,20 @@ def test_the_fp8_limits_leave_a_third_over_what_rounding_costs():
     ):
         assert reference.checked_error(*pair, slack) == pytest.approx(cost, rel=0.03)
         assert slack * reference.MAX_ERROR == pytest.approx(cost * 4 / 3, rel=0.03)
+
+
+def test_the_nvfp4_limits_leave_as_much_with_the_weights_rounded_too(monkeypatch):
+    model = dataclasses.replace(models()["qwen3-30b"], experts=4, top_k=4, hidden=512, intermediate=512)
+    weights, batches = seeded_weights(model, "cpu"), seeded_batches(Cell(model, 128), 1, "cpu")
+
+    def outputs(rounded):
+        product = rounded(batches[0].hidden_states) @ weights.down.decode(0).T
+        return product, reference.layer(weights, batches, rounded)[0]
+
+    exact, decode = outputs(torch.Tensor.float), Linears.decode
+    monkeypatch.setattr(Linears, "decode", lambda linears, expert: rounded_to_e4m3(decode(linears, expert)))
+    slacks = reference.FP8_PRODUCT_SLACK, reference.FP8_LAYER_SLACK
+    for output, expected, slack in zip(outputs(rounded_to_e4m3), exact, slacks, strict=True):
+        slack = reference.fp8_slack(slack, "nvfp4")
+        cost = reference.checked_error(output, expected, slack)
+        assert slack * reference.MAX_ERROR == pytest.approx(cost * 4 / 3, rel=0.08)
