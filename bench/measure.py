@@ -13,7 +13,7 @@ from bench.cases import Cell, Model
 from bench.contenders.base import Contender, Settings, Sources, Variant
 from bench.data import Batch, Weights, seeded_batches, seeded_weights
 from bench.routing import experts_used
-from bench.timing import COPIES, Pace, time_burst
+from bench.timing import COPIES, MEASURE, Pace, time_burst
 
 SETTLED_BYTES_PER_SECOND = 100e9
 
@@ -72,18 +72,18 @@ def time_layer(name: str, cell: Cell, settings: Settings, sources: Sources, pace
     calls = [contender.prepare(batch, settings) for batch in batches]
     us, outputs = time_burst(lambda index: calls[index // COPIES].run(index % COPIES), len(calls) * COPIES, pace)
     errors = [
-        reference.checked_error(calls[index // COPIES].finish(written), expected[index // COPIES], kind.slack)
+        reference.checked_error(calls[index // COPIES].finish(written), expected[index // COPIES], kind.slack(model))
         for index, written in enumerate(outputs)
     ]
     return Measurement(us, max(errors), calls[0].kernel)
 
 
 @functools.cache
-def time_read(size_bytes: int) -> float:
+def time_read(size_bytes: int, pace: Pace = MEASURE) -> float:
     start_cuda()
     _resident.clear()
     release_memory()
-    return floors.read_us(size_bytes)
+    return floors.read_us(size_bytes, pace)
 
 
 def tflops(activations: str) -> float:

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from bench import entries, measure, recording, reference, timing
-from bench.cases import ROUTINGS, TABLE_MODELS, TABLE_TOKENS, Cell, models
-from bench.contenders import FP8_PEER, NAMES, OURS, OURS_INVARIANT
+from bench.cases import ROUTINGS, SWEEP_MODELS, TABLE_MODELS, TABLE_TOKENS, Cell, presets
+from bench.contenders import FP8_PEER, NAMES, OURS, OURS_INVARIANT, PACKED_PEERS
 from bench.contenders.base import Sources
 from bench.floors import GEMM_SIZE
 from bench.results import FOLDER, Results, SavedSettings, device_label, head_commit
@@ -33,15 +33,14 @@ METHOD = {
     ),
     "fp8": (
         "With FP8 activations the roofline's rate is that of torch._scaled_mm in E4M3 with fast accumulation, on "
-        f"{GEMM_SIZE}^3. The reference is unquantized, and limits are {reference.FP8_LAYER_SLACK:g} times as wide."
+        f"{GEMM_SIZE}^3. The reference is unquantized, and limits are {reference.FP8_LAYER_SLACK:g} times as wide, "
+        f"or {reference.fp8_slack(reference.FP8_LAYER_SLACK, 'nvfp4'):.1f} times for NVFP4, whose weights are rounded."
+    ),
+    "sweep": (
+        f"A sweep takes the median of {timing.SWEEP.samples} replays, or of as few as add up to "
+        f"{timing.SWEEP.enough_seconds * 1e3:g} ms, and large layers have only {timing.COPIES} calls in a burst."
     ),
 }
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a positive integer")
-    return int(text)
 
 
 def _absolute(text: str) -> Path:
@@ -57,11 +56,11 @@ def _cells(text: str) -> list[entries.Entry]:
 
 def _entries(options: argparse.Namespace) -> list[entries.Entry]:
     listed = [entry for some in options.cells for entry in some]
-    if listed and not (options.models or options.tokens or options.routing):
+    if listed and not (options.sweep or options.models or options.tokens or options.routing):
         return entries.merged(listed)
     grid = [
-        entries.Entry(Cell(models()[model], tokens, routing))
-        for model in options.models or TABLE_MODELS
+        entries.Entry(Cell(presets()[model], tokens, routing))
+        for model in options.models or (SWEEP_MODELS if options.sweep else TABLE_MODELS)
         for routing in options.routing or ["uniform"]
         for tokens in options.tokens or TABLE_TOKENS
     ]
@@ -71,23 +70,25 @@ def _entries(options: argparse.Namespace) -> list[entries.Entry]:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.moe", description=__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=list(models()), help="default: the table's four")
-    add("--tokens", nargs="+", type=_positive, help="default: the table's eight")
+    add("--sweep", action="store_true", help="the models that people serve, in shorter bursts, beside packed peers")
+    add("--models", nargs="+", choices=list(presets()), help="default: the table's four, or the sweep's")
+    add("--tokens", nargs="+", type=recording.positive, help="default: the table's eight")
     add("--routing", nargs="+", choices=ROUTINGS, help="default: uniform")
     add("--cells", nargs="+", type=_cells, default=[], metavar="CELL", help=f"{entries.FORM}; alone, only these")
-    add("--contenders", nargs="+", choices=[*NAMES, FP8_PEER], default=[*NAMES, FP8_PEER])
+    add("--contenders", nargs="+", choices=[*NAMES, FP8_PEER], help="default: all; in a sweep, none on BF16 weights")
     add("--triton-kernels", type=_absolute, metavar="DIR", help="the folder that holds the triton_kernels package")
     add("--triton-kernels-revision", default="unknown", metavar="TEXT", help="recorded as its version")
     add("--search", action="store_true", help="first search the peers' settings, and save the fastest")
     add("--settings", type=Path, metavar="FILE", help="default: bench/settings/DEVICE.json")
     recording.add_flags(parser)
-    add("--jobs", type=_positive, default=os.cpu_count() or 1, help="processes that compile ahead; 1: none")
+    add("--jobs", type=recording.positive, default=os.cpu_count() or 1, help="processes that compile ahead; 1: none")
     add("--stop-after", choices=("compile", "search"), help="only fill the JIT caches, or only save the settings")
-    add("--timeout", type=_positive, default=120, metavar="SECONDS", help="for one measurement or compilation")
+    add("--timeout", type=recording.positive, default=120, metavar="SECONDS", help="for one measurement or compilation")
     add("--verbose", action="store_true", help="print tracebacks, and every time that a search takes")
     options = parser.parse_args()
     if options.stop_after == "search" and not options.search:
         parser.error("--stop-after search needs --search")
+    options.contenders = options.contenders or [*((OURS, *PACKED_PEERS) if options.sweep else NAMES), FP8_PEER]
     return options
 
 
@@ -103,6 +104,7 @@ def _run(options: argparse.Namespace, worker: Worker) -> int:
         names=[name for name in dict.fromkeys(options.contenders) if name != FP8_PEER or "fp8" in activations],
         saved=SavedSettings(options.settings or BENCH / "settings" / file_name),
         verbose=options.verbose,
+        pace=timing.SWEEP if options.sweep else timing.MEASURE,
     )
     contender_versions, covers = runner.describe_contenders()
     if not contender_versions:

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 from bench import measure, search
 from bench.cases import Cell
-from bench.contenders import OURS, OURS_INVARIANT, TUNABLE, untuned
+from bench.contenders import OURS, OURS_INVARIANT, OURS_PORTABLE, TUNABLE, untuned
 from bench.contenders.base import Settings, Sources, Variant
 from bench.entries import Entry
 from bench.results import Json, Results, SavedSettings
 from bench.routing import experts_used
-from bench.timing import MEASURE, SEARCH
+from bench.timing import MEASURE, SEARCH, Pace
 from bench.worker import Worker, WorkerError, run_in_parallel
 
 _START = time.monotonic()
@@ -54,6 +54,8 @@ def record(row: Json, role: str, outcome: Outcome) -> None:
         row.update(ours)
     elif role == OURS_INVARIANT:
         row["batch_invariant"] = ours
+    elif role == OURS_PORTABLE:
+        row["portable"] = ours
     else:
         row["peers_us"][role], row["peers_rel_error"][role], row["peers_settings"][role] = us, rel_error, settings
 
@@ -66,6 +68,7 @@ class Runner:
     names: Sequence[str]
     saved: SavedSettings
     verbose: bool
+    pace: Pace = MEASURE
     unavailable: dict[str, str] = field(default_factory=dict)  # contender: why
     _uncompilable: list[tuple[str, Cell, Settings]] = field(default_factory=list)
 
@@ -139,7 +142,7 @@ class Runner:
     def _attempts(self, name: str, cell: Cell) -> list[list[Settings]]:
         """The settings to time, then those to time if all fail: saved ones may not suit another release of a peer."""
         saved = self.saved.get(name, cell)
-        return [[saved], untuned(name)] if saved else [untuned(name)]
+        return [[saved], untuned(name, cell)] if saved else [untuned(name, cell)]
 
     def _variants(self, name: str, cell: Cell) -> list[Variant]:
         try:
@@ -167,7 +170,7 @@ class Runner:
 
     def _empty_row(self, entry: Entry, tflops: float, commit: str) -> Json:
         cell, experts = entry.cell, experts_used(entry.cell)
-        read_us = self.worker.call(measure.time_read, experts * cell.model.expert_bytes)
+        read_us = self.worker.call(measure.time_read, experts * cell.model.expert_bytes, self.pace)
         math_us = cell.flops / tflops / 1e6
         log(f"roofline {cell}: {read_us:.1f} us to read {experts} experts, {math_us:.1f} us of arithmetic")
         row = {"suite": "moe", "case": cell.case, "size": cell.tokens, "activations": entry.activations}
@@ -183,7 +186,7 @@ class Runner:
             timed = []
             for settings in attempt:
                 try:
-                    measured = self.worker.call(measure.time_layer, name, cell, settings, self.sources, MEASURE)
+                    measured = self.worker.call(measure.time_layer, name, cell, settings, self.sources, self.pace)
                 except WorkerError as error:
                     self._report(f"{name} {cell}", error)
                     why = str(error)

@@ -43,7 +43,6 @@ class Contender(ABC):
     """Holds timing.COPIES copies of one layer's weights."""
 
     covers: ClassVar[str]  # Exactly what is timed; it goes into the results.
-    slack: ClassVar[float] = 1  # Multiplies the check's limits.
 
     @abstractmethod
     def __init__(self, weights: Weights, sources: Sources) -> None: ...
@@ -55,6 +54,11 @@ class Contender(ABC):
     @staticmethod
     @abstractmethod
     def version(sources: Sources) -> str: ...
+
+    @staticmethod
+    def slack(model: Model) -> float:
+        """Multiplies the check's limits."""
+        return 1
 
     @staticmethod
     def model_as_run(model: Model) -> Model:

@@ -3,24 +3,26 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import blockscale
 from torch import Tensor
 
 from bench import reference
+from bench.cases import Model
 from bench.contenders.base import Call, Contender, Settings, Sources
 from bench.data import Batch, Linears, Weights
 from bench.timing import COPIES
 
 INVARIANCE_SWITCH = "BLOCKSCALE_BATCH_INVARIANT"
+ACTIVATION_OPTIONS = ("activation_function", "swiglu", "situ", "clamp_after", "weights_on_input")
 
 
-def host_matrices(linears: Linears, rows: slice = slice(None)) -> list[blockscale.Quantized]:
-    """Those rows of each expert. Packing reads host memory, so they are fetched once for all the copies."""
-    codes, scales = linears.codes[:, rows].contiguous().cpu(), linears.scales[:, rows].contiguous().cpu()
-    global_scales = linears.global_scales.cpu() if linears.format == "nvfp4" else [None] * len(codes)
-    return [blockscale.Quantized(linears.format, *parts) for parts in zip(codes, scales, global_scales, strict=True)]
+def matrices(linears: Linears, rows: slice = slice(None)) -> list[blockscale.Quantized]:
+    """Those rows of each expert, as views: the device that holds them packs them."""
+    global_scales = linears.global_scales.cpu() if linears.format == "nvfp4" else [None] * len(linears.codes)
+    parts = zip(linears.codes[:, rows], linears.scales[:, rows], global_scales, strict=True)
+    return [blockscale.Quantized(linears.format, *fields) for fields in parts]
 
 
 def activations_option(activations: str) -> str | None:
@@ -29,10 +31,12 @@ def activations_option(activations: str) -> str | None:
 
 
 def _experts(weights: Weights) -> list[blockscale.Expert]:
-    parts = (weights.gate_up, slice(0, None, 2)), (weights.gate_up, slice(1, None, 2)), (weights.down, slice(None))
-    matrices = [host_matrices(linears, rows) for linears, rows in parts]
-    biases = [linears.bias[:, rows].cpu() for linears, rows in parts if linears.bias is not None]
-    return [blockscale.Expert(*fields) for fields in zip(*matrices, *biases, strict=True)]
+    gate = (weights.gate_up, slice(0, None, 2)) if weights.model.gated else None
+    parts = gate, (weights.gate_up, slice(1, None, 2) if gate else slice(None)), (weights.down, slice(None))
+    absent = [None] * weights.model.experts
+    columns: list[Any] = [matrices(*part) if part else absent for part in parts]
+    columns += [part[0].bias[:, part[1]].cpu() if part and part[0].bias is not None else absent for part in parts]
+    return [blockscale.Expert(*fields) for fields in zip(*columns, strict=True)]
 
 
 class Blockscale(Contender):
@@ -41,11 +45,9 @@ class Blockscale(Contender):
 
     def __init__(self, weights: Weights, sources: Sources, copies: int = COPIES, activations: str = "") -> None:
         experts, device = _experts(weights), weights.down.codes.device
-        option = activations_option(activations or self.default_activations)
-        self._layers = [
-            blockscale.MoE.from_weights(experts, device=device, swiglu=weights.model.swiglu, activations=option)
-            for _ in range(copies)
-        ]
+        options = {name: getattr(weights.model, name) for name in ACTIVATION_OPTIONS}
+        options["activations"] = activations_option(activations or self.default_activations)
+        self._layers = [blockscale.MoE.from_weights(experts, device=device, **options) for _ in range(copies)]
 
     @staticmethod
     def version(sources: Sources) -> str:
@@ -82,7 +84,10 @@ class BlockscaleInvariant(Blockscale):
 
 class BlockscaleFp8(Blockscale):
     default_activations = "fp8"
-    slack = reference.FP8_LAYER_SLACK
+
+    @staticmethod
+    def slack(model: Model) -> float:
+        return reference.fp8_slack(reference.FP8_LAYER_SLACK, model.format)
 
 
 class BlockscaleFp8Invariant(BlockscaleInvariant, BlockscaleFp8):

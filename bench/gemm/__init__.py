@@ -1,1 +1,1 @@
-"""Dense and grouped GEMMs, beside BF16 on the same values."""
+"""Dense and grouped GEMMs, beside peers on the same values."""

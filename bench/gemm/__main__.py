@@ -1,61 +1,102 @@
-"""Times blockscale's dense and grouped GEMMs beside BF16 on the same values, and checks every timed output."""
+"""Times blockscale's dense and grouped GEMMs beside its peers on the same values, and checks every timed output."""
 
 import argparse
+import os
 import sys
+from pathlib import Path
 
-from bench import measure, recording
-from bench.contenders import OURS
-from bench.gemm.cases import GEMMS, Gemm
-from bench.gemm.measure import time_gemm
-from bench.results import FOLDER, Json, Results, device_label, head_commit
-from bench.runner import empty_row, log, record
-from bench.worker import Worker, WorkerError
-
-
-def measured_row(worker: Worker, gemm: Gemm, tflops: float) -> Json:
-    read_us, math_us = worker.call(measure.time_read, gemm.weight_bytes), gemm.flops / tflops / 1e6
-    row = {"suite": "gemm", "case": gemm.case, "size": gemm.m, "activations": gemm.activations}
-    row |= empty_row([OURS, gemm.peer], read_us, math_us)
-    for name in (OURS, gemm.peer):
-        try:
-            record(row, name, (worker.call(time_gemm, name, gemm), {}))
-        except WorkerError as error:
-            log(f"{name} {gemm} FAILED: {error}\n{error.trace}")
-            record(row, name, str(error))
-    ours = f"{row['us']} us, error {row['rel_error']}, {row['kernel']}"
-    log(f"{gemm}: {ours}; roofline {row['floor_us']}; {row['peers_us']}")
-    return row
+from bench import measure, recording, timing
+from bench.contenders import OURS, OURS_PORTABLE
+from bench.gemm import cases
+from bench.gemm.cases import Gemm
+from bench.gemm.runner import Runner
+from bench.results import FOLDER, Json, Results, SavedSettings, device_label, head_commit
+from bench.runner import log
+from bench.worker import Pool, Worker, WorkerError
 
 
-def _parse_arguments() -> argparse.Namespace:
+def _gemms(options: argparse.Namespace) -> list[Gemm]:
+    """Those with the same weights come together."""
+    gemms = [cases.parse(text) for text in options.cases]
+    if options.sweep:
+        shapes = [shape for text in options.shapes for shape in cases.parse_shapes(text)]
+        gemms += [
+            Gemm(options.format or "nvfp4", m, *shape, activations=options.activations or "bf16")
+            for shape in shapes or cases.SWEEP_SHAPES.values()
+            for m in options.m or cases.SWEEP_ROWS
+        ]
+    elif options.shapes or options.m or options.format or options.activations:
+        raise ValueError("--shapes, --m, --format and --activations need --sweep")
+    gemms = list(dict.fromkeys(gemms or cases.GEMMS.values()))
+    order = [gemm.case for gemm in gemms]
+    return sorted(gemms, key=lambda gemm: order.index(gemm.case))
+
+
+def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.gemm", description=__doc__)
-    add = parser.add_argument
-    add("--cases", nargs="+", choices=list(GEMMS), default=list(GEMMS), metavar="CASE", help=", ".join(GEMMS))
+    add, positive = parser.add_argument, recording.positive
+    add("--cases", nargs="+", default=[], metavar="CASE", help=f"{cases.FORM}; default: {', '.join(cases.GEMMS)}")
+    add("--sweep", action="store_true", help="the dense layers of three models at nine M, in shorter bursts")
+    add("--shapes", nargs="+", default=[], metavar="SHAPE", help="NxK, or parts of a name like qwen3-32b/tp8/down")
+    add("--m", nargs="+", type=positive, help=f"default: {' '.join(map(str, cases.SWEEP_ROWS))}")
+    add("--format", choices=cases.FORMATS, help="of the sweep's weights; default: nvfp4")
+    add("--activations", choices=("bf16", "fp8"), help="blockscale's, in the sweep; default: bf16")
+    add("--contenders", nargs="+", choices=cases.NAMES, default=cases.USUAL_NAMES, help="default: all but the last")
+    add("--search", action="store_true", help="try the peers' neighbouring settings too, and save the fastest")
+    add("--settings", type=Path, metavar="FILE", help="default: bench/settings/DEVICE.json")
     recording.add_flags(parser)
-    return parser.parse_args()
+    add("--jobs", type=positive, default=max((os.cpu_count() or 1) - 2, 1), help="processes that compile ahead")
+    add("--timeout", type=positive, default=90, metavar="SECONDS", help="for one measurement or compilation")
+    add("--verbose", action="store_true", help="print tracebacks, and the time of every setting that is tried")
+    options = parser.parse_args(arguments)
+    try:
+        options.gemms = _gemms(options)
+    except ValueError as error:
+        parser.error(str(error))
+    return options
 
 
-def _run(options: argparse.Namespace, worker: Worker) -> int:
-    gemms, commit = [GEMMS[name] for name in options.cases], options.commit or head_commit()
+def _summary(row: Json) -> str:
+    def times(part: Json) -> str:
+        named = {"roofline": part["floor_us"], "ours": part["us"], "portable": part.get("portable", {}).get("us")}
+        return ", ".join(f"{name} {us:.1f}" for name, us in (named | part["peers_us"]).items() if us is not None)
+
+    return f"{times(row)}; after a kernel: {times(row['after_kernel'])}; {row['kernel']}"
+
+
+def run(options: argparse.Namespace, worker: Worker, pool: Pool) -> int:
     device, versions = worker.call(measure.describe_machine)
-    output = options.output or FOLDER / f"{device_label(device)}.json"
-    results = Results(output, {"device": device, "versions": versions})
-    tflops = {kind: worker.call(measure.tflops, kind) for kind in sorted({gemm.activations for gemm in gemms})}
+    file_name, commit = f"{device_label(device)}.json", options.commit or head_commit()
+    runner = Runner(
+        worker,
+        names=list(dict.fromkeys(options.contenders)),
+        pace=timing.SWEEP if options.sweep else timing.MEASURE,
+        saved=SavedSettings(options.settings or FOLDER.with_name("settings") / file_name),
+        searching=options.search,
+        verbose=options.verbose,
+    )
+    header = {"device": device, "versions": versions | runner.versions()}
+    results = Results(options.output or FOLDER / file_name, header)
+    kinds = sorted({gemm.activations for gemm in options.gemms})
+    tflops = {kind: worker.call(measure.tflops, kind) for kind in kinds}
+    runner.start_compiling(options.gemms, pool)
     failed = False
-    for gemm in gemms:
-        row = measured_row(worker, gemm, tflops[gemm.activations])
+    for gemm in options.gemms:
+        row = runner.row(gemm, tflops[gemm.activations])
+        log(f"{gemm}: {_summary(row)}")
         results.put(row | {"commit": commit})
-        failed |= OURS in row["not_measured"]
+        failed |= any(name in row["not_measured"] for name in (OURS, OURS_PORTABLE))
     return int(failed)
 
 
 def main() -> int:
-    options = _parse_arguments()
+    options = parse_arguments()
     try:
-        with Worker(timeout_s=60) as worker:
-            return _run(options, worker)
+        with Worker(options.timeout) as worker, Pool(options.jobs, options.timeout) as pool:
+            return run(options, worker, pool)
     except (WorkerError, OSError, ValueError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        trace = error.trace if isinstance(error, WorkerError) and options.verbose else ""
+        print(f"{trace}error: {error}", file=sys.stderr)
         return 1
 
 

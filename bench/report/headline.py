@@ -57,7 +57,7 @@ def gpu(results: Json) -> str:
     table = [row for rows in cases.values() for row in rows]
     speeds = [moe.speedup(FP4_PEERS, row) for row in table]
     sizes = [row["size"] for row in table]
-    fp8 = [row for row in of_suite(results, "moe") if row["activations"] == "fp8"]
+    fp8 = [row for row in of_suite(results, "moe") if row["activations"] == "fp8" and "gpt-oss" in row["case"]]
     fp4 = [row for row in of_suite(results, "gemm") if "fp4/" in row["case"] and row["activations"] == "bf16"]
     gemv = [row for row in fp4 if row["case"].endswith("/8192x8192") and row["size"] <= 16]
     square = [row for row in fp4 if row["case"].endswith(f"/{row['size']}x{row['size']}")]

@@ -4,16 +4,22 @@ import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bench.cases import TABLE_MODELS, TABLE_TOKENS
-from bench.contenders import FP4_PEERS, FP8_PEER, NAMES, OURS, OURS_INVARIANT
+from bench.cases import SWEEP_MODELS, TABLE_MODELS, TABLE_TOKENS
+from bench.contenders import FP4_PEERS, FP8_PEER, NAMES, OURS, OURS_INVARIANT, OURS_PORTABLE
+from bench.gemm.cases import DENSE_PEER
 from bench.report import gemm, tables
 from bench.report.rows import of_suite, provenance
 from bench.results import Json, device_label
 
-LABELS = dict(zip(NAMES, ("blockscale", "triton_kernels", "Humming", "BF16 _grouped_mm"), strict=True))
+LABELS = dict(zip(NAMES, ("blockscale", "triton_kernels", "Humming", "Marlin", "BF16 _grouped_mm"), strict=True))
 ALL_LABELS = LABELS | {FP8_PEER: "Humming in FP8", OURS_INVARIANT: "The batch-invariant mode"}
+ALL_LABELS |= {DENSE_PEER: "cuBLAS BF16", OURS_PORTABLE: "The portable back end"}
 
 Ratio = Callable[[Json], float | None]
+
+
+def in_sweep(row: Json) -> bool:
+    return row["case"] in SWEEP_MODELS and row["size"] in TABLE_TOKENS and row["activations"] == "bf16"
 
 
 def _moe_rows(results: Json) -> list[Json]:
@@ -22,7 +28,7 @@ def _moe_rows(results: Json) -> list[Json]:
     def order(row: Json) -> tuple[int, str, str, int]:
         return place.get(row["case"].partition("/")[0], len(place)), row["case"], row["activations"], row["size"]
 
-    return sorted(of_suite(results, "moe"), key=order)
+    return sorted((row for row in of_suite(results, "moe") if not in_sweep(row)), key=order)
 
 
 def _in_table(row: Json) -> bool:
@@ -54,6 +60,19 @@ def speedup(peers: Sequence[str], row: Json) -> float | None:
     return min(times[name] for name in peers) / times[OURS]
 
 
+def _fp4_peers(rows: Sequence[Json]) -> tuple[str, ...]:
+    """Marlin is among them only if it has a time."""
+    return (*FP4_PEERS, "marlin") if any("marlin" in row["peers_us"] for row in rows) else FP4_PEERS
+
+
+def _over_fp4_peers(row: Json) -> float | None:
+    return speedup(_fp4_peers([row]), row)
+
+
+def _names(rows: Sequence[Json]) -> list[str]:
+    return [name for name in NAMES if name != "marlin" or name in _fp4_peers(rows)]
+
+
 def _mean(ratio: Ratio, rows: Sequence[Json]) -> str:
     values = [value for value in map(ratio, rows) if value is not None]
     if not values:
@@ -66,9 +85,9 @@ def _means(bf16_rows: Sequence[Json]) -> str:
     groups: dict[str, list[Json]] = {}
     for row in sorted(bf16_rows, key=_in_table, reverse=True):
         groups.setdefault("MoE table" if _in_table(row) else "other shapes", []).append(row)
-    ratios: dict[str, Ratio] = {"speed over the faster FP4 peer": partial(speedup, FP4_PEERS)}
-    ratios |= {f"speed over {LABELS[name]}": partial(speedup, [name]) for name in NAMES if name != OURS}
-    ratios |= {f"{LABELS[name]}: time over the roofline": partial(over_roofline, name) for name in NAMES}
+    ratios: dict[str, Ratio] = {"speed over the faster FP4 peer": _over_fp4_peers}
+    ratios |= {f"speed over {LABELS[name]}": partial(speedup, [name]) for name in _names(bf16_rows) if name != OURS}
+    ratios |= {f"{LABELS[name]}: time over the roofline": partial(over_roofline, name) for name in _names(bf16_rows)}
     header = ["geometric mean", *(f"{title}, {len(rows)} cells" for title, rows in groups.items())]
     return tables.table(
         header, [[title, *(_mean(ratio, rows) for rows in groups.values())] for title, ratio in ratios.items()]
@@ -77,29 +96,30 @@ def _means(bf16_rows: Sequence[Json]) -> str:
 
 def _case(case: str, rows: Sequence[Json]) -> str:
     lines = [["roofline", *(tables.time(row["floor_us"]) for row in rows)]]
-    lines += [[label, *(tables.time(times_us(row).get(name)) for row in rows)] for name, label in LABELS.items()]
+    lines += [[LABELS[name], *(tables.time(times_us(row).get(name)) for row in rows)] for name in _names(rows)]
     lines.append(["our time over the roofline", *(tables.ratio(over_roofline(OURS, row)) for row in rows)])
-    lines.append(["our speed over the faster FP4 peer", *(tables.ratio(speedup(FP4_PEERS, row)) for row in rows)])
+    lines.append(["our speed over the faster FP4 peer", *(tables.ratio(_over_fp4_peers(row)) for row in rows)])
     return tables.table([f"{case}: µs at these tokens", *(str(row["size"]) for row in rows)], lines)
 
 
 def _other_shapes(rows: Sequence[Json]) -> str:
     def line(row: Json) -> list[str]:
-        times = [row["floor_us"], *map(times_us(row).get, (OURS, *FP4_PEERS))]
-        return [row["case"], str(row["size"]), *map(tables.time, times), tables.ratio(speedup(FP4_PEERS, row))]
+        times = [row["floor_us"], *map(times_us(row).get, (OURS, *_fp4_peers(rows)))]
+        return [row["case"], str(row["size"]), *map(tables.time, times), tables.ratio(_over_fp4_peers(row))]
 
-    header = ["µs", "tokens", "roofline", *(LABELS[name] for name in (OURS, *FP4_PEERS)), "speed over the faster peer"]
-    return tables.table(header, list(map(line, rows)))
+    header = ["µs", "tokens", "roofline", *(LABELS[name] for name in (OURS, *_fp4_peers(rows)))]
+    return tables.table([*header, "speed over the faster peer"], list(map(line, rows)))
 
 
 def _fp8(rows: Sequence[Json]) -> str:
     def line(row: Json) -> list[str]:
-        times = [row["floor_us"], *map(times_us(row).get, (OURS, *FP4_PEERS, FP8_PEER))]
-        speeds = [speedup(FP4_PEERS, row), speedup([FP8_PEER], row)]
+        times = [row["floor_us"], *map(times_us(row).get, (OURS, *_fp4_peers(rows), FP8_PEER))]
+        speeds = [_over_fp4_peers(row), speedup([FP8_PEER], row)]
         errors = " and ".join(map(tables.error, (row["rel_error"], row["peers_rel_error"].get(FP8_PEER))))
         return [row["case"], str(row["size"]), *map(tables.time, times), *map(tables.ratio, speeds), errors]
 
-    header = ["µs", "tokens", "FP8 roofline", "blockscale", *(f"{LABELS[name]} in BF16" for name in FP4_PEERS)]
+    header = ["µs", "tokens", "FP8 roofline", "blockscale"]
+    header += [f"{LABELS[name]} in BF16" for name in _fp4_peers(rows)]
     header += [ALL_LABELS[FP8_PEER], "speed over the faster in BF16", "over Humming in FP8", "our error and its"]
     return tables.table(header, list(map(line, rows)))
 
@@ -131,7 +151,7 @@ def markdown(results: Json) -> str:
         return ""
     moe = _moe_rows(results)
     bf16, fp8 = ([row for row in moe if row["activations"] == kind] for kind in ("bf16", "fp8"))
-    rows = moe + of_suite(results, "gemm")
+    rows = moe + gemm.rows_outside_sweep(results)
     versions = [f"- {name} {version}" for name, version in results.get("versions", {}).items()]
     sections = {
         "Other shapes and routings": _other_shapes([row for row in bf16 if not _in_table(row)]),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.report import calls, checkpoints, cpu, headline, models, moe, plot, training
+from bench.report import calls, checkpoints, cpu, headline, models, moe, plot, sweeps, training
 from bench.results import Json, read_json, write_text
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -16,6 +16,8 @@ BLOCKS: dict[str, tuple[Callable[[Json], str], str]] = {
     "headline": (headline.gpu, "h100"),
     "cpu-headline": (headline.cpu, "cpu"),
     "moe": (moe.markdown, "h100"),
+    "moe-sweep": (sweeps.layers, "h200"),
+    "dense-sweep": (sweeps.dense, "h200"),
     "portable": (calls.portable, "h100"),
     "expert-kinds": (calls.expert_kinds, "h200"),
     "float-scales": (calls.float_scales, "h200"),

@@ -12,7 +12,9 @@ from bench.results import Json
 
 COLUMNS = 4
 # Okabe and Ito's colours, which stay apart under colour blindness; the markers differ too.
-STYLES = dict(zip(LABELS, (("#0072B2", "o"), ("#D55E00", "s"), ("#009E73", "^"), ("#999999", "x")), strict=True))
+STYLES = dict(
+    zip(LABELS, zip(("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#999999"), "os^Dx", strict=True), strict=True)
+)
 
 
 def draw(cases: Mapping[str, Sequence[Json]], device: str, path: Path) -> None:

@@ -1,5 +1,6 @@
 """The contenders that also run on a CPU."""
 
+import dataclasses
 import os
 
 import blockscale
@@ -7,9 +8,10 @@ import pytest
 import torch
 
 from bench import contenders, reference
-from bench.cases import Cell
+from bench.cases import SWEEP_MODELS, Cell, presets
 from bench.contenders.base import Sources
 from bench.data import seeded_batches, seeded_weights
+from bench.tests import fake_vllm
 from bench.tests.small_models import SMALL_MODELS
 
 SOURCES = Sources()
@@ -25,6 +27,16 @@ def prepare(name, model):
 @pytest.mark.parametrize("name", ["blockscale", "blockscale_invariant", "grouped_mm_bf16"])
 def test_matches_the_reference(name, model):
     call, expected = prepare(name, model)
+    assert reference.checked_error(call.finish(call.run(3)), expected) > 0
+
+
+@pytest.mark.parametrize("preset", ["gpt-oss-20b", *SWEEP_MODELS])
+@pytest.mark.parametrize("name", ["blockscale", "marlin"])
+def test_every_kind_of_expert_matches_the_reference(name, preset, monkeypatch):
+    fake_vllm.install(monkeypatch)
+    model = presets()[preset]
+    small = dataclasses.replace(model, experts=3, top_k=min(model.top_k, 2), hidden=128, intermediate=96)
+    call, expected = prepare(name, small)
     assert reference.checked_error(call.finish(call.run(3)), expected) > 0
 
 

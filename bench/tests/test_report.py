@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from bench.report import moe, pages
+from bench.report import moe, pages, sweeps
 
 
 def row(case, size, us, **peers_us):
@@ -48,6 +48,52 @@ def test_tables_and_means():
         "| NVFP4, BF16 | 10 groups of 1024x768x5120 | 10.0 | 20.0 | 22.0 | 2.00 | 1.10 | n/a | `sm90` |",
     ):
         assert expected in lines
+
+
+def test_marlin_joins_the_tables_where_it_has_a_time():
+    assert "Marlin" not in moe.markdown(RESULTS)
+    rows = [row("qwen3-30b", 1, 10.0, triton_kernels=20.0, humming=30.0, marlin=15.0)]
+    lines = moe.markdown(RESULTS | {"rows": rows}).splitlines()
+    assert {"| Marlin | 15.0 |", "| our speed over the faster FP4 peer | 1.50 |"} <= set(lines)
+
+
+def dense_row(shape, size, us, **peers_us):
+    return row(f"nvfp4/{shape}", size, us, **peers_us) | {"suite": "gemm", "kernel": "sm90"}
+
+
+SWEEP_ROWS = [
+    dense_row("6144x4096", 1, 10.0, cublas_bf16=40.0, humming=20.0, marlin=30.0)
+    | {"portable": {"us": 60.0}, "after_kernel": {"us": 15.0, "floor_us": 12.0, "peers_us": {"marlin": 30.0}}},
+    dense_row("768x4096", 16, 40.0, cublas_bf16=39.9, marlin=80.0) | {"not_measured": {"humming": "it crashed"}},
+    dense_row("768x4096", 512, None, cublas_bf16=20.0),
+    row("glm-5", 1, 20.0, humming=10.0, marlin=40.0),
+    row("glm-5", 4096, 20.0, marlin=40.0),
+]
+
+
+def test_the_sweeps_in_brief():
+    results = RESULTS | {"rows": RESULTS["rows"] + SWEEP_ROWS}
+    lines = [*sweeps.dense(results).splitlines(), *sweeps.layers(results).splitlines()]
+    for expected in (
+        "| cells | 2 | 0 | 1 |",
+        "| time over the roofline | 2.00 | n/a | n/a |",
+        "| the same, at worst | 4.00 (llama-3-8b/tp8/qkv at 16) | n/a | n/a |",
+        "| speed over Humming | 2.00 (1 cells) | n/a | n/a |",
+        "| least speed over cuBLAS BF16, from 16 million weights | 4.00 (llama-3-8b/whole/qkv at 1) | n/a | n/a |",
+        "| cells in which a peer is ahead | 1 of 2 | n/a | n/a |",
+        "| time over the roofline | 1.25 | n/a | n/a |",
+        "| llama-3-8b/whole/qkv |  | 1 (0.50) |",
+        "| llama-3-8b/tp8/qkv | 16 (0.99) |  |",
+        "- Humming has no time in 1 of 3 cells: it crashed",
+        "| speed over the fastest peer on packed weights | 0.50 | n/a | 2.00 | 1.00 |",
+        "| glm-5 | 1 (0.50) |",
+    ):
+        assert expected in lines
+    assert moe.markdown(results) == moe.markdown(RESULTS)
+
+
+def test_a_sweep_without_rows_says_so():
+    assert sweeps.dense(RESULTS) == sweeps.layers(RESULTS) == sweeps.NOT_MEASURED
 
 
 BEGIN, END = "<!-- moe-results:begin -->", "<!-- moe-results:end -->"

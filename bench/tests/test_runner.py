@@ -70,7 +70,8 @@ def test_failed_peers_are_recorded_and_the_rest_is_measured(tmp_path):
     SavedSettings(tmp_path / "settings.json").put("triton_kernels", CELL, {"stale": True})
     saved = SavedSettings(tmp_path / "settings.json")
     assert saved.get("triton_kernels", CELL) == {"stale": True}
-    runner = Runner(FakeWorker(), Sources(), [entries.Entry(CELL)], NAMES, saved, verbose=False)
+    names = [name for name in NAMES if name != "marlin"]
+    runner = Runner(FakeWorker(), Sources(), [entries.Entry(CELL)], names, saved, verbose=False)
     runner.describe_contenders()
     runner.measure(Results(tmp_path / "h100.json", HEADER), tflops={"bf16": 800}, commit="abc")
     [row] = json.loads((tmp_path / "h100.json").read_text())["rows"]
@@ -100,12 +101,24 @@ def test_rows_share_their_peers_and_each_contender_does_a_model_in_one_go(tmp_pa
     worker, saved = CountingWorker(), SavedSettings(tmp_path / "settings.json")
     runner = Runner(worker, Sources(), wanted, ["blockscale", "humming", FP8_PEER], saved, verbose=False)
     bf16, fp8, other = runner.measure(Results(tmp_path / "h100.json", HEADER), {"bf16": 800, "fp8": 1600}, "abc")
-    names = ("blockscale", "humming", "blockscale_invariant", "blockscale_fp8", FP8_PEER, FP8_PEER)
-    assert worker.timed[:6] == [f"{name} gpt-oss-20b@4096" for name in names]
-    assert (bf16["us"], bf16["peers_us"], bf16["batch_invariant"]["us"]) == (1, {"humming": 2}, 3)
-    assert (fp8["activations"], fp8["us"], fp8["peers_us"]) == ("fp8", 4, {"humming": 2, FP8_PEER: 6})
+    names = ("blockscale", "humming", "humming", "blockscale_invariant", "blockscale_fp8", FP8_PEER, FP8_PEER)
+    assert worker.timed[:7] == [f"{name} gpt-oss-20b@4096" for name in names]
+    assert (bf16["us"], bf16["peers_us"], bf16["batch_invariant"]["us"]) == (1, {"humming": 3}, 4)
+    assert (fp8["activations"], fp8["us"], fp8["peers_us"]) == ("fp8", 5, {"humming": 3, FP8_PEER: 7})
     assert fp8["floor_us"] == pytest.approx(bf16["floor_us"] / 2, abs=0.01)
     assert (other["case"], other["not_measured"]) == ("qwen3-30b/hot", {})
+
+
+@pytest.mark.parametrize(
+    ("text", "timed"),
+    [
+        ("qwen3-30b@1:fp8", ["blockscale_fp8", "triton_kernels", "humming", "marlin", "grouped_mm_bf16"]),
+        ("minimax-m3@1", ["blockscale", "humming", "marlin", "grouped_mm_bf16"]),
+        ("gemma-4-26b@1", ["blockscale", "humming", "marlin"]),
+    ],
+)
+def test_a_row_has_only_the_peers_that_can_run_it(text, timed):
+    assert list(entries.parse(text)[0].contenders([*NAMES, FP8_PEER]).values()) == timed
 
 
 def test_a_list_of_cells_may_name_the_table_and_many_token_counts():
@@ -115,7 +128,7 @@ def test_a_list_of_cells_may_name_the_table_and_many_token_counts():
     ]
 
 
-@pytest.mark.parametrize("text", ["llama@1", "qwen3-30b", "qwen3-30b@0", "qwen3-30b/cold@1", "qwen3-30b@1:fp8"])
+@pytest.mark.parametrize("text", ["llama@1", "qwen3-30b", "qwen3-30b@0", "qwen3-30b/cold@1", "minimax-m3@1:fp8"])
 def test_a_bad_cell_is_named(text):
     with pytest.raises(ValueError, match=text):
         entries.parse(text)
