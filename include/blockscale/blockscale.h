@@ -194,14 +194,17 @@ BLOCKSCALE_API blockscale_status blockscale_route(const blockscale_route_args* a
 typedef int32_t blockscale_activations;
 enum {
   BLOCKSCALE_ACTIVATIONS_AS_GIVEN = 0,
-  BLOCKSCALE_ACTIVATIONS_INT8 = 1, /* 8-bit integers with a scale for each block; FP4 weights on the CPU only */
+  /* 8-bit integers with a scale for each block. The CPU takes any FP4 weights. A GPU takes NVFP4, and rounds those to
+   * INT8 as it multiplies. */
+  BLOCKSCALE_ACTIVATIONS_INT8 = 1,
   /* What Blackwell's tensor cores multiply. Other GPUs round to the same values, and gain no speed. */
   BLOCKSCALE_ACTIVATIONS_NVFP4 = 2, /* with NVFP4 weights */
   BLOCKSCALE_ACTIVATIONS_MXFP4 = 3, /* with MXFP4 weights */
   BLOCKSCALE_ACTIVATIONS_MXFP8 = 4, /* E4M3, with MXFP4 or MXFP8 weights */
   /* What Hopper's FP8 tensor cores multiply; they keep about 14 bits of a sum. Other GPUs round to the same values,
-   * and gain no speed. A clamped SwiGLU's hidden values may share one scale, set by its limit. */
-  BLOCKSCALE_ACTIVATIONS_FP8 = 5 /* E4M3 with a power of two for each row, with MXFP4 weights */
+   * and gain no speed. A clamped SwiGLU's hidden values may share one scale, set by its limit. Hopper rounds
+   * NVFP4 weights to E4M3 as it multiplies. */
+  BLOCKSCALE_ACTIVATIONS_FP8 = 5 /* E4M3 with a power of two for each row, with FP4 weights */
 };
 
 typedef struct blockscale_plan blockscale_plan;

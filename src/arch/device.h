@@ -20,6 +20,17 @@ struct CostRates {
   bool fitted = false;             // The cost models of this GPU's own kernels were fitted to measurements.
 };
 
+namespace sm90 {
+struct Costs;
+}
+
+// What the tool that fits the cost models, or a test, puts in place of their own numbers. Zeros change nothing.
+struct Tuning {
+  const sm90::Costs* costs = nullptr;
+  int32_t tile_slots = 0;  // These two say how a dense GEMM is cut.
+  int32_t cluster_ctas = 0;
+};
+
 struct Device {
   int ordinal = kCpuOrdinal;  // CUDA's.
   std::string name;
@@ -30,6 +41,7 @@ struct Device {
   double dram_bytes_per_us = 0;  // GPU only: the bus's peak.
   int64_t l2_bytes = 0;          // GPU only.
   CostRates rates;               // GPU only: default_rates(), unless better ones are known.
+  Tuning tuning;
 
   bool is_cpu() const { return arch == nullptr; }
   bool is_nominal() const { return ordinal == kNominalOrdinal; }

@@ -62,15 +62,22 @@ Json::Object describe_router(const RouterPreset& preset) {
           {"renormalize", preset.router.renormalize}};
 }
 
+bool suits_on_gpu(InputQuant quant, Format weights) {
+  return quant == InputQuant::kInt8 ? weights == Format::kNvfp4 : suits(quant, weights);
+}
+
 Json::Object describe_input_quant(InputQuant quant) {
   Json::Array weights;
+  Json::Array gpu_weights;
   for (const Format format : kWeightFormats) {
     if (suits(quant, format)) weights.emplace_back(name_of(format));
+    if (suits_on_gpu(quant, format)) gpu_weights.emplace_back(name_of(format));
   }
   return {{"name", name_of(quant)},
           {"value", static_cast<int>(quant)},
           {"block_scaled", is_block_scaled(quant)},
-          {"weights", std::move(weights)}};
+          {"weights", std::move(weights)},
+          {"gpu_weights", std::move(gpu_weights)}};
 }
 
 Json::Object describe_function(const ActivationInfo& info) {

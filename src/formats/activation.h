@@ -64,13 +64,15 @@ inline constexpr EnumSet<ActivationFunction> kEveryFunction{ActivationFunction::
 // These functions are g * sigmoid(slope * g), where the slope may depend on g.
 inline constexpr EnumSet<ActivationFunction> kSigmoidGates{ActivationFunction::kSilu, ActivationFunction::kGeluTanh};
 
+// GELU is g * (1 + tanh(z)) / 2 = g * sigmoid(2z), where z = sqrt(2 / pi) * (g + 0.044715 * g^3).
+inline constexpr float kGeluLinearSlope = 1.5957691216F;
+inline constexpr float kGeluCubicTerm = 0.044715F;
+
 // Returns that slope, times any constant that the caller has folded into `alpha`.
 template <ActivationFunction kFunction>
 constexpr float sigmoid_slope(float alpha, [[maybe_unused]] float g) {
   if constexpr (kFunction == ActivationFunction::kGeluTanh) {
-    // GELU is g * (1 + tanh(z)) / 2 = g * sigmoid(2z), where z = sqrt(2 / pi) * (g + 0.044715 * g^3).
-    constexpr float kLinear = 1.5957691216F;
-    return alpha * kLinear + alpha * (kLinear * 0.044715F) * (g * g);
+    return alpha * kGeluLinearSlope + alpha * (kGeluLinearSlope * kGeluCubicTerm) * (g * g);
   } else {
     return alpha;
   }

@@ -53,7 +53,7 @@ constexpr std::string_view name_of(DType dtype, InputQuant input_quant) {
 
 // Block-scaled activations have the weights' kind of scale, and no fewer bits.
 constexpr bool suits(InputQuant input_quant, Format weights) {
-  if (input_quant == InputQuant::kFp8) return weights == Format::kMxfp4;
+  if (input_quant == InputQuant::kFp8) return is_fp4(weights);
   if (input_quant == InputQuant::kMxfp8) return scale_type_of(weights) == ScaleType::kE8m0;
   return !is_block_scaled(input_quant) || format_of(input_quant) == weights;
 }
@@ -64,8 +64,10 @@ constexpr InputQuant input_quant_for_shared(InputQuant input_quant, Format weigh
   return goes ? input_quant : InputQuant::kAsGiven;
 }
 
-// kInt8 cuts a row into the weights' blocks, and maps each block's largest magnitude to 127. Below this magnitude that
-// factor would overflow, and the block counts as zeros.
+// kInt8 cuts a row into blocks, and maps each block's largest magnitude to 127. On the CPU they are the weights' own. A
+// GPU's are longer, since it must leave the integers at each block's end; one for a whole row would not bear outliers.
+inline constexpr int kGpuInt8Block = 128;
+// Below this magnitude that factor would overflow, and the block counts as zeros.
 inline constexpr float kInt8LeastMagnitude = 0x1p-120F;
 
 // Each row of NVFP4 activations has its own global scale, so that no token depends on another and nothing needs

@@ -72,6 +72,7 @@ void LayerRun::call(const MoePlan& plan, const PackedWeights& weights, const Dev
 }
 
 void LayerRun::run(const MoePlan& plan, const PackedWeights& weights) {
+  reference_.compute_for(weights);
   if (const int64_t bytes = plan.workspace_bytes(output_.tokens); bytes > workspace_.bytes()) {
     workspace_ = {};
     workspace_ = Buffer(device_, bytes);

@@ -78,6 +78,7 @@ struct GemmCall {
   std::byte* workspace = nullptr;
   void* stream = nullptr;
   LinearCombination linear;
+  bool has_odd_rows = false;  // The weights are in the twin of the kernel's packing.
 };
 
 // m tokens, `groups` experts.
@@ -106,6 +107,7 @@ struct MoeCall {
   KernelActivation activation;
   const std::byte* gate_up = nullptr;
   const std::byte* down = nullptr;
+  bool has_odd_rows = false;
   std::byte* workspace = nullptr;
   void* stream = nullptr;
 };

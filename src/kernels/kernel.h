@@ -55,6 +55,7 @@ struct Kernel {
   // Kernels that name the same order of sums give a row the same bits, whatever its batch. Empty means its own order.
   std::string_view sum_order;
   bool bits_depend_on_batch = false;
+  bool takes_patches = false;       // It can also run its packing's twin with odd rows, if there is one.
   bool quantizes_operands = false;  // Its matmul takes them unquantized too.
   Tier tier = Tier::kTuned;
   // Its products on their own, if it runs layers through the GPU's pipeline. A backward pass runs the first again.
@@ -87,6 +88,9 @@ struct Kernel {
   Launcher<CombineCall> combine = nullptr;
   Launcher<ActivationCall> activation = nullptr;
 };
+
+// A name made of two parts. It ends in a NUL, and lasts as long as the process.
+std::string_view lasting_name(std::string_view stem, std::string_view suffix);
 
 // One line of kernels/CMakeLists.txt.
 struct KernelFile {

@@ -11,6 +11,7 @@
 #include "arch/device.h"
 #include "formats/dtype.h"
 #include "formats/matrix.h"
+#include "formats/weight_rounding.h"
 
 namespace blockscale {
 
@@ -80,6 +81,13 @@ struct GpuPacker {
   void (*restore)(const Device&, const RestoreJob&);
 };
 
+// Into a group of a packing that has odd rows: see cuda/weights/odd_rows.h.
+struct OddRowOffsets {
+  int64_t biases = 0;
+  int64_t bands = 0;
+  int64_t trailer = 0;  // 0 in any other packing.
+};
+
 // Its own functions take host memory.
 struct Packing {
   std::string_view name;
@@ -95,6 +103,11 @@ struct Packing {
   // Writes a row's codes and linear scales as the source had them. Only a block whose values are all zeros may differ.
   RowTerms (*restore_row)(const GroupShape&, const std::byte* group, int64_t row, uint8_t* codes, uint8_t* scales);
   GpuPacker on_gpu;  // Null for the CPU's layouts.
+  // What its forward kernels, and so `unpack`, do to the weights that it holds.
+  WeightRounding rounding = WeightRounding::kNone;
+  // A packing that holds more, and that the same kernels read if a patch follows them. It may be null.
+  const Packing* with_odd_rows = nullptr;
+  OddRowOffsets (*odd_row_offsets)(const GroupShape&) = nullptr;  // Only such a packing has this.
 };
 
 }  // namespace blockscale

@@ -1,7 +1,9 @@
 #include "kernels/registry.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
+#include <set>
 
 #include "arch/targets.h"
 #include "base/error.h"
@@ -215,6 +217,26 @@ Selection select(const Problem& problem, const Device& device, std::span<const K
   }
   if (!supported.empty()) selection.selected = &preferred(supported, problem, device);
   return selection;
+}
+
+const Kernel* patched_twin(const Kernel& kernel) {
+  if (!kernel.takes_patches || kernel.packing->with_odd_rows == nullptr) return nullptr;
+  static std::mutex mutex;
+  static auto* const twins = new std::map<const Kernel*, Kernel>;  // Plans may outlive the destructors of statics.
+  const std::scoped_lock lock(mutex);
+  const auto [twin, is_new] = twins->try_emplace(&kernel, kernel);
+  if (is_new) {
+    twin->second.name = lasting_name(kernel.name, "_patched");
+    twin->second.packing = kernel.packing->with_odd_rows;
+  }
+  return &twin->second;
+}
+
+std::string_view lasting_name(std::string_view stem, std::string_view suffix) {
+  static std::mutex mutex;
+  static auto* const names = new std::set<std::string>;
+  const std::scoped_lock lock(mutex);
+  return *names->insert(fmt::format("{}{}", stem, suffix)).first;
 }
 
 std::vector<const Kernel*> supported_kernels(const Problem& problem, const Device& device, std::string_view forced,

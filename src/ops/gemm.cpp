@@ -104,7 +104,8 @@ void GemmPlan::run(const PackedWeights& weights, const GemmArgs& args) const {
                   .weights = weights.data,
                   .workspace = static_cast<std::byte*>(args.workspace.data),
                   .stream = args.stream,
-                  .linear = linear});
+                  .linear = linear,
+                  .has_odd_rows = weights.has_odd_rows()});
   if (quantizing) quantize(device(), *quantizing);
 }
 

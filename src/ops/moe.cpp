@@ -16,8 +16,11 @@ namespace {
 // A shared expert joins the routed ones, as some more of their width, if it is like them in all else.
 bool shared_is_apart(const MoeDesc& desc) {
   const MoeShape& shape = desc.shape;
+  // Rounded to INT8, each piece of a row would get a unit of its own.
+  const int64_t most_pieces =
+      desc.input_quant == InputQuant::kInt8 && desc.format == Format::kNvfp4 ? 1 : kMaxSharedExperts;
   return shape.shared_intermediate > 0 && (shape.shared_intermediate % shape.intermediate != 0 ||
-                                           shape.shared_intermediate > kMaxSharedExperts * shape.intermediate ||
+                                           shape.shared_intermediate > most_pieces * shape.intermediate ||
                                            desc.shared_format.value_or(desc.format) != desc.format ||
                                            desc.shared_activation().limit != desc.activation.limit);
 }
@@ -160,6 +163,7 @@ void MoePlan::check_routing(DType ids_dtype, bool has_shared_weights) const {
 MoeCall MoePlan::with_weights(MoeCall call, const PackedWeights& weights) const {
   call.activation = activation_;
   call.gate_up = weights.data;
+  call.has_odd_rows = weights.has_odd_rows();
   call.down = weights.data + problem().all_groups() * weights.packing->group_bytes(problem().gate_up_shape());
   return call;
 }

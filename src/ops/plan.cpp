@@ -54,10 +54,27 @@ Plan::Plan(const Device& device, const Problem& problem, std::string_view forced
   for (const Kernel* kernel : kernels) {
     if (!device_.is_nominal()) prepare(*kernel, problem_, device_);
     alignment_bytes_ = std::max(alignment_bytes_, kernel->needs.alignment_bytes);
-    if (kernel->workspace_bytes != nullptr) workspace_users_.push_back(kernel);
   }
-  for (KernelSet& set : ranked_kernel_sets(kernels, problem_at(1), device_, invariant))
-    kernel_sets_.push_back({std::move(set)});
+  for (const KernelSet& set : ranked_kernel_sets(kernels, problem_at(1), device_, invariant)) {
+    kernel_sets_.push_back({set});
+    // A patch costs less than any step down to the next set.
+    KernelSet twins{set.packing->with_odd_rows, set.sum_order};
+    for (const Kernel* kernel : set.kernels) {
+      if (const Kernel* const twin = patched_twin(*kernel)) twins.kernels.push_back(twin);
+    }
+    if (!twins.kernels.empty()) kernel_sets_.push_back({twins});
+    add_workspace_users(set);
+  }
+}
+
+// A layer may fall back on any kernel that fits its workspace. A GEMM runs only those of the best tier.
+void Plan::add_workspace_users(const KernelSet& set) {
+  const auto tier_of = [&](const Kernel* kernel) { return estimate_of(*kernel, problem_at(1), device_).tier; };
+  const Tier best = tier_of(std::ranges::min(set.kernels, {}, tier_of));
+  for (const Kernel* kernel : set.kernels) {
+    if (kernel->workspace_bytes != nullptr && (problem_.op == Op::kMoe || tier_of(kernel) == best))
+      workspace_users_.push_back(kernel);
+  }
 }
 
 void Plan::set_annex(std::shared_ptr<const Plan> annex) {
@@ -168,9 +185,16 @@ const Packing& Plan::exact_packing(const Sources& sources) const {
          "one for each aligned tile of 32 x 32 and within a factor of 2^60 of each other");
   }
   const KernelSet& last = kernel_sets_.back();
+  if (last.packing->rounding != WeightRounding::kNone) {
+    fail(Status::kUnsupported,
+         "kernel '{}' cannot round these weights to 8 bits: no block scale may be NaN or negative, and each row's "
+         "largest "
+         "times the global scale must be far inside a float's range. Leave the activations as they are",
+         last.kernels.front()->name);
+  }
   fail(Status::kUnsupported,
        "kernel '{}' cannot hold these weights exactly: their scales are outside what its packing {} folds for {}. "
-       "A plan that forces no kernel takes an exact, slower one where the build has it",
+       "A plan that forces no kernel takes any scales",
        last.kernels.front()->name, last.packing->name, name_of(problem_.dtype));
 }
 

@@ -35,6 +35,10 @@ struct PackedWeights {
   PackedWeights annex_weights() const {
     return {annex.problem, ordinal, annex.packing, data + annex.offset_bytes, bytes - annex.offset_bytes};
   }
+  bool has_odd_rows() const { return packing->odd_row_offsets != nullptr; }
+  // What the kernels do to these weights, and to those of a layer's shared expert.
+  WeightRounding rounding() const { return packing->rounding; }
+  WeightRounding shared_rounding() const { return (annex.packing != nullptr ? annex.packing : packing)->rounding; }
   // A hash of all that says how to read the bytes. Never 0 or negative.
   int64_t tag() const;
 };
@@ -94,6 +98,7 @@ class Plan {
     LastChoice quickest;
   };
 
+  void add_workspace_users(const KernelSet& set);
   const PlannedSet& kernel_set_of(const PackedWeights& weights) const;
   const Packing& exact_packing(const Sources& sources) const;
   int64_t packed_bytes(const Packing& packing) const;

@@ -18,7 +18,8 @@ constexpr int64_t kRowsPerTask = 16;
 
 class RowDecoder {
  public:
-  explicit RowDecoder(const ScaledMatrix& matrix) : matrix_(matrix) {
+  RowDecoder(const ScaledMatrix& matrix, WeightRounding rounding)
+      : matrix_(matrix), rounding_(matrix.format == Format::kNvfp4 ? rounding : WeightRounding::kNone) {
     const Element element = element_of(matrix.format);
     for (uint32_t code = 0; code < 2 * element.sign_bit(); ++code) elements_[code] = decode(code, element);
   }
@@ -27,10 +28,14 @@ class RowDecoder {
     const Format format = matrix_.format;
     const uint8_t* codes = matrix_.row_codes(row);
     const int64_t size = block_size(format);
+    const float largest = rounding_ != WeightRounding::kNone ? largest_scale(row) : 0;
     for (int64_t block = 0; block < matrix_.blocks(); ++block) {
-      const double scale = scale_of(matrix_, row, block);
+      const float scale = scale_of(matrix_, row, block);
       for (int64_t col = block * size; col < (block + 1) * size; ++col) {
-        values[col] = elements_[code_at(codes, col, format)] * scale;
+        const float element = elements_[code_at(codes, col, format)];
+        values[col] = largest > 0
+                          ? rounded_units(rounding_, element, scale, largest) * rounding_unit(rounding_, largest)
+                          : double{element} * scale;
       }
     }
     const auto [global, divides] = matrix_.global_scale;
@@ -38,14 +43,22 @@ class RowDecoder {
   }
 
  private:
+  float largest_scale(int64_t row) const {
+    float largest = 0;
+    for (int64_t block = 0; block < matrix_.blocks(); ++block)
+      largest = std::max(largest, scale_of(matrix_, row, block));
+    return largest;
+  }
+
   const ScaledMatrix& matrix_;
-  std::array<double, 256> elements_{};
+  WeightRounding rounding_;
+  std::array<float, 256> elements_{};
 };
 
 // Calls visit(row, values) for every row, on several threads. Each holds one decoded row at a time.
 template <class Visit>
-void for_each_row(const ScaledMatrix& matrix, Visit visit) {
-  const RowDecoder decode_row(matrix);
+void for_each_row(const ScaledMatrix& matrix, WeightRounding rounding, Visit visit) {
+  const RowDecoder decode_row(matrix, rounding);
   parallel_for(ceil_div(matrix.rows, kRowsPerTask), [&](int64_t task, int) {
     const IeeeScope ieee;
     Values values(matrix.cols);
@@ -75,11 +88,12 @@ int64_t row_count(std::span<const double> input, int64_t cols) {
 }
 
 // Each block as the 8-bit integers and the scale that stand for it. The integers are chosen in FP32, as specified.
-Values through_int8(std::span<const double> input, size_t block_size) {
+Values through_int8(std::span<const double> input, size_t cols, size_t block_size) {
   const IeeeScope ieee;
   Values output(input.begin(), input.end());
-  for (size_t first = 0; first < output.size(); first += block_size) {
-    const std::span block(&output[first], block_size);
+  for (size_t first = 0; first < output.size();) {
+    const std::span block(&output[first], std::min(block_size, cols - first % cols));
+    first += block.size();
     float largest = 0;
     for (const double value : block) largest = std::max(largest, std::abs(static_cast<float>(value)));
     if (std::isinf(largest) || std::ranges::any_of(block, [](double value) { return std::isnan(value); })) {
@@ -154,8 +168,9 @@ struct Use {
 };
 
 void add_expert(const Expert& expert, const ExpertActivation& activation, std::span<const Use> uses,
-                std::span<const double> input, InputQuant input_quant, DType dtype, Values& output) {
+                std::span<const double> input, Quantizing quantizing, DType dtype, Values& output) {
   if (uses.empty()) return;
+  const InputQuant input_quant = quantizing.input;
   const int64_t width = expert.up.weight.cols;
   Values gathered;
   for (const Use& use : uses) {
@@ -163,18 +178,21 @@ void add_expert(const Expert& expert, const ExpertActivation& activation, std::s
     gathered.insert(gathered.end(), token.begin(), token.end());
   }
   // A token is quantized once for all its experts, and so before any weight. Experts that weigh it have no biases.
-  Values hidden = linear(expert.up, gathered, input_quant);
-  const Values gate = activation.gated ? linear(expert.gate, gathered, input_quant) : Values{};
+  Values hidden = linear(expert.up, gathered, quantizing);
+  const Values gate = activation.gated ? linear(expert.gate, gathered, quantizing) : Values{};
   for (size_t i = 0; i < hidden.size(); ++i) {
     const double weight = uses[i / expert.up.weight.rows].input_weight;
     hidden[i] = activation.gated ? activate(activation, weight * gate[i], weight * hidden[i])
                                  : apply_clamped(activation, weight * hidden[i]);
   }
-  if (is_block_scaled(input_quant)) {
+  if (is_block_scaled(input_quant) || quantizing.weights == WeightRounding::kInt8) {
     for (double& value : hidden) value = round_to(dtype, static_cast<float>(value));
-    hidden = through_format(hidden, expert.down.weight.cols, input_quant, hidden_amax(input_quant, activation));
   }
-  const Values down = linear(expert.down, hidden, is_block_scaled(input_quant) ? InputQuant::kAsGiven : input_quant);
+  if (is_block_scaled(input_quant)) {
+    hidden = through_format(hidden, expert.down.weight.cols, input_quant, hidden_amax(input_quant, activation));
+    quantizing.input = InputQuant::kAsGiven;
+  }
+  const Values down = linear(expert.down, hidden, quantizing);
   for (int64_t i = 0; i < std::ssize(uses); ++i) {
     for (int64_t col = 0; col < width; ++col) {
       output[uses[i].token * width + col] += uses[i].weight * down[i * width + col];
@@ -184,26 +202,29 @@ void add_expert(const Expert& expert, const ExpertActivation& activation, std::s
 
 }  // namespace
 
-Values dequantize(const ScaledMatrix& matrix) {
+Values dequantize(const ScaledMatrix& matrix, WeightRounding rounding) {
   Values output(matrix.rows * matrix.cols);
-  for_each_row(
-      matrix, [&](int64_t row, const Values& values) { std::ranges::copy(values, output.data() + row * matrix.cols); });
+  for_each_row(matrix, rounding, [&](int64_t row, const Values& values) {
+    std::ranges::copy(values, output.data() + row * matrix.cols);
+  });
   return output;
 }
 
-Values linear(const Linear& linear, std::span<const double> input, InputQuant input_quant) {
+Values linear(const Linear& linear, std::span<const double> input, Quantizing quantizing) {
   const int64_t n = linear.weight.rows;
   const int64_t k = linear.weight.cols;
   const int64_t m = row_count(input, k);
   Values output(m * n);
   if (m == 0) return output;
   Values quantized;
-  if (input_quant != InputQuant::kAsGiven) {
-    quantized = is_block_scaled(input_quant) ? through_format(input, k, input_quant)
-                                             : through_int8(input, block_size(linear.weight.format));
+  if (quantizing.input != InputQuant::kAsGiven) {
+    const int64_t int8_cols =
+        quantizing.weights == WeightRounding::kInt8 ? kGpuInt8Block : block_size(linear.weight.format);
+    quantized = is_block_scaled(quantizing.input) ? through_format(input, k, quantizing.input)
+                                                  : through_int8(input, k, int8_cols);
     input = quantized;
   }
-  for_each_row(linear.weight, [&](int64_t row, const Values& weights) {
+  for_each_row(linear.weight, quantizing.weights, [&](int64_t row, const Values& weights) {
     const double bias = linear.bias.empty() ? 0 : linear.bias[row];
     for (int64_t i = 0; i < m; ++i) output[i * n + row] = dot(weights, &input[i * k]) + bias;
   });
@@ -211,7 +232,7 @@ Values linear(const Linear& linear, std::span<const double> input, InputQuant in
 }
 
 Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> group_sizes,
-                      std::span<const double> input, InputQuant input_quant) {
+                      std::span<const double> input, Quantizing quantizing) {
   if (linears.empty() || linears.size() != group_sizes.size()) {
     fail(Status::kInvalidArgument, "the reference got {} weights for {} groups", linears.size(), group_sizes.size());
   }
@@ -222,7 +243,7 @@ Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> 
   int64_t first = 0;
   for (size_t group = 0; group < linears.size(); ++group) {
     const int64_t rows = std::clamp<int64_t>(group_sizes[group], 0, m - first);
-    std::ranges::copy(linear(linears[group], input.subspan(first * k, rows * k), input_quant),
+    std::ranges::copy(linear(linears[group], input.subspan(first * k, rows * k), quantizing),
                       output.data() + first * n);
     first += rows;
   }
@@ -231,7 +252,7 @@ Values grouped_linear(std::span<const Linear> linears, std::span<const int32_t> 
 
 Values moe(const MoeShape& shape, const ExpertActivation& activation, std::span<const Expert> experts,
            std::span<const double> input, std::span<const int64_t> topk_ids, std::span<const double> topk_weights,
-           InputQuant input_quant, DType dtype, const SharedExpert& shared) {
+           Quantizing quantizing, DType dtype, const SharedExpert& shared) {
   const int64_t tokens = row_count(input, shape.hidden);
   const bool has_shared = shape.shared_intermediate > 0;
   if (std::ssize(experts) != shape.experts + (has_shared ? 1 : 0)) {
@@ -254,13 +275,13 @@ Values moe(const MoeShape& shape, const ExpertActivation& activation, std::span<
   }
   Values output(input.size());
   for (int64_t id = 0; id < shape.experts; ++id)
-    add_expert(experts[id], activation, uses[id], input, input_quant, dtype, output);
+    add_expert(experts[id], activation, uses[id], input, quantizing, dtype, output);
   if (has_shared) {
     ExpertActivation own = activation;
     own.limit = shared.limit.value_or(own.limit);
     const Expert& expert = experts.back();
-    add_expert(expert, own, uses.back(), input, input_quant_for_shared(input_quant, expert.up.weight.format), dtype,
-               output);
+    quantizing = {input_quant_for_shared(quantizing.input, expert.up.weight.format), shared.rounding};
+    add_expert(expert, own, uses.back(), input, quantizing, dtype, output);
   }
   return output;
 }

@@ -354,8 +354,9 @@ TEST(CBoundary, RefusesUnknownAndUnsuitedActivations) {
   desc.format = BLOCKSCALE_NVFP4;
   desc.activations = BLOCKSCALE_ACTIVATIONS_MXFP8;
   EXPECT_TRUE(fails(try_plan(&desc), "mxfp8, which does not go with nvfp4 weights"));
+  desc.format = BLOCKSCALE_MXFP8_E4M3;
   desc.activations = BLOCKSCALE_ACTIVATIONS_FP8;
-  EXPECT_TRUE(fails(try_plan(&desc), "is fp8, which does not go with nvfp4 weights"));
+  EXPECT_TRUE(fails(try_plan(&desc), "is fp8, which does not go with mxfp8 weights"));
 }
 
 TEST(CBoundary, StepsThroughArraysByTheCallersSize) {

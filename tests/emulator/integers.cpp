@@ -54,6 +54,11 @@ Action logic(const Instruction& instruction, Type type) {
   if (name == "selp") return with([](U a, U b, U c, U) { return c % 2 == 1 ? a : b; });
   if (name == "lop3") return with(look_up_bits);
   if (name == "prmt" && instruction.words.size() == 2) return with([](U a, U b, U c, U) { return permute(a, b, c); });
+  if (name == "dp4a" && type.kind == 'u')
+    return with([](U a, U b, U sum, U) {
+      for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 0xFF) * (b >> shift & 0xFF);
+      return sum;
+    });
   if (name == "popc") return with([=](U a, U, U, U) { return std::popcount(type.extend(a)); });
   if (name == "clz") return with([=](U a, U, U, U) { return std::countl_zero(type.extend(a)) - 64 + type.bits; });
   if (name == "brev")

@@ -128,8 +128,33 @@ Action tensor_copy(const Instruction& instruction) {
   });
 }
 
+// It reads shared memory only when it is waited for.
+Action tensor_store(const Instruction& instruction) {
+  const std::vector<int> place = instruction.operands[0].slots;  // The map, then the coordinates.
+  return for_each_lane(instruction, [=](Lanes& lanes, int lane, auto operand) {
+    const auto map = *reinterpret_cast<models::MapFields*>(lanes.locate(Space::kGeneric, operand(0), 128, 64));
+    if (map.rank != 3 || place.size() != 4 || map.box[2] != 1 || lanes[place[3]][lane] != 0)
+      throw Fault("the map is not for this instruction");
+    const auto first = static_cast<uint32_t>(operand(1));
+    const std::byte* const from = lanes.locate(Space::kShared, first, size_t{map.box[1]} * map.box[0], 128);
+    const U first_col = static_cast<uint32_t>(lanes[place[1]][lane]);
+    const U first_row = static_cast<uint32_t>(lanes[place[2]][lane]);
+    lanes.warp.copies[lane].add([=] {
+      for (uint32_t at = 0; at < map.box[1] * map.box[0]; ++at) {
+        const U row = first_row + at / map.box[0];
+        const U col = first_col + at % map.box[0];
+        if (row >= map.extents[1] || col >= map.extents[0]) continue;
+        const U to = reinterpret_cast<U>(map.address) + row * map.strides_bytes[1] + col;
+        if (!global_memory().holds(to, 1)) throw Fault("a box is stored outside any allocation");
+        *reinterpret_cast<std::byte*>(to) = from[map.swizzled(first + at) - first];
+      }
+    });
+  });
+}
+
 // It lands at once, which is the worst for a reader of the old contents. The barrier guards the other side.
 Action bulk_copy(const Instruction& instruction) {
+  if (instruction.has("tensor") && instruction.has("bulk_group")) return tensor_store(instruction);
   if (!instruction.has("mbarrier::complete_tx::bytes")) return {};
   if (instruction.has("tensor")) return tensor_copy(instruction);
   return for_each_lane(instruction,
@@ -162,7 +187,9 @@ Action small_copy(const Instruction& instruction) {
 }
 
 Action copy(const Instruction& instruction) {
-  if (instruction.has("bulk")) return bulk_copy(instruction);
+  // Bulk copies have groups of their own on the hardware. Here they share those of the small ones.
+  const bool groups = instruction.has("commit_group") || instruction.has("wait_group");
+  if (instruction.has("bulk") && !groups) return bulk_copy(instruction);
   if (instruction.has("cg") || instruction.has("ca")) return small_copy(instruction);
   const bool arrives = instruction.has("noinc");
   const bool commits = !instruction.has("wait_group");

@@ -1,5 +1,6 @@
 // ldmatrix, mma.sync and wgmma on 16-bit and 8-bit types, from the PTX manual's fragment maps and descriptor fields.
 #include <cstring>
+#include <numeric>
 
 #include "emulator/machine.h"
 #include "emulator/small_floats.h"
@@ -94,7 +95,28 @@ Action load_matrices(const Instruction& instruction) {
   };
 }
 
+// The products of 32 pairs of bytes add up exactly in FP32.
+Action warp_mma_int8(const Instruction& instruction) {
+  std::vector<float> values(0x10000);
+  for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = static_cast<int8_t>(bits);
+  return [operands = instruction.operands, values](Lanes& lanes) {
+    if (lanes.mask != kAllLanes) return false;
+    const auto a = gather<1>(lanes, operands[1].slots, values);
+    const auto b = gather<1>(lanes, operands[2].slots, values);
+    for (size_t index = 0; index < 4 * 32; ++index) {
+      const size_t word = index / 32;
+      const size_t lane = index % 32;
+      const auto& row = a[lane / 4 + word / 2 * 8];
+      const float sum = std::inner_product(row.begin(), row.end(), b[lane % 4 * 2 + word % 2].begin(), 0.0F);
+      lanes[operands[0].slots[word]][lane] =
+          static_cast<uint32_t>(lanes[operands[3].slots[word]][lane] + static_cast<int32_t>(sum));
+    }
+    return true;
+  };
+}
+
 Action warp_mma(const Instruction& instruction) {
+  if (instruction.has("m16n8k32") && instruction.has("s8")) return warp_mma_int8(instruction);
   if (!instruction.has("m16n8k16")) return {};
   return [operands = instruction.operands, &values = values_of(*SmallFloat::named_in(instruction))](Lanes& lanes) {
     if (lanes.mask != kAllLanes) return false;

@@ -1,6 +1,7 @@
 // Every packing in the registry. The host can run the rules of a GPU's, so they are tested without one.
 #include <algorithm>
 
+#include "kernels/cuda/weights/odd_rows.h"
 #include "ops/group.h"
 #include "support/compare.h"
 #include "support/kernel_cases.h"
@@ -27,19 +28,14 @@ std::vector<PackingCase> packing_cases() {
     for (const KernelCase& forced : forced_cases(op)) {
       for (const Verdict& verdict : select({.op = op, .m = 1, .n = 32, .k = 32, .top_k = 1}, cpu_device()).verdicts) {
         if (verdict.name != forced.kernel) continue;
-        const PackingCase found{verdict.kernel->packing, forced.format, forced.dtype};
-        if (std::ranges::find(cases, found) == cases.end()) cases.push_back(found);
+        for (const Packing* packing : {verdict.kernel->packing, verdict.kernel->packing->with_odd_rows}) {
+          const PackingCase found{packing, forced.format, forced.dtype};
+          if (packing != nullptr && std::ranges::find(cases, found) == cases.end()) cases.push_back(found);
+        }
       }
     }
   }
   return cases;
-}
-
-// Without the global scale, as Packing::unpack gives them.
-Values source_values(const Linear& linear) {
-  ScaledMatrix matrix = linear.weight;
-  matrix.global_scale = {};
-  return reference::dequantize(matrix);
 }
 
 class Packings : public testing::TestWithParam<PackingCase> {
@@ -48,6 +44,13 @@ class Packings : public testing::TestWithParam<PackingCase> {
   static Format format() { return GetParam().format; }
   static GroupShape shape(int64_t rows, int64_t k, bool has_bias = false, bool gated = false) {
     return {format(), GetParam().dtype, rows, k, has_bias, gated};
+  }
+
+  // Without the global scale, as Packing::unpack gives them.
+  static Values source_values(const Linear& linear) {
+    ScaledMatrix matrix = linear.weight;
+    matrix.global_scale = {};
+    return reference::dequantize(matrix, packing().rounding);
   }
 
   bool holds(const Group& group) {
@@ -140,6 +143,41 @@ TEST_P(Packings, HoldWhatTheyClaimTo) {
     }
   }
   EXPECT_GT(held, 0);
+}
+
+TEST_P(Packings, HoldAnyScaleAsAnOddRow) {
+  if (packing().name != "gpu_bands_with_odd_rows") GTEST_SKIP() << "another packing comes after it";
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    const Linear linear = every_code(store, format(), byte, true);
+    ASSERT_TRUE(holds(Group::plain(shape(linear.weight.rows, linear.weight.cols), linear))) << byte;
+  }
+}
+
+// A huge scale must not push the ordinary rows out of the window.
+TEST_P(Packings, MakeNoOtherRowOdd) {
+  if (packing().odd_row_offsets == nullptr) GTEST_SKIP() << "it has no odd rows";
+  const GroupShape rows = shape(200, 128);
+  for (const int64_t odd_row : {0, 77, 99, 199}) {
+    const Linear linear = store.seeded(random, Numbers::kExact, format(), rows.rows, rows.k, false);
+    set_scale(linear.weight, odd_row, 1, 254);
+    std::vector<uint8_t> untiled;
+    const GuardedScratch packed(cpu_device(), packing().group_bytes(rows));
+    packing().pack(rows, Group::plain(rows, linear).source(untiled), packed.data());
+    for (int64_t row = 0; row < rows.rows; ++row) {
+      const bool is_odd = packed.data()[cuda::odd::flag_offset(packing().odd_row_offsets(rows), row)] != std::byte{0};
+      ASSERT_EQ(is_odd, row / 2 == odd_row / 2) << "row " << row << ", with a huge scale in " << odd_row;
+    }
+  }
+}
+
+// Dead blocks of real weights have such scales.
+TEST_P(Packings, FoldAnyTinyScaleInBf16) {
+  if (packing().name != "gpu_bands" || GetParam().dtype != DType::kBf16 || format() == Format::kNvfp4)
+    GTEST_SKIP() << "it is for MX scales in BF16 bands";
+  for (uint32_t byte = 0; byte < 127; ++byte) {
+    const Linear linear = every_code(store, format(), byte, true, false);
+    ASSERT_TRUE(holds(Group::plain(shape(linear.weight.rows, linear.weight.cols), linear))) << byte;
+  }
 }
 
 TEST_P(Packings, TakeLittleMoreRoomThanTheCheckpoint) {

@@ -317,9 +317,12 @@ TEST(Registry, KeepsLongSumsOffTheFp8TensorCores) {
 TEST(Registry, KeepsANarrowFp8ProductOnTheFp8TensorCores) {
   const Device hopper = gpu(90);
   if (select({.op = Op::kRoute}, hopper).selected == nullptr) GTEST_SKIP() << "this build has no sm_90a code";
-  for (const int64_t m : {1, 16, 256, 4096}) {
-    const Problem product{.format = Format::kMxfp4, .m = m, .n = 1024, .k = 4096, .input_quant = InputQuant::kFp8};
-    EXPECT_TRUE(select(product, hopper).selected->name.starts_with("sm90_mxfp4_fp8_")) << m;
+  for (const Format format : {Format::kMxfp4, Format::kNvfp4}) {
+    for (const auto& [n, k] : {std::pair{1024, 4096}, {64, 512}, {256, 16384}, {57344, 8192}}) {
+      const Problem product{.format = format, .m = 1, .n = n, .k = k, .input_quant = InputQuant::kFp8};
+      EXPECT_TRUE(select(product, hopper).selected->name.starts_with(fmt::format("sm90_{}_fp8_", name_of(format))))
+          << n << " x " << k;
+    }
   }
 }
 
@@ -385,8 +388,8 @@ TEST(Registry, KeepsAGpusWorkspaceWithinTheSlotsValues) {
     if (device.is_cpu()) continue;
     for (const MoeShape& shape : kLayers) {
       for (const InputQuant input_quant : kInputQuants) {
-        if (input_quant == InputQuant::kInt8) continue;
-        const Format format = input_quant == InputQuant::kNvfp4 ? Format::kNvfp4 : Format::kMxfp4;
+        const bool nvfp4 = input_quant == InputQuant::kNvfp4 || input_quant == InputQuant::kInt8;
+        const Format format = nvfp4 ? Format::kNvfp4 : Format::kMxfp4;
         const MoePlan plan(device, {.format = format, .shape = shape, .input_quant = input_quant});
         for (const int64_t tokens : {1, 4, 16, 1000, 65536, 1 << 24}) {
           EXPECT_LE(plan.workspace_bytes(tokens), workspace_bound(shape, tokens))
@@ -440,20 +443,27 @@ TEST(Registry, CutsALongBatchRatherThanTakeASlowFrugalKernel) {
   }
 }
 
-// The exact kernel has no estimate, and on Hopper a portable kernel is ranked by its tier.
-TEST(Registry, CutsABatchIntoFewChunksOnAKernelOfLastResort) {
+// On Hopper a portable kernel is ranked by its tier.
+TEST(Registry, CutsABatchIntoFewChunksOnAPortableKernel) {
   constexpr int64_t kTokens = 4096;
+  constexpr std::string_view kName = "sm80_mxfp4_bf16_t64";
   for (const Device& device : built_devices()) {
     if (device.is_cpu()) continue;
-    for (const std::string_view name : {"sm80_exact", "sm80_mxfp4_bf16_t64"}) {
-      const MoePlan plan(device, {.format = Format::kMxfp4, .shape = kLayers[0]}, name);
-      Problem problem = plan.problem();
-      problem.m = kTokens;
-      const PackedWeights weights{problem, device.ordinal, supported_kernels(problem, device, name).front()->packing};
-      const Chunks chunks = plan.chunks_within(weights, kTokens, plan.workspace_bytes(kTokens / 4));
-      EXPECT_EQ(chunks.tokens, kTokens / 4) << name << " on " << device.name;
-    }
+    const MoePlan plan(device, {.format = Format::kMxfp4, .shape = kLayers[0]}, kName);
+    Problem problem = plan.problem();
+    problem.m = kTokens;
+    const PackedWeights weights{problem, device.ordinal, supported_kernels(problem, device, kName).front()->packing};
+    EXPECT_EQ(plan.chunks_within(weights, kTokens, plan.workspace_bytes(kTokens / 4)).tokens, kTokens / 4)
+        << device.name;
   }
+}
+
+// The portable kernels' partial sums need a workspace, but Hopper never chooses those.
+TEST(Registry, AsksNoWorkspaceForADenseGemmOnHopper) {
+  const Device hopper = gpu(90);
+  if (select({.op = Op::kRoute}, hopper).selected == nullptr) GTEST_SKIP() << "this build has no sm_90a code";
+  EXPECT_EQ(GemmPlan(hopper, {.n = 4096, .k = 4096}).workspace_bytes(64), 0);
+  EXPECT_GT(GemmPlan(hopper, {.n = 4096, .k = 4096}, "sm80_nvfp4_bf16_t64_split").workspace_bytes(64), 0);
 }
 
 TEST(Registry, AsksForOneTokensWorkspaceEvenPastTheBound) {

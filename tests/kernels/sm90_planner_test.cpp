@@ -1,10 +1,11 @@
 // The Hopper back end's index arithmetic and its choices. Nothing here needs a GPU.
 #include <gtest/gtest.h>
 
+#include <map>
 #include <set>
 #include <tuple>
 
-#include "kernels/sm90/planner.h"
+#include "kernels/sm90/gemm_planner.h"
 
 namespace blockscale::sm90 {
 namespace {
@@ -46,22 +47,67 @@ TEST(Sm90CostModel, WidensTheTileAsAnExpertGetsMoreTokens) {
   EXPECT_LT(estimate_us(kWide, layer(8192), device), estimate_us(kMiddle, layer(8192), device));
 }
 
-TEST(Sm90CostModel, SplitsTheKOfAFewRowsUntilMostSmsHaveWork) {
-  const Device device = nominal_device(kSm90);
-  const auto split = [&](int64_t n) { return skinny_split({.m = 4, .n = n, .k = 8192}, device); };
-  EXPECT_EQ(split(512).ctas, 8);
-  EXPECT_EQ(split(4096).ctas, 2);
-  EXPECT_EQ(split(8192).ctas, 1);
-  const Problem many_rows{.m = 512, .n = 4096, .k = 4096};
-  EXPECT_GT(skinny_split(many_rows, device).us, estimate_us(kWidest, many_rows, device));
+TEST(Sm90Divisor, IsExactBelowTwoToTheThirtyFirst) {
+  for (const uint32_t value : {1U, 2U, 3U, 5U, 7U, 8U, 40U, 641U, 16383U, 16384U}) {
+    const gemm::Divisor divisor(value);
+    for (uint32_t offset = 0; offset < 40'000; ++offset) {
+      for (const uint32_t number : {offset, (1U << 31) - 1 - offset})
+        ASSERT_EQ(divisor.quotient(number), number / value);
+    }
+  }
+}
+
+TEST(Sm90GemmTasks, CoverEveryChunkOfEveryTileOnce) {
+  for (const Tiling& tiling : {gemm::kWidest, gemm::kSquare, gemm::kSkinny}) {
+    for (const auto& [m, n] : {std::pair{1, 64}, {64, 5120}, {96, 25600}, {1000, 5120}, {224, 5376}}) {
+      for (int32_t ctas = 1; ctas <= gemm::kMostClusterCtas; ++ctas) {
+        const Problem problem{.m = m, .n = n, .k = 5 * kChunkK};
+        const gemm::Order order = gemm::order_of(tiling, {32, ctas}, problem, nominal_device(kSm90));
+        const int32_t tiles = ceil_div(m, 32);
+        ASSERT_EQ(order.ctas % ctas, 0);
+        std::map<std::pair<int, int>, int> next_chunk;
+        for (uint32_t cta = 0; cta < order.ctas; ++cta) {
+          for (uint32_t ticket = cta; order.has_task(ticket, tiles); ticket += order.ctas) {
+            const gemm::TaskPlace task = order.task_at(ticket, tiles);
+            ASSERT_TRUE(task.token_tile < tiles && task.row_tile < tasks_per_tile(tiling, n));
+            ASSERT_FALSE(task.is_part && order.has_task(ticket + order.ctas, tiles)) << "a part must come last";
+            int& next = next_chunk[{task.token_tile, task.row_tile}];
+            ASSERT_EQ(std::exchange(next, next + task.chunks), task.first_chunk);
+          }
+        }
+        ASSERT_EQ(next_chunk.size(), tiles * tasks_per_tile(tiling, n));
+        for (const auto& [tile, chunks] : next_chunk) ASSERT_EQ(chunks, 5);
+      }
+    }
+  }
+}
+
+TEST(Sm90GemmMemory, HoldsARingOfFourStagesAtEveryWidth) {
+  for (const Tiling& tiling : {gemm::kWidest, gemm::kSquare, gemm::kSkinny, gemm::kSkinnyPair, gemm::kWidest.on_fp8(),
+                               gemm::kSquare.on_fp8()}) {
+    for (const Format format : kWeightFormats) {
+      const gemm::Memory memory{tiling, format};
+      for (int slots = tiling.slot_step(); slots <= tiling.max_slots && (is_fp4(format) || !tiling.fp8);
+           slots += tiling.slot_step())
+        EXPECT_GE(memory.stages_beside(memory.output_bytes(slots), memory.stage_bytes(slots)), 4) << slots;
+    }
+  }
+}
+
+TEST(Sm90CostModel, SplitsKUntilMostSmsHaveWork) {
+  const auto ctas = [&](const Tiling& tiling, int64_t m, int64_t n) {
+    return gemm::best_cut(tiling, gemm::Splits::kWhereFaster, {.m = m, .n = n, .k = 8192}, nominal_device(kSm90))
+        .cluster_ctas;
+  };
+  EXPECT_GE(ctas(gemm::kSkinny, 4, 512), 6);
+  EXPECT_EQ(ctas(gemm::kWidest, 128, 8192), 2);
+  EXPECT_EQ(ctas(gemm::kWidest, 512, 8192), 1);
 }
 
 TEST(Sm90CostModel, CutsADenseGemmSoThatTheLastWaveIsFull) {
-  const Problem problem{.m = 4096, .n = 4096, .k = 4096};
-  cuda::GemmChain work{.schedule = {.dense_slots = 4096}};
-  work.products[0] = {.rows = 4096, .k = 4096};
-  // 16 x 32 tasks are just under four waves of 132; at 160 slots, 16 x 26 would be just over three.
-  EXPECT_EQ(plan_launch(kWide, work, problem, nominal_device(kSm90)).schedule.dense_tile_slots, 128);
+  // At 256 slots, 2 x 40 tasks would leave 52 SMs idle. At 176, 3 x 40 leave 12.
+  const Problem problem{.m = 512, .n = 5120, .k = 5120};
+  EXPECT_EQ(gemm::best_cut(gemm::kWidest, gemm::Splits::kNever, problem, nominal_device(kSm90)).tile_slots, 176);
 }
 
 }  // namespace

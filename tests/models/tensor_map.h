@@ -20,6 +20,7 @@ struct MapFields {
   bool padded;
 
   constexpr uint32_t signalled_row_bytes() const { return padded ? box[0] / 2 : box[0]; }
+  constexpr uint32_t swizzled(uint32_t address) const { return address ^ address / 128 % (swizzle_bytes / 16) * 16; }
 
   // One row of a box, to the shared address `to`. Calls write(address, byte), for padding with garbage.
   template <class Read, class Write>
@@ -31,8 +32,7 @@ struct MapFields {
       if (within(element, 0) && within(row, 1) && within(batch, 2)) {
         byte = read(address + batch * strides_bytes[2] + row * strides_bytes[1] + (padded ? element / 2 : element));
       }
-      const uint32_t plain = to + at;
-      write(plain ^ plain / 128 % (swizzle_bytes / 16) * 16, padded && at % 16 >= 8 ? 0xFF : byte);
+      write(swizzled(to + at), padded && at % 16 >= 8 ? 0xFF : byte);
     }
   }
 };

@@ -19,16 +19,37 @@ class Backward : public KernelTest {
     Problem problem{.op = Op::kMoeBackward, .format = format(), .dtype = dtype(), .m = 1, .n = 64, .k = 64, .top_k = 1};
     if (IsSkipped() || refuses(problem)) return;
     const Packing* const packing = supported_kernels(problem, device(), GetParam().kernel).front()->packing;
-    problem.op = Op::kMoe;
+    problem.op = forward_op();
     for (const InputQuant quant : kInputQuants) {
       problem.input_quant = quant;
       for (const Verdict& verdict : select(problem, device()).verdicts) {
-        if (!forward_.empty() || !verdict.supported() || verdict.kernel->packing != packing) continue;
-        if (verdict.kernel->products != nullptr && suits(quant, format()))
+        if (!forward_.empty() || !verdict.supported() || !suits(quant, format())) continue;
+        const Kernel& kernel = *verdict.kernel;
+        if ((kernel.packing == packing || kernel.packing->with_odd_rows == packing) && suffices(kernel, problem))
           std::tie(forward_, quant_) = std::tie(verdict.name, quant);
       }
     }
     ASSERT_FALSE(forward_.empty());
+    has_odd_rows_ = packing->odd_row_offsets != nullptr;
+    rounds_weights_ = packing->rounding != WeightRounding::kNone;
+  }
+
+  virtual Op forward_op() const { return Op::kMoe; }
+  virtual bool suffices(const Kernel& kernel, const Problem& /*problem*/) const { return kernel.products != nullptr; }
+
+  // The weights as the kernel's own packing holds them.
+  void pack(SeededGemm& gemm) const {
+    if (has_odd_rows_) make_odd(gemm.linears.back().weight, gemm.desc.n - 1);
+    gemm.weights = gemm.plan.pack(gemm.linears);
+  }
+  void pack(SeededMoe& moe) const {
+    if (!has_odd_rows_) return;
+    for (Expert& expert : moe.experts) {
+      for (const Linear* linear : {&expert.up, &expert.down}) {
+        if (linear->weight.blocks() >= 2) make_odd(linear->weight, 5);
+      }
+    }
+    moe.weights = moe.plan.pack(moe.experts);
   }
 
   template <class AnyPlan, class Args>
@@ -45,16 +66,26 @@ class Backward : public KernelTest {
 
   std::string_view forward_;
   InputQuant quant_ = InputQuant::kAsGiven;
+  bool has_odd_rows_ = false;
+  bool rounds_weights_ = false;
 };
 
 class GemmBackward : public Backward {
  protected:
+  Op forward_op() const override { return Op::kGemm; }
+  bool suffices(const Kernel& kernel, const Problem& dense) const override {
+    Problem grouped = dense;
+    grouped.op = Op::kGroupedGemm;
+    return kernel.refuse == nullptr || kernel.refuse(grouped, device()) == nullptr;
+  }
+
   SeededGemm make(Numbers numbers, int64_t n, int64_t k, int64_t groups = 0) const {
     return {device(), {format(), dtype(), n, k, groups, true, quant_}, numbers, forward_};
   }
 
   // The gradient that the kernel gives, and the reference's.
   std::array<Values, 2> gradients(SeededGemm& gemm, int64_t m, const std::vector<int64_t>& sizes = {}) const {
+    pack(gemm);
     const int64_t n = gemm.desc.n;
     const int64_t k = gemm.desc.k;
     const Values grads = seeded_input(gemm.random, gemm.numbers, dtype(), m * n);
@@ -88,7 +119,7 @@ INSTANTIATE_TEST_SUITE_P(Kernels, GemmBackward, testing::ValuesIn(on_gpu(forced_
 
 TEST_P(GemmBackward, IsExactOnRaggedShapes) {
   for (const auto [m, n, blocks] : {std::array{1, 1, 1}, {7, 9, 3}, {33, 67, 5}, {161, 130, 11}})
-    expect_exact(make(Numbers::kExact, n, blocks * block()), m);
+    expect_exact(make(Numbers::kExact, n, std::max(blocks, has_odd_rows_ ? 2 : 1) * block()), m);
 }
 
 // These are every width of Hopper's kernel.
@@ -117,7 +148,6 @@ TEST_P(GemmBackward, SumsRowsWhoseScalesDiffer) {
     const ScaledMatrix& weight = gemm.linears[0].weight;
     for (int64_t at = 0; at < weight.rows * weight.blocks(); ++at)
       set_scale(weight, at % weight.rows, at / weight.rows, power_of_two_scale(format(), at % 2 == larger ? 2 : -2));
-    gemm.weights = gemm.plan.pack(gemm.linears);
     const auto [got, want] = gradients(gemm, 3);
     EXPECT_TRUE(same_when_rounded(got, want, 64, dtype()));
   }
@@ -153,6 +183,27 @@ LayerGradients differences(const SeededMoe& moe, Batch batch, const Values& grad
   return {of(batch.input), of(batch.routing.weights), of(batch.shared_weights)};
 }
 
+// Gate and up are computed again from the rounded weights, while gradients pass through the stored ones. The two agree
+// where an element is 0 or 6 under its row's largest scale, a power of two. So the first block is made of those, and
+// only it gets inputs.
+void escape_rounding(SeededMoe& moe, Values& input) {
+  constexpr int kBlock = block_size(Format::kNvfp4);
+  const uint32_t largest = power_of_two_scale(Format::kNvfp4, 8);
+  for (const Expert& expert : moe.experts) {
+    for (const ScaledMatrix& weight : {expert.gate.weight, expert.up.weight}) {
+      for (int64_t row = 0; row < weight.rows; ++row) {
+        for (int64_t block = 0; block < weight.blocks(); ++block)
+          set_scale(weight, row, block, block == 0 ? largest : largest - moe.random.below(24));
+        for (int col = 0; col < kBlock; ++col)
+          set_code(weight, row, col, encode(6.0F * (static_cast<float>(moe.random.below(3)) - 1), e2m1()));
+      }
+    }
+  }
+  moe.weights = moe.plan.pack(moe.experts);
+  for (int64_t at = 0; at < std::ssize(input); ++at)
+    input[at] = at % moe.desc.shape.hidden < kBlock ? 0.75 * static_cast<double>(moe.random.below(2)) : 0;
+}
+
 class MoeBackward : public Backward {
  protected:
   LayerGradients gradients(const SeededMoe& moe, const Batch& batch, const Values& grads, DType ids_dtype) const {
@@ -174,9 +225,11 @@ class MoeBackward : public Backward {
   void check(MoeDesc desc, Numbers numbers, int64_t tokens) const {
     std::tie(desc.format, desc.dtype, desc.input_quant) = std::tuple(format(), dtype(), quant_);
     SeededMoe moe(device(), desc, numbers, forward_);
+    pack(moe);
     Batch batch = moe.batch(tokens);
     batch.input = seeded_input(moe.random, Numbers::kSparse, dtype(), tokens * desc.shape.hidden);
     for (double& value : batch.input) value *= 0.75;
+    if (rounds_weights_) escape_rounding(moe, batch.input);
     for (size_t slot = 0; slot < batch.routing.ids.size(); ++slot) {
       int64_t& id = batch.routing.ids[slot];
       if (slot % 7 == 3 || id == desc.shape.experts - 1) id = slot % 2 == 0 ? -1 : desc.shape.experts;
@@ -214,7 +267,10 @@ class ActivationBackward : public MoeBackward {};
 
 std::vector<KernelCase> activation_cases() {
   std::vector<KernelCase> cases = forced_cases(Op::kMoeBackward);
-  std::erase_if(cases, [](const KernelCase& one) { return !one.kernel.starts_with("sm80_nvfp4"); });
+  std::erase_if(cases, [](const KernelCase& one) {
+    return !one.kernel.starts_with("sm80_nvfp4") || one.kernel.find("int8") != std::string_view::npos ||
+           one.kernel.find("patched") != std::string_view::npos;
+  });
   return on_gpu(cases);
 }
 

@@ -24,9 +24,10 @@ struct Shape {
 
 class Gemm : public KernelTest {
  protected:
-  // Nothing if the kernel turns the shape down.
+  // Nothing if the kernel turns the shape down. One that takes only groups gets a dense GEMM as one group.
   std::optional<SeededGemm> make(const Shape& shape, Numbers numbers = Numbers::kExact) const {
-    const GemmDesc desc{format(), dtype(), shape.n, shape.k, shape.groups, shape.has_bias, input_quant()};
+    GemmDesc desc{format(), dtype(), shape.n, shape.k, shape.groups, shape.has_bias, input_quant()};
+    if (desc.groups == 0 && takes_only_groups()) desc.groups = 1;
     if (refuses(problem_of(desc))) return std::nullopt;
     if (on_fp8_cores() && numbers == Numbers::kExact) numbers = Numbers::kSparse;  // Whose sums they hold exactly.
     return std::optional<SeededGemm>(std::in_place, device(), desc, numbers, GetParam().kernel);
@@ -227,7 +228,6 @@ TEST_P(Gemm, IsExactOnRaggedGroups) {
   }
 }
 
-// A dense GEMM's tiles are as narrow as fills the GPU, so only groups reach every width of MMA.
 TEST_P(Gemm, IsExactOnTilesOfEveryHeight) {
   Sizes sizes;
   for (int64_t size = 8; size <= 256; size += 8) sizes.push_back(size - size / 8 % 3);
@@ -240,7 +240,8 @@ TEST_P(Gemm, IsExactOnTilesOfEveryHeight) {
 TEST_P(Gemm, IsRightOnALargeGroupedProblem) {
   const Sizes sizes{128, 1, 255, 0, 300, 84, 129, 127};
   if (!GetParam().gpu || format() != Format::kNvfp4 || dtype() != DType::kBf16) GTEST_SKIP() << "one format is enough";
-  auto gemm = make({768, 5120, std::ssize(sizes)}, Numbers::kTrained);
+  // At this depth only exact sums tell a fault from the FP8 tensor cores' truncation.
+  auto gemm = make({768, 5120, std::ssize(sizes)}, on_fp8_cores() ? Numbers::kSparse : Numbers::kTrained);
   if (!gemm) return;
   EXPECT_TRUE(is_right(*gemm, total(sizes), sizes));
 }
@@ -439,18 +440,22 @@ TEST_P(PlannedGemm, DecodesEveryCodeUnderEveryScale) {
   }
 }
 
+// A few rows that the FP8 layout cannot fold are patched. Many send the matrix to the 16-bit kernels.
 TEST_P(PlannedGemm, TakesFp8ActivationsWhetherOrNotTheScalesFold) {
-  if (!GetParam().gpu || format() != Format::kMxfp4) GTEST_SKIP() << "they are for MXFP4 weights on a GPU";
-  SeededGemm gemm(device(), {format(), dtype(), 70, 160, 0, true, InputQuant::kFp8}, Numbers::kSparse);
-  const ScaledMatrix& weight = gemm.linears[0].weight;
-  for (const int depth : {11, 12}) {
-    for (int64_t col = 0; col < weight.cols; ++col) set_code(weight, 69, col, col == 0 || col == 32 ? 2 : 0);
-    set_scale(weight, 69, 0, 127);
-    set_scale(weight, 69, 1, 127 - depth);
+  if (!GetParam().gpu || format() != Format::kMxfp4) GTEST_SKIP() << "only MXFP4 folds into FP8, on a GPU";
+  const bool has_fp8_kernels = device().features.contains(Feature::kWgmma);
+  for (const auto& [depth, rows] : {std::pair{11, 9}, {12, 1}, {12, 9}}) {
+    SeededGemm gemm(device(), {format(), dtype(), 70, 160, 0, true, InputQuant::kFp8}, Numbers::kSparse);
+    const ScaledMatrix& weight = gemm.linears[0].weight;
+    for (int64_t row = 70 - rows; row < 70; ++row) {
+      for (int64_t col = 0; col < weight.cols; ++col) set_code(weight, row, col, col == 0 || col == 32 ? 2 : 0);
+      set_scale(weight, row, 0, 127);
+      set_scale(weight, row, 1, 127 - depth);
+    }
     gemm.weights = gemm.plan.pack(gemm.linears);
     const std::string_view kernel = gemm.plan.kernel_for(gemm.weights, 40).name;
-    EXPECT_EQ(kernel.starts_with("sm90_mxfp4_fp8_"), depth == 11 && device().features.contains(Feature::kWgmma))
-        << kernel;
+    EXPECT_EQ(kernel.starts_with("sm90_mxfp4_fp8_"), has_fp8_kernels && (depth == 11 || rows == 1)) << kernel;
+    EXPECT_EQ(kernel.ends_with("_patched"), has_fp8_kernels && rows == 1) << kernel;
     EXPECT_TRUE(is_right(gemm, 40)) << kernel;
   }
 }

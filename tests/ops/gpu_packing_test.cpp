@@ -102,13 +102,13 @@ TEST_P(GpuPacking, HoldsAndRefusesWhatTheHostDoes) {
     for (const bool with_nans : {false, true}) {
       std::vector linears{every_code(store, format(), byte, true, with_nans)};
       const ScaledMatrix& weight = linears[0].weight;
-      const GemmPlan plan(device(), {format(), dtype(), weight.rows, weight.cols, 0, false, input_quant()},
+      const GemmPlan plan(device(), {format(), dtype(), weight.rows, weight.cols, 1, false, input_quant()},
                           GetParam().kernel);
       std::optional<PackedWeights> want;
-      const bool refused = is_refused([&] { want = plan.pack(linears); }, {"cannot hold"});
+      const bool refused = is_refused([&] { want = plan.pack(linears); }, {"cannot "});
       move_to_gpu(linears[0]);
       if (refused) {
-        EXPECT_REFUSED(plan.pack(linears), "cannot hold") << byte;
+        EXPECT_REFUSED(plan.pack(linears), "cannot ") << byte;
       } else {
         expect_packs_as(*want, plan, linears);
       }

@@ -43,7 +43,7 @@ class Moe : public KernelTest {
     // With scales by block nothing is exact, and small integers would sit on the ties of the rounding.
     const bool exact = input_quant() == InputQuant::kAsGiven || input_quant() == InputQuant::kFp8;
     auto moe = make(shape, exact ? Numbers::kSparse : Numbers::kTrained, kBilinear, has_bias);
-    if (moe && !exact && is_block_scaled(input_quant())) thin_first_product(*moe);
+    if (moe && !exact && GetParam().gpu) thin_first_product(*moe);
     return moe;
   }
   auto make_trained(const MoeShape& shape) const { return make(shape, Numbers::kTrained, kClamped, true); }

@@ -189,12 +189,13 @@ TEST(GpuPlan, RefusesMisalignedRowsAndMemoryOnTheWrongSide) {
 
 TEST(GpuPlan, FallsBackOnlyWhenItMustAndNeverWhenForced) {
   SKIP_WITHOUT_GPU();
-  SeededGemm gemm(cuda_device(0), with(kGemm, &GemmDesc::format, Format::kMxfp4), Numbers::kExact);
+  const GemmDesc desc{.format = Format::kMxfp4, .n = 24, .k = 64, .input_quant = InputQuant::kFp8};
+  SeededGemm gemm(cuda_device(0), desc, Numbers::kSparse);
   const Kernel& first_choice = gemm.plan.kernel_for(gemm.weights, 1);
   EXPECT_EQ(&first_choice, select(with(gemm.plan.problem(), &Problem::m, 1), cuda_device(0)).selected);
-  if (first_choice.packing->holds_exactly == nullptr) GTEST_SKIP() << "this GPU's best packing holds any weights";
+  if (!first_choice.name.starts_with("sm90_mxfp4_fp8_")) GTEST_SKIP() << "this GPU's best packing holds any weights";
 
-  set_scale(gemm.linears[1].weight, 23, 1, 0);
+  for (int64_t row = 0; row < desc.n; ++row) make_odd(gemm.linears[0].weight, row);
   const PackedWeights exact = gemm.plan.pack(gemm.linears);
   EXPECT_NE(exact.packing, first_choice.packing);
   const GemmPlan forced(cuda_device(0), gemm.desc, first_choice.name);

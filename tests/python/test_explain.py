@@ -66,6 +66,8 @@ def test_an_architecture_gets_a_kernel_that_fits_or_the_remedy(build, arch):
         from_ptx = row["target"] == "ptx"
         assert report["selected"].startswith("sm80_" if from_ptx else back_end)
         assert report["portable"] == (arch < 90 or from_ptx)
+        assert report["portable_choice"].startswith("sm80_")
+        assert (report["portable_choice"] == report["selected"]) == report["portable"]
         assert min(kernel["relative_cost"] for kernel in report["kernels"] if kernel["relative_cost"]) == 1
         quotes_times = any(kernel["estimate_us"] for kernel in report["kernels"])
         assert quotes_times == (row["evidence"] == "run on hardware" and not from_ptx)

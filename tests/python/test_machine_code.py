@@ -8,7 +8,8 @@ from sass import dump_library, library_kernels
 
 # A kernel's mangled name, and the instructions that it exists for.
 INTENDED = {
-    "4sm80.*band_product": ("HMMA.16816", "LDGSTS", "LDSM"),
+    "4sm80.*band_product.*Lb0EEE": ("HMMA.16816", "LDGSTS", "LDSM"),
+    "4sm80.*band_product.*Lb1EEE": ("IMMA.16832", "LDGSTS", "LDSM"),
     "4sm80.*multiply_tiles": ("HMMA.16816", "LDGSTS", "LDSM"),
     "4sm90.*multiply_tiles.*Expanded": ("HGMMA.64x256x16", "UBLKCP.S.G.MULTICAST"),
     "4sm90.*multiply_tiles.*Folded": ("QGMMA.64x128x32", "UBLKCP.S.G.MULTICAST"),
@@ -16,10 +17,10 @@ INTENDED = {
     "transposed_product": ("HMMA.16816", "LDGSTS", "LDSM.16.MT88"),
     "4sm90.*band_products": ("GMMA.64x", "UBLKCP"),
     "4sm90.*band_products.*Li160E": ("x160x", "LDGSTS", "USETMAXREG"),
-    "4sm90.*band_products.*Li256E": ("x256x", "UTMALDG.3D", "USETMAXREG"),
-    "4sm90.*band_products.*Lb1E": ("QGMMA",),
+    "4sm90.*band_products.*Lb1EEE": ("QGMMA",),
+    "4sm90.*band_gemm": ("GMMA.64x32x", "UBLKCP", "UTMALDG.3D", "STAS.128"),
+    "4sm90.*band_gemm.*Li256E": ("x256x", "UTMASTG.3D", "USETMAXREG"),
     "4sm90.*few_tokens": ("HMMA.16816", "STAS"),
-    "4sm90.*skinny_product": ("HGMMA.64x32x16", "UBLKCP", "LDGSTS", "STAS.128"),
     "5sm120.*warp_products.*Decoded": ("HMMA.16816", "UBLKCP", "UTMALDG.2D.GATHER4", "LDGSTS", "USETMAXREG"),
     "5sm120.*warp_products.*PackedJob.*Scaled": ("MMA.SF.168", "UTMALDG.2D.GATHER4", "LDGSTS", "USETMAXREG"),
     "5sm120.*warp_products.*MatmulJob": ("MMA.SF.168", "UTMALDG.3D", "LDSM", "USETMAXREG"),

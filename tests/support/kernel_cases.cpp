@@ -47,9 +47,10 @@ std::vector<KernelCase> forced_cases(Op op) {
           needs.input_quant.for_each([&](InputQuant input_quant) {
             std::tie(one.format, one.dtype, one.input_quant) = std::tie(format, dtype, input_quant);
             // Kernels of 16-bit values all round their input by one and the same pass.
-            const bool rounds = is_block_scaled(input_quant) && needs.input_quant.contains(InputQuant::kAsGiven);
+            const bool rounds = input_quant != InputQuant::kAsGiven && needs.input_quant.contains(InputQuant::kAsGiven);
             const bool stands_for_all = kernel.name.ends_with("_t64") || kernel.name == "sm90_mxfp4_bf16_t80" ||
-                                        kernel.name == "sm90_mxfp4_bf16_skinny";
+                                        kernel.name == "sm90_mxfp4_bf16_skinny" ||
+                                        kernel.name == "sm80_mxfp4_bf16_t16_split";
             if (suits(input_quant, format) && (!rounds || stands_for_all)) cases.push_back(one);
           });
         });
@@ -94,6 +95,11 @@ void KernelTest::SetUp() {
     const std::string reason = reason_against(GetParam(), problem, device_, true);
     if (!reason.empty()) return skip(GetParam().kernel, reason);
   }
+}
+
+bool KernelTest::takes_only_groups() const {
+  const Problem dense{.format = format(), .dtype = dtype(), .m = 1, .n = 64, .k = 64, .input_quant = input_quant()};
+  return reason_against(GetParam(), dense, device_, false) == "takes only groups";
 }
 
 bool KernelTest::refuses(Problem problem) const {

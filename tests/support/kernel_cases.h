@@ -57,13 +57,15 @@ class KernelTest : public testing::TestWithParam<KernelCase> {
   static Format format() { return GetParam().format; }
   static DType dtype() { return GetParam().dtype; }
   static InputQuant input_quant() { return GetParam().input_quant; }
-  static bool on_fp8_cores() { return GetParam().kernel.starts_with("sm90_mxfp4_fp8_"); }
+  static bool on_fp8_cores() { return GetParam().kernel.find("fp4_fp8_") != std::string_view::npos; }
   static int64_t block() { return block_size(format()); }
 
   // A persistent kernel then has two blocks, so that a small problem takes each round its rings several times.
   void use_two_sms() {
     if (!device_.is_cpu()) device_.cores = 2;
   }
+
+  bool takes_only_groups() const;
 
   // Whether the forced kernel turns this problem down. The test then counts as skipped, with the kernel's reason.
   bool refuses(Problem problem) const;

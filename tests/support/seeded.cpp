@@ -189,13 +189,23 @@ Linear WeightStore::scattered(const Linear& linear, ScaleLayout layout) {
   return result;
 }
 
+void make_odd(const ScaledMatrix& matrix, int64_t row) {
+  const Format format = matrix.format;
+  const int size = block_size(format);
+  for (int col = 0; col < 2 * size; ++col)
+    set_code(matrix, row, col, col % size == 3 ? encode(0.5, element_of(format)) : 0);
+  // NVFP4's is negative, and an MX format's are 2^131 apart.
+  set_scale(matrix, row, 0, format == Format::kNvfp4 ? power_of_two_scale(format, 1) | 0x80 : 0);
+  set_scale(matrix, row, 1, power_of_two_scale(format, 4));
+}
+
 Linear every_code(WeightStore& store, Format format, uint32_t byte, bool anchored, bool with_nans) {
   const Element element = element_of(format);
   const uint32_t codes = 2 * element.sign_bit();
   const int64_t k = block_size(format);
   Linear linear = store.blank(format, codes + 2, k);
   for (uint32_t code = 0; code < codes; ++code) {
-    if (with_nans || !is_nan(decode(code, element))) set_code(linear.weight, code, (code + byte) % k, code);
+    if (with_nans || std::isfinite(decode(code, element))) set_code(linear.weight, code, (code + byte) % k, code);
     set_scale(linear.weight, code, 0, byte);
   }
   for (const int64_t row : {codes, codes + 1}) {

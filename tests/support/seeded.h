@@ -53,9 +53,12 @@ void set_float_scale(const ScaledMatrix& matrix, int64_t row, int64_t block, flo
 
 uint8_t power_of_two_scale(Format format, int exponent);
 
+// Gives the row's first two blocks scales that no layout folds together, and one nonzero weight each.
+void make_odd(const ScaledMatrix& matrix, int64_t row);
+
 // A row for each element code, which it holds once, among zeros, under the scale `byte`. With `anchored`, two more rows
-// hold a 1 under a scale of 1, so that a layout cannot simply take `byte` as its unit. A NaN code sends a matrix to
-// the exact kernel, so the others need it left out.
+// hold a 1 under a scale of 1, so that a layout cannot simply take `byte` as its unit. A NaN code makes its row odd,
+// so a layout without odd rows needs it left out.
 Linear every_code(WeightStore& store, Format format, uint32_t byte, bool anchored, bool with_nans = true);
 
 struct Routing {

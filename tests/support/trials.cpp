@@ -13,8 +13,9 @@ SeededGemm::SeededGemm(const Device& device, const GemmDesc& description, Number
 }
 
 Values SeededGemm::expected(const Values& input, const std::vector<int64_t>& sizes) const {
-  if (sizes.empty()) return reference::linear(linears[0], input, desc.input_quant);
-  return reference::grouped_linear(linears, std::vector<int32_t>(sizes.begin(), sizes.end()), input, desc.input_quant);
+  const reference::Quantizing quantizing{desc.input_quant, weights.rounding()};
+  if (sizes.empty()) return reference::linear(linears[0], input, quantizing);
+  return reference::grouped_linear(linears, std::vector<int32_t>(sizes.begin(), sizes.end()), input, quantizing);
 }
 
 Values SeededGemm::run(const Values& input, const std::vector<int64_t>& sizes, const Surroundings& around) const {
@@ -32,7 +33,7 @@ GemmTrial::GemmTrial(const SeededGemm& of, const Values& rows, const std::vector
       output(of.plan.device(), of.desc.dtype, m, of.desc.n, around.poison, around.output),
       workspace(of.plan.device(), of.plan.workspace_bytes(m), around.poison) {
   input.write(rows);
-  sizes.write(group_sizes);
+  sizes.write(group_sizes.empty() && of.desc.groups == 1 ? std::vector{m} : group_sizes);
 }
 
 GemmArgs GemmTrial::args(void* stream) const {
@@ -82,7 +83,8 @@ Batch SeededMoe::resized(const Batch& batch, int64_t tokens) const {
 
 Values SeededMoe::expected(const Batch& batch) const {
   return reference::moe(desc.shape, desc.activation, experts, batch.input, batch.routing.ids, batch.routing.weights,
-                        desc.input_quant, desc.dtype, {batch.shared_weights, desc.shared_limit});
+                        {desc.input_quant, weights.rounding()}, desc.dtype,
+                        {batch.shared_weights, desc.shared_limit, weights.shared_rounding()});
 }
 
 Values SeededMoe::run(const Batch& batch, const Surroundings& around) const {

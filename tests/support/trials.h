@@ -22,7 +22,7 @@ struct SeededGemm {
   SeededGemm(const Device& device, const GemmDesc& description, Numbers kind, std::string_view kernel = {});
 
   Values input(int64_t m) { return seeded_input(random, numbers, desc.dtype, m * desc.k); }
-  // `sizes` is empty for a dense GEMM.
+  // `sizes` is empty for a dense GEMM, and may be for one group.
   Values expected(const Values& input, const std::vector<int64_t>& sizes = {}) const;
   Values run(const Values& input, const std::vector<int64_t>& sizes = {}, const Surroundings& around = {}) const;
 

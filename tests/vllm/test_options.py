@@ -53,8 +53,11 @@ def test_a_mode_of_activations_goes_to_the_layers_that_it_suits():
     mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     assert options_for("nvfp4", {"activations": "nvfp4"}, **mixed).activations == "nvfp4"
     assert options_for("mxfp8", {"activations": "nvfp4"}, **mixed).activations is None
-    with pytest.raises(ValueError, match="'fp8', which needs mxfp4 weights, but these are nvfp4"):
-        options_for("nvfp4", {"activations": "fp8"}, **mixed)
+    for mode in ("fp8", "int8"):
+        assert options_for("nvfp4", {"activations": mode}, **mixed).activations == mode
+        assert options_for("mxfp8", {"activations": mode}, **mixed).activations is None
+    with pytest.raises(ValueError, match="'mxfp4', which needs mxfp4 weights, but these are nvfp4"):
+        options_for("nvfp4", {"activations": "mxfp4"}, **mixed)
     with pytest.raises(ValueError, match="activations is 'int4', but must be one of"):
         options_for("nvfp4", {"activations": "int4"}, quant_algo="NVFP4")
     with pytest.raises(ValueError, match="takes only"):

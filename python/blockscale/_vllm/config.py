@@ -26,8 +26,8 @@ MODELOPT_FORMATS = {
     if row["dialect"] == "modelopt" and row["formats"] and not row["adds_tensors"]
 }
 MIXED = "MIXED_PRECISION"
-# The weights that each mode of quantized activations goes with. vLLM has no CPU for "int8".
-SUITED_FORMATS = {row["name"]: row["weights"] for row in TABLES["activations"] if row["block_scaled"]}
+# The weights that each mode of quantized activations goes with.
+SUITED_FORMATS = {row["name"]: row["gpu_weights"] for row in TABLES["activations"] if row["value"]}
 
 
 def _asked_activations(additional: Any) -> str | None:

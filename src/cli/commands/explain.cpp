@@ -29,6 +29,15 @@ std::optional<double> relative_cost(const Verdict& verdict, const Selection& sel
   return best ? std::optional(*own / *best) : std::nullopt;
 }
 
+// What this GPU would run if it had no kernels of its own.
+Json portable_choice(const Device& device, const Problem& problem, const Selection& selection) {
+  std::vector<const Kernel*> kernels;
+  for (const Verdict& verdict : selection.verdicts) {
+    if (verdict.supported() && is_portable(*verdict.kernel)) kernels.push_back(verdict.kernel);
+  }
+  return kernels.empty() ? Json() : Json(preferred(kernels, problem, device).name);
+}
+
 Json or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
 
 Json as_json(const Device& device, const Case& point, const Selection& selection) {
@@ -53,6 +62,7 @@ Json as_json(const Device& device, const Case& point, const Selection& selection
                       {"size", point.size.m},
                       {"selected", selected != nullptr ? Json(selected->name) : Json()},
                       {"portable", selected != nullptr && gpu ? Json(is_portable(*selected)) : Json()},
+                      {"portable_choice", portable_choice(device, point.problem, selection)},
                       {"kernels", std::move(kernels)}};
 }
 

@@ -163,7 +163,8 @@ class GemmWorkload final : public Workload {
                         .workspace = workspace,
                         .stream = stream});
     };
-    return arena.measure({call, [&] { return error_of(arena.result(output)); }, tolerance()});
+    return arena.measure(
+        {call, [&] { return error_of(arena.result(output), {problem.input_quant, packed.rounding()}); }, tolerance()});
   }
 
   Outcome measure_matmul(const Kernel& kernel) const {
@@ -225,11 +226,11 @@ class GemmWorkload final : public Workload {
     });
   }
 
-  Values reference_of(const Product& product, InputQuant input_quant) const {
+  Values reference_of(const Product& product, reference::Quantizing quantizing) const {
     const auto read_a = [&](int64_t first, int64_t count) { return read_rows(product.scaled_a(), first, count); };
     const Values a = point_.a_format ? band_sums(product, product.size.k, read_a)
                                      : band_sums(product, product.size.k, input_.values.data(), product.a_offset);
-    Values wanted = reference::linear(product.b.linears.front(), a, input_quant);
+    Values wanted = reference::linear(product.b.linears.front(), a, quantizing);
     for (double& value : wanted) value *= point_.alpha;
     if (point_.beta == 0) return wanted;
     const Values c = band_sums(product, product.size.n, addend_.values.data(), product.output_offset);
@@ -239,14 +240,14 @@ class GemmWorkload final : public Workload {
 
   // The worst product's, so that a large one cannot hide a small one.
   double error_of(const void* output) const { return error_of(output, point_.problem.input_quant); }
-  double error_of(const void* output, InputQuant input_quant) const {
+  double error_of(const void* output, reference::Quantizing quantizing) const {
     double worst = 0;
     for (const Product& product : products_) {
       if (product.is_empty()) continue;
       const Values got = band_sums(product, product.size.n, output, product.output_offset);
-      const bool known = input_quant == point_.problem.input_quant;
+      const bool known = quantizing.input == point_.problem.input_quant && quantizing.weights == WeightRounding::kNone;
       worst =
-          std::max(worst, reference::relative_error(got, known ? product.wanted : reference_of(product, input_quant)));
+          std::max(worst, reference::relative_error(got, known ? product.wanted : reference_of(product, quantizing)));
     }
     return worst;
   }

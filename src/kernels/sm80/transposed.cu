@@ -1,16 +1,8 @@
 // The portable backward passes through the layouts that every GPU has.
 #include "kernels/cuda/backward/portable.cuh"
-#include "kernels/sm80/exact_packing.h"
 
 namespace blockscale::sm80 {
 namespace {
-
-struct ExactPlaces : ExactLayout {
-  static constexpr cuda::TermOffsets kTerms{kBiasOffset, 0};
-
-  constexpr int64_t codes(int row, int step) const { return codes_offset(row) + code_bytes(format, 16) * step; }
-  constexpr int64_t scale(int row, int block) const { return scales_offset(row) + block; }
-};
 
 template <Format kFormat, DType kType>
 Kernel of_bands(std::string_view name) {
@@ -24,9 +16,15 @@ Kernel of_float_scales(std::string_view name) {
 }
 
 template <Format kFormat, DType kType>
-Kernel of_exact(std::string_view name) {
-  return cuda::TransposedEntry<cuda::CodeReader<ExactPlaces, kFormat, kType>, kType, kExactPacking>::describe(name,
-                                                                                                              kFormat);
+Kernel with_odd_rows(std::string_view name) {
+  using Reader = cuda::OddRowReader<cuda::BandReader<kFormat, kType>, kFormat, kType>;
+  return cuda::TransposedEntry<Reader, kType, cuda::bands::kPackingWithOddRows>::describe(name, kFormat);
+}
+
+template <DType kType>
+Kernel of_rounded(std::string_view name) {
+  return cuda::TransposedEntry<cuda::RoundedReader<kType>, kType, cuda::rounded::kInt8Packing>::describe(
+      name, Format::kNvfp4);
 }
 
 }  // namespace
@@ -40,16 +38,20 @@ std::span<const Kernel> transposed_kernels() {
                                    of_bands<kNvfp4, kF16>("sm80_nvfp4_f16_backward"),
                                    of_bands<kMxfp8E4m3, kBf16>("sm80_mxfp8_bf16_backward"),
                                    of_bands<kMxfp8E4m3, kF16>("sm80_mxfp8_f16_backward"),
+                                   of_bands<kMxfp8E5m2, kBf16>("sm80_mxfp8_e5m2_bf16_backward"),
+                                   of_bands<kMxfp8E5m2, kF16>("sm80_mxfp8_e5m2_f16_backward"),
+                                   of_rounded<kBf16>("sm80_nvfp4_int8_bf16_backward"),
+                                   of_rounded<kF16>("sm80_nvfp4_int8_f16_backward"),
                                    of_float_scales<kBf16>("sm80_fp8_bf16_backward"),
                                    of_float_scales<kF16>("sm80_fp8_f16_backward"),
-                                   of_exact<kMxfp4, kBf16>("sm80_exact_mxfp4_bf16_backward"),
-                                   of_exact<kMxfp4, kF16>("sm80_exact_mxfp4_f16_backward"),
-                                   of_exact<kNvfp4, kBf16>("sm80_exact_nvfp4_bf16_backward"),
-                                   of_exact<kNvfp4, kF16>("sm80_exact_nvfp4_f16_backward"),
-                                   of_exact<kMxfp8E4m3, kBf16>("sm80_exact_mxfp8_bf16_backward"),
-                                   of_exact<kMxfp8E4m3, kF16>("sm80_exact_mxfp8_f16_backward"),
-                                   of_exact<kMxfp8E5m2, kBf16>("sm80_exact_mxfp8_e5m2_bf16_backward"),
-                                   of_exact<kMxfp8E5m2, kF16>("sm80_exact_mxfp8_e5m2_f16_backward")};
+                                   with_odd_rows<kMxfp4, kBf16>("sm80_mxfp4_bf16_patched_backward"),
+                                   with_odd_rows<kMxfp4, kF16>("sm80_mxfp4_f16_patched_backward"),
+                                   with_odd_rows<kNvfp4, kBf16>("sm80_nvfp4_bf16_patched_backward"),
+                                   with_odd_rows<kNvfp4, kF16>("sm80_nvfp4_f16_patched_backward"),
+                                   with_odd_rows<kMxfp8E4m3, kBf16>("sm80_mxfp8_bf16_patched_backward"),
+                                   with_odd_rows<kMxfp8E4m3, kF16>("sm80_mxfp8_f16_patched_backward"),
+                                   with_odd_rows<kMxfp8E5m2, kBf16>("sm80_mxfp8_e5m2_bf16_patched_backward"),
+                                   with_odd_rows<kMxfp8E5m2, kF16>("sm80_mxfp8_e5m2_f16_patched_backward")};
   return kKernels;
 }
 

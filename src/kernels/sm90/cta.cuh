@@ -7,12 +7,14 @@
 #include "arch/table.h"
 #include "kernels/cuda/common/dispatch.cuh"
 #include "kernels/cuda/common/ring.cuh"
+#include "kernels/sm90/fp8_decode.cuh"
 #include "kernels/sm90/params.h"
 #include "kernels/sm90/ptx.cuh"
 
 namespace blockscale::sm90 {
 
 inline constexpr int kTasks = 4;
+inline constexpr int kTokenThreads = 128;
 
 struct alignas(16) Task {
   int32_t slots;  // 0 ends the kernel.
@@ -20,9 +22,10 @@ struct alignas(16) Task {
   int32_t first_band;
   int32_t first_slot;
   int32_t token_tile;
+  int32_t group;
 };
 
-// What the main loop and the gather know of a CTA. They also need its Shared, kStageBytes and stage_chunks.
+// What the main loop and the epilogue know of a CTA. They also need its stage_chunks.
 template <Format kFormatOf, DType kTypeOf, Tiling kTilingOf>
 struct Shape {
   static constexpr Format kFormat = kFormatOf;
@@ -35,29 +38,25 @@ struct Shape {
   static constexpr int kSlotStep = kTilingOf.slot_step();
   static constexpr bool kFp8 = kTilingOf.fp8;
   static constexpr bool kRowMultipliers = kFp8 || has_float_scales(kFormat);  // Otherwise they are in the Header.
-  static constexpr int kChunkBytes = (kFp8 ? 2 : 1) * chunk_bytes(kFormat);
-  static constexpr int kTokenThreads = 32 * kTilingOf.token_warps;
+  static constexpr bool kRoundsWeights = kFp8 && kFormat == Format::kNvfp4;
+  static constexpr int kChunkBytes = kTilingOf.weight_bytes(kFormat);
+  static constexpr bool kGathers = kTilingOf.gathers;
 
   // acc[p][4j + i] is the even row of the thread's pair p and acc[p][4j + 2 + i] the odd row, both for slot
   // 8j + 2t + i, where t is the thread's place in its quad.
   using Accumulators = float[kPairs][kMaxSlots / 2];
 
-  // A stage is [chunk][slot] of tokens, then [band][chunk] of weights. The fewer the slots, the more chunks it holds.
-  static constexpr int slot_bytes(int slots) { return round_up(slots, kSlotStep) * kTokenChunkBytes; }
-  static constexpr int chunks_in(int stage_bytes, int slots) {
-    constexpr int kMostPerWarp = 4;  // A stage's loop is unrolled.
-    return std::min(stage_bytes / (slot_bytes(slots) + kBands * kChunkBytes) / kKWays, int{kMostPerWarp}) * kKWays;
-  }
+  // Device code cannot refer to a constant of class type, but it can have a copy.
+  static constexpr Tiling tiling() { return kTilingOf; }
+  static constexpr int slot_bytes(int slots) { return tiling().slot_bytes(slots); }
 };
 
 // A CTA of the persistent kernel.
 template <Format kFormat, DType kType, Tiling kTiling>
 struct Config : Shape<kFormat, kType, kTiling> {
-  static constexpr int kThreads = 128 * kTiling.warpgroups + round_up(64 + 32 * kTiling.token_warps, 128);
-  // The accumulators of two warpgroups need the registers that the producers can spare.
-  static constexpr bool kMovesRegisters = kTiling.warpgroups == 2;
-
-  using Launch = std::conditional_t<kTiling.token_warps == 0, BoxParams, Params>;
+  // Of the two further warpgroups, the second gathers tokens.
+  static constexpr int kThreads = 128 * (kTiling.warpgroups + 2);
+  static constexpr int kRegisters = kTiling.warpgroups == 2 ? 224 : 104;  // Those two can spare the rest.
 
   struct TaskEntry {
     Task task;
@@ -72,17 +71,19 @@ struct Config : Shape<kFormat, kType, kTiling> {
   struct alignas(kSwizzleBytes) Shared {
     uint64_t stage_full[kStages];
     uint64_t stage_empty[kStages];
+    uint64_t stage_gathered[kStages];
     uint64_t task_posted[kTasks];
     uint64_t task_scaled[kTasks];
     uint64_t task_done[kTasks];
     uint64_t task_retired[kTasks];
     TaskEntry entries[kTasks];
+    fp8::MagnitudeTableIf<Config::kRoundsWeights> magnitudes;
   };
 
   static constexpr int kStageBytes = (kSm90.smem_per_block - sizeof(Shared)) / kStages / kSwizzleBytes * kSwizzleBytes;
   static constexpr int kSmemBytes = sizeof(Shared) + kStages * kStageBytes;
 
-  static constexpr int stage_chunks(int slots) { return Config::chunks_in(kStageBytes, slots); }
+  static constexpr int stage_chunks(int slots) { return Config::tiling().chunks_in(kStageBytes, kFormat, slots); }
 };
 
 // One warp's place in the ring of stages.
@@ -94,6 +95,7 @@ class StageCursor : public cuda::RingPosition<kStages> {
   __device__ uint32_t data() const { return shared_address(&shared_ + 1) + stage() * C::kStageBytes; }
   __device__ uint32_t full() const { return shared_address(shared_.stage_full + stage()); }
   __device__ uint32_t empty() const { return shared_address(shared_.stage_empty + stage()); }
+  __device__ uint32_t gathered() const { return shared_address(shared_.stage_gathered + stage()); }
   __device__ void wait_until_full() const { barrier_wait(full(), parity()); }
   __device__ void wait_until_empty() const { barrier_wait(empty(), parity() ^ 1); }
   // Waits until the stage that many before this one is full, if there is one.
@@ -143,7 +145,8 @@ __device__ __forceinline__ void init_barriers(typename C::Shared& shared) {
   constexpr int kMultiplyingThreads = 128 * C::kWarpgroups;
   static_assert(kStages == kTasks, "a thread sets up one of each");
   if (threadIdx.x < kStages) {
-    barrier_init(shared_address(shared.stage_full + threadIdx.x), 1 + C::kTokenThreads);
+    barrier_init(shared_address(shared.stage_full + threadIdx.x), 2);
+    barrier_init(shared_address(shared.stage_gathered + threadIdx.x), kTokenThreads);
     barrier_init(shared_address(shared.stage_empty + threadIdx.x), kMultiplyingThreads);
     barrier_init(shared_address(shared.task_posted + threadIdx.x), 1);
     barrier_init(shared_address(shared.task_scaled + threadIdx.x), 32);
@@ -151,6 +154,7 @@ __device__ __forceinline__ void init_barriers(typename C::Shared& shared) {
     barrier_init(shared_address(shared.task_retired + threadIdx.x), 32);
     fence_async_proxy();
   }
+  shared.magnitudes.fill();
   __syncthreads();
 }
 

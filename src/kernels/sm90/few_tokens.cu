@@ -254,7 +254,8 @@ __device__ __forceinline__ void activate(const Params& params, Shared& shared, c
 }
 
 template <Format kFormat, DType kType, int kBands>
-__global__ void __launch_bounds__(kThreads, kFewCtasPerSm) few_tokens(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, few_ctas_per_sm(kFormat))
+    few_tokens(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) std::byte dynamic_shared[];
   auto& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
@@ -345,7 +346,8 @@ Problem one_launch(Problem problem) {
 // Returns the largest cluster size at which every CTA starts at once. A cluster must fit within one group of SMs, which
 // wastes some room.
 int cluster_ctas(const Problem& problem, const Device& device) {
-  const int64_t room = int64_t{device.cores} * kFewCtasPerSm * 15 / 16 / (problem.m * token_clusters(problem));
+  const int64_t room =
+      int64_t{device.cores} * few_ctas_per_sm(problem.format) * 15 / 16 / (problem.m * token_clusters(problem));
   return static_cast<int>(std::bit_floor(static_cast<uint32_t>(std::clamp<int64_t>(room, 1, kMostClusterCtas))));
 }
 
@@ -454,7 +456,9 @@ std::span<const Kernel> few_tokens_kernels() {
   static const std::array kKernels{few::describe<Format::kMxfp4, DType::kBf16>("sm90_mxfp4_bf16_few"),
                                    few::describe<Format::kMxfp4, DType::kF16>("sm90_mxfp4_f16_few"),
                                    few::describe<Format::kNvfp4, DType::kBf16>("sm90_nvfp4_bf16_few"),
-                                   few::describe<Format::kNvfp4, DType::kF16>("sm90_nvfp4_f16_few")};
+                                   few::describe<Format::kNvfp4, DType::kF16>("sm90_nvfp4_f16_few"),
+                                   few::describe<Format::kMxfp8E4m3, DType::kBf16>("sm90_mxfp8_bf16_few"),
+                                   few::describe<Format::kMxfp8E4m3, DType::kF16>("sm90_mxfp8_f16_few")};
   return kKernels;
 }
 

@@ -43,7 +43,7 @@ BLOCKSCALE_HOST_DEVICE void pack_row(const GroupShape& shape, const GroupSource&
       uint32_t word = 0;
       for (int value = 0; value < 8; ++value) {
         const uint32_t code = code_at(codes + block * kBlockBytes, word_k(t, value), Format::kMxfp4);
-        word |= (code & 7) << 4 * value | (code >> 3) << sign_bit(value);
+        word |= placed(code, value);
       }
       write_at(group + place.word(t), word);
     }
@@ -53,9 +53,8 @@ BLOCKSCALE_HOST_DEVICE void pack_row(const GroupShape& shape, const GroupSource&
 struct Fp8Rules {
   struct EachRowDecides {};
 
-  static int64_t group_bytes(const GroupShape& shape) {
-    return BlockPlace(shape, round_up(shape.rows, kBandRows), 0).chunk + ceil_div(shape.k, kChunkK) % 2 * kChunkBytes;
-  }
+  static constexpr OddRowOffsets offsets(const GroupShape& shape) { return fp8::odd_row_offsets(shape); }
+  static int64_t group_bytes(const GroupShape& shape) { return offsets(shape).trailer; }
 
   // A row folds if its scales lie close enough, and its multiplier is normal.
   BLOCKSCALE_HOST_DEVICE static Survey survey_row(const GroupShape& shape, const GroupSource& source, int64_t row,
@@ -69,9 +68,26 @@ struct Fp8Rules {
     return surveys[0].unfit == 0 && surveys[1].unfit == 0 ? std::optional(EachRowDecides{}) : std::nullopt;
   }
 
+  // With more odd rows, their patch would cost more than the 16-bit kernels do.
+  static std::optional<EachRowDecides> decide_for_most(const GroupShape& shape, const GroupSource&,
+                                                       const Surveys& surveys) {
+    return surveys[0].unfit + surveys[1].unfit <= 2 + shape.rows / 1024 ? std::optional(EachRowDecides{})
+                                                                        : std::nullopt;
+  }
+
+  BLOCKSCALE_HOST_DEVICE static bool folds(const GroupShape& shape, const GroupSource& source, EachRowDecides,
+                                           int64_t row) {
+    return survey_row(shape, source, row, {}).unfit == 0;
+  }
+
+  BLOCKSCALE_HOST_DEVICE static void pack_terms(const GroupShape& shape, const GroupSource& source, EachRowDecides,
+                                                int64_t pair, std::byte* group) {
+    write_biases(shape, source, pair, group + biases_offset(shape.rows));
+  }
+
   BLOCKSCALE_HOST_DEVICE static void pack_pair(const GroupShape& shape, const GroupSource& source, EachRowDecides,
                                                int64_t pair, Share share, std::byte* group) {
-    if (share.first == 0) write_biases(shape, source, pair, group + biases_offset(shape.rows));
+    if (share.first == 0) pack_terms(shape, source, {}, pair, group);
     for (int64_t row = 2 * pair; row < std::min(2 * pair + 2, shape.rows); ++row)
       pack_row(shape, source, row, share, group);
   }
@@ -84,9 +100,9 @@ struct Fp8Rules {
       scales[block] = static_cast<uint8_t>(std::max(read_at<uint8_t>(group + place.scale()) + largest - kDepth, 0));
       for (int t = 0; t < 4; ++t) {
         const auto word = read_at<uint32_t>(group + place.word(t));
-        const auto code = [&](int value) { return (word >> 4 * value & 7) | (word >> sign_bit(value) & 1) << 3; };
         for (int value = 0; value < 8; value += 2)
-          codes[block * kBlockBytes + word_k(t, value) / 2] = static_cast<uint8_t>(code(value) | code(value + 1) << 4);
+          codes[block * kBlockBytes + word_k(t, value) / 2] =
+              static_cast<uint8_t>(code_in(word, value) | code_in(word, value + 1) << 4);
       }
     }
     return {.bias = read_bias(shape, row, group + biases_offset(shape.rows))};
@@ -104,6 +120,7 @@ struct Fp8Rules {
 
 }  // namespace
 
-const Packing kPacking = packing_by<Fp8Rules>("hopper_fp8_bands");
+const Packing kPackingWithOddRows = packing_with_odd_rows<Fp8Rules>("hopper_fp8_bands_with_odd_rows");
+const Packing kPacking = packing_by<Fp8Rules>("hopper_fp8_bands", kPackingWithOddRows);
 
 }  // namespace blockscale::sm90::fp8

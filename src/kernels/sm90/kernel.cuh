@@ -1,4 +1,4 @@
-// Dense GEMM, grouped GEMM and both products of an MoE layer on Hopper, as one persistent kernel.
+// Both products of an MoE layer, or a grouped GEMM, on Hopper as one persistent kernel.
 //
 // Hopper has no block-scaled MMA, and wgmma takes only its A operand from registers. So the weights are A, decoded in
 // registers to 16 bits or to E4M3, and the tokens are B, whose width is chosen per task from 8 up.
@@ -7,7 +7,6 @@
 #pragma once
 
 #include "kernels/cuda/common/launch.cuh"
-#include "kernels/cuda/common/tensor_maps.h"
 #include "kernels/cuda/moe/pipeline.h"
 #include "kernels/sm90/multiply.cuh"
 #include "kernels/sm90/planner.h"
@@ -25,12 +24,26 @@ __device__ __forceinline__ void skip_stages(int count, StageCursor<C>& stage) {
   }
 }
 
+template <class C>
+__device__ __forceinline__ void store_task(const Phase& phase, const typename C::TaskEntry& entry, int task_row,
+                                           const typename C::Accumulators& acc) {
+  ThreadTerms<C> terms{.slot_scales = entry.slot_scales};
+#pragma unroll
+  for (int row = 0; row < 2 * C::kPairs; ++row) {
+    terms.multipliers[row] = entry.multipliers[C::kRowMultipliers ? task_row + row : row % 2];
+    terms.biases[row] = phase.product.has_bias ? entry.biases[task_row + row] : 0;
+  }
+  store_directly<C>(phase, entry.task.group, entry.task.first_band * kBandRows + task_row,
+                    {entry.task.first_slot, uniform(entry.task.slots)}, terms, acc);
+}
+
 // Adds the accumulators of the warpgroups that split a band's K into the first one's, in a fixed order.
 template <class C>
 __device__ __forceinline__ void add_k_parts(const TaskCursor<C>& tasks, int k_part, float (&acc)[C::kMaxSlots / 2]) {
+  static_assert(C::kBands == 1);
   constexpr int kVectors = C::kMaxSlots / 8;
-  const int barrier =
-      1 + tasks.index();  // Each task entry has its own, like the buffer, so the other parts need not wait.
+  // Each task entry has its own, like the buffer, so the other parts need not wait.
+  const int barrier = 1 + tasks.index();
   const auto partial = [&](int part, int j) -> float4& {
     return tasks.entry().partial_acc[((part - 1) * kVectors + j) * 128 + threadIdx.x % 128];
   };
@@ -61,7 +74,8 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
   // A is in registers, so any thread can take any rows. Each takes adjacent ones.
   const ThreadWork work{.band = warpgroup_band + warp % 4 * C::kPairs / 4,
                         .first_pair = static_cast<int>(threadIdx.x / 4 * C::kPairs % 32),
-                        .k_part = warp / 4 % C::kKWays};
+                        .k_part = warp / 4 % C::kKWays,
+                        .magnitudes = shared_address(&shared.magnitudes)};
   StageCursor<C> stage(shared);
   for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.mark_done(), tasks.advance()) {
     const Task& task = tasks.entry().task;
@@ -71,55 +85,44 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
       skip_stages(ceil_div(phase.chunks, C::stage_chunks(slots)), stage);
       continue;
     }
-    typename C::Accumulators acc;  // The main loop clears the width that it uses.
-    if constexpr (!C::kMovesRegisters) {
-      // Without setmaxnreg, ptxas counts unset accumulators as live throughout and runs out of registers.
-#pragma unroll
-      for (float& sum : acc[0]) sum = 0;
-    }
+    typename C::Accumulators acc;
+    clear<C, C::kMaxSlots>(acc);  // If each width cleared only its own, ptxas would take three times the instructions.
     cuda::with_constant<1, C::kMaxSlots / C::kSlotStep>(ceil_div(slots, C::kSlotStep), [&](auto steps) {
       MainLoop<C, steps() * C::kSlotStep>(work, stage, acc).run(phase.chunks);
     });
     if constexpr (C::kKWays > 1) add_k_parts(tasks, work.k_part, acc[0]);
     if constexpr (C::kFp8) tasks.wait_until_scaled();
-    if (work.k_part == 0) store<C>(phase, tasks.entry(), work.band * kBandRows + 2 * work.first_pair, acc);
+    if (work.k_part == 0) store_task<C>(phase, tasks.entry(), work.band * kBandRows + 2 * work.first_pair, acc);
   }
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, 1) band_products(const __grid_constant__ typename C::Launch params) {
+__global__ void __launch_bounds__(C::kThreads, 1) band_products(const __grid_constant__ Params params) {
   extern __shared__ __align__(kSwizzleBytes) std::byte dynamic_shared[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(dynamic_shared);
   init_barriers<C>(shared);
 
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   const int producer = warp - 4 * C::kWarpgroups;
-  // Packed weights do not depend on the kernel before, so a dense GEMM streams them while that one finishes.
-  if (producer != 0 || C::kTokenThreads == 0 || !params.schedule.is_dense()) {
-    cuda::wait_for_previous_kernel();
-    cuda::let_next_kernel_start();
-  }
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
 
   if (producer < 0) {
-    if constexpr (C::kMovesRegisters) grow_registers<224>();
+    grow_registers<C::kRegisters>();
     multiply_and_store<C>(params, shared, warp);
-  } else if (C::kTokenThreads != 0 && warp >= (C::kThreads - C::kTokenThreads) / 32) {
-    if constexpr (C::kMovesRegisters) shrink_registers<40>();
-    if constexpr (C::kTokenThreads != 0) gather_tokens<C>(params, shared);
+  } else if (producer >= 4) {
+    shrink_registers<40>();
+    gather_tokens<C>(params, shared);
   } else {
-    if constexpr (C::kMovesRegisters) shrink_registers<C::kTokenThreads != 0 ? 24 : 40>();
+    shrink_registers<24>();
     if (producer == 0) {
       stream_weights<C>(params, shared);
     } else if (producer == 1) {
       retire_tasks<C>(params, shared);
+    } else if (producer == 2) {
+      publish_tokens<C>(params, shared);
     }
   }
-}
-
-// The FP8 tensor cores keep about 14 bits, so a sum of more terms could stop growing.
-inline const char* refuse_long_fp8_sums(const Problem& problem, const Device& /*device*/) {
-  const int64_t longest = std::max(problem.k, problem.op == Op::kMoe ? problem.n : 0);
-  return longest > 1 << 14 ? "adds at most 16384 terms in FP8" : nullptr;
 }
 
 template <Format kFormat, DType kType, Tiling kTiling>
@@ -127,20 +130,18 @@ struct Entry {
   using C = Config<kFormat, kType, kTiling>;
 
   static LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Device& device, void* stream) {
-    typename C::Launch params{plan_launch(kTiling, work, problem, device)};
-    if constexpr (C::kTokenThreads == 0) {
-      const cuda::GemmParams& product = work.products[0];
-      const int64_t row_bytes = int64_t{2} * params.phases[0].input_halves;
-      params.input = cuda::box_map({product.input, product.input_count, row_bytes, product.input_stride_bytes},
-                                   C::kSlotStep, kTokenChunkBytes, device);
-    }
+    const Params params = plan_launch(kTiling, work, problem.format);
     return cuda::launch_chained(band_products<C>, {device.cores, C::kThreads, C::kSmemBytes}, device, stream, params);
   }
   static LaunchCode prepare() { return cuda::reserve_shared_memory(band_products<C>, C::kSmemBytes); }
   static double estimate(const Problem& problem, const Device& device) { return estimate_us(kTiling, problem, device); }
+  static const char* refuse(const Problem& problem, const Device& device) {
+    if (problem.op == Op::kGemm) return "takes only groups";
+    return C::kFp8 ? refuse_long_fp8_sums(problem, device) : nullptr;
+  }
 
-  static constexpr cuda::GemmBackend kBackend{C::kFp8 ? &fp8::kPacking : packing_for(kFormat), kTiling.max_slots,
-                                              launch, prepare, C::kFp8};
+  static constexpr cuda::GemmBackend kBackend{packing_of(kTiling, kFormat), kTiling.max_slots, launch, prepare,
+                                              C::kFp8};
 
   static Kernel describe(std::string_view name) {
     const Needs needs{.formats = {kFormat},
@@ -148,12 +149,11 @@ struct Entry {
                       .features = {Feature::kWgmma, Feature::kBulkCopy, Feature::kDependentLaunch},
                       .smem_bytes = C::kSmemBytes,
                       .input_quant = C::kFp8 ? EnumSet{InputQuant::kFp8} : cuda::kAsGivenOrRounded};
-    // Only a kernel with token warps can gather a layer's rows.
-    return cuda::describe<kBackend, C::kTokenThreads != 0>({.name = name,
-                                                            .needs = needs,
-                                                            .sum_order = kTiling.k_ways == 1 ? "wgmma along K" : "",
-                                                            .refuse = C::kFp8 ? refuse_long_fp8_sums : nullptr,
-                                                            .estimate_us = estimate});
+    return cuda::describe<kBackend>({.name = name,
+                                     .needs = needs,
+                                     .sum_order = kTiling.k_ways == 1 ? "wgmma along K" : "",
+                                     .refuse = refuse,
+                                     .estimate_us = estimate});
   }
 };
 

@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/weights/band_decode.cuh"
 #include "kernels/sm90/cta.cuh"
-#include "kernels/sm90/fp8_layout.h"
+#include "kernels/sm90/fp8_decode.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace blockscale::sm90 {
@@ -14,20 +14,26 @@ struct ThreadWork {
   int band;        // It is counted from the task's first band.
   int first_pair;  // This counts pairs of rows within that band.
   int k_part;
+  uint32_t magnitudes = 0;  // The address of a fp8::MagnitudeTable, if the weights need one.
 };
 
 template <class C, int N>
+__device__ __forceinline__ void clear(typename C::Accumulators& acc) {
+#pragma unroll
+  for (auto& pair : acc) {
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) pin(pair[i] = 0);
+  }
+}
+
+template <class C, int N, class Cursor = StageCursor<C>>
 class MainLoop {
  public:
-  __device__ MainLoop(const ThreadWork& work, StageCursor<C>& stage, typename C::Accumulators& acc)
+  __device__ MainLoop(const ThreadWork& work, Cursor& stage, typename C::Accumulators& acc)
       : work_(work), stage_(stage), acc_(acc) {}
 
+  // It adds to the accumulators.
   __device__ __forceinline__ void run(int chunks) {
-#pragma unroll
-    for (auto& pair : acc_) {
-#pragma unroll
-      for (int i = 0; i < N / 2; ++i) pin(pair[i] = 0);
-    }
     if (chunks >= kStageChunks) run_whole_stages(chunks);
     if (kStageChunks > 1 && chunks > 0) run_short_stage(chunks);
 #pragma unroll
@@ -96,29 +102,21 @@ class MainLoop {
   }
 
   __device__ __forceinline__ void open_stage() {
-    tokens_16_ = (stage_.data() + work_.k_part * C::slot_bytes(N)) / 16;
+    tokens_ = swizzled_descriptor((stage_.data() + work_.k_part * C::slot_bytes(N)) / 16);
     weights_ =
         stage_.data() + kStageChunks * C::slot_bytes(N) + (work_.band * kStageChunks + work_.k_part) * C::kChunkBytes;
     stage_.wait_until_full();
-    if constexpr (C::kTokenThreads != 0) fence_async_proxy();  // The tokens came by cp.async.
   }
 
   // With FP8, each half is a chunk of the layout.
   __device__ __forceinline__ void load(int turn, int half) {
-    if (C::kFp8 || half == 0)
-      packed_.load(weights_ + turn * C::kKWays * C::kChunkBytes + half * fp8::kChunkBytes, work_.first_pair);
-    if constexpr (has_float_scales(C::kFormat))
-      next_units_[half] = TileUnits::load(weights_ + turn * C::kKWays * C::kChunkBytes, work_.first_pair, half);
-  }
-
-  __device__ __forceinline__ void decode_fp8(int pair, int block, Fragment& fragment) const {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const uint32_t scale = __byte_perm(packed_.scales[pair], 0, 0x4440 + scale_byte_index(row, block));
-      const auto words = fp8::decode_word(packed_.codes[pair][2 * block + row], scale);
-      fragment[row] = words[0];
-      fragment[2 + row] = words[1];
+    const uint32_t chunk = weights_ + turn * C::kKWays * C::kChunkBytes;
+    if constexpr (C::kFp8) {
+      packed_.load(chunk + half * chunk_bytes(C::kFormat), work_.first_pair, work_.magnitudes);
+    } else if (half == 0) {
+      packed_.load(chunk, work_.first_pair);
     }
+    if constexpr (has_float_scales(C::kFormat)) next_units_[half] = TileUnits::load(chunk, work_.first_pair, half);
   }
 
   __device__ __forceinline__ void decode(int half) {
@@ -126,11 +124,7 @@ class MainLoop {
     for (int step = half * kHalfSteps; step < (half + 1) * kHalfSteps; ++step) {
 #pragma unroll
       for (int pair = 0; pair < C::kPairs; ++pair) {
-        if constexpr (C::kFp8) {
-          decode_fp8(pair, step % kHalfSteps, fragments_[step][pair]);
-        } else {
-          packed_.decode(pair, step, fragments_[step][pair]);
-        }
+        packed_.decode(pair, C::kFp8 ? step % kHalfSteps : step, fragments_[step][pair]);
 #pragma unroll
         for (uint32_t& word : fragments_[step][pair]) pin(word);  // Ahead of the wgmma fence.
       }
@@ -167,7 +161,8 @@ class MainLoop {
     wgmma_fence();
 #pragma unroll
     for (int step = half * kHalfSteps; step < (half + 1) * kHalfSteps; ++step) {
-      const uint64_t tokens = swizzled_descriptor(tokens_16_ + turn * C::kKWays * C::slot_bytes(N) / 16 + 2 * step);
+      // Adding to the whole descriptor takes one instruction. Making it from an address takes three.
+      const uint64_t tokens = tokens_ + (turn * C::kKWays * C::slot_bytes(N) / 16 + 2 * step);
 #pragma unroll
       for (int pair = 0; pair < C::kPairs; ++pair)
         Wgmma<N>::template run<C::kType, C::kFp8>(acc_[pair], fragments_[step][pair], tokens);
@@ -176,11 +171,12 @@ class MainLoop {
   }
 
   const ThreadWork& work_;
-  StageCursor<C>& stage_;
+  Cursor& stage_;
   typename C::Accumulators& acc_;
-  uint32_t tokens_16_ = 0;
+  uint64_t tokens_ = 0;
   uint32_t weights_ = 0;
-  PackedChunk<C::kFormat, C::kType, C::kPairs> packed_{};
+  std::conditional_t<C::kFp8, fp8::PackedChunk<C::kFormat, C::kPairs>, PackedChunk<C::kFormat, C::kType, C::kPairs>>
+      packed_{};
   TileUnits units_;
   TileUnits next_units_[2];  // For each half of a chunk.
   Fragment fragments_[kChunkSteps][C::kPairs]{};

@@ -3,11 +3,9 @@
 namespace blockscale::sm90 {
 
 std::span<const Kernel> nvfp4_kernels() {
-  static const std::array kKernels{Entry<Format::kNvfp4, DType::kBf16, kWidest>::describe("sm90_nvfp4_bf16_t256"),
-                                   Entry<Format::kNvfp4, DType::kBf16, kWide>::describe("sm90_nvfp4_bf16_t160"),
+  static const std::array kKernels{Entry<Format::kNvfp4, DType::kBf16, kWide>::describe("sm90_nvfp4_bf16_t160"),
                                    Entry<Format::kNvfp4, DType::kBf16, kMiddle>::describe("sm90_nvfp4_bf16_t80"),
                                    Entry<Format::kNvfp4, DType::kBf16, kNarrow>::describe("sm90_nvfp4_bf16_t16"),
-                                   Entry<Format::kNvfp4, DType::kF16, kWidest>::describe("sm90_nvfp4_f16_t256"),
                                    Entry<Format::kNvfp4, DType::kF16, kWide>::describe("sm90_nvfp4_f16_t160"),
                                    Entry<Format::kNvfp4, DType::kF16, kMiddle>::describe("sm90_nvfp4_f16_t80"),
                                    Entry<Format::kNvfp4, DType::kF16, kNarrow>::describe("sm90_nvfp4_f16_t16")};

@@ -3,7 +3,6 @@
 // A task is one token tile times the bands that a CTA multiplies at once.
 #pragma once
 
-#include "arch/tma/tensor_map.h"
 #include "kernels/cuda/moe/work.h"
 #include "kernels/cuda/weights/band_layout.h"
 
@@ -23,17 +22,30 @@ struct Tiling {
   int pairs;       // A thread holds this many pairs of rows, and a warpgroup this many bands.
   int k_ways;      // With more than 1, the warpgroups share a band and take turns at its chunks.
   int max_slots;
-  int token_warps;   // With none, tokens come by TMA, and so cannot be gathered.
+  bool gathers = false;  // Otherwise its tokens come by TMA, and it is a tiling of the GEMM kernel.
+  int ctas_per_sm = 1;
   bool fp8 = false;  // Its tokens are E4M3. What the kernel calls a chunk then has twice the k: two of the layout's.
 
   constexpr int bands() const { return warpgroups * pairs / k_ways; }
-  // The widths of its MMAs are multiples of this, which is also the height of a TMA copy.
-  constexpr int slot_step() const { return token_warps == 0 ? 32 : cuda::kSlotStep; }
-  constexpr Tiling on_fp8() const { return {warpgroups, pairs, k_ways, max_slots, token_warps, true}; }
+  // The widths of its MMAs are multiples of this.
+  constexpr int slot_step() const { return !gathers && max_slots > 32 ? 16 : cuda::kSlotStep; }
+  constexpr Tiling on_fp8() const { return {warpgroups, pairs, k_ways, max_slots, gathers, ctas_per_sm, true}; }
+
+  // A stage is [chunk][slot] of tokens, then [band][chunk] of weights. The fewer the slots, the more chunks it holds.
+  constexpr int slot_bytes(int slots) const { return round_up(slots, slot_step()) * kTokenChunkBytes; }
+  constexpr int weight_bytes(Format format) const { return (fp8 ? 2 : 1) * chunk_bytes(format); }
+  constexpr int stage_bytes_per_chunk(Format format, int slots) const {
+    return slot_bytes(slots) + bands() * weight_bytes(format);
+  }
+  constexpr int chunks_in(int stage_bytes, Format format, int slots) const {
+    constexpr int kMostPerWarp = 4;  // A stage's loop is unrolled.
+    return std::min(stage_bytes / stage_bytes_per_chunk(format, slots) / k_ways, int{kMostPerWarp}) * k_ways;
+  }
 };
 
 struct Phase {
   cuda::GemmParams product;
+  int32_t multipliers_offset;
   int32_t biases_offset;
   int32_t bands_offset;
   int32_t band_bytes;
@@ -45,13 +57,9 @@ struct Phase {
 };
 
 struct Params {
-  cuda::Schedule schedule;
-  std::array<Phase, 2> phases;  // A GEMM's second has no tasks.
+  cuda::TileList list;
+  std::array<Phase, 2> phases;  // A grouped GEMM's second has no tasks.
   cuda::InputScales scales;     // Only E4M3 tokens have these.
-};
-
-struct BoxParams : Params {
-  tma::TensorMap input;
 };
 
 struct TaskPlace {

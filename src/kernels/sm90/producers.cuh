@@ -1,4 +1,4 @@
-// The warps that feed the others: one takes tasks and streams weights, some warps gather tokens, and one
+// The warps that feed the others: one takes tasks and streams weights, four gather tokens, one publishes those, and one
 // tells other CTAs what is finished. Only the token warps ever wait for another CTA, so weights run ahead.
 #pragma once
 
@@ -6,23 +6,9 @@
 
 namespace blockscale::sm90 {
 
-// Rows past the tile's slots are other groups' or zeros, and K's tail is zeros.
 template <class C>
-__device__ __forceinline__ void copy_token_boxes(const BoxParams& params, const Task& task, int first_chunk, int chunks,
-                                                 const StageCursor<C>& stage) {
-  uint32_t to = stage.data();
-#pragma unroll 1
-  for (int chunk = first_chunk; chunk < first_chunk + chunks; ++chunk) {
-#pragma unroll 1
-    for (int slot = 0; slot < task.slots; slot += C::kSlotStep, to += C::kSlotStep * kTokenChunkBytes)
-      copy_box(to, &params.input, chunk * kTokenChunkBytes, task.first_slot + slot, stage.full());
-  }
-}
-
-template <class C>
-__device__ __forceinline__ void stream_task(const typename C::Launch& params, const Task& task,
-                                            const cuda::TokenTile& tile, typename C::TaskEntry& entry,
-                                            StageCursor<C>& stage) {
+__device__ __forceinline__ void stream_task(const Params& params, const Task& task, const cuda::TokenTile& tile,
+                                            typename C::TaskEntry& entry, StageCursor<C>& stage) {
   const Phase& phase = params.phases[task.phase];
   const cuda::GemmParams& product = phase.product;
   const uint64_t policy = cache_policy(tile.group_tiles == 1);
@@ -34,13 +20,12 @@ __device__ __forceinline__ void stream_task(const typename C::Launch& params, co
   constexpr int kBandTermBytes = kBandRows * sizeof(float);
   const int bias_bytes = product.has_bias ? bands * kBandTermBytes : 0;
   const int multiplier_bytes = C::kRowMultipliers ? bands * kBandTermBytes : int{sizeof(Header)};
-  const int chunk_bytes = bands * C::kChunkBytes + (C::kTokenThreads == 0 ? C::slot_bytes(task.slots) : 0);
+  const int chunk_bytes = bands * C::kChunkBytes;
 
   for (int chunk = 0; chunk < phase.chunks;
        chunk += stage_chunks, stage.advance(), from += stage_chunks * C::kChunkBytes) {
     const int chunks = min(stage_chunks, phase.chunks - chunk);
-    // A dense GEMM has no tickets or tiles to load, and fills its ring while the kernel before finishes.
-    if (C::kTokenThreads != 0 && !params.schedule.is_dense()) stage.wait_until_earlier_full(kStagesInFlight);
+    stage.wait_until_earlier_full(kStagesInFlight);
     stage.wait_until_empty();
     if (!elect_one()) continue;
     barrier_arrive_expecting(stage.full(), chunks * chunk_bytes + (chunk == 0 ? bias_bytes + multiplier_bytes : 0));
@@ -49,13 +34,10 @@ __device__ __forceinline__ void stream_task(const typename C::Launch& params, co
       copy_bulk(stage.data() + weights_offset + band * stage_chunks * C::kChunkBytes, from + band * phase.band_bytes,
                 chunks * C::kChunkBytes, stage.full(), policy);
     }
-    if constexpr (C::kTokenThreads == 0) copy_token_boxes<C>(params, task, chunk, chunks, stage);
     if (chunk != 0) continue;
-    // Float scales of rows end where the bands start.
-    const int multipliers = has_float_scales(C::kFormat) ? phase.bands_offset - phase.bands * kBandTermBytes : 0;
     copy_bulk(shared_address(entry.multipliers),
-              group + multipliers + (C::kRowMultipliers ? task.first_band * kBandTermBytes : 0), multiplier_bytes,
-              stage.full(), cache_policy(false));
+              group + phase.multipliers_offset + (C::kRowMultipliers ? task.first_band * kBandTermBytes : 0),
+              multiplier_bytes, stage.full(), cache_policy(false));
     if (bias_bytes != 0) {
       copy_bulk(shared_address(entry.biases), group + phase.biases_offset + task.first_band * kBandTermBytes,
                 bias_bytes, stage.full(), policy);
@@ -63,31 +45,31 @@ __device__ __forceinline__ void stream_task(const typename C::Launch& params, co
   }
 }
 
-// Tasks are taken by ticket, so every task that another waits for belongs to a CTA that is already running. A dense
-// GEMM has no such waits, and no workspace for a counter: it deals its tasks round-robin.
+// Tasks are taken by ticket, so every task that another waits for belongs to a CTA that is already running.
 // The whole warp runs this, so that its state fits in uniform registers.
 template <class C>
-__device__ __forceinline__ void stream_weights(const typename C::Launch& params, typename C::Shared& shared) {
-  const cuda::Schedule& schedule = params.schedule;
-  const auto next_task = [&](uint32_t if_dense) {
-    take_ticket_if(!schedule.is_dense() && threadIdx.x % 32 == 0, &schedule.list.counters->tickets, if_dense);
-    return if_dense;
+__device__ __forceinline__ void stream_weights(const Params& params, typename C::Shared& shared) {
+  const auto next_task = [&] {
+    uint32_t ticket = 0;
+    take_ticket_if(threadIdx.x % 32 == 0, &params.list.counters->tickets, ticket);
+    return ticket;
   };
   StageCursor<C> stage(shared);
   TaskCursor<C> tasks(shared);
-  uint32_t number = next_task(blockIdx.x);
-  const int32_t token_tiles = uniform(schedule.tile_count());
+  uint32_t number = next_task();
+  const int32_t token_tiles = uniform(params.list.counters->tiles);
   for (; (number = uniform(static_cast<int>(number))) < task_count(params, token_tiles);
-       number = next_task(number + gridDim.x), tasks.advance()) {
+       number = next_task(), tasks.advance()) {
     const TaskPlace place = task_at(params, token_tiles, number);
-    const cuda::TokenTile loaded = schedule.tile(place.token_tile, token_tiles);
+    const cuda::TokenTile loaded = params.list.tiles[place.token_tile];
     const cuda::TokenTile tile{uniform(loaded.group), loaded.first_slot, uniform(loaded.slots),
                                uniform(loaded.group_tiles)};
     const Task task{.slots = tile.slots,
                     .phase = place.phase,
                     .first_band = place.row_tile * C::kBands,
                     .first_slot = tile.first_slot,
-                    .token_tile = place.token_tile};
+                    .token_tile = place.token_tile,
+                    .group = tile.group};
     tasks.post(task);
     stream_task<C>(params, task, tile, tasks.entry(), stage);
   }
@@ -101,11 +83,11 @@ __device__ __forceinline__ void stream_weights(const typename C::Launch& params,
 // tensor cores starve; so addresses are made a batch at a time.
 template <class C, int kPasses>
 __device__ __forceinline__ void gather_in_passes(const Phase& phase, const Task& task, StageCursor<C>& stage) {
-  constexpr int kPassSlots = C::kTokenThreads / 8;
+  constexpr int kPassSlots = kTokenThreads / 8;
   constexpr int kBatch = 5;
   constexpr int kUnroll = C::kKWays;  // Chunks are used that many at a time.
   const cuda::GemmParams& product = phase.product;
-  const int row = static_cast<int>(threadIdx.x % C::kTokenThreads / 8);
+  const int row = static_cast<int>(threadIdx.x % kTokenThreads / 8);
   const int piece = static_cast<int>(threadIdx.x % 8);
   const int stage_chunks = C::stage_chunks(uniform(task.slots));
   const int chunk_bytes = C::slot_bytes(uniform(task.slots));
@@ -158,16 +140,16 @@ __device__ __forceinline__ void gather_in_passes(const Phase& phase, const Task&
       from += 2 * k_taken;
       k_left -= k_taken;
     } while (k_left > k_left_after);
-    barrier_arrive_after_copies(stage.full());
+    barrier_arrive_after_copies(stage.gathered());
   }
 }
 
 template <class C>
 __device__ __forceinline__ void gather_slots(const Phase& phase, const Task& task, StageCursor<C>& stage) {
-  constexpr int kPassSlots = C::kTokenThreads / 8;
-  cuda::with_constant<1, C::kMaxSlots / kPassSlots>(ceil_div(uniform(task.slots), kPassSlots), [&](auto passes) {
-    gather_in_passes<C, passes()>(phase, task, stage);
-  });
+  constexpr int kPassSlots = kTokenThreads / 8;
+  cuda::with_constant<1, ceil_div(C::kMaxSlots, kPassSlots)>(
+      ceil_div(uniform(task.slots), kPassSlots),
+      [&](auto passes) { gather_in_passes<C, passes()>(phase, task, stage); });
 }
 
 template <class C>
@@ -178,11 +160,28 @@ __device__ __forceinline__ void gather_tokens(const Params& params, typename C::
     const Task& task = tasks.entry().task;
     if (task.phase == 1 && task.token_tile != acquired_tile) {
       acquired_tile = task.token_tile;
-      counter_acquire(params.schedule.list.progress + acquired_tile, params.phases[0].tasks);
+      counter_acquire(params.list.progress + acquired_tile, params.phases[0].tasks);
     }
     gather_slots<C>(params.phases[uniform(task.phase)], task, stage);
   }
   wait_for_copies();
+}
+
+// The tensor cores may read what cp.async wrote only after a proxy fence. It would stall a multiplying warp at every
+// stage, so this warp runs it for them.
+template <class C>
+__device__ __forceinline__ void publish_tokens(const Params& params, typename C::Shared& shared) {
+  StageCursor<C> stage(shared);
+  for (TaskCursor<C> tasks(shared); uniform(tasks.wait_until_posted()); tasks.advance()) {
+    const Task& task = tasks.entry().task;
+    const int stage_chunks = C::stage_chunks(uniform(task.slots));
+    for (int left = params.phases[uniform(task.phase)].chunks; left > 0; left -= stage_chunks, stage.advance()) {
+      barrier_wait(stage.gathered(), stage.parity());
+      fence_async_proxy();
+      __syncwarp();
+      barrier_arrive(stage.full(), threadIdx.x % 32 == 0);
+    }
+  }
 }
 
 template <class C>
@@ -212,7 +211,7 @@ __device__ __forceinline__ void retire_tasks(const Params& params, typename C::S
     tasks.retire();
     __syncwarp();
     if (task.phase == 0 && params.phases[1].tasks != 0 && elect_one())
-      counter_release(params.schedule.list.progress + task.token_tile);
+      counter_release(params.list.progress + task.token_tile);
   }
 }
 

@@ -73,9 +73,30 @@ __device__ __forceinline__ void copy_box(uint32_t to, const void* map, int col, 
       : "memory");
 }
 
+// The same, from shared memory. What lies outside the map is not written.
+__device__ __forceinline__ void store_box(const void* map, int col, int row, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group [%0, {%1,%2,%3}], [%4];" ::"l"(map),
+               "r"(col), "r"(row), "r"(0), "r"(from)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// This thread's boxes have left shared memory.
+__device__ __forceinline__ void wait_until_boxes_are_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ __forceinline__ void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+__device__ __forceinline__ void store_shared(uint32_t to, uint32_t word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
 // A K-major tile in the 128-byte swizzle, from its address in units of 16 bytes. Eight rows are 1024 bytes.
 __device__ __forceinline__ uint64_t swizzled_descriptor(uint32_t address_16) {
-  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | address_16;
+  uint64_t descriptor = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | address_16;
+  asm("" : "+l"(descriptor));  // Or the compiler would add offsets to its low half alone.
+  return descriptor;
 }
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -1,4 +1,4 @@
-// The backward passes through the layout for FP8 activations, on the portable kernel.
+// The backward passes through the layouts for FP8 activations, on the portable kernel.
 #include "kernels/cuda/backward/portable.cuh"
 #include "kernels/sm90/fp8_layout.h"
 
@@ -15,6 +15,8 @@ class Fp8BandReader {
   __device__ Fp8BandReader(const GroupShape& shape, const std::byte* group) : shape_(shape), group_(group) {}
 
   __device__ static float multiplier() { return 1; }
+  __device__ static float unit() { return 1; }
+  static constexpr OddRowOffsets offsets(const GroupShape& shape) { return fp8::odd_row_offsets(shape); }
 
   __device__ void load(int row, int step) {
     using namespace fp8;
@@ -59,11 +61,26 @@ Kernel of_fp8_bands(std::string_view name) {
   return TransposedEntry<Fp8BandReader<kType>, kType, fp8::kPacking>::describe(name, Format::kMxfp4);
 }
 
+template <DType kType>
+Kernel with_odd_rows(std::string_view name) {
+  using Reader = OddRowReader<Fp8BandReader<kType>, Format::kMxfp4, kType>;
+  return TransposedEntry<Reader, kType, fp8::kPackingWithOddRows>::describe(name, Format::kMxfp4);
+}
+
+template <DType kType>
+Kernel of_rounded(std::string_view name) {
+  return TransposedEntry<RoundedReader<kType>, kType, rounded::kE4m3Packing>::describe(name, Format::kNvfp4);
+}
+
 }  // namespace
 
 std::span<const Kernel> transposed_fp8_kernels() {
   static const std::array kKernels{of_fp8_bands<DType::kBf16>("sm90_mxfp4_fp8_bf16_backward"),
-                                   of_fp8_bands<DType::kF16>("sm90_mxfp4_fp8_f16_backward")};
+                                   of_fp8_bands<DType::kF16>("sm90_mxfp4_fp8_f16_backward"),
+                                   with_odd_rows<DType::kBf16>("sm90_mxfp4_fp8_bf16_patched_backward"),
+                                   with_odd_rows<DType::kF16>("sm90_mxfp4_fp8_f16_patched_backward"),
+                                   of_rounded<DType::kBf16>("sm90_nvfp4_fp8_bf16_backward"),
+                                   of_rounded<DType::kF16>("sm90_nvfp4_fp8_f16_backward")};
   return kKernels;
 }
 

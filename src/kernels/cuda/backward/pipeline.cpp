@@ -25,9 +25,9 @@ class Arrays {
  public:
   Arrays(const Problem& problem, std::byte* base) : base_(base) {
     const int64_t slots = slots_of(problem);
-    if (problem.op == Op::kMoeBackward && is_block_scaled(problem.input_quant)) {
+    if (problem.op == Op::kMoeBackward && problem.input_quant != InputQuant::kAsGiven) {
       const auto staged = [&](bool as_codes) {
-        return RowCoding{problem.input_quant, problem.dtype, as_codes}.bytes(problem.m, problem.k);
+        return RowCoding{problem.input_quant, problem.dtype, as_codes, as_codes}.bytes(problem.m, problem.k);
       };
       take<std::byte>(std::max(staged(false), staged(true)));
     }
@@ -99,8 +99,8 @@ LaunchCode recompute(const TransposedBackend& backend, Problem problem, const De
   }
   const GroupShape shape = problem.gate_up_shape();
   GemmChain work{.schedule = {.list = sort.list}};
-  work.products[0] =
-      product_of(*forward.packing, shape, layer.gate_up, layer.input, layer.input_stride, arrays.products, shape.rows);
+  work.products[0] = product_of(forward.packing_for(layer.has_odd_rows), shape, layer.gate_up, layer.input,
+                                layer.input_stride, arrays.products, shape.rows);
   work.products[0].input_rows = arrays.slot_tokens;
   work.products[0].input_count = sort.tokens;
   problem.op = Op::kMoe;

@@ -7,6 +7,8 @@
 #include "kernels/cuda/backward/band_scaling.cuh"
 #include "kernels/cuda/common/codes.cuh"
 #include "kernels/cuda/common/runs.cuh"
+#include "kernels/cuda/weights/odd_rows.h"
+#include "kernels/cuda/weights/rounded_layout.h"
 
 namespace blockscale::cuda {
 
@@ -56,6 +58,13 @@ class BandReader {
       : shape_(shape), group_(group), scaling_(reinterpret_cast<const bands::Header*>(group)->multipliers) {}
 
   __device__ float multiplier() const { return scaling_.value(); }
+
+  // These two are for OddRowReader. What `decode` gives, times the unit, is elements times scales.
+  static constexpr OddRowOffsets offsets(const GroupShape& shape) { return bands::odd_row_offsets(shape); }
+  __device__ float unit() const {
+    const int exponent = reinterpret_cast<const bands::Header*>(group_)->exponents[0];
+    return has_global_scale(kFormat) ? power_of_two(exponent) : multiplier();
+  }
 
   __device__ void load(int row, int step) {
     using namespace bands;
@@ -116,6 +125,122 @@ class FloatScaleReader {
   float2 of_tile_{};
 };
 
+// The checkpoint's own codes and scale of a row's 16 k.
+template <Format kFormat>
+struct PlainStep {
+  static constexpr int kBytes = code_bytes(kFormat, 16);
+  std::array<uint8_t, kBytes> codes;
+  uint32_t scale;
+
+  template <DType kType>
+  __device__ void decode(uint32_t (&row)[8]) const {
+    const float factor = decode_scale(scale, kFormat);
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+      const int at = index * kBytes / 8;
+      const float2 elements = decode_pair<kFormat>(is_fp4(kFormat) ? codes[at] : codes[at] | codes[at | 1] << 8);
+      row[index] = pack_pair<kType>(elements.x * factor, elements.y * factor);
+    }
+  }
+};
+
+// For the twin of a layout with odd rows. No one power of two suits all of them, so it gives elements times scales.
+template <class Folded, Format kFormat, DType kType>
+class OddRowReader {
+ public:
+  static TermOffsets term_offsets(const GroupShape& shape) {
+    return {Folded::offsets(shape).biases, Folded::offsets(shape).trailer};
+  }
+
+  __device__ OddRowReader(const GroupShape& shape, const std::byte* group)
+      : folded_(shape, group), shape_(shape), group_(reinterpret_cast<const uint8_t*>(group)) {}
+
+  __device__ float multiplier() const {
+    const auto* const scales = reinterpret_cast<const double*>(group_ + Folded::offsets(shape_).trailer);
+    return fmaxf(static_cast<float>(scales[0]), static_cast<float>(scales[1]));
+  }
+
+  __device__ void load(int row, int step) {
+    const OddRowOffsets offsets = Folded::offsets(shape_);
+    is_odd_ = group_[odd::flag_offset(offsets, row)] != 0;
+    if (!is_odd_) return folded_.load(row, step);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const odd::Row place(shape_, offsets, row + i);
+      steps_[i] = {load_run<PlainStep<kFormat>::kBytes>(group_ + place.codes(16 * step)),
+                   group_[place.scale(16 * step)]};
+    }
+  }
+
+  __device__ void decode(RowPair& rows) const {
+    if (is_odd_) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) steps_[i].template decode<kType>(rows[i]);
+      return;
+    }
+    folded_.decode(rows);
+    const float unit = folded_.unit();
+#pragma unroll
+    for (int index = 0; index < 16; ++index) {
+      const float2 elements = unpack_pair<kType>(rows[index / 8][index % 8]);
+      rows[index / 8][index % 8] = pack_pair<kType>(elements.x * unit, elements.y * unit);
+    }
+  }
+
+ private:
+  Folded folded_;
+  const GroupShape& shape_;
+  const uint8_t* group_;
+  PlainStep<kFormat> steps_[2]{};
+  bool is_odd_ = false;
+};
+
+// The gradient passes straight through the rounding, so these are the checkpoint's own weights.
+template <DType kType>
+class RoundedReader {
+ public:
+  static TermOffsets term_offsets(const GroupShape& shape) { return bands::term_offsets(shape); }
+
+  __device__ RoundedReader(const GroupShape& shape, const std::byte* group) : shape_(shape), group_(group) {}
+
+  __device__ float multiplier() const {
+    const auto* const scales = reinterpret_cast<const double*>(group_ + sizeof(bands::Header));
+    return fmaxf(static_cast<float>(scales[0]), static_cast<float>(scales[1]));
+  }
+
+  __device__ void load(int row, int step) {
+    using namespace rounded;
+    const std::byte* const chunk = group_ + first_band_offset(shape_.rows, shape_.has_bias) +
+                                   row / kBandRows * band_bytes(Format::kNvfp4, shape_.k) +
+                                   step / kChunkSteps * kChunkBytes;
+    words_ = read_global<uint4>(chunk + word_offset(row % kBandRows, 0, step % kChunkSteps));
+    levels_ = read_global<uint16_t>(chunk + scale_offset(row % kBandRows, step % kChunkSteps));
+    largest_ = read_global<float2>(group_ + largest_scales_offset(shape_.rows, shape_.has_bias) + row * sizeof(float));
+  }
+
+  __device__ void decode(RowPair& rows) const {
+    const uint32_t words[4]{words_.x, words_.y, words_.z, words_.w};
+#pragma unroll
+    for (int index = 0; index < 16; ++index) {
+      const int row = index / 8;
+      // A row past the matrix has no largest scale.
+      const float largest = fmaxf(row == 0 ? largest_.x : largest_.y, 0x1p-9F);
+      const float scale = rounded::scale_at(static_cast<int>(levels_ >> 8 * row & 0xFF), largest);
+      const auto weight = [&](int value) {
+        return blockscale::decode(rounded::code_in(words[index % 8 / 4 * 2 + row], value), e2m1()) * scale;
+      };
+      rows[row][index % 8] = pack_pair<kType>(weight(index % 4 * 2), weight(index % 4 * 2 + 1));
+    }
+  }
+
+ private:
+  const GroupShape& shape_;
+  const std::byte* group_;
+  uint4 words_{};
+  uint32_t levels_ = 0;
+  float2 largest_{};
+};
+
 // For a layout that holds the checkpoint's own codes and scales. `Places` says where.
 template <class Places, Format kFormat, DType kType>
 class CodeReader {
@@ -135,29 +260,20 @@ class CodeReader {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int own = min(row + i, static_cast<int>(places_.rows) - 1);
-      codes_[i] = load_run<kStepBytes>(group_ + places_.codes(own, step));
-      scales_[i] = group_[places_.scale(own, step * 16 / block_size(kFormat))];
+      steps_[i] = {load_run<PlainStep<kFormat>::kBytes>(group_ + places_.codes(own, step)),
+                   group_[places_.scale(own, step * 16 / block_size(kFormat))]};
     }
   }
 
   __device__ void decode(RowPair& rows) const {
 #pragma unroll
-    for (int index = 0; index < 16; ++index) {
-      const auto& codes = codes_[index / 8];
-      const int at = index % 8 * kStepBytes / 8;
-      const float2 elements = decode_pair<kFormat>(is_fp4(kFormat) ? codes[at] : codes[at] | codes[at | 1] << 8);
-      const float scale = decode_scale(scales_[index / 8], kFormat);
-      rows[index / 8][index % 8] = pack_pair<kType>(elements.x * scale, elements.y * scale);
-    }
+    for (int i = 0; i < 2; ++i) steps_[i].template decode<kType>(rows[i]);
   }
 
  private:
-  static constexpr int kStepBytes = code_bytes(kFormat, 16);
-
   Places places_;
   const uint8_t* group_;
-  std::array<uint8_t, kStepBytes> codes_[2]{};
-  uint32_t scales_[2]{};
+  PlainStep<kFormat> steps_[2]{};
 };
 
 }  // namespace blockscale::cuda

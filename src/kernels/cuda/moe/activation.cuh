@@ -16,6 +16,15 @@ __device__ __forceinline__ float at_least(float value, float limit) {
   return value;
 }
 
+__device__ __forceinline__ float within(float value, float limit) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+#else
+  return at_least(at_most(value, limit), -limit);
+#endif
+}
+
 inline constexpr float kLog2E = 1.44269504F;
 
 // Each is one instruction of the special function unit. The worst, tanh, is good to 11 bits, as FP16 is.
@@ -35,25 +44,24 @@ struct FastMath {
   }
 };
 
-// The sigmoid gates differ only in their slope, which costs a few predicated instructions. A copy of the unrolled walk
-// for each is no faster, since Hopper's kernels already fill the instruction cache.
+// The sigmoid gates differ only in their slope, which costs two instructions. A copy of the unrolled walk for each is
+// no faster, since Hopper's kernels already fill the instruction cache.
 __device__ __forceinline__ float gate_by_sigmoid(const KernelActivation& activation, float gate) {
-  const float alpha = -kLog2E * activation.alpha;
-  const float slope = activation.function == ActivationFunction::kGeluTanh
-                          ? sigmoid_slope<ActivationFunction::kGeluTanh>(alpha, gate)
-                          : alpha;
-  return FastMath::divide(gate, 1 + FastMath::exp2(gate * slope));
+  const bool gelu = activation.function == ActivationFunction::kGeluTanh;
+  const float linear = -kLog2E * activation.alpha * (gelu ? kGeluLinearSlope : 1);
+  const float square = gelu ? linear * kGeluCubicTerm : 0;
+  return FastMath::divide(gate, 1 + FastMath::exp2(gate * (square * gate * gate + linear)));
 }
 
 __device__ __forceinline__ float apply_sigmoid_gate(const KernelActivation& activation, float gate, float up) {
   return gate_by_sigmoid(activation, at_most(gate, activation.gate_limit)) *
-         (at_least(at_most(up, activation.limit), -activation.limit) + activation.up_offset);
+         (within(up, activation.limit) + activation.up_offset);
 }
 
 __device__ __forceinline__ float apply_any_gate(const KernelActivation& activation, float gate, float up) {
   using enum ActivationFunction;
   gate = at_most(gate, activation.gate_limit);
-  up = at_least(at_most(up, activation.limit), -activation.limit);
+  up = within(up, activation.limit);
   if (activation.function == kSitu) {
     gate = apply_function<kSitu, FastMath>(activation, gate);
     if (activation.situ_linear_beta != 0)

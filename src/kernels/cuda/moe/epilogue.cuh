@@ -11,13 +11,15 @@
 #include "kernels/cuda/common/ptx.cuh"
 #include "kernels/cuda/moe/activation.cuh"
 #include "kernels/cuda/moe/work.h"
+#include "kernels/cuda/weights/odd_rows.h"
+#include "kernels/cuda/weights/rounded_layout.h"
 
 namespace blockscale::cuda {
 
 // Stores adjacent values of a slot, from the weights' `row` on, in any type and at any alignment. It has no branch, so
-// that later slots' loads can run ahead.
+// that later slots' loads can run ahead. `rows` has a bit for each that is to be stored.
 template <int kRows>
-__device__ __forceinline__ void store_general(const GemmParams& product, bool live, int slot, int row,
+__device__ __forceinline__ void store_general(const GemmParams& product, uint32_t rows, int slot, int row,
                                               const float (&values)[kRows]) {
   const LinearCombination& linear = product.epilogue.linear;
   const bool wide = linear.dtype == DType::kF32;
@@ -27,13 +29,26 @@ __device__ __forceinline__ void store_general(const GemmParams& product, bool li
   std::byte* to = product.output + slot * product.output_stride_bytes + row * bytes;
 #pragma unroll
   for (int i = 0; i < kRows; ++i, from += bytes, to += bytes) {
-    const bool exists = live && row + i < product.rows;
+    const bool exists = (rows >> i & 1) != 0;
     const uint32_t bits = load_once_if(exists && linear.beta != 0, wide, from);
     const float c = wide || bf16 ? __uint_as_float(bits << (wide ? 0 : 16)) : unpack_pair<DType::kF16>(bits).x;
     const float value = linear.alpha * values[i] + linear.beta * c;
     store_if<4>(exists && wide, to, __float_as_uint(value));
     store_if<2>(exists && !wide, to, bf16 ? pack_pair<DType::kBf16>(value, 0) : pack_pair<DType::kF16>(value, 0));
   }
+}
+
+// Odd rows are left alone, since the output may be C, which their patch has yet to read.
+template <int kRows>
+__device__ __forceinline__ uint32_t rows_to_store(const GemmParams& product, const std::byte* group, int row) {
+  uint32_t rows = 0;
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const bool may_be_odd = group != nullptr && product.odd_rows.trailer != 0;
+    if (row + i < product.rows && !(may_be_odd && group[odd::flag_offset(product.odd_rows, row + i)] != std::byte{0}))
+      rows |= 1 << i;
+  }
+  return rows;
 }
 
 // What a kernel's epilogue can be asked for. The rest is not compiled.
@@ -57,10 +72,11 @@ __device__ __forceinline__ uint32_t round_pair(const Epilogue& epilogue, float l
 // Calls walk(offset, store) once. `offset` is the byte within an output row at which the thread's values start. For
 // each of its slots the kernel then calls store(live, address, values, slot), which writes nothing unless `live`.
 //
-// `row` is the thread's first row of the weights. `takes_vectors` says that the output is 16-bit, and that all of the
-// thread's rows exist and are aligned for one store.
+// `row` is the thread's first row of `group`, which is null if the caller patches odd rows. `takes_vectors` says that
+// the output is 16-bit, and that all of the thread's rows exist and are aligned for one store.
 template <EpilogueTraits kTraits, class Walk>
-__device__ __forceinline__ void run_epilogue(const GemmParams& product, int row, bool takes_vectors, Walk walk) {
+__device__ __forceinline__ void run_epilogue(const GemmParams& product, const std::byte* group, int row,
+                                             bool takes_vectors, Walk walk) {
   constexpr int kRows = kTraits.rows;
   constexpr DType kType = kTraits.type;
   using Values = float[kRows];
@@ -74,11 +90,13 @@ __device__ __forceinline__ void run_epilogue(const GemmParams& product, int row,
     };
     if (kTraits.quantizes && epilogue.kind == OutputKind::kFp8Codes) {
       const float inverse_scale = __uint_as_float((254U << 23) - __float_as_uint(epilogue.code_scale));
-      walk(row / 2, [&](bool live, std::byte* to, const Values& values, int) {
-        const float2 rounded = unpack_pair<kType>(activate(values));
-        store_if<kRows / 2>(live, to,
-                            encode_pair<Format::kMxfp8E4m3>(rounded.x * inverse_scale, rounded.y * inverse_scale));
-      });
+      const int in_chunk = row / 2 % rounded::kChunkK;
+      walk(row / 2 + (epilogue.transposes_codes ? rounded::transposed_k(in_chunk) - in_chunk : 0),
+           [&](bool live, std::byte* to, const Values& values, int) {
+             const float2 hidden = unpack_pair<kType>(activate(values));
+             store_if<kRows / 2>(live, to,
+                                 encode_pair<Format::kMxfp8E4m3>(hidden.x * inverse_scale, hidden.y * inverse_scale));
+           });
     } else {
       walk(row,
            [&](bool live, std::byte* to, const Values& values, int) { store_if<kRows>(live, to, activate(values)); });
@@ -105,8 +123,9 @@ __device__ __forceinline__ void run_epilogue(const GemmParams& product, int row,
                           round_pair<kType>(epilogue, values[kRows - 2], values[kRows - 1]));
     });
   } else {
+    const uint32_t rows = rows_to_store<kRows>(product, group, row);
     walk(0, [&](bool live, std::byte*, const Values& values, int slot) {
-      store_general(product, live, slot, row, values);
+      store_general(product, live ? rows : 0, slot, row, values);
     });
   }
 }

@@ -6,14 +6,17 @@
 #include "formats/scaling.h"
 #include "kernels/cuda/moe/combine.h"
 #include "kernels/cuda/moe/counts.h"
+#include "kernels/cuda/moe/patch.h"
 #include "kernels/cuda/moe/quantize_rows.h"
 #include "kernels/cuda/moe/sort.h"
 
 namespace blockscale::cuda {
 namespace {
 
+bool quantizes(const Problem& problem) { return problem.input_quant != InputQuant::kAsGiven; }
+
 RowCoding coding_of(const GemmBackend& backend, const Problem& problem) {
-  return {problem.input_quant, problem.dtype, backend.takes_codes};
+  return {problem.input_quant, problem.dtype, backend.takes_codes, backend.packing->rounding != WeightRounding::kNone};
 }
 
 // Offsets into the workspace.
@@ -21,7 +24,7 @@ class Layout {
  public:
   Layout(const Problem& problem, const GemmBackend& backend) {
     // Quantized inputs come first. The two products take turns in that space, but FP8 codes may be needed at once.
-    if (is_block_scaled(problem.input_quant)) {
+    if (quantizes(problem)) {
       const int64_t hidden_rows = problem.op == Op::kMoe ? problem.m * problem.slots_per_token() : 0;
       const RowCoding coding = coding_of(backend, problem);
       const int64_t input_bytes = coding.bytes(problem.m, problem.k);
@@ -29,7 +32,10 @@ class Layout {
       hidden_codes_ = coding.is_fp8_codes() ? round_up(input_bytes, 256) : 0;
       take(std::max(input_bytes, hidden_codes_ + hidden_bytes));
     }
-    if (problem.op == Op::kGemm) return;
+    if (problem.op == Op::kGemm) {
+      if (backend.scratch_bytes != nullptr) scratch_ = take(backend.scratch_bytes(problem));
+      return;
+    }
     const int64_t slots = problem.op == Op::kMoe ? problem.m * problem.slots_per_token() : problem.m;
     const int64_t tiles = most_tiles(slots, problem.all_groups(), backend.max_tile_slots);
     counters_ = take(sizeof(ScheduleCounters));
@@ -39,7 +45,7 @@ class Layout {
     slot_tokens_ = take(slots * int64_t{sizeof(int32_t)});
     slot_weights_ = take(slots * int64_t{sizeof(float)});
     pair_slots_ = take(problem.m * problem.top_k * int64_t{sizeof(int32_t)});
-    if (is_block_scaled(problem.input_quant)) {  // The second product reads a copy, and so may overwrite the original.
+    if (quantizes(problem)) {  // The second product reads a copy, and so may overwrite the original.
       activated_ = slot_outputs_ = take(slots * std::max(problem.n, problem.k) * kValueBytes);
       return;
     }
@@ -55,6 +61,7 @@ class Layout {
   int32_t* slot_tokens(std::byte* base) const { return reinterpret_cast<int32_t*>(base + slot_tokens_); }
   float* slot_weights(std::byte* base) const { return reinterpret_cast<float*>(base + slot_weights_); }
   int32_t* pair_slots(std::byte* base) const { return reinterpret_cast<int32_t*>(base + pair_slots_); }
+  std::byte* scratch(std::byte* base) const { return base + scratch_; }
   std::byte* hidden_codes(std::byte* base) const { return base + hidden_codes_; }
   std::byte* activated(std::byte* base) const { return base + activated_; }
   std::byte* slot_outputs(std::byte* base) const { return base + slot_outputs_; }
@@ -64,6 +71,7 @@ class Layout {
 
   int64_t bytes_ = 0;
   int64_t hidden_codes_ = 0;
+  int64_t scratch_ = 0;
   int64_t counters_ = 0;
   int64_t tiles_ = 0;
   int64_t progress_ = 0;
@@ -79,11 +87,26 @@ class Layout {
 void fuse_hidden_quantizing(GemmChain& work, const RowCoding& coding, std::byte* hidden_codes) {
   auto& [first, second] = work.products;
   const float bound = hidden_amax(coding.input_quant, first.epilogue.activation);
-  if (bound == 0 || !coding.is_fp8_codes()) return;
+  if (bound == 0 || !coding.is_fp8_codes() || coding.cols(second.k) != second.k) return;
   second.input = first.output = hidden_codes;
   second.input_stride_bytes = first.output_stride_bytes = second.k;
   first.epilogue.kind = OutputKind::kFp8Codes;
+  first.epilogue.transposes_codes = coding.transposes;
   first.epilogue.code_scale = decode_e8m0(mx_scale_byte(bound, e4m3(), usual_recipe(Format::kMxfp8E4m3)));
+}
+
+// Odd rows are patched after each product, so then each has a launch of its own.
+LaunchCode launch_products(const GemmBackend& backend, const GemmChain& work, const Problem& problem,
+                           const Device& device, void* stream) {
+  if (work.products[0].odd_rows.trailer == 0) return backend.launch(work, problem, device, stream);
+  for (int index = 0; index < work.product_count; ++index) {
+    GemmChain part = work;
+    part.products = {work.products[index]};
+    part.product_count = 1;
+    if (const LaunchCode code = backend.launch(part, problem, device, stream)) return code;
+    if (const LaunchCode code = launch_patch(part, backend.max_tile_slots, problem, device, stream)) return code;
+  }
+  return 0;
 }
 
 }  // namespace
@@ -91,11 +114,11 @@ void fuse_hidden_quantizing(GemmChain& work, const RowCoding& coding, std::byte*
 // A second product's input is left as it is if the epilogue before it has quantized it.
 LaunchCode multiply(const GemmBackend& backend, const GemmChain& work, const Problem& problem, const Device& device,
                     std::byte* workspace, void* stream) {
-  if (!is_block_scaled(problem.input_quant)) return backend.launch(work, problem, device, stream);
+  if (!quantizes(problem)) return launch_products(backend, work, problem, device, stream);
   RowCoding coding = coding_of(backend, problem);
   const auto quantize_and_launch = [&](GemmChain part) {
     const LaunchCode code = quantize_input(part, coding, workspace, device, stream);
-    return code != 0 ? code : backend.launch(part, problem, device, stream);
+    return code != 0 ? code : launch_products(backend, part, problem, device, stream);
   };
   const auto& [first, second] = work.products;
   if (work.product_count == 1 || first.epilogue.kind == OutputKind::kFp8Codes) return quantize_and_launch(work);
@@ -113,8 +136,9 @@ WorkCounts count_work(const TaskModel& task, const Problem& problem, const Devic
   const int64_t group_tiles = ceil_div(group_slots, task.slots);
   const int64_t width = std::max<int64_t>(round_up(ceil_div(group_slots, group_tiles), 16), task.least_slots);
   const int64_t rows = moe ? problem.gate_up_shape().rows : problem.n;
-  const int64_t waves = ceil_div(groups * group_tiles * ceil_div(rows, task.rows), device.cores);
-  const double slot_rows = static_cast<double>(waves * task.rows) *
+  const int64_t waves = std::max<int64_t>(
+      ceil_div(groups * group_tiles * ceil_div(rows, task.rows) * task.k_parts, device.cores), task.busy_ctas);
+  const double slot_rows = static_cast<double>(waves * task.rows) / task.k_parts *
                            (task.weight_cost * kSlotsPerDecode + task.slot_cost * static_cast<double>(width));
   // A layer's second product is taken to fill the SMs as well as its first.
   const auto weights = static_cast<double>(problem.expert_matrices() * problem.n * problem.k);
@@ -139,7 +163,8 @@ GemmParams product_of(const Packing& packing, const GroupShape& shape, const std
           .rows = narrow(shape.rows),
           .k = narrow(shape.k),
           .has_bias = shape.has_bias,
-          .epilogue = {.linear = {.dtype = shape.dtype}}};
+          .epilogue = {.linear = {.dtype = shape.dtype}},
+          .odd_rows = packing.odd_row_offsets != nullptr ? packing.odd_row_offsets(shape) : OddRowOffsets{}};
 }
 
 int64_t workspace_bytes(const GemmBackend& backend, const Problem& problem) { return Layout(problem, backend).bytes(); }
@@ -147,16 +172,19 @@ int64_t workspace_bytes(const GemmBackend& backend, const Problem& problem) { re
 LaunchCode prepare(const GemmBackend& backend, const Problem& problem) {
   if (const LaunchCode code = prepare_sort()) return code;
   if (const LaunchCode code = prepare_combine()) return code;
-  if (is_block_scaled(problem.input_quant)) {
+  if (quantizes(problem)) {
     if (const LaunchCode code = prepare_quantize_input(problem.input_quant)) return code;
+  }
+  if (backend.packing->with_odd_rows != nullptr) {
+    if (const LaunchCode code = prepare_patch(problem.dtype)) return code;
   }
   return backend.prepare();
 }
 
 LaunchCode run_gemm(const GemmBackend& backend, const Problem& problem, const Device& device, const GemmCall& call) {
   GemmChain work;
-  work.products[0] = product_of(*backend.packing, problem.gemm_shape(), call.weights, call.input, call.input_stride,
-                                call.output, call.output_stride);
+  work.products[0] = product_of(backend.packing_for(call.has_odd_rows), problem.gemm_shape(), call.weights, call.input,
+                                call.input_stride, call.output, call.output_stride);
   const int64_t output_halves = dtype_bytes(call.linear.dtype) / kValueBytes;
   work.products[0].input_count = narrow(problem.m);
   work.products[0].output_stride_bytes *= output_halves;
@@ -165,6 +193,7 @@ LaunchCode run_gemm(const GemmBackend& backend, const Problem& problem, const De
   if (problem.op == Op::kGemm) {
     work.schedule.dense_slots = narrow(problem.m);
     work.schedule.dense_tile_slots = even_tile_slots(narrow(problem.m), backend.max_tile_slots);
+    work.scratch = Layout(problem, backend).scratch(call.workspace);
   } else {
     work.schedule.list = Layout(problem, backend).list(call.workspace);
     const GroupsParams groups{.sizes = call.group_sizes,
@@ -199,17 +228,18 @@ LaunchCode run_moe(const GemmBackend& backend, const Problem& problem, const Dev
   std::byte* const activated = layout.activated(call.workspace);
   std::byte* const slot_outputs = layout.slot_outputs(call.workspace);
   GemmChain work{.schedule = {.list = sort.list}, .product_count = 2};
-  work.products = {
-      product_of(*backend.packing, problem.gate_up_shape(), call.gate_up, call.input, call.input_stride, activated,
-                 problem.n),
-      product_of(*backend.packing, problem.down_shape(), call.down, activated, problem.n, slot_outputs, problem.k)};
+  work.products = {product_of(backend.packing_for(call.has_odd_rows), problem.gate_up_shape(), call.gate_up, call.input,
+                              call.input_stride, activated, problem.n),
+                   product_of(backend.packing_for(call.has_odd_rows), problem.down_shape(), call.down, activated,
+                              problem.n, slot_outputs, problem.k)};
   work.products[0].input_rows = sort.slot_tokens;
   work.products[0].input_count = sort.tokens;
   work.products[1].input_count = narrow(problem.m * problem.slots_per_token());
   work.products[0].epilogue.hidden = hidden_path_of(call.activation);
   work.products[0].epilogue.activation = call.activation;
   work.products[0].epilogue.slot_weights = sort.slot_weights;
-  fuse_hidden_quantizing(work, coding_of(backend, problem), layout.hidden_codes(call.workspace));
+  if (!call.has_odd_rows)
+    fuse_hidden_quantizing(work, coding_of(backend, problem), layout.hidden_codes(call.workspace));
   if (const LaunchCode code = multiply(backend, work, problem, device, call.workspace, call.stream)) return code;
 
   const CombineParams combine{.slot_outputs = slot_outputs,

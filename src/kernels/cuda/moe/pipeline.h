@@ -14,6 +14,10 @@ struct GemmBackend {
   LaunchCode (*launch)(const GemmChain&, const Problem&, const Device&, void* stream);
   LaunchCode (*prepare)();
   bool takes_codes = false;  // Otherwise it gets quantized activations as the 16-bit values they stand for.
+  // What a dense GEMM needs for itself, and never less for more rows. Null means nothing.
+  int64_t (*scratch_bytes)(const Problem&) = nullptr;
+
+  const Packing& packing_for(bool has_odd_rows) const { return has_odd_rows ? *packing->with_odd_rows : *packing; }
 };
 
 // What any back end that multiplies 16-bit values can take, if it launches one product at a time.
@@ -27,9 +31,16 @@ struct TaskModel {
   int least_slots;         // It pays for this many slots, however few it has.
   double slot_cost = 1;    // The time of its MMAs, relative to 16-bit mma.sync.
   double weight_cost = 1;  // The time to read and decode its weights, relative to the portable kernels'.
+  int busy_ctas = 1;       // An SM needs this many tasks at once to run at its full rate.
+  int k_parts = 1;         // A dense GEMM's K is split among this many tasks.
 };
 
 WorkCounts count_work(const TaskModel& task, const Problem& problem, const Device& device);
+
+// For a kernel that serves only dense GEMMs.
+inline const char* refuse_groups(const Problem& problem, const Device& /*device*/) {
+  return problem.op == Op::kGemm ? nullptr : "takes no groups";
+}
 
 // Strides are in elements.
 GemmParams product_of(const Packing& packing, const GroupShape& shape, const std::byte* weights, const void* input,
@@ -49,6 +60,7 @@ template <const GemmBackend& kBackend, bool kRunsLayers = true>
 constexpr Kernel describe(Kernel kernel) {
   kernel.needs.alignment_bytes = 16;
   kernel.packing = kBackend.packing;
+  kernel.takes_patches = true;
   kernel.workspace_bytes = [](const Problem& problem, const Device&) { return workspace_bytes(kBackend, problem); };
   kernel.prepare = [](const Problem& problem) { return prepare(kBackend, problem); };
   kernel.gemm = [](const Problem& problem, const Device& device, const GemmCall& call) {

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kRun = 16;
 constexpr int kMostThreads = 512;
+constexpr float kRoundsToInteger = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
 
 using Run = std::array<float, kRun>;
 
@@ -21,6 +22,20 @@ struct Params {
   __device__ Run load(int64_t row, int col) const {
     if (col >= product.k) return {};
     return load_floats<kRun>(product.input + row * product.input_stride_bytes, coding.dtype, col);
+  }
+
+  // Four values of each of a chunk's four blocks.
+  __device__ Run load_transposed(int64_t row, int col) const {
+    Run run{};
+#pragma unroll
+    for (int first = 0; first < kRun; first += 4) {
+      const int k = col / rounded::kChunkK * rounded::kChunkK + rounded::transposed_k(col % rounded::kChunkK + first);
+      if (k >= product.k) break;
+      const auto four = load_floats<4>(product.input + row * product.input_stride_bytes, coding.dtype, k);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) run[first + i] = four[i];
+    }
+    return run;
   }
 };
 
@@ -58,7 +73,8 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(const __grid_const
   constexpr bool kWholeRow = kInputQuants == InputQuant::kFp8;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const RowCoding coding{kInputQuants, params.coding.dtype, params.coding.as_codes};
+  const RowCoding coding{kInputQuants, params.coding.dtype, params.coding.as_codes,
+                         kWholeRow && params.coding.transposes};
   const int k = params.product.k;
   const int64_t row = gridDim.x - 1 - blockIdx.x;  // The last rows to be written are still in L2.
   if (params.counters != nullptr && row == 0 && threadIdx.x == 0) params.counters->tickets = 0;
@@ -71,7 +87,7 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(const __grid_const
   std::byte* const to = params.to + row * coding.row_bytes(k);
   for (int first = 0; first < coding.cols(k); first += static_cast<int>(blockDim.x) * kRun) {
     const int col = first + static_cast<int>(threadIdx.x) * kRun;
-    const Run values = params.load(row, col);
+    const Run values = coding.transposes ? params.load_transposed(row, col) : params.load(row, col);
     const BlockScale scale =
         block_scale(kFormat, usual_recipe(kFormat), kWholeRow ? amax : block_amax<kFormat>(values), global);
     if (col >= coding.cols(k)) continue;
@@ -89,8 +105,36 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(const __grid_const
   }
 }
 
+// Each block's largest magnitude becomes 127. A block that holds NaN or infinity gets a scale of NaN.
+__global__ void __launch_bounds__(kMostThreads) quantize_rows_to_int8(const __grid_constant__ Params params) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int64_t row = gridDim.x - 1 - blockIdx.x;
+  const auto cols = static_cast<int>(params.coding.cols(params.product.k));
+  for (int first = 0; first < cols; first += static_cast<int>(blockDim.x) * kRun) {
+    const int col = first + static_cast<int>(threadIdx.x) * kRun;
+    const Run values = params.load_transposed(row, col);
+    int32_t bits = 0;
+#pragma unroll
+    for (const float value : values) bits = max(bits, magnitude_bits(value));
+#pragma unroll
+    for (int lanes = 1; lanes < kGpuInt8Block / kRun; lanes *= 2) bits = max(bits, exchange(bits, lanes));
+    if (col >= cols) continue;
+    const float amax = float_from_bits(bits);
+    const float factor = amax >= kInt8LeastMagnitude ? 127 / amax : 0;
+    std::array<uint8_t, kRun> codes;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) codes[i] = static_cast<uint8_t>(float_bits(values[i] * factor + kRoundsToInteger));
+    store_run<true>(reinterpret_cast<uint8_t*>(params.to) + row * cols + col, codes);
+    if (col % kGpuInt8Block != 0) continue;
+    reinterpret_cast<float*>(params.scales.blocks)[int64_t{col / kGpuInt8Block} * params.product.input_count + row] =
+        is_finite(amax) ? amax / 127 : float_from_bits(kFloatNanBits);
+  }
+}
+
 auto kernel_for(InputQuant input_quant) {
   using enum InputQuant;
+  if (input_quant == kInt8) return quantize_rows_to_int8;
   if (input_quant == kNvfp4) return quantize_rows<kNvfp4>;
   if (input_quant == kMxfp4) return quantize_rows<kMxfp4>;
   return input_quant == kMxfp8 ? quantize_rows<kMxfp8> : quantize_rows<kFp8>;
@@ -106,7 +150,7 @@ LaunchCode quantize_input(GemmChain& work, const RowCoding& coding, std::byte* s
   const int64_t rows = product.input_count;
   if (coding.as_codes) {
     auto* const blocks = reinterpret_cast<uint8_t*>(staging + rows * coding.row_bytes(product.k));
-    work.scales = {blocks, reinterpret_cast<float*>(blocks + rows * coding.blocks(product.k))};
+    work.scales = {blocks, reinterpret_cast<float*>(blocks + rows * coding.block_scale_bytes(product.k))};
   }
   const Params params{coding, product, staging, work.scales, work.schedule.list.counters};
   product.input = staging;

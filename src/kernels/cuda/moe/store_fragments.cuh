@@ -29,7 +29,7 @@ __device__ __forceinline__ void store_fragment_tile(const GemmParams& product, c
   std::byte* const output = product.output + (place.first_slot + own_slot) * stride;
   const bool takes_vectors = product.epilogue.kind == OutputKind::k16Bit && row + 4 <= product.rows &&
                              (reinterpret_cast<uintptr_t>(product.output) | stride) % 8 == 0;
-  run_epilogue<kTraits>(product, row, takes_vectors, [&](int offset, auto store) {
+  run_epilogue<kTraits>(product, place.group, row, takes_vectors, [&](int offset, auto store) {
 #pragma unroll
     for (int index = 0; index < kSlots / 4; ++index) {
       const int j = index / 2;

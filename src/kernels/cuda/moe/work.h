@@ -11,6 +11,7 @@
 #include "base/math.h"
 #include "formats/activation.h"
 #include "kernels/linear_combination.h"
+#include "kernels/packing.h"
 
 namespace blockscale::cuda {
 
@@ -86,6 +87,7 @@ struct Epilogue {
   const float* slot_weights = nullptr;  // They multiply the values before the activation. Null means 1.
   LinearCombination linear;             // Its type is the activations' unless the kind is kGeneral.
   float code_scale = 0;                 // The scale of kFp8Codes, a power of two.
+  bool transposes_codes = false;        // They go in the order of K that rounded_layout.h reads.
 };
 
 // output[slot] = epilogue(input[row of slot] * weights[group of slot]^T + bias). The input is of a 16-bit type unless
@@ -103,6 +105,10 @@ struct GemmParams {
   int32_t input_count = 0;  // The input has this many rows.
   bool has_bias = false;
   Epilogue epilogue;
+  OddRowOffsets odd_rows;
+
+  constexpr int32_t input_row(int32_t slot) const { return input_rows != nullptr ? input_rows[slot] : slot; }
+  constexpr const std::byte* group_at(int32_t group) const { return weights + group * group_bytes; }
 
   // Whether the output is 16-bit, and each of its rows is whole aligned pieces of that size.
   bool takes_stores_of(int64_t bytes) const {
@@ -112,6 +118,7 @@ struct GemmParams {
 };
 
 // The scales of an input that has been quantized. Rows with blocks are padded with zeros to a multiple of kCodedK.
+// INT8 has one block of that length, whose scale is a float.
 struct InputScales {
   static constexpr int kCodedK = 128;
 
@@ -123,7 +130,8 @@ struct GemmChain {
   Schedule schedule;
   std::array<GemmParams, 2> products;  // The second reads the first's output.
   int product_count = 1;
-  InputScales scales;  // They belong to the first product's input.
+  InputScales scales;            // They belong to the first product's input.
+  std::byte* scratch = nullptr;  // A dense GEMM's back end has what it asked for here.
 };
 
 }  // namespace blockscale::cuda

@@ -1,4 +1,4 @@
-// The GPUs' packed FP4 and E4M3 weights, for every batch size. docs/internals/layouts.md draws the layout.
+// The GPUs' packed FP4 and FP8 weights, for every batch size. docs/internals/layouts.md draws the layout.
 //
 // One group (expert) is a header, the biases, then [band of 64 rows][chunk of 64 k]. A chunk is its codes and then
 // its scales, so any run of a band's chunks is one bulk copy.
@@ -55,6 +55,10 @@ constexpr int64_t bands_offset(Format format, int64_t rows, bool has_bias) {
   return row_scales_offset(rows, has_bias) + (has_float_scales(format) ? row_floats_bytes(rows) : 0);
 }
 constexpr int64_t band_bytes(Format format, int64_t k) { return ceil_div(k, kChunkK) * chunk_bytes(format); }
+constexpr OddRowOffsets odd_row_offsets(const GroupShape& shape) {
+  const int64_t first_band = bands_offset(shape.format, shape.rows, shape.has_bias);
+  return {kHeaderBytes, first_band, first_band + ceil_div(shape.rows, kBandRows) * band_bytes(shape.format, shape.k)};
+}
 
 // Where the sign, exponent and mantissa bits of fragment register r lie in each half of a code word. Registers 0 and 2
 // are the even row's; 0 and 1 hold k = 2t and 2t + 1, 2 and 3 hold k = 2t + 8 and 2t + 9.
@@ -77,7 +81,9 @@ BLOCKSCALE_HOST_DEVICE inline std::array<uint32_t, 4> spread_codes(uint32_t word
     constexpr uint32_t kKeep = 0x81C081C0;
     // Bits 14 and 13 move to 8 and 7, and bit 10 to 15. Bit 11 lands on 5, and adding 0x20 carries it into 6.
     const uint32_t last = opaque(word & 0x6C006C00);
-    return {word & kKeep, word << 3 & kKeep, word << 6 & kKeep, ((last >> 6) + opaque(last * 32 + 0x00200020)) & kKeep};
+    // The second term overflows to nothing. It keeps this a multiplication, off the integer pipe that the masks fill.
+    const uint32_t raised = opaque(last * (32 + (1 << 22)) + 0x00200020);
+    return {word & kKeep, word << 3 & kKeep, word << 6 & kKeep, ((last >> 6) + raised) & kKeep};
   } else {
     constexpr uint32_t kKeep = 0x8E008E00;
     // One multiplication moves the sign and the magnitude by different distances.
@@ -89,11 +95,12 @@ BLOCKSCALE_HOST_DEVICE inline std::array<uint32_t, 4> spread_codes(uint32_t word
 // Which k of its step each byte of thread t's FP8 word holds.
 constexpr int fp8_k(int t, int byte) { return 2 * t + byte / 2 + (byte % 2 == 0 ? 8 : 0); }
 
-// Bytes 1 and 3 of a word as a pair of 16-bit floats, each worth its E4M3 element times 2^-120 in BF16 and 2^-8 in
-// FP16.
-template <DType kType>
+// Bytes 1 and 3 of a word as a pair of 16-bit floats. Each is worth its E4M3 element times 2^-120 in BF16 and 2^-8 in
+// FP16, or its E5M2 element times 2^-112 and 1.
+template <Format kFormat, DType kType>
 BLOCKSCALE_HOST_DEVICE inline uint32_t spread_high_bytes(uint32_t word) {
-  return (word & 0x80008000) | (word & 0x7F007F00) >> (kType == DType::kBf16 ? 4 : 1);
+  constexpr int kShift = (kType == DType::kBf16 ? 8 : 5) - element_of(kFormat).exponent_bits;
+  return (word & 0x80008000) | (word & 0x7F007F00) >> kShift;
 }
 
 // A step's four fragment registers, before scaling, from its word in each plane.
@@ -102,8 +109,8 @@ BLOCKSCALE_HOST_DEVICE inline std::array<uint32_t, 4> spread_step(uint32_t first
   if constexpr (is_fp4(kFormat)) {
     return spread_codes<kType>(first);
   } else {
-    return {spread_high_bytes<kType>(first), spread_high_bytes<kType>(last), spread_high_bytes<kType>(first << 8),
-            spread_high_bytes<kType>(last << 8)};
+    return {spread_high_bytes<kFormat, kType>(first), spread_high_bytes<kFormat, kType>(last),
+            spread_high_bytes<kFormat, kType>(first << 8), spread_high_bytes<kFormat, kType>(last << 8)};
   }
 }
 
@@ -144,14 +151,15 @@ constexpr void restore_fp8_word(uint32_t word, int t, uint8_t* codes) {
   for (int byte = 0; byte < 4; ++byte) codes[fp8_k(t, byte)] = static_cast<uint8_t>(word >> 8 * byte);
 }
 
-// Of a block of 32. The kernels would decode a NaN as a number.
-constexpr bool holds_fp8_nan(const uint8_t* codes) {
+// Of a block of 32. The kernels would decode a NaN or an infinity as a number.
+constexpr bool holds_only_numbers(const uint8_t* codes, Element element) {
   uint8_t largest = 0;
   for (int at = 0; at < 32; ++at) largest = std::max<uint8_t>(largest, codes[at] & 0x7F);
-  return largest == e4m3().nan_code;
+  return largest <= element.max_code;
 }
 
 extern const Packing kPacking;
+extern const Packing kPackingWithOddRows;
 extern const Packing kFloatScalePacking;
 
 constexpr const Packing* packing_for(Format format) {

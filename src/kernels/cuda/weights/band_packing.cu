@@ -1,5 +1,5 @@
 // Packs weights into bands. A kernel folds each block's scale into its elements with one 16-bit multiplication, so
-// scales are stored relative to a power of two that the epilogue gives back. Weights that this cannot hold are refused.
+// scales are stored relative to a power of two that the epilogue gives back. Rows that this cannot hold are odd.
 #include <cmath>
 
 #include "kernels/cuda/weights/band_layout.h"
@@ -8,16 +8,20 @@
 namespace blockscale::cuda::bands {
 namespace {
 
-// How many binades below the largest an MX scale may lie. In FP16, the next would round the least element. BF16 has
-// more, but their products with small activations would leave FP32's range.
-constexpr int mx_depth(const GroupShape& shape) {
-  if (shape.dtype == DType::kBf16) return 64;
-  return is_fp4(shape.format) ? 24 : 22;
-}
-
 // Under the largest scale, a decoded weight is its element times 2 to this power.
 constexpr int mx_gain(const GroupShape& shape) {
-  return (is_fp4(shape.format) ? 0 : 6) + (shape.dtype == DType::kBf16 ? 0 : 1);
+  const bool bf16 = shape.dtype == DType::kBf16;
+  if (shape.format == Format::kMxfp8E5m2) return bf16 ? 14 : 0;
+  return (is_fp4(shape.format) ? 0 : 6) + (bf16 ? 0 : 1);
+}
+
+// How many binades below the largest an MX scale may lie: any deeper, and its least element would be rounded. In BF16
+// that is far enough for a sum to leave FP32's range, so it holds only where the sums are hardly smaller than the
+// results.
+constexpr int mx_depth(const GroupShape& shape, int exponent) {
+  if (shape.dtype == DType::kBf16) return exponent <= 8 ? 130 : 64;
+  if (shape.format == Format::kMxfp8E5m2) return 8;
+  return is_fp4(shape.format) ? 24 : 22;
 }
 
 constexpr int kNvfp4Exponent = 9;
@@ -26,22 +30,30 @@ constexpr uint32_t kNvfp4Rebias = (127 - 20) << 3;
 // How the scales of a group's even or odd rows are stored.
 //
 // NVFP4's become unsigned E5M3 with bias 20, all normal; a zero scale is stored as zero codes. The largest MX scale
-// becomes 2^126 in BF16 and 2^15 in FP16, and only zero blocks lie outside the window.
+// becomes 2^126 in BF16 and 2^15 in FP16, or 1 there with E5M2. Only zero blocks lie outside the window.
 struct Folding {
   const GroupShape& shape;
   int exponent;  // A decoded weight times 2^exponent is element times scale.
 
   constexpr int largest() const { return exponent + 127 + mx_gain(shape); }
+  constexpr int f16_top() const { return shape.format == Format::kMxfp8E5m2 ? 15 : 30; }
+
+  // The survey is of one row, or of many.
+  constexpr bool holds(const Survey& survey) const {
+    if (survey.unfit != 0 || survey.is_empty()) return survey.unfit == 0;
+    return static_cast<int>(survey.largest) <= largest() &&
+           largest() - static_cast<int>(survey.least()) <= mx_depth(shape, exponent);
+  }
 
   constexpr uint8_t stored(uint32_t byte) const {
     if (shape.format == Format::kNvfp4) return byte == 0 ? 0 : (float_bits(decode(byte, e4m3())) >> 20) - kNvfp4Rebias;
-    const int below = std::min(std::max(largest() - static_cast<int>(byte), 0), mx_depth(shape));
-    return shape.dtype == DType::kBf16 ? 253 - below : (30 - below) << 3;
+    const int below = std::min(std::max(largest() - static_cast<int>(byte), 0), mx_depth(shape, exponent));
+    return shape.dtype == DType::kBf16 ? 253 - below : (f16_top() - below) << 3;
   }
 
   constexpr uint8_t source(int stored) const {
     if (shape.format == Format::kNvfp4) return encode(float_from_bits((stored + kNvfp4Rebias) << 20), e4m3());
-    return largest() - (shape.dtype == DType::kBf16 ? 253 - stored : 30 - (stored >> 3));
+    return largest() - (shape.dtype == DType::kBf16 ? 253 - stored : f16_top() - (stored >> 3));
   }
 };
 
@@ -170,7 +182,8 @@ float decode_weight(const std::byte* chunk, int row, int k) {
 }
 
 struct BandRules {
-  static int64_t group_bytes(const GroupShape& shape) { return band_offset(shape, ceil_div(shape.rows, kBandRows)); }
+  static constexpr OddRowOffsets offsets(const GroupShape& shape) { return odd_row_offsets(shape); }
+  static int64_t group_bytes(const GroupShape& shape) { return offsets(shape).trailer; }
 
   BLOCKSCALE_HOST_DEVICE static Survey survey_row(const GroupShape& shape, const GroupSource& source, int64_t row,
                                                   Share share) {
@@ -183,33 +196,63 @@ struct BandRules {
     }
     Survey survey = survey_mx_row(shape, source, row, share);
     for (int64_t block = share.first; !is_fp4(shape.format) && block < shape.k / 32; block += share.step) {
-      if (holds_fp8_nan(source.codes(row) + 32 * block)) survey.unfit = 1;
+      if (!holds_only_numbers(source.codes(row) + 32 * block, element_of(shape.format))) survey.unfit = 1;
     }
     return survey;
   }
 
-  static std::optional<WholeHeader> decide(const GroupShape& shape, const GroupSource& source, const Surveys& surveys) {
+  // `tops` are the largest MX scales that the even and the odd rows fold, or 0 where they have none.
+  static WholeHeader header_for(const GroupShape& shape, const GroupSource& source, std::array<int, 2> tops) {
     WholeHeader header{};
     for (const int parity : {0, 1}) {
-      const Survey& survey = surveys[parity];
-      const int largest = survey.is_empty() ? 127 : static_cast<int>(survey.largest);
-      if (survey.unfit != 0 || (!survey.is_empty() && largest - static_cast<int>(survey.least()) > mx_depth(shape)))
-        return std::nullopt;
-      const int exponent = shape.format == Format::kNvfp4 ? kNvfp4Exponent : largest - 127 - mx_gain(shape);
+      const int top = tops[parity] != 0 ? tops[parity] : 127;
+      const int exponent = shape.format == Format::kNvfp4 ? kNvfp4Exponent : top - 127 - mx_gain(shape);
       header.multipliers[parity] = source.global_scale(parity).multiplier();
       header.rounded.exponents[parity] = exponent;
       header.rounded.multipliers[parity] = static_cast<float>(std::ldexp(header.multipliers[parity], exponent));
-      if (!std::isnormal(header.rounded.multipliers[parity])) return std::nullopt;
     }
     return header;
   }
 
+  static constexpr bool holds(const GroupShape& shape, const Header& header, int64_t parity, const Survey& survey) {
+    const float multiplier = header.multipliers[parity];
+    const bool is_normal = is_finite(multiplier) && magnitude_bits(multiplier) >= 1 << 23;
+    return is_normal && Folding{shape, header.exponents[parity]}.holds(survey);
+  }
+
+  static std::optional<WholeHeader> decide(const GroupShape& shape, const GroupSource& source, const Surveys& surveys) {
+    const WholeHeader header =
+        header_for(shape, source, {static_cast<int>(surveys[0].largest), static_cast<int>(surveys[1].largest)});
+    const bool holds_all = holds(shape, header.rounded, 0, surveys[0]) && holds(shape, header.rounded, 1, surveys[1]);
+    return holds_all ? std::optional(header) : std::nullopt;
+  }
+
+  // The window reaches only so far above a typical row, so that a huge scale cannot push every other out of it.
+  static std::optional<WholeHeader> decide_for_most(const GroupShape& shape, const GroupSource& source,
+                                                    const Surveys& surveys) {
+    const auto top_of = [&](const Survey& survey) {
+      std::array samples = survey.samples;
+      std::ranges::sort(samples);
+      const int reach = std::min(mx_depth(shape, 0) / 3, 8);
+      return static_cast<int>(samples[1] != 0 ? std::min(survey.largest, samples[1] + reach) : survey.largest);
+    };
+    return header_for(shape, source, {top_of(surveys[0]), top_of(surveys[1])});
+  }
+
+  BLOCKSCALE_HOST_DEVICE static bool folds(const GroupShape& shape, const GroupSource& source,
+                                           const WholeHeader& header, int64_t row) {
+    return holds(shape, header.rounded, row % 2, survey_row(shape, source, row, {}));
+  }
+
+  BLOCKSCALE_HOST_DEVICE static void pack_terms(const GroupShape& shape, const GroupSource& source,
+                                                const WholeHeader& header, int64_t pair, std::byte* group) {
+    if (pair == 0) write_at(group, header);
+    write_biases(shape, source, pair, group + kHeaderBytes);
+  }
+
   BLOCKSCALE_HOST_DEVICE static void pack_pair(const GroupShape& shape, const GroupSource& source,
                                                const WholeHeader& header, int64_t pair, Share share, std::byte* group) {
-    if (share.first == 0) {
-      if (pair == 0) write_at(group, header);
-      write_biases(shape, source, pair, group + kHeaderBytes);
-    }
+    if (share.first == 0) pack_terms(shape, source, header, pair, group);
     with_format(shape.format, [&](auto format) {
       pack_rows<format()>(shape, source, header.rounded, 2 * pair, share,
                           group + band_offset(shape, 2 * pair / kBandRows));
@@ -238,6 +281,7 @@ struct BandRules {
 
 }  // namespace
 
-const Packing kPacking = packing_by<BandRules>("gpu_bands");
+const Packing kPackingWithOddRows = packing_with_odd_rows<BandRules>("gpu_bands_with_odd_rows");
+const Packing kPacking = packing_by<BandRules>("gpu_bands", kPackingWithOddRows);
 
 }  // namespace blockscale::cuda::bands

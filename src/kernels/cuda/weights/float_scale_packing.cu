@@ -79,7 +79,7 @@ struct FloatScaleRules {
     Survey survey;
     for (int64_t block = share.first; block < shape.k / kBlock; block += share.step) {
       const float scale = scale_at(source, row, block);
-      if (holds_fp8_nan(source.codes(row) + block * kBlock)) survey.unfit = 1;
+      if (!holds_only_numbers(source.codes(row) + block * kBlock, e4m3())) survey.unfit = 1;
       if (scale != scale_at(source, row, 0)) survey.varies_in_row = 1;
       if (scale != scale_at(source, row / kTileRows * kTileRows + row % 2, block)) survey.varies_in_tile = 1;
       if (scale != 0) survey.note(float_bits(scale));

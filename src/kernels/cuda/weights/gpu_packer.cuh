@@ -38,14 +38,18 @@ __global__ void __launch_bounds__(32 * kPackerWarps) survey_rows(const __grid_co
   const int64_t row = params.warp_in_task();
   if (row >= task.job.shape.rows) return;
   const Survey survey = Rules::survey_row(task.job.shape, task.job.source, row, lane_share());
-  task.surveys[row % 2].join(survey, [](uint32_t& all, uint32_t own) {
+  const auto raise = [](uint32_t& all, uint32_t own) {
     own = __reduce_max_sync(~0U, own);
     if (threadIdx.x % 32 == 0 && own > __ldcg(&all)) atomicMax(&all, own);
-  });
+  };
+  const auto add = [](uint32_t& all, uint32_t own) {
+    if (__reduce_max_sync(~0U, own) != 0 && threadIdx.x % 32 == 0) atomicAdd(&all, 1);
+  };
+  task.surveys[row % 2].join(survey, raise, add);
 }
 
 template <class Rules>
-__global__ void __launch_bounds__(32 * kPackerWarps) pack_pairs(const __grid_constant__ PackParams<Rules> params) {
+__global__ void __launch_bounds__(32 * kPackerWarps, 2) pack_pairs(const __grid_constant__ PackParams<Rules> params) {
   wait_for_previous_kernel();
   const PackTask<Rules>& task = params.task();
   const int64_t pair = params.warp_in_task();

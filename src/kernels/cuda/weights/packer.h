@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/parallel.h"
-#include "kernels/cuda/weights/packing_rules.h"
+#include "kernels/cuda/weights/odd_rows.h"
 #ifdef __CUDACC__
 #include "kernels/cuda/weights/gpu_packer.cuh"
 #endif
@@ -28,13 +28,14 @@ struct HostPacker {
       Surveys surveys;
     };
     const auto raise = [](uint32_t& own, uint32_t other) { own = std::max(own, other); };
+    const auto add = [](uint32_t& own, uint32_t other) { own += other; };
     std::vector<Own> threads(thread_count());
     for_each_row(shape, 1, [&](int64_t row, int thread) {
-      threads[thread].surveys[row % 2].join(Rules::survey_row(shape, source, row, {}), raise);
+      threads[thread].surveys[row % 2].join(Rules::survey_row(shape, source, row, {}), raise, add);
     });
     Surveys surveys;
     for (const Own& own : threads) {
-      for (const int parity : {0, 1}) surveys[parity].join(own.surveys[parity], raise);
+      for (const int parity : {0, 1}) surveys[parity].join(own.surveys[parity], raise, add);
     }
     return Rules::decide(shape, source, surveys);
   }
@@ -62,6 +63,21 @@ constexpr Packing packing_by(std::string_view name) {
 #ifdef __CUDACC__
   packing.on_gpu = {holds_on_gpu<Rules>, pack_on_gpu<Rules>, restore_on_gpu<Rules>};
 #endif
+  return packing;
+}
+
+// The twin of a layout that has odd rows, and the layout itself, which names that twin.
+template <class Rules>
+constexpr Packing packing_with_odd_rows(std::string_view name) {
+  Packing packing = packing_by<odd::Rules<Rules>>(name);
+  packing.odd_row_offsets = odd::Rules<Rules>::offsets;
+  return packing;
+}
+
+template <class Rules>
+constexpr Packing packing_by(std::string_view name, const Packing& with_odd_rows) {
+  Packing packing = packing_by<Rules>(name);
+  packing.with_odd_rows = &with_odd_rows;
   return packing;
 }
 

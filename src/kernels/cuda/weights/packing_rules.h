@@ -24,13 +24,14 @@ struct Share {
   int step = 1;
 };
 
-// Every member only grows, so threads combine their findings by taking maxima.
+// Threads combine their findings by taking maxima, except that rows add their counts.
 struct Survey {
-  uint32_t unfit = 0;
+  uint32_t unfit = 0;           // It counts rows.
   uint32_t largest = 0;         // Of the scales' bits.
   uint32_t inverted_least = 0;  // 0 while no scale has been noted.
   uint32_t varies_in_row = 0;
   uint32_t varies_in_tile = 0;
+  std::array<uint32_t, 3> samples{};  // The largest scales of the first, the middle and the last row.
 
   constexpr uint32_t least() const { return ~inverted_least; }
   constexpr bool is_empty() const { return inverted_least == 0; }
@@ -40,14 +41,15 @@ struct Survey {
     inverted_least = std::max(inverted_least, ~scale);
   }
 
-  // Calls raise(own member, the other's).
-  template <class Raise>
-  BLOCKSCALE_HOST_DEVICE void join(const Survey& other, Raise raise) {
-    raise(unfit, other.unfit);
+  // Calls raise(own member, the other's), or for a count add.
+  template <class Raise, class Add>
+  BLOCKSCALE_HOST_DEVICE void join(const Survey& other, Raise raise, Add add) {
+    add(unfit, other.unfit);
     raise(largest, other.largest);
     raise(inverted_least, other.inverted_least);
     raise(varies_in_row, other.varies_in_row);
     raise(varies_in_tile, other.varies_in_tile);
+    for (int i = 0; i < 3; ++i) raise(samples[i], other.samples[i]);
   }
 };
 

@@ -2,13 +2,11 @@
 
 namespace blockscale::sm90 {
 
-std::span<const Kernel> fp8_kernels() {
+std::span<const Kernel> mxfp4_fp8_kernels() {
   static const std::array kKernels{
-      Entry<Format::kMxfp4, DType::kBf16, kWidest.on_fp8()>::describe("sm90_mxfp4_fp8_bf16_t256"),
       Entry<Format::kMxfp4, DType::kBf16, kWide.on_fp8()>::describe("sm90_mxfp4_fp8_bf16_t160"),
       Entry<Format::kMxfp4, DType::kBf16, kMiddle.on_fp8()>::describe("sm90_mxfp4_fp8_bf16_t80"),
       Entry<Format::kMxfp4, DType::kBf16, kNarrow.on_fp8()>::describe("sm90_mxfp4_fp8_bf16_t16"),
-      Entry<Format::kMxfp4, DType::kF16, kWidest.on_fp8()>::describe("sm90_mxfp4_fp8_f16_t256"),
       Entry<Format::kMxfp4, DType::kF16, kWide.on_fp8()>::describe("sm90_mxfp4_fp8_f16_t160"),
       Entry<Format::kMxfp4, DType::kF16, kMiddle.on_fp8()>::describe("sm90_mxfp4_fp8_f16_t80"),
       Entry<Format::kMxfp4, DType::kF16, kNarrow.on_fp8()>::describe("sm90_mxfp4_fp8_f16_t16")};

@@ -1,39 +1,30 @@
-// Packed weights times 16-bit rows on any GPU from Ampere on: the dense and grouped GEMM, and both halves of a layer.
+// Packed weights times 16-bit or INT8 rows on any GPU from Ampere on: the dense and grouped GEMM, and both halves of a
+// layer.
 //
 // The weights are the MMA's A operand, decoded in registers, and the slots are B. A task is a token tile times a few
 // bands. A warp takes half a band and all the slots; with few slots, a whole band and a part of K.
 // Every thread fills the ring by cp.async, and one barrier a stage both publishes it and frees the one before.
+// A dense GEMM with too few tasks splits K among more of them, and a second kernel adds their sums (partial_sums.cu).
+#pragma once
+
+#include <string>
+#include <vector>
+
 #include "kernels/cuda/common/dispatch.cuh"
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/mma.cuh"
 #include "kernels/cuda/moe/pipeline.h"
 #include "kernels/cuda/moe/store_fragments.cuh"
 #include "kernels/cuda/weights/band_decode.cuh"
+#include "kernels/sm80/int8_decode.cuh"
 #include "kernels/sm80/limits.h"
+#include "kernels/sm80/partial_sums.h"
+#include "kernels/sm80/planner.h"
 
 namespace blockscale::sm80 {
-namespace {
 
 using namespace cuda::bands;
 using namespace cuda::ptx;
-
-struct Tiling {
-  int slots;
-  int bands;
-  int warp_halves;  // A warp takes this many halves of a band.
-  int k_parts;      // A stage holds a chunk for each.
-  int stages;
-  int ctas_per_sm;  // The registers allow this many.
-
-  constexpr int threads() const { return 64 / warp_halves * bands * k_parts; }
-  constexpr int slot_bytes() const { return k_parts * slots * 2 * kChunkK; }
-  constexpr int stage_bytes(Format format) const {
-    return round_up(slot_bytes() + bands * k_parts * chunk_bytes(format), 128);
-  }
-  constexpr int smem_bytes(Format format) const { return stages * stage_bytes(format); }
-};
-
-constexpr std::array kTilings{Tiling{16, 1, 2, 4, 3, 4}, Tiling{64, 2, 1, 1, 4, 3}, Tiling{128, 4, 1, 1, 3, 1}};
 
 // What follows from the result is worked out here. Worked out earlier, it would hold registers through the main loop.
 __device__ __forceinline__ int not_hoisted(int value) {
@@ -44,34 +35,41 @@ __device__ __forceinline__ int not_hoisted(int value) {
 struct Params {
   cuda::Schedule schedule;
   cuda::GemmParams product;
+  const float* slot_scales;  // Only INT8 rows have these.
+  int32_t row_halves;        // A row of the input is this many 16-bit units long.
   int32_t grid_tiles;
+  int32_t part_chunks;  // The grid has a layer of CTAs for each part of K.
+  PartialSums partial_sums;
 };
 
-template <Format kFormat, DType kType, int kTilingIndex>
+template <Format kFormat, DType kType, Tiling kTiling>
 class Task {
  public:
-  static constexpr int kSlots = kTilings[kTilingIndex].slots;
-  static constexpr int kBands = kTilings[kTilingIndex].bands;
-  static constexpr int kHalves = kTilings[kTilingIndex].warp_halves;
-  static constexpr int kParts = kTilings[kTilingIndex].k_parts;
-  static constexpr int kStages = kTilings[kTilingIndex].stages;
-  static constexpr int kThreads = kTilings[kTilingIndex].threads();
-  static constexpr int kCtasPerSm = kTilings[kTilingIndex].ctas_per_sm;
-  static constexpr int kSlotBytes = kTilings[kTilingIndex].slot_bytes();
-  static constexpr int kStageBytes = kTilings[kTilingIndex].stage_bytes(kFormat);
+  static constexpr int kSlots = kTiling.slots;
+  static constexpr int kBands = kTiling.bands;
+  static constexpr int kHalves = kTiling.warp_halves;
+  static constexpr int kParts = kTiling.k_parts;
+  static constexpr int kStages = kTiling.stages;
+  static constexpr int kThreads = kTiling.threads();
+  static constexpr int kCtasPerSm = kTiling.ctas_per_sm;
+  static constexpr bool kInt8 = kTiling.int8;
+  static constexpr int kSlotBytes = kTiling.slot_bytes();
+  static constexpr int kStageBytes = kTiling.stage_bytes(kFormat);
   static_assert(kStages * kStageBytes <= kLeastSmemPerBlock && kStageBytes % 128 == 0);
 
-  __device__ Task(const Params& params, const cuda::TokenTile& tile, int first_band, std::byte* ring)
+  __device__ Task(const Params& params, const cuda::TokenTile& tile, int first_band, int k_part, std::byte* ring)
       : params_(params),
         product_(params.product),
         tile_(tile),
         first_band_(first_band),
+        k_part_(k_part),
         group_(product_.weights + tile.group * product_.group_bytes),
         ring_(ring) {}
 
   __device__ void run() {
-    const int chunks = ceil_div(product_.k, kChunkK);
-    find_sources();
+    const int first_chunk = k_part_ * params_.part_chunks;
+    const int chunks = min(ceil_div(params_.row_halves, kChunkK) - first_chunk, params_.part_chunks);
+    find_sources(first_chunk);
 #pragma unroll
     for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * kStageBytes, stage * kParts < chunks);
     const int row = first_band_ * kBandRows + 32 * static_cast<int>(threadIdx.x);
@@ -82,14 +80,14 @@ class Task {
     cuda::with_constant<ceil_div(kSlots / kStep, 2), kSlots / kStep>(
         ceil_div(tile_.slots, kStep), [&](auto steps) { main_loop<decltype(steps)::value * kStep>(chunks); });
     __syncthreads();
-    if constexpr (has_float_scales(kFormat)) apply_float_scales();
+    if constexpr (has_float_scales(kFormat) || kInt8) apply_float_scales();
     if constexpr (kParts > 1) add_parts();
 #pragma unroll
     for (int half = 0; half < kHalves && part() == 0; ++half) store(half);
   }
 
  private:
-  static constexpr int kChunkBytes = chunk_bytes(kFormat);
+  static constexpr int kChunkBytes = kTiling.weight_bytes(kFormat);
   static constexpr int kBandStageBytes = kParts * kChunkBytes;
   static constexpr int kBandThreads = kThreads / kBands;
   static constexpr int kPartThreads = kBandThreads / kParts;
@@ -106,26 +104,51 @@ class Task {
   __device__ uint32_t band_address() const { return shared_address(ring_) + kSlotBytes + band() * kBandStageBytes; }
 
   // Everything that the loop would otherwise work out again at each stage.
-  __device__ void find_sources() {
+  __device__ void find_sources(int first_chunk) {
     const auto piece = static_cast<int>(threadIdx.x % 8);
     const auto line = static_cast<int>(threadIdx.x / 8);
 #pragma unroll
     for (int copy = 0; copy < kCopiedSlots; ++copy) {
       const int slot = tile_.first_slot + min(line + copy * kLinesAtOnce, tile_.slots - 1);
-      const int row = product_.input_rows != nullptr ? product_.input_rows[slot] : slot;
-      rows_[copy] = product_.input + row * product_.input_stride_bytes + 16 * piece;
+      const int row = product_.input_row(slot);
+      rows_[copy] = product_.input + row * product_.input_stride_bytes + 2 * kChunkK * first_chunk + 16 * piece;
     }
     slots_left_ = static_cast<int>(opaque(tile_.slots - line));
-    k_left_ = static_cast<int>(opaque(product_.k - 8 * piece));
+    k_left_ = static_cast<int>(opaque(params_.row_halves - kChunkK * first_chunk - 8 * piece));
     slots_to_ = opaque(shared_address(ring_) + swizzled_offset(line, piece));
 
     const int64_t bytes = band_bytes(kFormat, product_.k);
     const auto own = static_cast<int>(threadIdx.x % kBandThreads) * 16;
-    weights_ = group_ + bands_offset(kFormat, product_.rows, product_.has_bias) + (first_band_ + band()) * bytes + own;
-    weight_bytes_left_ = (first_band_ + band()) * kBandRows < product_.rows ? static_cast<int>(bytes) - own : 0;
+    const int skipped = first_chunk * kChunkBytes + own;
+    const int64_t bands = kInt8 ? cuda::rounded::first_band_offset(product_.rows, product_.has_bias)
+                                : bands_offset(kFormat, product_.rows, product_.has_bias);
+    weights_ = group_ + bands + (first_band_ + band()) * bytes + skipped;
+    weight_bytes_left_ = (first_band_ + band()) * kBandRows < product_.rows ? static_cast<int>(bytes) - skipped : 0;
     weights_to_ = opaque(band_address() + own);
-    slots_from_ =
-        opaque(shared_address(ring_) + swizzled_offset(part() * kSlots + lane() % 8 + lane() / 16 * 8, lane() / 8 % 2));
+    if constexpr (kInt8) {
+      slots_from_ = opaque(shared_address(ring_) + swizzled_offset(part() * kSlots + lane() % 8, lane() / 8));
+      find_scales(first_chunk);
+    } else {
+      slots_from_ = opaque(shared_address(ring_) +
+                           swizzled_offset(part() * kSlots + lane() % 8 + lane() / 16 * 8, lane() / 8 % 2));
+    }
+  }
+
+  // A stage's scales are [part][slot], after its weights. A thread copies one.
+  __device__ uint32_t scales_address() const { return shared_address(ring_) + kSlotBytes + kBands * kBandStageBytes; }
+  __device__ void find_scales(int first_chunk) {
+    static_assert(kParts * kSlots <= kThreads);
+    const auto own_part = static_cast<int>(threadIdx.x / kSlots);
+    const int slot = tile_.first_slot + min(static_cast<int>(threadIdx.x % kSlots), tile_.slots - 1);
+    const int row = product_.input_row(slot);
+    scales_ = params_.slot_scales + int64_t{first_chunk + own_part} * product_.input_count + row;
+    const std::byte* const largest = group_ + cuda::rounded::largest_scales_offset(product_.rows, product_.has_bias);
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const int first_row = (first_band_ + band()) * kBandRows + 2 * first_pair(half);
+      decoders_[half].set_rows(first_row < product_.rows ? reinterpret_cast<const float4*>(largest)[first_row / 4]
+                                                         : float4{});
+    }
   }
 
   // The next stage, if it `exists`. Slots and bands past the end are not copied: what they compute is never stored.
@@ -143,7 +166,10 @@ class Task {
         copy_16_bytes(slots_to_ + stage + swizzled_offset(index * kLinesAtOnce, 0), rows_[copy] + 2 * k,
                       copy * kLinesAtOnce < slots_left_, k >= k_left_);
       }
+      if (kInt8 && threadIdx.x < kParts * kSlots && static_cast<int>(threadIdx.x / kSlots) * kChunkK < k_left_)
+        copy_4_bytes(scales_address() + stage + threadIdx.x * sizeof(float), scales_);
     }
+    if constexpr (kInt8) scales_ += kParts * product_.input_count;
     commit_copies();
     weights_ += kBandStageBytes;
     weight_bytes_left_ -= kBandStageBytes;
@@ -162,7 +188,13 @@ class Task {
       wait_for_commits<kStages - 2>();
       __syncthreads();
       fetch(write, left > (kStages - 1) * kParts);
-      if (kParts == 1 || part() < left) multiply<kWidth>(read);
+      if (kParts == 1 || part() < left) {
+        if constexpr (kInt8) {
+          multiply_int8<kWidth>(read);
+        } else {
+          multiply<kWidth>(read);
+        }
+      }
       write = read;
       read = read + kStageBytes < kStages * kStageBytes ? read + kStageBytes : 0;
     }
@@ -187,6 +219,36 @@ class Task {
         for (int pair = 0; pair < 2 * kHalves; ++pair) {
           cuda::mma_16x8x16<kType>(acc_[pair][j], weights[pair], {inputs.x, inputs.y});
           if (j + 1 < kWidth / 8) cuda::mma_16x8x16<kType>(acc_[pair][j + 1], weights[pair], {inputs.z, inputs.w});
+        }
+      }
+    }
+  }
+
+  // A line of INT8 is one block of activations, whose integer sums are then scaled into the accumulators. The sums
+  // start at the bits of a float that has their last place, so converting them is a subtraction.
+  template <int kWidth>
+  __device__ __forceinline__ void multiply_int8(uint32_t stage) {
+    constexpr float kOrigin = 0x1.8p23F;
+    constexpr uint32_t kOriginBits = float_bits(kOrigin);
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      Fragment weights[2][4];
+      decoders_[half].decode(band_address() + part() * kChunkBytes + stage, first_pair(half), weights);
+#pragma unroll
+      for (int j = 0; j < kWidth / 8; ++j) {
+        const uint4 low = load_matrices(slots_from_ + stage + swizzled_offset(8 * j, 0));
+        const uint4 high = load_matrices(((slots_from_ + stage) ^ 64) + swizzled_offset(8 * j, 0));
+        const uint2 inputs[4]{{low.x, low.y}, {low.z, low.w}, {high.x, high.y}, {high.z, high.w}};
+        uint32_t scales[2];
+        load_shared<2>(scales, scales_address() + stage + (part() * kSlots + 8 * j + lane() % 4 * 2) * sizeof(float));
+#pragma unroll
+        for (int pair = 0; pair < 2; ++pair) {
+          uint32_t sums[4]{kOriginBits, kOriginBits, kOriginBits, kOriginBits};
+#pragma unroll
+          for (int step = 0; step < 4; ++step) cuda::mma_16x8x32_int8(sums, weights[pair][step], inputs[step]);
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            acc_[2 * half + pair][j][i] += (__uint_as_float(sums[i]) - kOrigin) * __uint_as_float(scales[i % 2]);
         }
       }
     }
@@ -250,14 +312,31 @@ class Task {
     const cuda::FragmentPlace place{product_.weights + not_hoisted(tile_.group) * product_.group_bytes,
                                     (first_band + band()) * kBandRows + 2 * first_pair(half), tile_.first_slot,
                                     tile_.slots};
+    if (params_.partial_sums.parts > 1) return store_partial_sums(half, place);
     cuda::store_fragment_tile<kSlots, kType>(product_, place,
                                              [&](int pair, int j, int i) { return acc_[2 * half + pair][j][i]; });
+  }
+
+  __device__ void store_partial_sums(int half, const cuda::FragmentPlace& place) const {
+    const PartialSums& sums = params_.partial_sums;
+    const int own_slot = lane() % 4 * 2;
+    float4* const to = sums.at(not_hoisted(k_part_), place.first_slot + own_slot, place.row / 4);
+#pragma unroll
+    for (int index = 0; index < kSlots / 4; ++index) {
+      const int j = index / 2;
+      const int i = index % 2;
+      if (place.row >= product_.rows || 8 * j + i + own_slot >= place.slots) break;
+      const auto& first = acc_[2 * half][j];
+      const auto& second = acc_[2 * half + 1][j];
+      to[(8 * j + i) * sums.quads] = {first[i], first[2 + i], second[i], second[2 + i]};
+    }
   }
 
   const Params& params_;
   const cuda::GemmParams& product_;
   const cuda::TokenTile tile_;
   const int first_band_;
+  const int k_part_;
   const std::byte* const group_;
   std::byte* const ring_;
   const std::byte* rows_[kCopiedSlots];
@@ -269,6 +348,8 @@ class Task {
   uint32_t weights_to_;
   uint32_t slots_from_;
   TileUnits units_[kHalves];
+  const float* scales_;  // These two are for INT8.
+  Int8Decoder decoders_[kHalves];
   float acc_[2 * kHalves][kSlots / 8][4]{};
 };
 
@@ -278,89 +359,84 @@ __global__ void __launch_bounds__(T::kThreads, T::kCtasPerSm) band_product(const
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   const uint32_t row_tasks = ceil_div(params.product.rows, T::kBands * kBandRows);
+  const uint32_t layer_tile = blockIdx.x / row_tasks;
   // The grid is whole tiles, so a CTA keeps its rows, and has only its tile to remember.
-  for (auto tile = static_cast<int32_t>(blockIdx.x / row_tasks); tile < params.schedule.tile_count();
+  for (auto tile = static_cast<int32_t>(layer_tile % params.grid_tiles); tile < params.schedule.tile_count();
        tile += params.grid_tiles) {
     const int first_band = not_hoisted(static_cast<int>(blockIdx.x % row_tasks) * T::kBands);
-    T(params, params.schedule.tile(tile, params.schedule.tile_count()), first_band, ring).run();
+    const int k_part = not_hoisted(static_cast<int>(layer_tile / params.grid_tiles));
+    T(params, params.schedule.tile(tile, params.schedule.tile_count()), first_band, k_part, ring).run();
   }
 }
 
-// A CTA for each task that there may be, so that the hardware balances them. A persistent grid takes a third longer
-// whenever the kernel before keeps one of its CTAs from starting.
-int32_t grid_tiles(const Tiling& tiling, const cuda::Schedule& schedule, int64_t row_tasks, const Problem& problem,
-                   const Device& device) {
-  constexpr int64_t kMostWaves = 32;
-  const int64_t slots = problem.m * (problem.op == Op::kMoe ? problem.slots_per_token() : 1);
-  const int64_t tiles =
-      schedule.is_dense() ? schedule.tile_count() : cuda::most_tiles(slots, problem.all_groups(), tiling.slots);
-  return static_cast<int32_t>(std::min(tiles, ceil_div(kMostWaves * device.cores * tiling.ctas_per_sm, row_tasks)));
-}
-
-template <Format kFormat, DType kType, int kTilingIndex>
+// An entry that may split K is apart from one that never does, so that a batch-invariant plan can keep to the second.
+template <Format kFormat, DType kType, Tiling kTiling, bool kSplits = false>
 struct Entry {
-  static constexpr Tiling kTiling = kTilings[kTilingIndex];
-  static constexpr auto kKernel = band_product<Task<kFormat, kType, kTilingIndex>>;
+  static constexpr auto kKernel = band_product<Task<kFormat, kType, kTiling>>;
 
   static LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Device& device, void* stream) {
+    const int k_parts = kSplits ? best_split(kTiling, problem, device).parts : 1;
     for (int index = 0; index < work.product_count; ++index) {
       const cuda::GemmParams& product = work.products[index];
       const int64_t row_tasks = ceil_div(product.rows, kTiling.bands * kBandRows);
-      const Params params{work.schedule, product, grid_tiles(kTiling, work.schedule, row_tasks, problem, device)};
-      const cuda::Grid grid{params.grid_tiles * row_tasks, kTiling.threads(), kTiling.smem_bytes(kFormat)};
+      const Params params{.schedule = work.schedule,
+                          .product = product,
+                          .slot_scales = reinterpret_cast<const float*>(work.scales.blocks),
+                          .row_halves = kTiling.row_halves(product.k),
+                          .grid_tiles = grid_tiles(kTiling, work.schedule, row_tasks, problem, device),
+                          .part_chunks = kTiling.part_chunks(product.k, k_parts),
+                          .partial_sums = PartialSums::in(work.scratch, product, k_parts)};
+      const cuda::Grid grid{params.grid_tiles * row_tasks * k_parts, kTiling.threads(), kTiling.smem_bytes(kFormat)};
       if (const LaunchCode code = cuda::launch_chained(kKernel, grid, device, stream, params)) return code;
+      if (k_parts > 1) return launch_partial_sums(params.partial_sums, product, device, stream);
     }
     return cudaSuccess;
   }
-  static LaunchCode prepare() { return cuda::reserve_shared_memory(kKernel, kTiling.smem_bytes(kFormat)); }
-  static constexpr cuda::GemmBackend kBackend{packing_for(kFormat), kTiling.slots, launch, prepare};
+  static LaunchCode prepare() {
+    if (const LaunchCode code = kSplits ? prepare_partial_sums() : 0) return code;
+    return cuda::reserve_shared_memory(kKernel, kTiling.smem_bytes(kFormat));
+  }
+  static constexpr cuda::GemmBackend kBackend{kTiling.int8 ? &cuda::rounded::kInt8Packing : packing_for(kFormat),
+                                              kTiling.slots,
+                                              launch,
+                                              prepare,
+                                              kTiling.int8,
+                                              kSplits ? partial_sums_bytes : nullptr};
 
-  static double estimate_us(const Problem& problem, const Device& device) {
-    constexpr cuda::TaskModel kTask{
-        .rows = kTiling.bands * kBandRows, .slots = kTiling.slots, .least_slots = kTiling.slots / 2};
-    return time_us(cuda::count_work(kTask, problem, device), device.rates);
+  static double estimate(const Problem& problem, const Device& device) {
+    return kSplits ? best_split(kTiling, problem, device).us : estimate_us(kTiling, 1, problem, device);
   }
 
   static Kernel describe(std::string_view name) {
-    return cuda::describe<kBackend>({.name = name,
-                                     .needs = {.formats = {kFormat},
-                                               .dtypes = {kType},
-                                               .features = {Feature::kMmaSync},
-                                               .smem_bytes = kTiling.smem_bytes(kFormat),
-                                               .input_quant = cuda::kAsGivenOrRounded},
-                                     .sum_order = kTiling.k_parts == 1 ? "mma.sync along K" : "",
-                                     .tier = Tier::kPortable,
-                                     .estimate_us = estimate_us});
+    return cuda::describe<kBackend, !kSplits>(
+        {.name = name,
+         .needs = {.formats = {kFormat},
+                   .dtypes = {kType},
+                   .features = {Feature::kMmaSync},
+                   .smem_bytes = kTiling.smem_bytes(kFormat),
+                   .input_quant = kTiling.int8 ? EnumSet{InputQuant::kInt8} : cuda::kAsGivenOrRounded},
+         .sum_order = kTiling.k_parts == 1 && !kSplits ? "mma.sync along K" : "",
+         .bits_depend_on_batch = kSplits,
+         .tier = Tier::kPortable,
+         .refuse = kSplits ? cuda::refuse_groups : nullptr,
+         .estimate_us = estimate});
   }
 };
 
-}  // namespace
-
-std::span<const Kernel> product_kernels() {
-  using enum Format;
-  using enum DType;
-  static const std::array kKernels{Entry<kMxfp4, kBf16, 0>::describe("sm80_mxfp4_bf16_t16"),
-                                   Entry<kMxfp4, kBf16, 1>::describe("sm80_mxfp4_bf16_t64"),
-                                   Entry<kMxfp4, kBf16, 2>::describe("sm80_mxfp4_bf16_t128"),
-                                   Entry<kMxfp4, kF16, 0>::describe("sm80_mxfp4_f16_t16"),
-                                   Entry<kMxfp4, kF16, 1>::describe("sm80_mxfp4_f16_t64"),
-                                   Entry<kMxfp4, kF16, 2>::describe("sm80_mxfp4_f16_t128"),
-                                   Entry<kNvfp4, kBf16, 0>::describe("sm80_nvfp4_bf16_t16"),
-                                   Entry<kNvfp4, kBf16, 1>::describe("sm80_nvfp4_bf16_t64"),
-                                   Entry<kNvfp4, kBf16, 2>::describe("sm80_nvfp4_bf16_t128"),
-                                   Entry<kNvfp4, kF16, 0>::describe("sm80_nvfp4_f16_t16"),
-                                   Entry<kNvfp4, kF16, 1>::describe("sm80_nvfp4_f16_t64"),
-                                   Entry<kNvfp4, kF16, 2>::describe("sm80_nvfp4_f16_t128"),
-                                   Entry<kMxfp8E4m3, kBf16, 0>::describe("sm80_mxfp8_bf16_t16"),
-                                   Entry<kMxfp8E4m3, kBf16, 1>::describe("sm80_mxfp8_bf16_t64"),
-                                   Entry<kMxfp8E4m3, kBf16, 2>::describe("sm80_mxfp8_bf16_t128"),
-                                   Entry<kMxfp8E4m3, kF16, 0>::describe("sm80_mxfp8_f16_t16"),
-                                   Entry<kMxfp8E4m3, kF16, 1>::describe("sm80_mxfp8_f16_t64"),
-                                   Entry<kMxfp8E4m3, kF16, 2>::describe("sm80_mxfp8_f16_t128"),
-                                   Entry<kFp8, kBf16, 0>::describe("sm80_fp8_bf16_t16"),
-                                   Entry<kFp8, kBf16, 1>::describe("sm80_fp8_bf16_t64"),
-                                   Entry<kFp8, kF16, 0>::describe("sm80_fp8_f16_t16"),
-                                   Entry<kFp8, kF16, 1>::describe("sm80_fp8_f16_t64")};
+// Both entries of each tiling, in both types. `stem` is the start of their names.
+template <Format kFormat, Tiling... kTilings>
+std::span<const Kernel> entries(const std::string& stem) {
+  static const std::vector<Kernel> kKernels = [&] {
+    std::vector<Kernel> kernels;
+    const auto add = [&]<DType kType, Tiling kTiling> {
+      const std::string name = stem + "_" + std::string(name_of(kType)) + "_t" + std::to_string(kTiling.slots);
+      kernels.push_back(Entry<kFormat, kType, kTiling>::describe(lasting_name(name, "")));
+      kernels.push_back(Entry<kFormat, kType, kTiling, true>::describe(lasting_name(name, "_split")));
+    };
+    (add.template operator()<DType::kBf16, kTilings>(), ...);
+    (add.template operator()<DType::kF16, kTilings>(), ...);
+    return kernels;
+  }();
   return kKernels;
 }
 

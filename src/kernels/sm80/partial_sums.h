@@ -1,0 +1,33 @@
+// The sums of a dense GEMM whose K is split among CTAs, on a GPU without clusters.
+#pragma once
+
+#include <vector_types.h>
+
+#include "kernels/cuda/moe/work.h"
+#include "kernels/kernel.h"
+
+namespace blockscale::sm80 {
+
+// [part][slot][four rows of the weights], before the header's multipliers and the biases.
+struct PartialSums {
+  float4* data;
+  int32_t parts;
+  int32_t slots;
+  int32_t quads;
+
+  static PartialSums in(std::byte* scratch, const cuda::GemmParams& product, int32_t parts) {
+    return {reinterpret_cast<float4*>(scratch), parts, product.input_count, ceil_div(product.rows, 4)};
+  }
+
+  constexpr float4* at(int32_t part, int32_t slot, int32_t quad) const {
+    return data + ((part * slots + slot) * quads + quad);
+  }
+};
+
+LaunchCode prepare_partial_sums();
+
+// Adds the parts in a fixed order, and runs the product's epilogue.
+LaunchCode launch_partial_sums(const PartialSums& sums, const cuda::GemmParams& product, const Device& device,
+                               void* stream);
+
+}  // namespace blockscale::sm80

@@ -1,0 +1,156 @@
+#include "kernels/sm90/gemm_planner.h"
+
+#include <cmath>
+#include <limits>
+
+#include "kernels/cost.h"
+#include "kernels/cuda/common/tensor_maps.h"
+#include "kernels/sm90/costs.h"
+
+namespace blockscale::sm90::gemm {
+namespace {
+
+// How many clusters run at once. One of more than two CTAs must fit within a group of SMs. Those are an H100's and an
+// H200's here, and eight more SMs lie outside them. The device is not asked, since then two cards of one model could
+// add in different orders.
+int64_t cluster_room(const Device& device, int ctas_per_sm, int ctas) {
+  constexpr std::array kGroupSms{8, 16, 16, 16, 16, 16, 18, 18};
+  constexpr int kChipSms = 132;
+  if (ctas <= 2) return std::max(device.cores * ctas_per_sm / ctas, 1);
+  int clusters = 0;
+  for (const int sms : kGroupSms) clusters += sms * ctas_per_sm / ctas;
+  return std::max(clusters * device.cores / kChipSms, 1);
+}
+
+int64_t task_count(const Tiling& tiling, const Cut& cut, const Problem& problem) {
+  return ceil_div(problem.m, cut.tile_slots) * tasks_per_tile(tiling, problem.n);
+}
+
+// Whole waves stay whole. If the last has too many tasks to split, all are split, and the hardware deals them out.
+int64_t whole_tasks(int64_t tasks, int64_t clusters, int ctas) {
+  const int64_t last_wave = tasks % (clusters * ctas);
+  return last_wave <= clusters ? tasks - last_wave : 0;
+}
+
+// The busiest SM sets the time.
+double dense_us(const Tiling& tiling, const Cut& cut, const Problem& problem, const Device& device) {
+  const Costs& costs = costs_of(device);
+  const int ctas = cut.cluster_ctas;
+  const int64_t tasks = task_count(tiling, cut, problem);
+  const int64_t clusters = cluster_room(device, tiling.ctas_per_sm, ctas);
+  const int64_t whole = ctas > 1 ? whole_tasks(tasks, clusters, ctas) : tasks;
+  // CTAs share an SM only once they no longer fit apart, and then any two may meet.
+  const auto on_busiest_sm = [&](int64_t pieces) {
+    const bool are_apart = pieces <= cluster_room(device, 1, ctas) * ctas;
+    return static_cast<double>(ceil_div(pieces, clusters * ctas) * (are_apart ? 1 : tiling.ctas_per_sm));
+  };
+  const double sm_tasks = on_busiest_sm(whole);
+  const double sm_parts = on_busiest_sm((tasks - whole) * ctas);
+  const double at_once = std::min<double>(sm_tasks + sm_parts, tiling.ctas_per_sm);
+
+  const int32_t chunks = ceil_div(input_halves(tiling, problem.format, problem.k), kChunkK);
+  const int warpgroups = tiling.warpgroups * static_cast<int>(at_once);
+  const double chunk = tiling.bands() * chunk_cycles(tiling, problem.format, cut.tile_slots, warpgroups, costs);
+  const double band_slots = tiling.bands() * cut.tile_slots;
+  const double task_end = costs.gemm_task + costs.gemm_store_per_slot * band_slots;
+  const double part_end = costs.gemm_task + costs.split_task + costs.split_per_cta * ctas +
+                          costs.send_per_slot * band_slots * (ctas - 1) / ctas;
+  const double later_waves = std::max(std::ceil(sm_parts / tiling.ctas_per_sm) - 1, 0.0);
+  const double cycles = (sm_tasks * chunks + sm_parts * ceil_div(chunks, ctas)) * chunk +
+                        (sm_tasks * task_end + sm_parts * part_end + later_waves * costs.later_wave_start) / at_once;
+  // The first stage's wait, and the last task's stores, overlap nothing.
+  const double last_store = costs.last_store_per_slot * band_slots / (sm_parts > 0 ? ctas : 1);
+  const double launch_us =
+      tiling.ctas_per_sm == 1 ? costs.gemm_launch_us : costs.skinny_launch_us + costs.skinny_us_per_cta * at_once;
+  const double quantize_us = problem.input_quant != InputQuant::kAsGiven ? costs.quantize_us / 2 : 0;
+  const double bytes = packed_bytes(problem, static_cast<double>(problem.n * problem.k));
+  return time_us({.sm_cycles = cycles,
+                  .dram_bytes = costs.gemm_dram_factor * bytes,
+                  .latency_us = launch_us + quantize_us + last_store / device.rates.sm_cycles_per_us},
+                 device.rates);
+}
+
+}  // namespace
+
+Order order_of(const Tiling& tiling, const Cut& cut, const Problem& problem, const Device& device) {
+  Order order{.row_tiles = Divisor(tasks_per_tile(tiling, problem.n)),
+              .cluster_ctas = Divisor(cut.cluster_ctas),
+              .chunks = static_cast<uint32_t>(ceil_div(input_halves(tiling, problem.format, problem.k), kChunkK))};
+  const int64_t clusters = cluster_room(device, tiling.ctas_per_sm, cut.cluster_ctas);
+  const int64_t wave = clusters * cut.cluster_ctas;
+  if (problem.op != Op::kGemm) {
+    order.ctas = static_cast<uint32_t>(wave);
+    return order;
+  }
+  const int64_t tasks = task_count(tiling, cut, problem);
+  order.whole_tasks =
+      static_cast<uint32_t>(cut.cluster_ctas > 1 ? whole_tasks(tasks, clusters, cut.cluster_ctas) : tasks);
+  order.ctas = static_cast<uint32_t>(order.whole_tasks != 0 ? std::min(wave, tasks) : tasks * cut.cluster_ctas);
+  return order;
+}
+
+Cut best_cut(const Tiling& tiling, Splits splits, const Problem& problem, const Device& device) {
+  if (problem.op != Op::kGemm) return {tiling.max_slots, 1, estimate_us(tiling, problem, device)};
+  const Tuning& forced = device.tuning;
+  const int step = tiling.slot_step();
+  const int most_ctas = splits == Splits::kNever ? 1 : kMostClusterCtas;
+  Cut best{.us = std::numeric_limits<double>::infinity()};
+  const auto consider = [&](int32_t slots) {
+    for (int ctas = 1; ctas <= most_ctas; ++ctas) {
+      if (forced.cluster_ctas != 0 && ctas != std::min(forced.cluster_ctas, most_ctas)) continue;
+      const double us = dense_us(tiling, {slots, ctas}, problem, device);
+      if (us < best.us) best = {slots, ctas, us};
+    }
+  };
+  if (forced.tile_slots != 0) {
+    consider(std::min(round_up(forced.tile_slots, step), tiling.max_slots));
+    return best;
+  }
+  // Each count of tiles has one width worth trying: the least that holds the rows.
+  for (int64_t tiles = ceil_div(problem.m, tiling.max_slots);;) {
+    const auto slots = static_cast<int32_t>(round_up(ceil_div(problem.m, tiles), step));
+    consider(slots);
+    if (slots == step) return best;
+    tiles = ceil_div(problem.m, slots - step);
+  }
+}
+
+Params plan_launch(const Tiling& tiling, Splits splits, const cuda::GemmChain& work, const Problem& problem,
+                   const Device& device) {
+  const cuda::GemmParams& product = work.products[0];
+  const bool dense = work.schedule.is_dense();
+  const Cut cut = best_cut(tiling, splits, problem, device);
+  const Memory memory{tiling, problem.format};
+  Params params{.phase = plan_phase(tiling, product, problem.format),
+                .schedule = work.schedule,
+                .order = order_of(tiling, cut, problem, device),
+                .slot_scales = work.scales.rows,
+                .box_slots = dense ? cut.tile_slots : kGroupBoxSlots};
+  if (dense) {
+    params.schedule.dense_tile_slots = cut.tile_slots;
+    params.dense_tiles = params.schedule.tile_count();
+  }
+
+  // A box would overwrite the next group's rows.
+  const bool has_whole_tasks = cut.cluster_ctas == 1 || params.order.whole_tasks != 0;
+  params.stores_boxes = dense && has_whole_tasks && tiling.k_ways == 1 && product.takes_stores_of(16);
+  const int output_bytes = params.stores_boxes || tiling.k_ways > 1 ? memory.output_bytes(cut.tile_slots) : 0;
+  params.ring_offset = memory.head_bytes() + output_bytes;
+  for (int width = params.box_slots; width <= cut.tile_slots; width += params.box_slots) {
+    params.stage_chunks[width / cuda::kSlotStep] = static_cast<uint8_t>(memory.stage_chunks(width));
+    params.stage_bytes = std::max(params.stage_bytes, memory.stage_bytes(width));
+  }
+  params.stages = memory.stages_beside(output_bytes, params.stage_bytes);
+
+  params.input = cuda::box_map(
+      {product.input, product.input_count, int64_t{2} * params.phase.input_halves, product.input_stride_bytes},
+      params.box_slots, kTokenChunkBytes, device);
+  if (params.stores_boxes) {
+    params.output =
+        cuda::box_map({product.output, product.input_count, int64_t{2} * product.rows, product.output_stride_bytes},
+                      cut.tile_slots / memory.output_rounds(cut.tile_slots), kOutputLineBytes, device);
+  }
+  return params;
+}
+
+}  // namespace blockscale::sm90::gemm
