@@ -18,7 +18,7 @@ CASES = {
 
 def measured_row(case: str, flags: Sequence[str], size: int, portable: str = "sm80_") -> Json:
     """Each side has its fastest kernel. The portable ones' names start with `portable`."""
-    every_kernel = ("--kernels=*", "--ignore-kernels=sm80_exact")
+    every_kernel = ("--kernels=*",)
     timed = [row for row in command.report("bench", *flags, f"--m={size}", *every_kernel)["rows"] if row["us"]]
     timed.sort(key=lambda row: row["us"])
     fastest: dict[str, Json] = {}

@@ -30,7 +30,7 @@ def activations_option(activations: str) -> str | None:
     return None if activations == "bf16" else activations
 
 
-def _experts(weights: Weights) -> list[blockscale.Expert]:
+def experts_of(weights: Weights) -> list[blockscale.Expert]:
     gate = (weights.gate_up, slice(0, None, 2)) if weights.model.gated else None
     parts = gate, (weights.gate_up, slice(1, None, 2) if gate else slice(None)), (weights.down, slice(None))
     absent = [None] * weights.model.experts
@@ -44,7 +44,7 @@ class Blockscale(Contender):
     default_activations: ClassVar[str] = "bf16"
 
     def __init__(self, weights: Weights, sources: Sources, copies: int = COPIES, activations: str = "") -> None:
-        experts, device = _experts(weights), weights.down.codes.device
+        experts, device = experts_of(weights), weights.down.codes.device
         options = {name: getattr(weights.model, name) for name in ACTIVATION_OPTIONS}
         options["activations"] = activations_option(activations or self.default_activations)
         self._layers = [blockscale.MoE.from_weights(experts, device=device, **options) for _ in range(copies)]

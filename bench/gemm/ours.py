@@ -16,8 +16,6 @@ from bench.data import Linears
 from bench.gemm.base import Contender, Packed, Product
 from bench.gemm.cases import Gemm
 
-PORTABLE_PREFIX, LAST_RESORT_PREFIX = "sm80_", "sm80_exact"
-
 
 class Blockscale(Contender):
     def __init__(self, linears: Linears) -> None:
@@ -61,11 +59,11 @@ def _forced(spec: _packing.Spec, device: torch.device, kernel: str, tag: int) ->
     return key, description
 
 
-def _explained_kernels(gemm: Gemm) -> list[dict[str, Any]]:
-    """For a typical GPU of this architecture, since the command would take long to start CUDA for every cell."""
+def _portable_choice(gemm: Gemm) -> str:
+    """A typical GPU of this architecture is asked, since the command would take long to start CUDA for every cell."""
     major, minor = torch.cuda.get_device_capability()
     flags = f"--arch={major}{minor}", f"--format={gemm.format}", f"--m={gemm.m}", f"--n={gemm.n}", f"--k={gemm.k}"
-    return list(command.report("explain", "--operation=gemm", *flags)["kernels"])
+    return str(command.report("explain", "--operation=gemm", *flags)["portable_choice"])
 
 
 class Portable(Blockscale):
@@ -78,17 +76,7 @@ class Portable(Blockscale):
 
     @staticmethod
     def choices(gemm: Gemm, searching: bool) -> list[Settings]:
-        """The one with the lowest estimate; all of them if the command gives none, as beside a GPU's own kernels."""
-        kernels = [
-            kernel
-            for kernel in _explained_kernels(gemm)
-            if kernel["supported"]
-            and kernel["name"].startswith(PORTABLE_PREFIX)
-            and not kernel["name"].startswith(LAST_RESORT_PREFIX)
-        ]
-        if all(kernel["relative_cost"] for kernel in kernels):
-            kernels = sorted(kernels, key=lambda kernel: kernel["relative_cost"])[:1]
-        return [{"kernel": kernel["name"]} for kernel in kernels]
+        return [{"kernel": _portable_choice(gemm)}]
 
     def prepare(self, gemm: Gemm, settings: Settings) -> Product:
         kernel, spec = settings["kernel"], self._module(gemm)[0]._spec

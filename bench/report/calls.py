@@ -43,6 +43,23 @@ def float_scales(results: Json) -> str:
     return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))
 
 
+def odd_scales(results: Json) -> str:
+    def line(row: Json) -> list[str]:
+        ratio = tables.quotient(row["us"], row["peers_us"]["ordinary"])
+        return [f"`{row['case']}`", row["activations"].upper(), str(row["size"]), tables.time(row["us"]), ratio]
+
+    rows = of_suite(results, "odd_scales")
+    header = ["model", "activations", "tokens", "µs", "over a layer without it"]
+    return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))
+
+
+def selection(results: Json) -> str:
+    rows = of_suite(results, "selection")
+    lines = [[row["case"], str(row["size"]), f"{row['mean']:.3f}", f"{row['worst']:.2f}"] for row in rows]
+    header = ["problems", "how many", "the choice's time over the best: mean", "worst"]
+    return tables.captioned(tables.table(header, lines), provenance(results, rows))
+
+
 def host_time(results: Json) -> str:
     rows = of_suite(results, "host_c", "host_python")
     lines = [[f"`{row['case']}`", str(row["size"] or "not recorded"), f"{row['us']:g}"] for row in rows]

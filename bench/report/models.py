@@ -60,6 +60,16 @@ def perplexity(results: Json) -> str:
     return tables.captioned(tables.table(header, list(map(line, rows))), " ".join([*spans, provenance(results, rows)]))
 
 
+def eight_bits(results: Json) -> str:
+    def line(row: Json) -> list[str]:
+        modes = [f"{row[key]:.4f}, {row[key] / row['kl'] - 1:+.0%}" for key in ("fp8_kl", "int8_kl")]
+        return [row["case"], str(row["size"]), f"{row['outlier']:,}", f"{row['kl']:.4f}", *modes]
+
+    rows = of_suite(results, "eight_bits")
+    header = ["model", "tokens", "largest activation over the mean", "NVFP4", "with `fp8`", "with `int8`"]
+    return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))
+
+
 def divergence(results: Json) -> str:
     def line(row: Json) -> list[str]:
         model, weights = row["case"].split("/")

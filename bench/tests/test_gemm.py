@@ -103,19 +103,9 @@ def test_a_search_saves_the_fastest_settings_that_work_and_a_later_run_tries_the
 
 
 def test_a_portable_kernel_is_forced_on_its_own_packing(saved, monkeypatch):
-    kernels = [{"name": "cpu_portable", "supported": True, "relative_cost": None}]
-    monkeypatch.setattr(ours, "_explained_kernels", lambda _: kernels)
-    monkeypatch.setattr(ours, "PORTABLE_PREFIX", "cpu_")
+    monkeypatch.setattr(ours, "_portable_choice", lambda _: "cpu_portable")
     row = measured_row(SMALL[0], saved, ["blockscale", "blockscale_portable"])
     assert (row["portable"]["kernel"], row["after_kernel"]["portable"]) == ("cpu_portable", {"us": 21.0})
-
-
-@pytest.mark.parametrize(("costs", "chosen"), [((2.0, 1.5), ["sm80_b"]), ((None, None), ["sm80_a", "sm80_b"])])
-def test_portable_kernels_are_chosen_by_their_estimates_if_they_have_any(costs, chosen, monkeypatch):
-    named = zip(("sm80_a", "sm80_b", "sm80_exact_a", "sm90_a", "sm80_refuses"), (*costs, None, 1.0, None), strict=True)
-    kernels = [{"name": name, "supported": "refuses" not in name, "relative_cost": cost} for name, cost in named]
-    monkeypatch.setattr(ours, "_explained_kernels", lambda _: kernels)
-    assert [settings["kernel"] for settings in ours.Portable.choices(SMALL[0], False)] == chosen
 
 
 def test_a_sweep_goes_from_the_flags_to_the_report_though_a_peer_is_missing(tmp_path, monkeypatch):
