@@ -209,7 +209,7 @@ class Packed:
 
     def __init__(self, spec: Spec, storage: Tensor, tag: int, top_k: int = 4) -> None:
         self._spec, self._storage, self._shapes, self._formats = spec, storage, spec.shapes(), spec.formats()
-        self._plan = make_plan(spec, storage.device, top_k)
+        self._plan, self._tag = make_plan(spec, storage.device, top_k), tag
         size = ctypes.c_int64()
         c.plan_packed_bytes(self._plan, size)
         if storage.dtype != torch.uint8 or not storage.is_contiguous() or storage.numel() < size.value:
@@ -225,10 +225,17 @@ class Packed:
     def replace(self, parts: Sequence[Part], names: Sequence[str]) -> None:
         """Forcing a kernel keeps the layout, which a captured graph has built in. If that fails, nothing is written."""
         plan = make_plan(self._spec, self._storage.device, kernel=self.kernel(1))
+        # A shared expert may have a layout of its own, which that kernel does not pin.
+        is_pinned = not (isinstance(self._spec, MoeSpec) and self._spec.shared_intermediate)
+        storage = self._storage if is_pinned else torch.zeros_like(self._storage)
         try:
-            _pack_into(self._storage, plan, self._spec, parts, names)
+            if _pack_into(storage, plan, self._spec, parts, names) != self._tag:
+                raise NotImplementedError("the shared expert's scales do not suit the present one")
         except NotImplementedError as error:
             raise ValueError(f"these weights need another layout, and so a new module: {error}") from error
+        if not is_pinned:
+            self._storage.copy_(storage)
+            _wait_for(storage.device)
         torch.autograd.graph.increment_version(self._storage)
 
     def unpack(self, index: int, divides: bool = False, device: Device = "cpu") -> tuple[Quantized, Tensor | None]:

@@ -226,7 +226,7 @@ const Kernel* patched_twin(const Kernel& kernel) {
   const std::scoped_lock lock(mutex);
   const auto [twin, is_new] = twins->try_emplace(&kernel, kernel);
   if (is_new) {
-    twin->second.name = lasting_name(kernel.name, "_patched");
+    twin->second.name = lasting_name(kernel.name, kPatchedSuffix);
     twin->second.packing = kernel.packing->with_odd_rows;
   }
   return &twin->second;

@@ -36,6 +36,8 @@ Selection select(const Problem& problem, const Device& device, std::span<const K
 std::vector<const Kernel*> supported_kernels(const Problem& problem, const Device& device, std::string_view forced = {},
                                              std::span<const KernelFile> files = kernel_files());
 
+inline constexpr std::string_view kPatchedSuffix = "_patched";
+
 // The same kernel for its packing's twin with odd rows, under a name that says so. Null if it has none.
 const Kernel* patched_twin(const Kernel& kernel);
 

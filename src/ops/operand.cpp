@@ -78,8 +78,7 @@ void check_input_quant(InputQuant input_quant, Format weights) {
   if (!suits(input_quant, weights)) {
     fail(Status::kInvalidArgument,
          "activations is {}, which does not go with {} weights: nvfp4 goes with nvfp4, mxfp4 with mxfp4, fp8 with "
-         "either, "
-         "and mxfp8 with mxfp4 or mxfp8",
+         "either, and mxfp8 with mxfp4 or mxfp8",
          name_of(input_quant), name_of(weights));
   }
 }

@@ -47,7 +47,12 @@ int64_t PackedWeights::tag() const {
 Plan::Plan(const Device& device, const Problem& problem, std::string_view forced_kernel, bool batch_invariant)
     : device_(device), problem_(problem) {
   const bool invariant = batch_invariant || all_plans_are_batch_invariant();
+  // A forced name also says which of a packing and its twin to use, so packing again never changes the layout.
+  const bool forces_twin = forced_kernel.ends_with(kPatchedSuffix);
+  if (forces_twin) forced_kernel.remove_suffix(kPatchedSuffix.size());
   std::vector<const Kernel*> kernels = supported_kernels(problem_at(1), device_, forced_kernel);
+  if (forces_twin && (forced_kernel.empty() || patched_twin(*kernels.front()) == nullptr))
+    fail(Status::kInvalidArgument, "kernel '{}' has no form that ends in {}", forced_kernel, kPatchedSuffix);
   if (invariant) std::erase_if(kernels, [](const Kernel* kernel) { return kernel->bits_depend_on_batch; });
   if (kernels.empty())
     fail(Status::kUnsupported, "kernel '{}' is not batch-invariant, and the plan must be", forced_kernel);
@@ -56,13 +61,13 @@ Plan::Plan(const Device& device, const Problem& problem, std::string_view forced
     alignment_bytes_ = std::max(alignment_bytes_, kernel->needs.alignment_bytes);
   }
   for (const KernelSet& set : ranked_kernel_sets(kernels, problem_at(1), device_, invariant)) {
-    kernel_sets_.push_back({set});
+    if (!forces_twin) kernel_sets_.push_back({set});
     // A patch costs less than any step down to the next set.
     KernelSet twins{set.packing->with_odd_rows, set.sum_order};
     for (const Kernel* kernel : set.kernels) {
       if (const Kernel* const twin = patched_twin(*kernel)) twins.kernels.push_back(twin);
     }
-    if (!twins.kernels.empty()) kernel_sets_.push_back({twins});
+    if (!twins.kernels.empty() && (forces_twin || forced_kernel.empty())) kernel_sets_.push_back({twins});
     add_workspace_users(set);
   }
 }
@@ -188,8 +193,7 @@ const Packing& Plan::exact_packing(const Sources& sources) const {
   if (last.packing->rounding != WeightRounding::kNone) {
     fail(Status::kUnsupported,
          "kernel '{}' cannot round these weights to 8 bits: no block scale may be NaN or negative, and each row's "
-         "largest "
-         "times the global scale must be far inside a float's range. Leave the activations as they are",
+         "largest times the global scale must be far inside a float's range. Leave the activations as they are",
          last.kernels.front()->name);
   }
   fail(Status::kUnsupported,

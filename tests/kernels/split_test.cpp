@@ -42,7 +42,7 @@ TEST_P(SplitGemm, IsExactInTilesOfEveryWidth) {
 
 // On a small GPU some of these have whole waves before the split one, and the others too many tasks to split at once.
 TEST_P(SplitGemm, IsExactAfterWholeWaves) {
-  for (const int64_t m : {17, 40, 70, 100, 130})
+  for (const int64_t m : {17, 40, 70, 100, 130, 260})
     ASSERT_TRUE(is_right({m, 520, 416}, {.tile_slots = 16, .cluster_ctas = 2}, 4));
 }
 

@@ -31,6 +31,7 @@ class Backward : public KernelTest {
     }
     ASSERT_FALSE(forward_.empty());
     has_odd_rows_ = packing->odd_row_offsets != nullptr;
+    if (has_odd_rows_) forward_ += kPatchedSuffix;
     rounds_weights_ = packing->rounding != WeightRounding::kNone;
   }
 
@@ -64,7 +65,7 @@ class Backward : public KernelTest {
     workspace.expect_guards_intact("the workspace");
   }
 
-  std::string_view forward_;
+  std::string forward_;
   InputQuant quant_ = InputQuant::kAsGiven;
   bool has_odd_rows_ = false;
   bool rounds_weights_ = false;

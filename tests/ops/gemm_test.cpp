@@ -445,7 +445,7 @@ TEST_P(PlannedGemm, TakesFp8ActivationsWhetherOrNotTheScalesFold) {
   if (!GetParam().gpu || format() != Format::kMxfp4) GTEST_SKIP() << "only MXFP4 folds into FP8, on a GPU";
   const bool has_fp8_kernels = device().features.contains(Feature::kWgmma);
   for (const auto& [depth, rows] : {std::pair{11, 9}, {12, 1}, {12, 9}}) {
-    SeededGemm gemm(device(), {format(), dtype(), 70, 160, 0, true, InputQuant::kFp8}, Numbers::kSparse);
+    SeededGemm gemm(device(), {format(), dtype(), 70, 4128, 0, true, InputQuant::kFp8}, Numbers::kSparse);
     const ScaledMatrix& weight = gemm.linears[0].weight;
     for (int64_t row = 70 - rows; row < 70; ++row) {
       for (int64_t col = 0; col < weight.cols; ++col) set_code(weight, row, col, col == 0 || col == 32 ? 2 : 0);

@@ -189,11 +189,11 @@ TEST(GpuPlan, RefusesMisalignedRowsAndMemoryOnTheWrongSide) {
 
 TEST(GpuPlan, FallsBackOnlyWhenItMustAndNeverWhenForced) {
   SKIP_WITHOUT_GPU();
-  const GemmDesc desc{.format = Format::kMxfp4, .n = 24, .k = 64, .input_quant = InputQuant::kFp8};
+  const GemmDesc desc{.format = Format::kMxfp4, .n = 24, .k = 4096, .input_quant = InputQuant::kFp8};
   SeededGemm gemm(cuda_device(0), desc, Numbers::kSparse);
   const Kernel& first_choice = gemm.plan.kernel_for(gemm.weights, 1);
   EXPECT_EQ(&first_choice, select(with(gemm.plan.problem(), &Problem::m, 1), cuda_device(0)).selected);
-  if (!first_choice.name.starts_with("sm90_mxfp4_fp8_")) GTEST_SKIP() << "this GPU's best packing holds any weights";
+  if (!cuda_device(0).features.contains(Feature::kWgmma)) GTEST_SKIP() << "this GPU's best packing holds any weights";
 
   for (int64_t row = 0; row < desc.n; ++row) make_odd(gemm.linears[0].weight, row);
   const PackedWeights exact = gemm.plan.pack(gemm.linears);

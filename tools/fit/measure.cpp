@@ -36,11 +36,14 @@ class WeightPool {
     scales_ = copy_to(gpu, whole_.scales, kPoolSide * whole_.scales_stride_bytes);
   }
 
-  Linear matrix(int64_t rows, int64_t cols) const {
-    if (rows * cols > kPoolSide * kPoolSide) fail(Status::kInvalidArgument, "{} x {} weights are too many", rows, cols);
+  // It starts that many rows into the pool.
+  Linear matrix(int64_t rows, int64_t cols, int64_t skipped = 0) const {
+    if ((skipped + rows) * cols > kPoolSide * kPoolSide)
+      fail(Status::kInvalidArgument, "{} x {} weights are too many", rows, cols);
     const Format format = whole_.format;
-    return {{format, rows, cols, codes_.as<uint8_t>(), code_bytes(format, cols), scales_.as<uint8_t>(),
-             blocks_in(format, cols), ScaleLayout::kLinear, whole_.global_scale}};
+    return {{format, rows, cols, codes_.as<uint8_t>() + skipped * code_bytes(format, cols), code_bytes(format, cols),
+             scales_.as<uint8_t>() + skipped * blocks_in(format, cols), blocks_in(format, cols), ScaleLayout::kLinear,
+             whole_.global_scale}};
   }
 
  private:
@@ -122,11 +125,9 @@ class Bench {
     const Problem& layer = problem_;
     const MoePlan plan(device, {.format = layer.format, .shape = shape(), .input_quant = layer.input_quant},
                        kernel.name);
-    const Linear inward = pool.matrix(layer.n, layer.k);
-    pack_unless_held(kernel, [&] {
-      return plan.pack(std::vector(layer.groups, Expert{inward, inward, pool.matrix(layer.k, layer.n)}),
-                       packed_.data());
-    });
+    const Expert expert{pool.matrix(layer.n, layer.k), pool.matrix(layer.n, layer.k, layer.n),
+                        pool.matrix(layer.k, layer.n)};
+    pack_unless_held(kernel, [&] { return plan.pack(std::vector(layer.groups, expert), packed_.data()); });
     return checked_us(kernel, layer.k, copies_ * kRoutings, [&](int64_t index, void* stream) {
       const DeviceRouting& routing = routings_[(index / copies_ + index % copies_) % kRoutings];
       plan.run(weights_at(index), {.tokens = layer.m,

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) add_partial_sums(const __grid_consta
   const auto& [sums, product, takes_vectors] = params;
   const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
   const auto slot = static_cast<int>(index / sums.quads);
-  const auto quad = static_cast<int>(index % sums.quads);
+  const int quad = sums.first_quad + static_cast<int>(index % sums.quads);
   cuda::let_next_kernel_start();
   const auto [even, odd] = reinterpret_cast<const Header*>(product.weights)->multipliers;
   const float4 bias =

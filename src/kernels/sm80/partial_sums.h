@@ -10,17 +10,19 @@ namespace blockscale::sm80 {
 
 // [part][slot][four rows of the weights], before the header's multipliers and the biases.
 struct PartialSums {
-  float4* data;
-  int32_t parts;
-  int32_t slots;
-  int32_t quads;
+  float4* data = nullptr;
+  int32_t parts = 1;
+  int32_t slots = 0;
+  int32_t first_quad = 0;  // The rows before it are not split.
+  int32_t quads = 0;
 
-  static PartialSums in(std::byte* scratch, const cuda::GemmParams& product, int32_t parts) {
-    return {reinterpret_cast<float4*>(scratch), parts, product.input_count, ceil_div(product.rows, 4)};
+  static PartialSums in(std::byte* scratch, const cuda::GemmParams& product, int32_t first_row, int32_t parts) {
+    return {reinterpret_cast<float4*>(scratch), parts, product.input_count, first_row / 4,
+            ceil_div(product.rows - first_row, 4)};
   }
 
   constexpr float4* at(int32_t part, int32_t slot, int32_t quad) const {
-    return data + ((part * slots + slot) * quads + quad);
+    return data + ((part * slots + slot) * quads + quad - first_quad);
   }
 };
 

@@ -4,7 +4,7 @@
 // The weights are the MMA's A operand, decoded in registers, and the slots are B. A task is a token tile times a few
 // bands. A warp takes half a band and all the slots; with few slots, a whole band and a part of K.
 // Every thread fills the ring by cp.async, and one barrier a stage both publishes it and frees the one before.
-// A dense GEMM with too few tasks splits K among more of them, and a second kernel adds their sums (partial_sums.cu).
+// A dense GEMM splits K for the rows that would leave SMs idle, and another kernel adds their sums (partial_sums.cu).
 #pragma once
 
 #include <string>
@@ -37,6 +37,8 @@ struct Params {
   cuda::GemmParams product;
   const float* slot_scales;  // Only INT8 rows have these.
   int32_t row_halves;        // A row of the input is this many 16-bit units long.
+  int32_t first_row_task;
+  uint32_t row_tasks;
   int32_t grid_tiles;
   int32_t part_chunks;  // The grid has a layer of CTAs for each part of K.
   PartialSums partial_sums;
@@ -52,6 +54,7 @@ class Task {
   static constexpr int kStages = kTiling.stages;
   static constexpr int kThreads = kTiling.threads();
   static constexpr int kCtasPerSm = kTiling.ctas_per_sm;
+  static constexpr bool kLetsNextStartEarly = kTiling.lets_next_start_early();
   static constexpr bool kInt8 = kTiling.int8;
   static constexpr int kSlotBytes = kTiling.slot_bytes();
   static constexpr int kStageBytes = kTiling.stage_bytes(kFormat);
@@ -80,6 +83,7 @@ class Task {
     cuda::with_constant<ceil_div(kSlots / kStep, 2), kSlots / kStep>(
         ceil_div(tile_.slots, kStep), [&](auto steps) { main_loop<decltype(steps)::value * kStep>(chunks); });
     __syncthreads();
+    if (!kLetsNextStartEarly) cuda::let_next_kernel_start();
     if constexpr (has_float_scales(kFormat) || kInt8) apply_float_scales();
     if constexpr (kParts > 1) add_parts();
 #pragma unroll
@@ -110,9 +114,9 @@ class Task {
 #pragma unroll
     for (int copy = 0; copy < kCopiedSlots; ++copy) {
       const int slot = tile_.first_slot + min(line + copy * kLinesAtOnce, tile_.slots - 1);
-      const int row = product_.input_row(slot);
-      rows_[copy] = product_.input + row * product_.input_stride_bytes + 2 * kChunkK * first_chunk + 16 * piece;
+      rows_[copy] = product_.input_row(slot);
     }
+    first_row_ = product_.input + 2 * kChunkK * first_chunk + 16 * piece;
     slots_left_ = static_cast<int>(opaque(tile_.slots - line));
     k_left_ = static_cast<int>(opaque(params_.row_halves - kChunkK * first_chunk - 8 * piece));
     slots_to_ = opaque(shared_address(ring_) + swizzled_offset(line, piece));
@@ -151,6 +155,12 @@ class Task {
     }
   }
 
+  // A pointer for each row would take the widest tiling's last registers. A stride is under 2^32 pieces of 16 bytes.
+  __device__ const std::byte* row_at(int copy) const {
+    const auto stride = static_cast<uint32_t>(product_.input_stride_bytes / 16);
+    return first_row_ + uint64_t{kCopiedSlots > 4 ? opaque(rows_[copy]) : rows_[copy]} * stride * 16;
+  }
+
   // The next stage, if it `exists`. Slots and bands past the end are not copied: what they compute is never stored.
   __device__ void fetch(uint32_t stage, bool exists) {
     if (exists) {
@@ -163,7 +173,7 @@ class Task {
       for (int index = 0; index < kParts * kCopiedSlots; ++index) {
         const int k = index / kCopiedSlots * kChunkK;
         const int copy = index % kCopiedSlots;
-        copy_16_bytes(slots_to_ + stage + swizzled_offset(index * kLinesAtOnce, 0), rows_[copy] + 2 * k,
+        copy_16_bytes(slots_to_ + stage + swizzled_offset(index * kLinesAtOnce, 0), row_at(copy) + 2 * k,
                       copy * kLinesAtOnce < slots_left_, k >= k_left_);
       }
       if (kInt8 && threadIdx.x < kParts * kSlots && static_cast<int>(threadIdx.x / kSlots) * kChunkK < k_left_)
@@ -174,8 +184,7 @@ class Task {
     weights_ += kBandStageBytes;
     weight_bytes_left_ -= kBandStageBytes;
     k_left_ -= kParts * kChunkK;
-#pragma unroll
-    for (const std::byte*& row : rows_) row += 2 * kParts * kChunkK;
+    first_row_ += 2 * kParts * kChunkK;
   }
 
   template <int kWidth>
@@ -339,7 +348,8 @@ class Task {
   const int k_part_;
   const std::byte* const group_;
   std::byte* const ring_;
-  const std::byte* rows_[kCopiedSlots];
+  const std::byte* first_row_;
+  uint32_t rows_[kCopiedSlots];
   const std::byte* weights_;
   int slots_left_;
   int k_left_;
@@ -357,13 +367,13 @@ template <class T>
 __global__ void __launch_bounds__(T::kThreads, T::kCtasPerSm) band_product(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) std::byte ring[];
   cuda::wait_for_previous_kernel();
-  cuda::let_next_kernel_start();
-  const uint32_t row_tasks = ceil_div(params.product.rows, T::kBands * kBandRows);
-  const uint32_t layer_tile = blockIdx.x / row_tasks;
+  if (T::kLetsNextStartEarly) cuda::let_next_kernel_start();
+  const uint32_t layer_tile = blockIdx.x / params.row_tasks;
   // The grid is whole tiles, so a CTA keeps its rows, and has only its tile to remember.
   for (auto tile = static_cast<int32_t>(layer_tile % params.grid_tiles); tile < params.schedule.tile_count();
        tile += params.grid_tiles) {
-    const int first_band = not_hoisted(static_cast<int>(blockIdx.x % row_tasks) * T::kBands);
+    const int first_band =
+        not_hoisted((params.first_row_task + static_cast<int>(blockIdx.x % params.row_tasks)) * T::kBands);
     const int k_part = not_hoisted(static_cast<int>(layer_tile / params.grid_tiles));
     T(params, params.schedule.tile(tile, params.schedule.tile_count()), first_band, k_part, ring).run();
   }
@@ -375,20 +385,30 @@ struct Entry {
   static constexpr auto kKernel = band_product<Task<kFormat, kType, kTiling>>;
 
   static LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Device& device, void* stream) {
-    const int k_parts = kSplits ? best_split(kTiling, problem, device).parts : 1;
-    for (int index = 0; index < work.product_count; ++index) {
-      const cuda::GemmParams& product = work.products[index];
-      const int64_t row_tasks = ceil_div(product.rows, kTiling.bands * kBandRows);
-      const Params params{.schedule = work.schedule,
-                          .product = product,
-                          .slot_scales = reinterpret_cast<const float*>(work.scales.blocks),
-                          .row_halves = kTiling.row_halves(product.k),
-                          .grid_tiles = grid_tiles(kTiling, work.schedule, row_tasks, problem, device),
-                          .part_chunks = kTiling.part_chunks(product.k, k_parts),
-                          .partial_sums = PartialSums::in(work.scratch, product, k_parts)};
-      const cuda::Grid grid{params.grid_tiles * row_tasks * k_parts, kTiling.threads(), kTiling.smem_bytes(kFormat)};
-      if (const LaunchCode code = cuda::launch_chained(kKernel, grid, device, stream, params)) return code;
-      if (k_parts > 1) return launch_partial_sums(params.partial_sums, product, device, stream);
+    const SplitOfK split = kSplits ? recent_split(kTiling, problem, device) : SplitOfK{};
+    for (const cuda::GemmParams& product : std::span(work.products).first(work.product_count)) {
+      const auto launch_rows = [&](int32_t first_task, int32_t end_task, const PartialSums& sums) {
+        const int32_t row_tasks = end_task - first_task;
+        if (row_tasks == 0) return LaunchCode{cudaSuccess};
+        const Params params{.schedule = work.schedule,
+                            .product = product,
+                            .slot_scales = reinterpret_cast<const float*>(work.scales.blocks),
+                            .row_halves = kTiling.row_halves(product.k),
+                            .first_row_task = first_task,
+                            .row_tasks = static_cast<uint32_t>(row_tasks),
+                            .grid_tiles = grid_tiles(kTiling, work.schedule, row_tasks, problem, device),
+                            .part_chunks = kTiling.part_chunks(product.k, sums.parts),
+                            .partial_sums = sums};
+        const int64_t ctas = int64_t{params.grid_tiles} * row_tasks * sums.parts;
+        return cuda::launch_chained(kKernel, {ctas, kTiling.threads(), kTiling.smem_bytes(kFormat)}, device, stream,
+                                    params);
+      };
+      const int32_t row_tasks = ceil_div(product.rows, kTiling.rows());
+      if (const LaunchCode code = launch_rows(0, split.parts > 1 ? split.whole_row_tasks : row_tasks, {})) return code;
+      if (split.parts == 1) continue;
+      const auto sums = PartialSums::in(work.scratch, product, split.whole_row_tasks * kTiling.rows(), split.parts);
+      if (const LaunchCode code = launch_rows(split.whole_row_tasks, row_tasks, sums)) return code;
+      return launch_partial_sums(sums, product, device, stream);
     }
     return cudaSuccess;
   }
@@ -404,7 +424,7 @@ struct Entry {
                                               kSplits ? partial_sums_bytes : nullptr};
 
   static double estimate(const Problem& problem, const Device& device) {
-    return kSplits ? best_split(kTiling, problem, device).us : estimate_us(kTiling, 1, problem, device);
+    return kSplits ? best_split(kTiling, problem, device).us : estimate_us(kTiling, problem, device);
   }
 
   static Kernel describe(std::string_view name) {

@@ -47,6 +47,9 @@ struct PackedChunk {
       cuda::load_shared<1>(scales, chunk + cuda::rounded::scale_offset(first_pair / 2 * 4, t));
     } else {
       cuda::load_shared<kPairs>(scales, chunk + scales_offset(kFormat, first_pair));
+      // The spare chunk of a line may be an odd row's. Its raw scales could decode to NaN, which zeros do not cancel.
+#pragma unroll
+      for (uint32_t& four : scales) four &= 0x0F0F0F0F;
     }
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair)

@@ -237,17 +237,20 @@ struct Entry {
 // The entries of one format and type. The first of two that tie is chosen, so the unsplit ones come first.
 template <Format kFormat, DType kType, bool kFp8>
 void add_entries(std::vector<Kernel>& kernels, std::string_view stem) {
-  constexpr Tiling kTwo = kFp8 ? kWidest.on_fp8() : kWidest;
-  constexpr Tiling kThree = kFp8 ? kSquare.on_fp8() : kSquare;
-  kernels.push_back(Entry<kFormat, kType, kTwo, Splits::kNever>::describe(lasting_name(stem, "_t256")));
-  kernels.push_back(Entry<kFormat, kType, kThree, Splits::kNever>::describe(lasting_name(stem, "_t192")));
-  kernels.push_back(Entry<kFormat, kType, kTwo, Splits::kWhereFaster>::describe(lasting_name(stem, "_t256_split")));
-  kernels.push_back(Entry<kFormat, kType, kThree, Splits::kWhereFaster>::describe(lasting_name(stem, "_t192_split")));
+  const auto add = [&]<Tiling kTiling, Splits kSplits = Splits::kWhereFaster>(std::string_view suffix) {
+    kernels.push_back(Entry < kFormat, kType, kFp8 ? kTiling.on_fp8() : kTiling,
+                      kSplits > ::describe(lasting_name(stem, suffix)));
+  };
+  add.template operator()<kWidest, Splits::kNever>("_t256");
+  add.template operator()<kSquare, Splits::kNever>("_t192");
+  add.template operator()<kWidest>("_t256_split");
+  add.template operator()<kSquare>("_t192_split");
   if constexpr (!kFp8) {
-    kernels.push_back(Entry<kFormat, kType, kSkinny, Splits::kWhereFaster>::describe(lasting_name(stem, "_skinny")));
-    kernels.push_back(
-        Entry<kFormat, kType, kSkinnyPair, Splits::kWhereFaster>::describe(lasting_name(stem, "_skinny_pair")));
+    add.template operator()<kSkinny>("_skinny");
+    add.template operator()<kSkinnyPair>("_skinny_pair");
   }
+  // Only FP4 leaves two warpgroups behind DRAM.
+  if constexpr (!kFp8 && is_fp4(kFormat)) add.template operator()<kSkinnyTrio>("_skinny_trio");
 }
 
 // `stem` is the start of their names.

@@ -2,9 +2,11 @@
 
 #include <cmath>
 #include <limits>
+#include <tuple>
 
 #include "kernels/cost.h"
 #include "kernels/cuda/common/tensor_maps.h"
+#include "kernels/recent.h"
 #include "kernels/sm90/costs.h"
 
 namespace blockscale::sm90::gemm {
@@ -39,10 +41,11 @@ double dense_us(const Tiling& tiling, const Cut& cut, const Problem& problem, co
   const int64_t tasks = task_count(tiling, cut, problem);
   const int64_t clusters = cluster_room(device, tiling.ctas_per_sm, ctas);
   const int64_t whole = ctas > 1 ? whole_tasks(tasks, clusters, ctas) : tasks;
-  // CTAs share an SM only once they no longer fit apart, and then any two may meet.
+  // CTAs share an SM only once they no longer fit apart, and then any two may meet. SMs come in pairs, and an odd
+  // cluster that leaves one of a pair to the next does not stay apart.
+  const int64_t most_apart = cluster_room(device, 1, ctas > 1 ? round_up(ctas, 2) : 1) * ctas;
   const auto on_busiest_sm = [&](int64_t pieces) {
-    const bool are_apart = pieces <= cluster_room(device, 1, ctas) * ctas;
-    return static_cast<double>(ceil_div(pieces, clusters * ctas) * (are_apart ? 1 : tiling.ctas_per_sm));
+    return static_cast<double>(ceil_div(pieces, clusters * ctas) * (pieces <= most_apart ? 1 : tiling.ctas_per_sm));
   };
   const double sm_tasks = on_busiest_sm(whole);
   const double sm_parts = on_busiest_sm((tasks - whole) * ctas);
@@ -64,10 +67,32 @@ double dense_us(const Tiling& tiling, const Cut& cut, const Problem& problem, co
       tiling.ctas_per_sm == 1 ? costs.gemm_launch_us : costs.skinny_launch_us + costs.skinny_us_per_cta * at_once;
   const double quantize_us = problem.input_quant != InputQuant::kAsGiven ? costs.quantize_us / 2 : 0;
   const double bytes = packed_bytes(problem, static_cast<double>(problem.n * problem.k));
+  // DRAM idles from the last stage until the next kernel's first, unless that one finds half of each SM free.
+  const double end_us = (sm_parts > 0 ? part_end : task_end) / device.rates.sm_cycles_per_us;
+  const double idle_us = at_once < tiling.ctas_per_sm ? 0 : costs.gemm_idle_dram_us + costs.idle_end_share * end_us;
   return time_us({.sm_cycles = cycles,
-                  .dram_bytes = costs.gemm_dram_factor * bytes,
+                  .dram_bytes = costs.gemm_dram_factor * bytes + idle_us * device.rates.dram_bytes_per_us,
                   .latency_us = launch_us + quantize_us + last_store / device.rates.sm_cycles_per_us},
                  device.rates);
+}
+
+Cut recent_cut(const Tiling& tiling, Splits splits, const Problem& problem, const Device& device) {
+  const std::tuple key{tiling.warpgroups,
+                       tiling.k_ways,
+                       tiling.ctas_per_sm,
+                       tiling.fp8,
+                       splits,
+                       problem.op,
+                       problem.format,
+                       problem.m,
+                       problem.n,
+                       problem.k,
+                       device.ordinal,
+                       device.cores,
+                       device.tuning.tile_slots,
+                       device.tuning.cluster_ctas};
+  thread_local Recent<std::remove_const_t<decltype(key)>, Cut> cuts;
+  return cuts.get(key, [&] { return best_cut(tiling, splits, problem, device); });
 }
 
 }  // namespace
@@ -119,7 +144,7 @@ Params plan_launch(const Tiling& tiling, Splits splits, const cuda::GemmChain& w
                    const Device& device) {
   const cuda::GemmParams& product = work.products[0];
   const bool dense = work.schedule.is_dense();
-  const Cut cut = best_cut(tiling, splits, problem, device);
+  const Cut cut = recent_cut(tiling, splits, problem, device);
   const Memory memory{tiling, problem.format};
   Params params{.phase = plan_phase(tiling, product, problem.format),
                 .schedule = work.schedule,

@@ -106,19 +106,41 @@ def test_a_graph_replays_with_other_routing_and_other_weights(tokens):
         model.load_state_dict(Everything().state_dict())
 
 
-@pytest.mark.gpu
-def test_weights_that_need_another_layout_are_refused_in_place():
-    weight, input = seeded_weight(64, HIDDEN, "mxfp4"), seeded_batch(3, "cuda")[0]
+def with_odd_row(weight):
     scales = weight.scales.clone()
     scales[0, 0] = 10
-    odd = dataclasses.replace(weight, scales=scales)
-    layer, exact = (blockscale.QuantLinear.from_weights(source, device="cuda") for source in (weight, odd))
-    assert_close(exact(input), layers.linear(input, odd))
-    if exact.kernel(1) == layer.kernel(1):
-        pytest.skip("this GPU has one layout for both")
+    return dataclasses.replace(weight, scales=scales)
+
+
+@pytest.mark.gpu
+def test_weights_that_need_another_layout_are_refused_in_place():
+    weight, input = seeded_weight(64, HIDDEN, "mxfp4"), seeded_batch(3, "cuda")[0].half()
+    odd, options = with_odd_row(weight), {"device": "cuda", "dtype": torch.float16}
+    layer, patched = (blockscale.QuantLinear.from_weights(source, **options) for source in (weight, odd))
+    assert patched.kernel(1).endswith("_patched")
     with pytest.raises(ValueError, match="need another layout"):
         layer.set_weights(odd)
     assert_close(layer(input), layers.linear(input, weight))
+    for source in (odd, weight, odd):
+        patched.set_weights(source)
+        assert_close(patched(input), layers.linear(input, source))
+
+
+@pytest.mark.gpu
+def test_a_shared_expert_that_needs_another_layout_is_refused_in_place():
+    def expert(width, change=lambda weight: weight):
+        inward = change(seeded_weight(width, HIDDEN, "mxfp4"))
+        return blockscale.Expert(gate=inward, up=inward, down=seeded_weight(HIDDEN, width, "mxfp4"))
+
+    experts, input = [expert(64)] * 2, seeded_batch(3, "cuda")[0].half()
+    arguments = input, torch.ones(3, 1, dtype=torch.int32, device="cuda"), torch.ones(3, 1, device="cuda")
+    layer, other = (blockscale.MoE.from_weights(experts, expert(96), device="cuda", dtype=torch.float16) for _ in "ab")
+    before = layer(*arguments)
+    with pytest.raises(ValueError, match="need another layout"):
+        layer.set_weights(experts, expert(96, with_odd_row))
+    assert torch.equal(layer(*arguments), before)
+    layer.load_state_dict(other.state_dict())
+    assert torch.equal(layer(*arguments), other(*arguments))
 
 
 @pytest.mark.gpu

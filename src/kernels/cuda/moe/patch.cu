@@ -12,9 +12,12 @@
 namespace blockscale::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+using bands::kChunkK;
+using bands::kChunkSteps;
+
+constexpr int kWarps = 12;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kCtasPerSm = 2;
+constexpr int kCtasPerSm = 1;
 constexpr int kStripRows = 16;
 constexpr int kMmas = 4;
 constexpr int kJobSlots = kMmas * kSlotStep;
@@ -42,7 +45,6 @@ struct Shared {
   float4 sums[kWarps][kMmas][32];
   uint32_t warp_jobs[kWarps];  // A bit for each thread that has found one.
 };
-static_assert(kThreads == 256, "a thread fills one entry of the tables");
 
 __device__ Job job_at(const Params& params, int32_t tiles, int64_t number) {
   const GemmParams& product = params.product;
@@ -60,10 +62,16 @@ __device__ Job job_at(const Params& params, int32_t tiles, int64_t number) {
 }
 
 // Four bytes of codes as four elements.
-__device__ __forceinline__ uint2 elements_of(const uint32_t* table, const uint8_t* codes) {
-  const uchar4 bytes = *reinterpret_cast<const uchar4*>(codes);
-  return {table[bytes.x] | table[bytes.y] << 16, table[bytes.z] | table[bytes.w] << 16};
+__device__ __forceinline__ uint2 elements_of(const uint32_t* table, uint32_t codes) {
+  return {table[codes % 256] | table[codes >> 8 & 255] << 16, table[codes >> 16 & 255] | table[codes >> 24] << 16};
 }
+
+// What a thread loads for one k16 step. A word holds four elements, or with FP4 its low half does.
+struct StepBytes {
+  uint32_t codes[2];
+  uint32_t scales[2];
+  uint2 inputs[kMmas];
+};
 
 // A thread holds a pair of rows for slots 8i + 2t and 8i + 2t + 1, where t is its place in its quad. Both operands take
 // a step's k four at a time, which is not the MMA's own order; the sum is the same.
@@ -71,43 +79,74 @@ template <DType kType>
 __device__ void multiply(const Params& params, const Job& job, int row, Shared& shared) {
   const GemmParams& product = params.product;
   const auto warp = static_cast<int>(threadIdx.x / 32);
-  const auto t = static_cast<int>(threadIdx.x % 4);
-  const odd::Row rows[2]{{params.shape, product.odd_rows, row}, {params.shape, product.odd_rows, row + 1}};
+  const bool has_fp4 = is_fp4(params.shape.format);
+  const bool has_e4m3_input = params.row_scales != nullptr;
+  const uint8_t* const band = job.group + odd::Row(params.shape, product.odd_rows, row).band();
   const std::byte* inputs[kMmas];
 #pragma unroll
   for (int i = 0; i < kMmas; ++i) {
     const int slot = job.first_slot + min(8 * i + static_cast<int>(threadIdx.x % 32 / 4), job.slots - 1);
     inputs[i] = product.input + product.input_row(slot) * product.input_stride_bytes;
   }
-  float acc[kMmas][4]{};
-#pragma unroll 2
-  for (int k = 16 * warp + 4 * t; k < product.k; k += 16 * kWarps) {
-    uint2 weights[2];
-    float scales[2];
+  // A warp takes whole chunks, so its offsets within them never change.
+  const auto own_k = static_cast<int>(threadIdx.x % 4 * 4);
+  int32_t codes[2];
+  int32_t scales[2][kChunkSteps];
 #pragma unroll
-    for (int parity = 0; parity < 2; ++parity) {
-      const uint8_t* const codes = job.group + rows[parity].codes(k);
-      weights[parity] = is_fp4(params.shape.format) ? uint2{shared.elements[codes[0]], shared.elements[codes[1]]}
-                                                    : elements_of(shared.elements, codes);
-      scales[parity] = shared.scales[job.group[rows[parity].scale(k)]];
+  for (int parity = 0; parity < 2; ++parity) {
+    const odd::Row own(params.shape, product.odd_rows, row + parity);
+    codes[parity] = static_cast<int32_t>(own.codes(own_k) - own.band());
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step)
+      scales[parity][step] = static_cast<int32_t>(own.scale(16 * step) - own.band());
+  }
+  float acc[kMmas][4]{};
+#pragma unroll 1
+  for (int chunk = warp; chunk * kChunkK < product.k; chunk += kWarps) {
+    // A job is a chain of latencies, so all of a chunk's loads start before any is used.
+    const uint8_t* const weights = band + chunk * bands::chunk_bytes(params.shape.format);
+    StepBytes steps[kChunkSteps];
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      const int k = min(chunk * kChunkK + 16 * step, product.k - 16) + own_k;
+#pragma unroll
+      for (int parity = 0; parity < 2; ++parity) {
+        const int at = codes[parity] + step * (has_fp4 ? 8 : 16);
+        steps[step].codes[parity] = *reinterpret_cast<const uint32_t*>(weights + (at & ~3)) >> (codes[parity] & 3) * 8;
+        steps[step].scales[parity] = weights[scales[parity][step]];
+      }
+#pragma unroll
+      for (int i = 0; i < kMmas; ++i) {
+        steps[step].inputs[i] = has_e4m3_input ? uint2{reinterpret_cast<const uint32_t*>(inputs[i])[k / 4]}
+                                               : reinterpret_cast<const uint2*>(inputs[i])[k / 4];
+      }
     }
 #pragma unroll
-    for (int i = 0; i < kMmas; ++i) {
-      if (8 * i >= job.slots) break;
-      const uint2 input = params.row_scales != nullptr
-                              ? elements_of(shared.e4m3_elements, reinterpret_cast<const uint8_t*>(inputs[i]) + k)
-                              : reinterpret_cast<const uint2*>(inputs[i])[k / 4];
-      float step[4]{};
-      mma_16x8x16<kType>(step, {weights[0].x, weights[1].x, weights[0].y, weights[1].y}, input);
+    for (int step = 0; step < kChunkSteps; ++step) {
+      if (chunk * kChunkK + 16 * step >= product.k) break;
+      const StepBytes& bytes = steps[step];
+      uint2 elements[2];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) acc[i][j] += step[j] * scales[j / 2];
+      for (int parity = 0; parity < 2; ++parity) {
+        const uint32_t word = bytes.codes[parity];
+        elements[parity] = has_fp4 ? uint2{shared.elements[word % 256], shared.elements[word / 256 % 256]}
+                                   : elements_of(shared.elements, word);
+      }
+#pragma unroll
+      for (int i = 0; i < kMmas; ++i) {
+        const uint2 input = has_e4m3_input ? elements_of(shared.e4m3_elements, bytes.inputs[i].x) : bytes.inputs[i];
+        float sums[4]{};
+        mma_16x8x16<kType>(sums, {elements[0].x, elements[1].x, elements[0].y, elements[1].y}, input);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) acc[i][j] += sums[j] * shared.scales[bytes.scales[j / 2]];
+      }
     }
   }
 #pragma unroll
   for (int i = 0; i < kMmas; ++i) shared.sums[warp][i][threadIdx.x % 32] = {acc[i][0], acc[i][1], acc[i][2], acc[i][3]};
 }
 
-// Each warp adds up one of a thread's eight slots, in a fixed order.
+// Each of the first warps adds up one of a thread's eight slots, in a fixed order.
 template <DType kType>
 __device__ void add_and_store(const Params& params, const Job& job, int row, const Shared& shared) {
   const GemmParams& product = params.product;
@@ -137,12 +176,13 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm) patch_odd_rows(const __grid_constant__ Params params) {
   __shared__ Shared shared;
   const Format format = params.shape.format;
-  const uint32_t byte = threadIdx.x;
   const Element element = element_of(format);
-  shared.elements[byte] = is_fp4(format) ? pack_pair<kType>(decode(byte % 16, element), decode(byte / 16, element))
-                                         : pack_pair<kType>(decode(byte, element), 0);
-  shared.e4m3_elements[byte] = pack_pair<kType>(decode(byte, e4m3()), 0);
-  shared.scales[byte] = decode_scale(byte, format);
+  if (const uint32_t byte = threadIdx.x; byte < 256) {
+    shared.elements[byte] = is_fp4(format) ? pack_pair<kType>(decode(byte % 16, element), decode(byte / 16, element))
+                                           : pack_pair<kType>(decode(byte, element), 0);
+    shared.e4m3_elements[byte] = pack_pair<kType>(decode(byte, e4m3()), 0);
+    shared.scales[byte] = decode_scale(byte, format);
+  }
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (!params.schedule.is_dense() && blockIdx.x == 0 && threadIdx.x == 0) params.schedule.list.counters->tickets = 0;

@@ -136,9 +136,9 @@ WorkCounts count_work(const TaskModel& task, const Problem& problem, const Devic
   const int64_t group_tiles = ceil_div(group_slots, task.slots);
   const int64_t width = std::max<int64_t>(round_up(ceil_div(group_slots, group_tiles), 16), task.least_slots);
   const int64_t rows = moe ? problem.gate_up_shape().rows : problem.n;
-  const int64_t waves = std::max<int64_t>(
-      ceil_div(groups * group_tiles * ceil_div(rows, task.rows) * task.k_parts, device.cores), task.busy_ctas);
-  const double slot_rows = static_cast<double>(waves * task.rows) / task.k_parts *
+  const int64_t waves =
+      std::max<int64_t>(ceil_div(groups * group_tiles * ceil_div(rows, task.rows), device.cores), task.busy_ctas);
+  const double slot_rows = static_cast<double>(waves * task.rows) *
                            (task.weight_cost * kSlotsPerDecode + task.slot_cost * static_cast<double>(width));
   // A layer's second product is taken to fill the SMs as well as its first.
   const auto weights = static_cast<double>(problem.expert_matrices() * problem.n * problem.k);

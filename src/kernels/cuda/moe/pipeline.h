@@ -32,7 +32,6 @@ struct TaskModel {
   double slot_cost = 1;    // The time of its MMAs, relative to 16-bit mma.sync.
   double weight_cost = 1;  // The time to read and decode its weights, relative to the portable kernels'.
   int busy_ctas = 1;       // An SM needs this many tasks at once to run at its full rate.
-  int k_parts = 1;         // A dense GEMM's K is split among this many tasks.
 };
 
 WorkCounts count_work(const TaskModel& task, const Problem& problem, const Device& device);

@@ -25,6 +25,7 @@ struct Row {
         band_(offsets.bands + row / kBandRows * band_bytes(shape.format, shape.k)),
         row_(static_cast<int>(row % kBandRows)) {}
 
+  constexpr int64_t band() const { return band_; }
   constexpr int64_t codes(int64_t k) const {
     const int of_row = codes_offset(row_ / 2, 0) + row_ % 2 * (is_fp4(format_) ? kChunkK / 2 : kPlaneBytes);
     return chunk(k) + of_row + code_bytes(format_, k % kChunkK);
@@ -44,9 +45,9 @@ struct Row {
 
 // The twin of a layout, with odd rows. Beside the rules of packing_rules.h, it needs these of the layout:
 //   offsets(shape)
-//   decide_for_most(shape, source, surveys)           a decision under which most rows fold, or nothing if another
-//   layout is better folds(shape, source, decision, row) pack_terms(shape, source, decision, pair, group)  what a pair
-//   has beside its codes and scales
+//   decide_for_most(shape, source, surveys)           a decision that most rows fold under, or nothing to decline
+//   folds(shape, source, decision, row)
+//   pack_terms(shape, source, decision, pair, group)  writes what a pair has beside its codes and scales
 template <class Folded>
 struct Rules {
   struct Decision {
