@@ -14,14 +14,15 @@ struct Params {
   PartialSums sums;
   cuda::GemmParams product;
   bool takes_vectors;
+  bool lets_next_start_early;
 };
 
 __global__ void __launch_bounds__(kThreads) add_partial_sums(const __grid_constant__ Params params) {
-  const auto& [sums, product, takes_vectors] = params;
+  const auto& [sums, product, takes_vectors, lets_next_start_early] = params;
   const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
   const auto slot = static_cast<int>(index / sums.quads);
   const int quad = sums.first_quad + static_cast<int>(index % sums.quads);
-  cuda::let_next_kernel_start();
+  if (lets_next_start_early) cuda::let_next_kernel_start();
   const auto [even, odd] = reinterpret_cast<const Header*>(product.weights)->multipliers;
   const float4 bias =
       product.has_bias ? reinterpret_cast<const float4*>(product.weights + kHeaderBytes)[quad] : float4{};
@@ -48,10 +49,11 @@ __global__ void __launch_bounds__(kThreads) add_partial_sums(const __grid_consta
 
 LaunchCode prepare_partial_sums() { return cuda::reserve_shared_memory(add_partial_sums, 0); }
 
-LaunchCode launch_partial_sums(const PartialSums& sums, const cuda::GemmParams& product, const Device& device,
-                               void* stream) {
+LaunchCode launch_partial_sums(const PartialSums& sums, const cuda::GemmParams& product, bool lets_next_start_early,
+                               const Device& device, void* stream) {
   const cuda::Grid grid{ceil_div(int64_t{sums.slots} * sums.quads, kThreads), kThreads};
-  return cuda::launch_chained(add_partial_sums, grid, device, stream, {sums, product, product.takes_stores_of(8)});
+  return cuda::launch_chained(add_partial_sums, grid, device, stream,
+                              {sums, product, product.takes_stores_of(8), lets_next_start_early});
 }
 
 }  // namespace blockscale::sm80

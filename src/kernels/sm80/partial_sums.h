@@ -29,7 +29,7 @@ struct PartialSums {
 LaunchCode prepare_partial_sums();
 
 // Adds the parts in a fixed order, and runs the product's epilogue.
-LaunchCode launch_partial_sums(const PartialSums& sums, const cuda::GemmParams& product, const Device& device,
-                               void* stream);
+LaunchCode launch_partial_sums(const PartialSums& sums, const cuda::GemmParams& product, bool lets_next_start_early,
+                               const Device& device, void* stream);
 
 }  // namespace blockscale::sm80

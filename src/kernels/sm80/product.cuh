@@ -408,7 +408,7 @@ struct Entry {
       if (split.parts == 1) continue;
       const auto sums = PartialSums::in(work.scratch, product, split.whole_row_tasks * kTiling.rows(), split.parts);
       if (const LaunchCode code = launch_rows(split.whole_row_tasks, row_tasks, sums)) return code;
-      return launch_partial_sums(sums, product, device, stream);
+      return launch_partial_sums(sums, product, kTiling.lets_next_start_early(), device, stream);
     }
     return cudaSuccess;
   }

@@ -75,13 +75,19 @@ __device__ __forceinline__ void stream_tokens(const Params& params, typename C::
       stage.wait_until_empty();
       if (!elect_one()) continue;
       barrier_arrive_expecting(stage.full(), chunks * task.width * kTokenChunkBytes);
-#pragma unroll 1
-      for (int slot = 0; slot < task.width; slot += params.box_slots) {
+      // Each instruction here waits for the last, so a loop that served both cases would starve a group's wide tile.
+      uint32_t to = stage.data();
+      if (C::kCtasPerSm > 1 || params.schedule.is_dense()) {
 #pragma unroll 2
-        for (int chunk = 0; chunk < chunks; ++chunk) {
-          copy_box(stage.data() + (chunk * task.width + slot) * kTokenChunkBytes, &params.input,
-                   (first + chunk) * kTokenChunkBytes, task.tile.first_slot + slot, stage.full());
-        }
+        for (int chunk = first; chunk < first + chunks; ++chunk, to += task.width * kTokenChunkBytes)
+          copy_box(to, &params.input, chunk * kTokenChunkBytes, task.tile.first_slot, stage.full());
+        continue;
+      }
+#pragma unroll 1
+      for (int chunk = first; chunk < first + chunks; ++chunk) {
+#pragma unroll 1
+        for (int slot = 0; slot < task.width; slot += kGroupBoxSlots, to += kGroupBoxSlots * kTokenChunkBytes)
+          copy_box(to, &params.input, chunk * kTokenChunkBytes, task.tile.first_slot + slot, stage.full());
       }
     }
   }
