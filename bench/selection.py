@@ -25,7 +25,8 @@ def rows_of(tool: Path, run: str) -> Iterator[Json]:
             part.flush()
             regret = json.loads(subprocess.check_output([tool, "check", part.name]))
         figures = {name: round(regret[name], 3) for name in ("mean", "worst")}
-        yield {"suite": "selection", "case": case, "size": regret["problems"], **figures}
+        worst = {f"worst_{name}": regret[name] for name in ("chosen", "fastest")}
+        yield {"suite": "selection", "case": case, "size": regret["problems"], **figures, **worst}
 
 
 def measured_run(tool: Path, seed: int, count: int) -> str:

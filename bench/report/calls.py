@@ -7,19 +7,12 @@ from bench.results import Json
 
 def portable(results: Json) -> str:
     def line(row: Json) -> list[str]:
-        others = (row["floor_us"], row["peers_us"].get("tuned"), row["peers_us"].get("cublas_bf16"))
+        others = (row["floor_us"], row["peers_us"].get("tuned"))
         ratios = [tables.quotient(row["us"], us) for us in others]
         return [f"`{row['case']}`", str(row["size"]), tables.time(row["us"]), *ratios]
 
     rows = of_suite(results, "portable")
-    header = [
-        "model, or `FORMAT/NxK`",
-        "rows",
-        "µs",
-        "time over the floor",
-        "over the GPU's own kernel",
-        "over cuBLAS BF16",
-    ]
+    header = ["model, or `FORMAT/NxK`", "rows", "µs", "time over the floor", "over the GPU's own kernel"]
     return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))
 
 

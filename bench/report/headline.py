@@ -61,7 +61,8 @@ def gpu(results: Json) -> str:
     fp4 = [row for row in of_suite(results, "gemm") if "fp4/" in row["case"] and row["activations"] == "bf16"]
     gemv = [row for row in fp4 if row["case"].endswith("/8192x8192") and row["size"] <= 16]
     square = [row for row in fp4 if row["case"].endswith(f"/{row['size']}x{row['size']}")]
-    norms = [row for row in of_suite(results, "rmsnorm") if row["case"].startswith("train/")]
+    modes = {(row["case"], row["size"], row["activations"]): row["us"] for row in of_suite(results, "gemm")}
+    nvfp4_gain = modes["nvfp4/8192x8192", 8192, "bf16"] / modes["nvfp4/8192x8192", 8192, "fp8"]
     return f"""\
 On an {device_label(results["device"]).upper()}, over {len(cases)} MoE models at {min(sizes)} to {max(sizes)} tokens, \
 a W4A16 layer takes {_mean(moe.over_roofline(OURS, row) for row in table):.2f}× the time of
@@ -74,10 +75,17 @@ although only blockscale's time includes the sort by expert.
 
 - With [FP8 activations](docs/quantized-activations.md#fp8) (W4A8), gpt-oss's prefill is \
 {_mean(moe.speedup(FP4_PEERS, row) for row in fp8):.1f}× as fast as those peers' W4A16.
+  NVFP4 takes them too, at the cost of one more rounding, and a large GEMM is then {nvfp4_gain:.1f}× as fast.
 - Dense GEMMs on FP4 weights run at {_speeds(gemv, "cublas_bf16")} the speed of cuBLAS BF16 for up to 16 rows
-  at 8192², and at {_speeds(square, "cublas_bf16")} on large squares.
-- [RMSNorm with MXFP8 quantizing](docs/training.md#speed) along rows and columns is {_speeds(norms, "torch_compile")} \
-as fast as `torch.compile`."""
+  at 8192², and at {_speeds(square, "cublas_bf16")} on large squares."""
+
+
+def norm(results: Json) -> str:
+    rows = [row for row in of_suite(results, "rmsnorm") if row["case"].startswith("train/")]
+    return (
+        f"On an {device_label(results['device']).upper()}, [RMSNorm with MXFP8 quantizing](docs/training.md#speed) "
+        f"along rows and columns is {_speeds(rows, 'torch_compile')} as fast as `torch.compile`."
+    )
 
 
 def cpu(results: Json) -> str:

@@ -70,7 +70,9 @@ def _over_fp4_peers(row: Json) -> float | None:
 
 
 def _names(rows: Sequence[Json]) -> list[str]:
-    return [name for name in NAMES if name != "marlin" or name in _fp4_peers(rows)]
+    """Two of the peers are shown only if they have a time."""
+    optional = "marlin", "grouped_mm_bf16"
+    return [name for name in NAMES if name not in optional or any(name in row["peers_us"] for row in rows)]
 
 
 def _mean(ratio: Ratio, rows: Sequence[Json]) -> str:

@@ -96,7 +96,7 @@ def test_a_sweep_without_rows_says_so():
     assert sweeps.dense(RESULTS) == sweeps.layers(RESULTS) == sweeps.NOT_MEASURED
 
 
-BEGIN, END = "<!-- moe-results:begin -->", "<!-- moe-results:end -->"
+BEGIN, END = "<!-- moe-results:begin h100 -->", "<!-- moe-results:end -->"
 
 
 @pytest.fixture
