@@ -81,13 +81,13 @@ __device__ __forceinline__ void stream_tokens(const Params& params, typename C::
 #pragma unroll 2
         for (int chunk = first; chunk < first + chunks; ++chunk, to += task.width * kTokenChunkBytes)
           copy_box(to, &params.input, chunk * kTokenChunkBytes, task.tile.first_slot, stage.full());
-        continue;
-      }
+      } else if constexpr (C::kCtasPerSm == 1) {
 #pragma unroll 1
-      for (int chunk = first; chunk < first + chunks; ++chunk) {
+        for (int chunk = first; chunk < first + chunks; ++chunk) {
 #pragma unroll 1
-        for (int slot = 0; slot < task.width; slot += kGroupBoxSlots, to += kGroupBoxSlots * kTokenChunkBytes)
-          copy_box(to, &params.input, chunk * kTokenChunkBytes, task.tile.first_slot + slot, stage.full());
+          for (int slot = 0; slot < task.width; slot += kGroupBoxSlots, to += kGroupBoxSlots * kTokenChunkBytes)
+            copy_box(to, &params.input, chunk * kTokenChunkBytes, task.tile.first_slot + slot, stage.full());
+        }
       }
     }
   }
