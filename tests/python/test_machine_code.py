@@ -18,7 +18,7 @@ INTENDED = {
     "4sm90.*band_products": ("GMMA.64x", "UBLKCP"),
     "4sm90.*band_products.*Li160E": ("x160x", "LDGSTS", "USETMAXREG"),
     "4sm90.*band_products.*Lb1EEE": ("QGMMA",),
-    "4sm90.*band_gemm": ("GMMA.64x32x", "UBLKCP", "UTMALDG.3D", "STAS.128"),
+    "4sm90.*band_gemm": ("GMMA.64x16x", "UBLKCP", "UTMALDG.3D", "STAS.128"),
     "4sm90.*band_gemm.*Li256E": ("x256x", "UTMASTG.3D", "USETMAXREG"),
     "4sm90.*few_tokens": ("HMMA.16816", "STAS"),
     "5sm120.*warp_products.*Decoded": ("HMMA.16816", "UBLKCP", "UTMALDG.2D.GATHER4", "LDGSTS", "USETMAXREG"),

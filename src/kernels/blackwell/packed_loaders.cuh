@@ -198,8 +198,10 @@ class RowLoader {
     for (int copy = 0; copy < kCopies; ++copy) {
       copy_16_bytes(to + copy * kLinesApart * Pair::kLineBytes, sources_[copy], line + copy * kLinesApart < lines_,
                     past_k);
-      sources_[copy] += Pair::kLineBytes;
     }
+    // If these lie among the copies, ptxas may part a pointer's two registers and move them together for each.
+#pragma unroll
+    for (const std::byte*& source : sources_) source += Pair::kLineBytes;
   }
 
   const PackedParams& params_;
