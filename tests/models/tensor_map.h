@@ -20,7 +20,7 @@ struct MapFields {
   bool padded;
 
   constexpr uint32_t signalled_row_bytes() const { return padded ? box[0] / 2 : box[0]; }
-  constexpr uint32_t swizzled(uint32_t address) const { return address ^ address / 128 % (swizzle_bytes / 16) * 16; }
+  constexpr uint32_t swizzled(uint32_t at) const { return at ^ at / 128 % (swizzle_bytes / 16) * 16; }
 
   // One row of a box, to the shared address `to`. Calls write(address, byte), for padding with garbage.
   template <class Read, class Write>
