@@ -109,7 +109,8 @@ def test_a_timed_row():
     for row in report["rows"]:
         assert (row["iterations"], row["ok"]) == (7, True)
         assert 0 < row["min_us"] <= row["us"] <= row["max_us"]
-        assert 0 <= row["spread"] * row["us"] <= row["max_us"] - row["min_us"]
+        # The quartiles may be the extremes themselves, so this divides as the command does, and rounds alike.
+        assert 0 <= row["spread"] <= (row["max_us"] - row["min_us"]) / row["us"]
         assert row["floor_share"] == pytest.approx(row["floor_us"] / row["us"])
         assert row["floor_us"] >= row["flops"] / report["tflops"] / 1e6 * (1 - 1e-9)
     values = 8 * 128
