@@ -204,7 +204,9 @@ enum {
   /* What Hopper's FP8 tensor cores multiply; they keep about 14 bits of a sum. Other GPUs round to the same values,
    * and gain no speed. A clamped SwiGLU's hidden values may share one scale, set by its limit. Hopper rounds
    * NVFP4 weights to E4M3 as it multiplies. */
-  BLOCKSCALE_ACTIVATIONS_FP8 = 5 /* E4M3 with a power of two for each row, with FP4 weights */
+  BLOCKSCALE_ACTIVATIONS_FP8 = 5, /* E4M3 with a power of two for each row, with FP4 weights */
+  /* As NVFP4, but with the description's calibrated global scales in place of one for each row. */
+  BLOCKSCALE_ACTIVATIONS_NVFP4_STATIC = 6
 };
 
 typedef struct blockscale_plan blockscale_plan;
@@ -260,6 +262,8 @@ typedef struct blockscale_gemm_desc {
   const char* kernel; /* NULL, or the name of a kernel to force */
   blockscale_activations activations;
   int32_t batch_invariant; /* if not 0, a row's bits do not depend on the rest of its batch */
+  /* BLOCKSCALE_ACTIVATIONS_NVFP4_STATIC needs it: a checkpoint's input_scale, or 1 / its input_global_scale. */
+  double input_scale;
 } blockscale_gemm_desc;
 
 BLOCKSCALE_API blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blockscale_plan** plan);
@@ -344,6 +348,9 @@ typedef struct blockscale_moe_desc {
   double shared_swiglu_limit;      /* 0 means swiglu_limit, and infinity no clamp */
   blockscale_format shared_format; /* 0 means `format`; `activations` applies to it where it goes with that format */
   int32_t reserved;                /* 0 */
+  /* BLOCKSCALE_ACTIVATIONS_NVFP4_STATIC needs both: the largest input_scale of any gate or up, and of any down. */
+  double input_scale;
+  double hidden_scale;
 } blockscale_moe_desc;
 
 BLOCKSCALE_API blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscale_plan** plan);

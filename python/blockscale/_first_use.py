@@ -1,4 +1,4 @@
-"""Has the command test a GPU's kernels that have never run on hardware, in a process of its own."""
+"""Has the command test and time the kernels of a GPU that we have not measured, in a process of its own."""
 
 import functools
 import importlib.metadata
@@ -10,8 +10,8 @@ import torch
 
 from ._library import TABLES
 
-# Code for one chip also runs on the later minor versions of its major.
-_TESTED_MAJORS = {row["sm"] // 10 for row in TABLES["architectures"] if row["has_first_use_test"]}
+# Code for one chip also runs on the later minor versions of its major. A major that the table lacks is tested.
+_UNTESTED_MAJORS = {row["sm"] // 10 for row in TABLES["architectures"] if not row["has_first_use_test"]}
 
 
 def _command() -> str:
@@ -27,12 +27,12 @@ def _run(command: list[str]) -> None:
 @functools.cache
 def _test(index: int) -> None:
     trusted = os.environ.get("BLOCKSCALE_UNPROVEN_KERNELS") == "1"
-    if trusted or torch.cuda.get_device_capability(index)[0] not in _TESTED_MAJORS:
+    if trusted or torch.cuda.get_device_capability(index)[0] in _UNTESTED_MAJORS:
         return
     try:
         _run([_command(), "doctor", f"--prove=cuda:{index}"])
     except (OSError, importlib.metadata.PackageNotFoundError) as error:
-        warnings.warn(f"blockscale's command did not start, so the portable kernels will run: {error}", stacklevel=2)
+        warnings.warn(f"blockscale's command did not start, so some kernels stay unused: {error}", stacklevel=2)
 
 
 def test_at_first_use(index: int) -> None:

@@ -88,6 +88,7 @@ class GemmDesc(Sized):
         (c_int64, "n k groups"),
         (c_char_p, "kernel"),
         (c_int32, "activations batch_invariant"),
+        (c_double, "input_scale"),
     )
 
 
@@ -100,6 +101,7 @@ class MoeDesc(Sized):
         (c_int32, "activations batch_invariant activation_function ungated clamp_after weights_on_input"),
         (c_double, "situ_beta situ_linear_beta shared_swiglu_limit"),
         (c_int32, "shared_format reserved"),
+        (c_double, "input_scale hidden_scale"),
     )
 
 

@@ -83,10 +83,12 @@ class QuantLinear(PackedModule):
         device: Device | None = None,
         dtype: torch.dtype = torch.bfloat16,
         activations: str | None = None,
+        input_scale: float | None = None,
         dialect: str | None = None,
     ) -> None:
         in_features, out_features = _size(in_features, "in_features"), _size(out_features, "out_features")
-        spec = GemmSpec(**common_fields(format, dtype, bias, activations), n=out_features, k=in_features, groups=0)
+        fields = common_fields(format, dtype, bias, activations, input_scale=input_scale)
+        spec = GemmSpec(**fields, n=out_features, k=in_features, groups=0)
         super().__init__(spec, [""], device, dialect)
         self.in_features, self.out_features = in_features, out_features
 
@@ -148,12 +150,14 @@ class GroupedLinear(PackedModule):
         device: Device | None = None,
         dtype: torch.dtype = torch.bfloat16,
         activations: str | None = None,
+        input_scale: float | None = None,
         dialect: str | None = None,
     ) -> None:
         in_features, out_features = _size(in_features, "in_features"), _size(out_features, "out_features")
         if (groups := _size(groups, "groups")) < 1:
             raise ValueError(f"groups is {groups}, but must be at least 1")
-        spec = GemmSpec(**common_fields(format, dtype, bias, activations), n=out_features, k=in_features, groups=groups)
+        fields = common_fields(format, dtype, bias, activations, input_scale=input_scale)
+        spec = GemmSpec(**fields, n=out_features, k=in_features, groups=groups)
         make_plan(spec, torch.device("cpu"))  # Before anything of that length is made.
         super().__init__(spec, [f"{group}." for group in range(groups)], device, dialect)
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
@@ -240,6 +244,8 @@ class MoE(PackedModule):
         device: Device | None = None,
         dtype: torch.dtype = torch.bfloat16,
         activations: str | None = None,
+        input_scale: float | None = None,
+        hidden_scale: float | None = None,
         dialect: str | None = None,
         part_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
@@ -255,7 +261,7 @@ class MoE(PackedModule):
             raise ValueError(f"shared_limit is {shared_limit}, but must be above 0")
         betas = Situ(0.0) if situ is None else _as_situ(situ)
         spec = MoeSpec(
-            **common_fields(format, dtype, bias, activations),
+            **common_fields(format, dtype, bias, activations, input_scale=input_scale, hidden_scale=hidden_scale),
             experts=experts,
             hidden=hidden,
             intermediate=intermediate,

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from . import _static_scales
 from ._dialects import CARRIED, DIALECTS, OneByOne, Stacks
 from ._float_scales import FP8, SCALE_NAMES, StoredScales
 from ._formats import FORMAT_NAMES, Device, Part, Quantized, choose, format_of
@@ -29,10 +30,13 @@ def without_packed_state() -> Iterator[None]:
         _unpacks_for_state_dict.reset(token)
 
 
-def common_fields(format: str, dtype: torch.dtype, bias: bool, activations: str | None) -> dict[str, Any]:
+def common_fields(
+    format: str, dtype: torch.dtype, bias: bool, activations: str | None, **scales: float | None
+) -> dict[str, Any]:
     """The fields that both kinds of spec have."""
     number, input_quant = format_of(format).number, ACTIVATIONS[choose(ACTIVATIONS, activations, "activations")]
-    return {"format": number, "dtype": dtype, "has_bias": bool(bias), "activations": input_quant}
+    fields = {"format": number, "dtype": dtype, "has_bias": bool(bias), "activations": input_quant}
+    return fields | _static_scales.checked(activations, **scales)
 
 
 def refuse_adapter(keys: Iterable[str], known: Collection[str], prefix: str) -> None:
@@ -249,6 +253,8 @@ class PackedModule(SpelledState):
                 error_msgs.append(f"{missing[0]} is missing, and a packed module's tensors load only all together")
             return
         try:
+            held = {name: scale for name in _static_scales.OPTIONS if (scale := getattr(self._spec, name, 0))}
+            _static_scales.refuse_others(carried, self._carried, held, self._prefixes[-1].strip(".").split(".")[-1])
             if self.device.type == "meta" and local_metadata.get("assign_to_params_buffers"):
                 self._clear(self._spec, state[next(iter(keys))].device)
             known = {key: state[key] for key in keys}

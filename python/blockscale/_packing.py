@@ -33,6 +33,7 @@ class GemmSpec(NamedTuple):
     n: int
     k: int
     groups: int  # 0 if dense.
+    input_scale: float = 0.0
 
     def shapes(self) -> list[tuple[int, int]]:
         return [(self.n, self.k)] * max(self.groups, 1)
@@ -61,6 +62,8 @@ class MoeSpec(NamedTuple):
     situ_linear_beta: float = 0.0
     shared_format: int = 0  # For these two, 0 means the routed experts'.
     shared_limit: float = 0.0
+    input_scale: float = 0.0
+    hidden_scale: float = 0.0
 
     def activation(self, of_shared: bool = False) -> ExpertActivation:
         limit = (self.shared_limit if of_shared else 0) or self.limit or math.inf
@@ -112,6 +115,7 @@ def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None =
         has_bias=spec.has_bias,
         kernel=kernel and kernel.encode(),
         activations=0 if waits_for_gpu else spec.activations,
+        input_scale=0 if waits_for_gpu else spec.input_scale,
         # The library reads it too, but the shim keeps plans by description, and may hold one from before it was set.
         batch_invariant=os.environ.get("BLOCKSCALE_BATCH_INVARIANT") == "1",
     )
@@ -135,6 +139,7 @@ def _desc(spec: Spec, device: torch.device, top_k: int = 4, kernel: str | None =
         situ_linear_beta=spec.situ_linear_beta,
         shared_swiglu_limit=spec.shared_limit,
         shared_format=spec.shared_format,
+        hidden_scale=0 if waits_for_gpu else spec.hidden_scale,
     )
 
 

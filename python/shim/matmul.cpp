@@ -161,18 +161,18 @@ Tensor matmul(const Tensor& a_codes, const Optional& a_scales, const Optional& a
 }
 
 // PyTorch takes longer over an op than a small layer's kernels do, so each of its passes is one. A weight without
-// scales is unquantized.
+// scales is unquantized. `tiled` holds for all the scales that they take and give.
 
 // Gives the output, and the input's column-wise codes and scales, which are empty unless it `keeps_columns`.
 std::tuple<Tensor, Tensor, Tensor> mxfp8_linear(const Tensor& input, const Tensor& weight,
                                                 const Optional& weight_scales, const Optional& bias, bool keeps_columns,
-                                                bool fold) {
+                                                bool fold, bool tiled) {
   const blockscale_device device = device_of(input);
   const Rows x(input, "input", kRowAlignment);
   const Tensor codes = empty(device, keeps_columns ? shape_of(input) : Shape{0}, ScalarType::Byte);
-  const Tensor scales = empty(device, keeps_columns ? ColumnMatrix::scale_shape(x, false) : Shape{0}, ScalarType::Byte);
+  const Tensor scales = empty(device, keeps_columns ? ColumnMatrix::scale_shape(x, tiled) : Shape{0}, ScalarType::Byte);
   if (keeps_columns) {
-    const ColumnMatrix columns(codes, scales, kE4m3, false);
+    const ColumnMatrix columns(codes, scales, kE4m3, tiled);
     const blockscale_norm_args args{.size = sizeof args,
                                     .device = device,
                                     .dtype = float_dtype(input.scalar_type(), "input"),
@@ -183,7 +183,8 @@ std::tuple<Tensor, Tensor, Tensor> mxfp8_linear(const Tensor& input, const Tenso
                                     .stream = stream_of(device)};
     check(blockscale_norm(&args));
   }
-  const Product product({x.tensor, kE4m3}, {weight, kE4m3, weight_scales}, input.scalar_type(), {.bias = bias});
+  const Product product({x.tensor, kE4m3}, {weight, kE4m3 + (tiled ? kTiled : 0), weight_scales}, input.scalar_type(),
+                        {.bias = bias});
   return {result_of(product, fold), codes, scales};
 }
 
@@ -191,17 +192,16 @@ std::tuple<Tensor, Tensor, Tensor> mxfp8_linear(const Tensor& input, const Tenso
 // and the input's column-wise codes.
 std::tuple<Tensor, Tensor> mxfp8_linear_backward(const Tensor& grad, const Optional& weight,
                                                  const Optional& weight_scales, const Optional& codes,
-                                                 const Optional& scales, int64_t grad_format, bool fold,
+                                                 const Optional& scales, int64_t grad_format, bool fold, bool tiled,
                                                  ScalarType weight_type) {
   const Rows rows(grad, "grad", kRowAlignment);
+  const int64_t by_columns = kE4m3 + kColumnwise + (tiled ? kTiled : 0);
   std::optional<Product> to_input;
   std::optional<Product> to_weight;
   if (weight)
-    to_input.emplace(Side{rows.tensor, grad_format}, Side{*weight, kE4m3 + kColumnwise, weight_scales},
-                     grad.scalar_type());
+    to_input.emplace(Side{rows.tensor, grad_format}, Side{*weight, by_columns, weight_scales}, grad.scalar_type());
   if (codes)
-    to_weight.emplace(Side{rows.tensor, grad_format + kColumnwise}, Side{*codes, kE4m3 + kColumnwise, scales},
-                      weight_type);
+    to_weight.emplace(Side{rows.tensor, grad_format + kColumnwise}, Side{*codes, by_columns, scales}, weight_type);
   // One call saves two launches, but holds both workspaces at once. Only a small layer waits for its launches.
   constexpr int64_t kSmallValues = int64_t{1} << 25;
   if (to_input && to_weight && weight_type == grad.scalar_type() &&
@@ -224,13 +224,12 @@ constexpr std::array kOps{
        "bool fold, ScalarType dtype) -> Tensor",
        TORCH_BOX(&matmul)},
     Op{"mxfp8_linear",
-       "(Tensor input, Tensor weight, Tensor? weight_scales, Tensor? bias, bool keeps_columns, bool fold) -> (Tensor, "
-       "Tensor, Tensor)",
+       "(Tensor input, Tensor weight, Tensor? weight_scales, Tensor? bias, bool keeps_columns, bool fold, bool tiled) "
+       "-> (Tensor, Tensor, Tensor)",
        TORCH_BOX(&mxfp8_linear)},
     Op{"mxfp8_linear_backward",
-       "(Tensor grad, Tensor? weight, Tensor? weight_scales, Tensor? codes, Tensor? scales, int grad_format, bool "
-       "fold, "
-       "ScalarType weight_type) -> (Tensor, Tensor)",
+       "(Tensor grad, Tensor? weight, Tensor? weight_scales, Tensor? codes, Tensor? scales, int grad_format, "
+       "bool fold, bool tiled, ScalarType weight_type) -> (Tensor, Tensor)",
        TORCH_BOX(&mxfp8_linear_backward)},
 };
 

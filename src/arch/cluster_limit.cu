@@ -12,18 +12,19 @@ __global__ void cluster_probe() {}
 }  // namespace
 
 int most_cluster_ctas(int ordinal, const Arch& arch) {
-  constexpr std::string_view kDoing = "asking a GPU for its largest cluster";
   const DeviceScope scope(ordinal);
   const cudaLaunchConfig_t config{.gridDim = dim3(2 * kPortableClusterCtas),
                                   .blockDim = dim3(32),
                                   .dynamicSmemBytes = static_cast<size_t>(arch.smem_per_block)};
-  check(cudaFuncSetAttribute(cluster_probe, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             static_cast<int>(arch.smem_per_block)),
-        kDoing);
-  check(cudaFuncSetAttribute(cluster_probe, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), kDoing);
   int ctas = 0;
-  check(cudaOccupancyMaxPotentialClusterSize(&ctas, cluster_probe, &config), kDoing);
-  return ctas;
+  const bool answers =
+      cudaFuncSetAttribute(cluster_probe, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                           static_cast<int>(arch.smem_per_block)) == cudaSuccess &&
+      cudaFuncSetAttribute(cluster_probe, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) == cudaSuccess &&
+      cudaOccupancyMaxPotentialClusterSize(&ctas, cluster_probe, &config) == cudaSuccess;
+  if (answers) return ctas;
+  cudaGetLastError();
+  return 1;  // The GPU is still of use to the kernels that need no cluster.
 }
 
 }  // namespace blockscale::cuda

@@ -24,11 +24,14 @@ namespace sm90 {
 struct Costs;
 }
 
-// What the tool that fits the cost models, or a test, puts in place of their own numbers. Zeros change nothing.
+class Calibration;
+
+// What is put in place of the cost models' own numbers, as by a test or the tool that fits them. Zeros change nothing.
 struct Tuning {
   const sm90::Costs* costs = nullptr;
   int32_t tile_slots = 0;  // These two say how a dense GEMM is cut.
   int32_t cluster_ctas = 0;
+  const Calibration* calibration = nullptr;  // It takes the place of the recorded one.
 };
 
 struct Device {
@@ -40,7 +43,7 @@ struct Device {
   double clock_mhz = 0;          // GPU only: the highest clock.
   double dram_bytes_per_us = 0;  // GPU only: the bus's peak.
   int64_t l2_bytes = 0;          // GPU only.
-  CostRates rates;               // GPU only: default_rates(), unless better ones are known.
+  CostRates rates;               // GPU only: default_rates(). A calibration has others for each kernel.
   Tuning tuning;
 
   bool is_cpu() const { return arch == nullptr; }

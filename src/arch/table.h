@@ -55,7 +55,8 @@ inline constexpr EnumSet<Feature> kAmpere{kMmaSync};
 inline constexpr EnumSet<Feature> kHopper{kMmaSync, kWgmma, kBulkCopy, kClusters, kMulticast, kDependentLaunch};
 inline constexpr EnumSet<Feature> kBlackwell{kMmaSync,   kTcgen05, kBulkCopy, kClusters,
                                              kMulticast, kGather4, kScatter4, kDependentLaunch};
-inline constexpr EnumSet<Feature> kBlackwellRtx{kMmaSync, kBlockScaledMmaSync, kBulkCopy, kGather4, kDependentLaunch};
+inline constexpr EnumSet<Feature> kBlackwellRtx{kMmaSync, kBlockScaledMmaSync, kBulkCopy, kClusters,
+                                                kGather4, kDependentLaunch};
 }  // namespace arch_features
 
 inline constexpr Arch kSm90{

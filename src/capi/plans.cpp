@@ -19,6 +19,12 @@ std::optional<Ours> unless_zero(Theirs value) {
   return value != 0 ? std::optional(static_cast<Ours>(value)) : std::nullopt;
 }
 
+float static_scale_of(blockscale_activations activations, double scale, std::string_view name) {
+  if (activations != BLOCKSCALE_ACTIVATIONS_NVFP4_STATIC && scale != 0)
+    fail(Status::kInvalidArgument, "{} is {}, but only the activations nvfp4-static take one", name, scale);
+  return static_cast<float>(scale);
+}
+
 std::string_view name_or_none(const char* kernel) { return kernel != nullptr ? kernel : ""; }
 
 // The floats of a mapped checkpoint need not be aligned.
@@ -151,7 +157,8 @@ blockscale_status blockscale_gemm_plan(const blockscale_gemm_desc* desc, blocksc
                      .groups = gemm.groups,
                      .has_bias = gemm.has_bias != 0,
                      .input_quant = static_cast<InputQuant>(gemm.activations),
-                     .batch_invariant = gemm.batch_invariant != 0},
+                     .batch_invariant = gemm.batch_invariant != 0,
+                     .input_scale = static_scale_of(gemm.activations, gemm.input_scale, "input_scale")},
                     name_or_none(gemm.kernel));
   });
 }
@@ -200,7 +207,9 @@ blockscale_status blockscale_moe_plan(const blockscale_moe_desc* desc, blockscal
                     .input_quant = static_cast<InputQuant>(layer.activations),
                     .batch_invariant = layer.batch_invariant != 0,
                     .shared_format = unless_zero<Format>(layer.shared_format),
-                    .shared_limit = unless_zero<float>(layer.shared_swiglu_limit)},
+                    .shared_limit = unless_zero<float>(layer.shared_swiglu_limit),
+                    .static_scales = {static_scale_of(layer.activations, layer.input_scale, "input_scale"),
+                                      static_scale_of(layer.activations, layer.hidden_scale, "hidden_scale")}},
                    name_or_none(layer.kernel));
   });
 }

@@ -1,12 +1,14 @@
 // The library's tables as JSON, so that no binding has to type them again.
 #include <algorithm>
 
+#include "arch/targets.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "capi/boundary.h"
 #include "checkpoint/model/dialects.h"
 #include "checkpoint/model/families.h"
 #include "formats/layer.h"
+#include "kernels/first_use.h"
 #include "kernels/kernel.h"
 
 using namespace blockscale;
@@ -89,11 +91,17 @@ Json::Object describe_function(const ActivationInfo& info) {
 }
 
 Json::Object describe_arch(const Arch& arch) {
-  const bool tests_at_first_use = std::ranges::any_of(kernel_files(), [&](const KernelFile& file) {
-    return std::ranges::count(split(file.built_targets, ' '), arch.target) > 0 &&
-           std::ranges::any_of(file.kernels(), [](const Kernel& kernel) { return kernel.needs.first_use_test; });
-  });
-  return {{"sm", arch.sm}, {"target", arch.target}, {"has_first_use_test", tests_at_first_use}};
+  const Device device = nominal_device(*serving_arch(arch.sm));
+  const auto any_kernel = [&](auto holds) {
+    return std::ranges::any_of(kernel_files(), [&](const KernelFile& file) {
+      return has_target(file.built_targets, device.arch->target) && std::ranges::any_of(file.kernels(), holds);
+    });
+  };
+  return {
+      {"sm", arch.sm},
+      {"target", arch.target},
+      {"has_first_use_test", any_kernel([&](const Kernel& kernel) { return needs_first_use_test(kernel, device); })},
+      {"reads_tiled_scales", any_kernel(&Kernel::reads_tiled_scales)}};
 }
 
 Json::Object describe_scheme(const Scheme& scheme) {

@@ -229,12 +229,14 @@ void add_doctor(CLI::App& app, Invocation& invocation) {
   add_arch_flag(flags, options.arch, "Also say what would run there");
   CLI::Option* const prove =
       flags
-          .add_option("--prove", options.prove, "Only test this GPU's kernels that have no result yet: cuda or cuda:I")
+          .add_option("--prove", options.prove,
+                      "Only test and time this GPU's kernels, if that is not yet done: cuda or cuda:I")
           ->excludes("--arch");
   flags.add_option("--kernel", options.kernels, "With --prove, test this kernel, whatever its result was")
       ->needs(prove);
   flags
-      .add_option("--time-limit", options.time_limit_seconds, "Seconds for each kernel that has never run on hardware")
+      .add_option("--time-limit", options.time_limit_seconds,
+                  "Seconds for each kernel that has never run on hardware; timing them all gets twice that")
       ->check(CLI::Range(0.1, 86400.0))
       ->capture_default_str();
   flags.add_flag("--as-child", options.as_child)->needs(prove)->group("");

@@ -14,10 +14,17 @@
 namespace blockscale {
 
 // The values are the C API's. kFp8 is MXFP8 whose block is the whole row, so that its scale can wait for the epilogue.
-enum class InputQuant : int32_t { kAsGiven, kInt8, kNvfp4, kMxfp4, kMxfp8, kFp8 };
+enum class InputQuant : int32_t { kAsGiven, kInt8, kNvfp4, kMxfp4, kMxfp8, kFp8, kNvfp4Static };
 
-inline constexpr std::array kInputQuants{InputQuant::kAsGiven, InputQuant::kInt8,  InputQuant::kNvfp4,
-                                         InputQuant::kMxfp4,   InputQuant::kMxfp8, InputQuant::kFp8};
+inline constexpr std::array kInputQuants{InputQuant::kAsGiven,    InputQuant::kInt8,  InputQuant::kNvfp4,
+                                         InputQuant::kMxfp4,      InputQuant::kMxfp8, InputQuant::kFp8,
+                                         InputQuant::kNvfp4Static};
+
+// The global scales of kNvfp4Static, which a checkpoint's calibration fixed. They multiply.
+struct StaticScales {
+  float input = 1;
+  float hidden = 1;  // A layer's second product takes this one.
+};
 
 struct InputQuantInfo {
   const char* name;
@@ -32,6 +39,7 @@ constexpr InputQuantInfo info_of(InputQuant input_quant) {
     case InputQuant::kMxfp4: return {"mxfp4", Format::kMxfp4};
     case InputQuant::kMxfp8: return {"mxfp8", Format::kMxfp8E4m3};
     case InputQuant::kFp8: return {"fp8", Format::kMxfp8E4m3};
+    case InputQuant::kNvfp4Static: return {"nvfp4-static", Format::kNvfp4};
   }
   return {"unknown", {}};
 }
@@ -70,11 +78,17 @@ inline constexpr int kGpuInt8Block = 128;
 // Below this magnitude that factor would overflow, and the block counts as zeros.
 inline constexpr float kInt8LeastMagnitude = 0x1p-120F;
 
-// Each row of NVFP4 activations has its own global scale, so that no token depends on another and nothing needs
+// With kNvfp4 each row has its own global scale, so that no token depends on another and nothing needs
 // calibration. It is the power of two that brings the row's largest finite magnitude into [1024, 2048).
 constexpr float nvfp4_row_scale(float amax) {
   constexpr int32_t kLeastExponentField = 27;  // Times a block's scale, it stays a normal float.
   return float_from_bits(std::max((magnitude_bits(amax) >> 23) - 10, kLeastExponentField) << 23);
+}
+
+// Whether a block's codes and scale follow from its own values, so that an epilogue can make them.
+constexpr bool is_blockwise(InputQuant input_quant) {
+  using enum InputQuant;
+  return input_quant == kMxfp4 || input_quant == kMxfp8 || input_quant == kNvfp4Static;
 }
 
 // A clamp bounds a layer's hidden values. With kFp8 that bound then stands for each row's largest magnitude, so that

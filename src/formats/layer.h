@@ -75,6 +75,7 @@ struct MoeDesc {
   bool batch_invariant = false;
   std::optional<Format> shared_format;  // These two are the routed experts' unless they are given.
   std::optional<float> shared_limit;
+  StaticScales static_scales;
 
   constexpr ExpertActivation shared_activation() const {
     ExpertActivation own = activation;

@@ -53,6 +53,8 @@ struct Case {
   int64_t groups = 1;                     // Of a GEMM.
   std::vector<ProductSize> ragged_sizes;  // Each product's, if they differ.
   std::optional<Format> a_format;         // If both operands are block-scaled.
+  bool a_columnwise = false;              // These two say that such an operand is stored as its transpose.
+  bool b_columnwise = false;
   float alpha = 1;
   float beta = 0;
 

@@ -154,7 +154,7 @@ class CpuTimer final : public Timer {
   void fill(std::byte* data, uint8_t value, int64_t bytes) override { std::memset(data, value, bytes); }
 
  private:
-  double measure_flops_per_us() override {
+  double measure_flops_per_us(const MmaProbe* /*probe*/) override {
     const int64_t tasks = 8 * threads_;
     double fastest = 0;
     for (const Probe probe : probes_) {

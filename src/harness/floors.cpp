@@ -20,10 +20,10 @@ Floors::Floors(const RunSettings& settings)
   timer_.fill(memory_.data(), kPoison, memory_.bytes());
 }
 
-Floor Floors::of(const Cost& cost) {
+Floor Floors::of(const Cost& cost, const MmaProbe* probe) {
   const int64_t timed_bytes = std::min(cost.bytes, longest_bytes_);
   return {.read_us = read_us(timed_bytes) * static_cast<double>(cost.bytes) / static_cast<double>(timed_bytes),
-          .multiply_us = cost.flops / timer_.flops_per_us()};
+          .multiply_us = cost.flops / timer_.flops_per_us(probe)};
 }
 
 double Floors::read_us(int64_t bytes) {

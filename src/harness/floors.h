@@ -14,7 +14,7 @@ class Floors {
   explicit Floors(const RunSettings& settings);
 
   // A short read is timed at its own length, since it is far from the peak rate.
-  Floor of(const Cost& cost);
+  Floor of(const Cost& cost, const MmaProbe* probe);
   double bytes_per_us() { return static_cast<double>(longest_bytes_) / read_us(longest_bytes_); }
 
  private:

@@ -2,9 +2,12 @@
 
 #include "harness/gpu_probes.h"
 #include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/common/probe_bits.cuh"
 
 namespace blockscale {
 namespace {
+
+using cuda::random_pair;
 
 constexpr int kThreads = 256;
 constexpr int kLoadsPerThread = 8;
@@ -37,14 +40,6 @@ __global__ void __launch_bounds__(kThreads, 4) read_probe(const ReadParams param
 #pragma unroll
   for (const uint4& words : loaded) sum ^= words.x ^ words.y ^ words.z ^ words.w;
   if (sum == kUnlikelyBits) *sink = sum;
-}
-
-// Two BF16 numbers with random signs and mantissas, between 1/8 and 2. Zeros would draw less power, and run faster.
-__device__ uint32_t random_pair(uint32_t index) {
-  uint32_t bits = (index + 1) * 0x9E3779B1U;
-  bits = (bits ^ bits >> 16) * 0x7FEB352DU;
-  bits = (bits ^ bits >> 15) * 0x846CA68BU;
-  return ((bits ^ bits >> 16) & 0x81FF81FFU) | 0x3E003E00U;
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -132,8 +127,10 @@ int launch_read_probe(const Device& device, const std::byte* data, int64_t bytes
 }
 
 int launch_multiply_probe(const Device& device, uint32_t* sink, void* stream) {
-  multiply_probe<<<device.cores * kCtasPerSm, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(sink);
-  return cudaGetLastError();
+  const cudaLaunchConfig_t config{.gridDim = dim3(device.cores * kCtasPerSm),
+                                  .blockDim = dim3(kThreads),
+                                  .stream = static_cast<cudaStream_t>(stream)};
+  return cudaLaunchKernelEx(&config, multiply_probe, sink);
 }
 
 double multiply_probe_flops(const Device& device) {

@@ -11,6 +11,7 @@
 #include "base/math.h"
 #include "harness/gpu_probes.h"
 #include "harness/timer.h"
+#include "kernels/kernel.h"
 
 namespace blockscale {
 namespace {
@@ -78,7 +79,13 @@ class GpuTimer final : public Timer {
   }
 
  private:
-  double measure_flops_per_us() override {
+  double measure_flops_per_us(const MmaProbe* probe) override {
+    constexpr int kRounds = 1024;
+    if (probe != nullptr) {
+      return probe->round_flops * kRounds * device_.cores / median_us(1, [&](int64_t, void* stream) {
+               cuda::check(probe->launch(kRounds, device_, stream), "launching an MMA's probe");
+             });
+    }
     return multiply_probe_flops(device_) / median_us(1, [&](int64_t, void* stream) {
              cuda::check(launch_multiply_probe(device_, sink_.as<uint32_t>(), stream), "launching the multiply probe");
            });

@@ -1,7 +1,9 @@
 #include "harness/known_answers.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "arch/cuda.h"
 #include "base/error.h"
 #include "base/math.h"
 #include "kernels/registry.h"
@@ -24,47 +26,76 @@ Case prefill_case(const Problem& operands, const Device& device) {
   constexpr int64_t kTile = 128;
   constexpr int64_t kTileTasks = kShape.top_k * 2 * kShape.intermediate / kTile;  // For each 128 tokens, in gate/up.
   const int64_t tiles = std::max<int64_t>(ceil_div(int64_t{3} * device.cores, kTileTasks), 2);
+  const int64_t whole_tiles = device.features.contains(Feature::kTcgen05) ? std::lcm(192, 256) : kTile;
   return {.operation = Operation::kMoe,
           .problem = operands,
-          .size = {tiles * kTile},
+          .size = {round_up(tiles * kTile, whole_tiles)},
           .model = {kCustomName, gpt_oss_layer(operands.format, kShape)}};
 }
 
-// The problems of every operation that a kernel with these needs might serve. But for prefill's, every size ends within
-// a tile. The dense product's first tile has 112 rows, the most that the loops for partial tiles take.
-std::vector<Case> candidate_cases(const Needs& needs, const Device& device) {
+// The problems of every operation that the kernel might serve. But for prefill's, every size ends within a tile, and K
+// is both an odd and an even number of chunks. The dense product's first tile has 112 rows, the most that the loops for
+// partial tiles take.
+std::vector<Case> packed_cases(const Kernel& kernel, const Problem& operands, const Device& device) {
   using enum Operation;
-  const Problem operands{
-      .format = first_of(needs.formats), .dtype = first_of(needs.dtypes), .input_quant = first_of(needs.input_quant)};
   const Preset layer{kCustomName, gpt_oss_layer(operands.format, {5, 2, 288, 160})};
-  const int64_t tall = 128 * device.cores + 9;
+  const Case small_layer{.operation = kMoe, .problem = operands, .size = {75}, .model = layer, .skew = Skew::kZipf};
   std::vector<Case> cases{{.operation = kGemm, .problem = operands, .size = {217, 328, 416}},
                           {.operation = kGroupedGemm,
                            .problem = operands,
                            .size = {137, 328, 416},
                            .groups = std::max(device.cores / 2, 2)},
-                          {.operation = kMoe, .problem = operands, .size = {75}, .model = layer, .skew = Skew::kZipf},
+                          small_layer,
                           prefill_case(operands, device)};
-  // One tall product, since a launch takes only a few of a group. The second K has its scales read in place.
-  const Format a_format = needs.a_formats.empty() ? operands.format : first_of(needs.a_formats);
-  for (const int64_t k : {416, 1280}) {
-    cases.push_back({.operation = kBlockScaledGemm, .problem = operands, .size = {tall, 328, k}, .a_format = a_format});
+  if (operands.input_quant == InputQuant::kNvfp4)
+    cases.emplace_back(small_layer).problem.input_quant = InputQuant::kNvfp4Static;
+  if (!kernel.bits_depend_on_batch) return cases;
+  // These leave most of the GPU idle, unless K is split or clusters share an expert.
+  cases.push_back({.operation = kGemm, .problem = operands, .size = {21, 100, 2208}});
+  for (const bool gated : {true, false}) {
+    Case& few = cases.emplace_back(small_layer);
+    few.size.m = gated ? 1 : 3;
+    few.model.desc.shape.hidden = 1184;
+    if (!gated) few.model.desc.activation = {.function = ActivationFunction::kRelu2, .gated = false};
   }
-  if (has_float_scales(operands.format))
-    std::erase_if(cases, [](const Case& point) { return point.a_format.has_value(); });
+  return cases;
+}
+
+// One tall product at a time, since a launch takes only a few of a group. The second K has its scales read in place.
+std::vector<Case> matmul_cases(const Kernel& kernel, const Problem& operands, const Device& device) {
+  const Format a_format = kernel.needs.a_formats.empty() ? operands.format : first_of(kernel.needs.a_formats);
+  const Case product{.operation = Operation::kBlockScaledGemm, .problem = operands, .a_format = a_format};
+  std::vector<Case> cases;
+  for (const int64_t k : {352, 1280}) cases.emplace_back(product).size = {128 * device.cores + 9, 328, k};
+  for (const auto& [of_a, of_b] : {std::pair{true, false}, {false, true}, {true, true}}) {
+    if ((of_a && is_fp4(a_format)) || (of_b && is_fp4(operands.format))) continue;
+    Case& point = cases.emplace_back(product);
+    std::tie(point.size, point.a_columnwise, point.b_columnwise) = std::tuple(ProductSize{288, 352, 384}, of_a, of_b);
+  }
+  return cases;
+}
+
+std::vector<Case> candidate_cases(const Kernel& kernel, const Device& device) {
+  const Needs& needs = kernel.needs;
+  const Problem operands{
+      .format = first_of(needs.formats), .dtype = first_of(needs.dtypes), .input_quant = first_of(needs.input_quant)};
+  std::vector<Case> cases = (kernel.matmul != nullptr ? matmul_cases : packed_cases)(kernel, operands, device);
   for (Case& point : cases) point.derive_problem();
   return cases;
 }
 
+auto operands_of(const Case& point) {
+  return std::tuple(point.a_format, point.problem.format, point.problem.dtype, format_of(point.problem.input_quant));
+}
+
 auto key_of(const Case& point) {
-  return std::tie(point.operation, point.size, point.a_format, point.problem.format, point.problem.dtype,
-                  point.problem.input_quant);
+  return std::tie(point.operation, point.size, point.a_columnwise, point.b_columnwise, point.problem.input_quant);
 }
 
 }  // namespace
 
 std::vector<Case> first_use_cases(const Kernel& kernel, const Device& device) {
-  std::vector<Case> cases = candidate_cases(kernel.needs, device);
+  std::vector<Case> cases = candidate_cases(kernel, device);
   std::erase_if(cases, [&](const Case& point) {
     return !serves(kernel, point.problem.op) ||
            (kernel.refuse != nullptr && kernel.refuse(point.problem, device) != nullptr);
@@ -82,14 +113,19 @@ void check_answer(Workload& workload, const Case& point, const Kernel& kernel) {
 
 void KnownAnswers::check(const Kernel& kernel) {
   const std::vector<Case> cases = first_use_cases(kernel, settings_.device);
-  if (!std::ranges::equal(kept_, cases, {}, [](const Kept& kept) { return key_of(kept.point); }, key_of)) {
-    kept_.clear();
-    for (const Case& point : cases) {
-      Kept& kept = kept_.emplace_back(point);
-      kept.workload = make_workload(kept.point, settings_);
+  kept_.remove_if([&](const Kept& kept) { return operands_of(kept.point) != operands_of(cases.front()); });
+  for (const Case& point : cases) {
+    auto kept = std::ranges::find(kept_, key_of(point), [](const Kept& one) { return key_of(one.point); });
+    if (kept == kept_.end()) {
+      kept = kept_.emplace(kept, point);
+      kept->workload = make_workload(kept->point, settings_);
     }
+    check_answer(*kept->workload, kept->point, kernel);
   }
-  for (const Kept& kept : kept_) check_answer(*kept.workload, kept.point, kernel);
+  // Floors run it outside of any child process, once this kernel is trusted.
+  if (kernel.probe == nullptr) return;
+  cuda::check(kernel.probe->launch(2, settings_.device, nullptr), "launching its MMAs' probe");
+  cuda::finish_unless_captured(nullptr);
 }
 
 }  // namespace blockscale

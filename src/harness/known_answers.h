@@ -21,7 +21,7 @@ class KnownAnswers {
   void check(const Kernel& kernel);
 
  private:
-  // Kernels that take the same operands follow each other, so the last one's problems are kept.
+  // Kernels that take the same operands follow each other, so their problems are kept.
   struct Kept {
     Case point;
     std::unique_ptr<Workload> workload;

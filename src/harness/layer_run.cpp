@@ -111,9 +111,9 @@ double LayerRun::flops() const {
   return 2 * widths * static_cast<double>(matrices_per_expert(layer_.desc.activation.gated) * shape.hidden);
 }
 
-Floor LayerRun::measure_floor(WeightCopies& copies) {
+Floor LayerRun::measure_floor(WeightCopies& copies, const MmaProbe* probe) {
   if (output_.tokens == 0) return {};
-  Floor floor{.multiply_us = flops() / timer_.flops_per_us()};
+  Floor floor{.multiply_us = flops() / timer_.flops_per_us(probe)};
   const int64_t bytes = std::min(weight_bytes(), copies.front().bytes);
   if (bytes == 0) return floor;
   const int64_t count = make_copies(copies);

@@ -27,7 +27,7 @@ class LayerRun {
   void run(const MoePlan& plan, const PackedWeights& weights);
   // After run(), with the same plan. It checks the output of the last timed call too.
   Timing time(const MoePlan& plan, WeightCopies& copies, const Repeats& repeats = {});
-  Floor measure_floor(WeightCopies& copies);
+  Floor measure_floor(WeightCopies& copies, const MmaProbe* probe);
 
   const HiddenStates& output() const { return output_; }
   const ReferenceOutput& reference() const { return reference_; }

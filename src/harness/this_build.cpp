@@ -4,7 +4,10 @@
 
 #include <algorithm>
 
+#include "arch/targets.h"
 #include "base/text.h"
+#include "kernels/first_use.h"
+#include "kernels/registry.h"
 
 namespace blockscale {
 
@@ -33,10 +36,17 @@ std::vector<const Kernel*> first_use_kernels(const Device& device) {
   for (const KernelFile& file : kernel_files()) {
     if (device.is_cpu() || std::ranges::count(split(file.built_targets, ' '), device.arch->target) == 0) continue;
     for (const Kernel& kernel : file.kernels()) {
-      if (kernel.needs.first_use_test) kernels.push_back(&kernel);
+      if (needs_first_use_test(kernel, device)) kernels.push_back(&kernel);
     }
   }
   return kernels;
+}
+
+const MmaProbe* probe_for(const Problem& problem, const Device& device) {
+  for (const Verdict& verdict : select(problem, device).verdicts) {
+    if (verdict.supported() && verdict.kernel->probe != nullptr) return verdict.kernel->probe;
+  }
+  return nullptr;
 }
 
 bool is_portable(const Kernel& kernel) {
@@ -44,7 +54,7 @@ bool is_portable(const Kernel& kernel) {
     if (kernel.needs.features.contains(own)) return false;
   }
   return std::ranges::any_of(kernel_files(), [&](const KernelFile& file) {
-    return split(file.targets, ' ').size() > 1 && file.kernels != nullptr &&
+    return has_target(file.targets, kSm90.target) && split(file.targets, ' ').size() > 1 && file.kernels != nullptr &&
            std::ranges::count(file.kernels(), kernel.name, &Kernel::name) > 0;
   });
 }

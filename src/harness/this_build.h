@@ -20,6 +20,9 @@ std::string why_no_code(const Device& device);
 // Those of this build that are for the device and need a first-use test.
 std::vector<const Kernel*> first_use_kernels(const Device& device);
 
+// That of the device's own MMAs for the problem. Null if it has none, or if no kernel that uses them is trusted yet.
+const MmaProbe* probe_for(const Problem& problem, const Device& device);
+
 // Whether a GPU kernel serves several generations, and so uses none's own tensor instructions.
 bool is_portable(const Kernel& kernel);
 

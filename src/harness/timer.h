@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -13,6 +14,8 @@
 #include "formats/input_quant.h"
 
 namespace blockscale {
+
+struct MmaProbe;
 
 // Starts the index-th variant of some work: the same job on other memory. On a GPU it only enqueues.
 using TimedCall = std::function<void(int64_t index, void* stream)>;
@@ -72,20 +75,20 @@ class Timer {
   double median_us(int64_t variants, const TimedCall& work) { return time(variants, work, {}).median_us; }
   // Work that only reads. `data` is aligned to 256 bytes.
   virtual void read(const std::byte* data, int64_t bytes, void* stream) = 0;
-  // Measured at the first call: BF16 on a GPU's tensor cores, and on the CPU its fastest instruction for the
-  // activations.
-  double flops_per_us() {
-    if (flops_per_us_ == 0) flops_per_us_ = measure_flops_per_us();
-    return flops_per_us_;
+  // Measured at the first call. Without a probe it is that of BF16 in wgmma or mma.sync on a GPU, and on the CPU that
+  // of its fastest instruction for the activations.
+  double flops_per_us(const MmaProbe* probe = nullptr) {
+    const auto known = flops_per_us_.find(probe);
+    return known != flops_per_us_.end() ? known->second : flops_per_us_[probe] = measure_flops_per_us(probe);
   }
 
   virtual ColdCachePolicy cold_cache_policy() const = 0;
   virtual void fill(std::byte* data, uint8_t value, int64_t bytes) = 0;
 
  private:
-  virtual double measure_flops_per_us() = 0;
+  virtual double measure_flops_per_us(const MmaProbe* probe) = 0;
 
-  double flops_per_us_ = 0;
+  std::map<const MmaProbe*, double> flops_per_us_;
 };
 
 std::unique_ptr<Timer> make_cpu_timer(const Device& device, DType dtype, InputQuant input_quant);

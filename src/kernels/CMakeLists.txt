@@ -16,12 +16,15 @@ blockscale_packing(blackwell/tile_packing.cu TARGETS 100f 110f 120f)
 # Blackwell
 blockscale_cuda_source(blackwell/restage.cu TARGETS 100f 110f 120f)
 if(built)
-  target_sources(blockscale_core PRIVATE blackwell/matmul.cpp)
+  target_sources(blockscale_core PRIVATE blackwell/matmul.cpp blackwell/planner.cpp)
 endif()
 foreach(name decoded scaled matmul)
   blockscale_kernels(sm100/${name}.cu TARGETS 100f 110f OPTIONS ${waits})
   blockscale_kernels(sm120/${name}.cu TARGETS 120f OPTIONS ${waits})
 endforeach()
+blockscale_cuda_source(sm100/probes.cu TARGETS 100f 110f OPTIONS ${waits})
+blockscale_cuda_source(sm120/probes.cu TARGETS 120f)
+blockscale_kernels(blackwell/few_tokens.cu TARGETS 100f 110f 120f OPTIONS ${waits})
 blockscale_kernels(blackwell/transposed.cu TARGETS 100f 110f 120f)
 
 # Hopper
@@ -46,10 +49,11 @@ blockscale_cuda_source(cuda/moe/patch.cu TARGETS ${portable})
 blockscale_cuda_source(cuda/matmul/expand.cu TARGETS ${portable})
 blockscale_cuda_source(cuda/moe/quantize_rows.cu TARGETS ${portable} OPTIONS --fmad=false)
 blockscale_kernels(sm80/matmul.cu TARGETS ${portable})
-blockscale_cuda_source(sm80/partial_sums.cu TARGETS ${portable})
+blockscale_cuda_source(cuda/moe/partial_sums.cu TARGETS ${portable})
 foreach(name mxfp4 nvfp4 mxfp8 mxfp8_e5m2 float_scales nvfp4_int8)
   blockscale_kernels(sm80/${name}.cu TARGETS ${portable})
 endforeach()
+blockscale_kernels(sm80/few_tokens.cu TARGETS ${portable})
 blockscale_cuda_source(cuda/backward/slots.cu TARGETS ${portable})
 blockscale_kernels(cuda/backward/rows.cu TARGETS ${portable})
 blockscale_kernels(sm80/transposed.cu TARGETS ${portable})
@@ -84,9 +88,10 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 blockscale_kernels(cpu/portable.cpp TARGETS cpu)
 
-target_sources(blockscale_core PRIVATE first_use.cpp ranking.cpp registry.cpp)
+target_sources(blockscale_core PRIVATE calibration.cpp first_use.cpp ranking.cpp registry.cpp)
 
-# A first-use record holds only for the sources that it tested, and so for all that those kernels compile in.
-file(GLOB_RECURSE tested CONFIGURE_DEPENDS blackwell/* sm100/* sm120/* cuda/* ../arch/*.h ../arch/tma/* ../formats/*)
+# A first-use record holds only for the sources that it tested and timed, and so for all that those kernels compile in.
+file(GLOB_RECURSE tested CONFIGURE_DEPENDS blackwell/* sm80/* sm100/* sm120/* cuda/*
+     ../arch/*.h ../arch/tma/* ../formats/*)
 file(GLOB headers CONFIGURE_DEPENDS *.h ../base/math.h)
 blockscale_write_kernel_table(${tested} ${headers})

@@ -57,6 +57,7 @@ struct Problem {
   bool gated = true;
   Split split = Split::kNone;  // These two describe a matmul.
   bool may_fold = false;
+  StaticScales static_scales;
 
   constexpr int64_t all_groups() const { return groups + shared_experts; }
   constexpr int64_t slots_per_token() const { return top_k + shared_experts; }

@@ -1,10 +1,12 @@
 // The unit of cost. A kernel counts its work, and the device's rates turn the counts into microseconds.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
 #include "arch/device.h"
+#include "kernels/calls.h"
 
 namespace blockscale {
 
@@ -22,6 +24,14 @@ struct WorkCounts {
   double launches = 0;
   double latency_us = 0;  // Nothing overlaps this much more, such as a wait within a cluster.
 };
+
+// How many groups uniformly random routing would give a slot. The real routing is known only on the device.
+inline double expected_groups(const Problem& problem) {
+  const auto routed = static_cast<double>(problem.groups);
+  const auto picks = static_cast<double>(problem.op == Op::kMoe ? problem.top_k : 1);
+  const double passed_over = routed > picks ? std::pow(1 - picks / routed, std::max<int64_t>(problem.m, 1)) : 0;
+  return routed * (1 - passed_over) + static_cast<double>(problem.shared_experts);
+}
 
 // The slower of the SMs and DRAM sets the time, and they hinder each other where they are close.
 inline double time_us(const WorkCounts& work, const CostRates& rates) {

@@ -17,15 +17,10 @@
 namespace blockscale {
 namespace {
 
-std::string identity_of(const Device& device) {
-  return fmt::format("{}; sm_{}; {} SMs; driver {}; kernels {}", device.name, device.arch->sm, device.cores,
-                     cuda::driver_identity(), kernel_fingerprint());
-}
-
 FirstUseResults read_record(const Device& device) {
   std::ifstream file(first_use_record_path(device));
   std::string line;
-  if (!std::getline(file, line) || line != identity_of(device)) return {};
+  if (!std::getline(file, line) || line != first_use_identity(device)) return {};
   FirstUseResults results;
   for (std::string name, verdict; file >> name >> verdict && std::getline(file, line);) {
     if (verdict == "passed") results[name];
@@ -55,8 +50,17 @@ auto with_results(const Device& device, Use use) {
 
 }  // namespace
 
+std::string first_use_identity(const Device& device) {
+  return fmt::format("{}; sm_{}; {} SMs; driver {}; kernels {}", device.name, device.arch->sm, device.cores,
+                     cuda::driver_identity(), kernel_fingerprint());
+}
+
+bool needs_first_use_test(const Kernel& kernel, const Device& device) {
+  return kernel.needs.first_use_test && !(kernel.tier == Tier::kPortable && device.rates.fitted);
+}
+
 FirstUseStatus first_use_status(const Kernel& kernel, const Device& device) {
-  if (!kernel.needs.first_use_test || device.is_nominal() || is_switched_on("BLOCKSCALE_UNPROVEN_KERNELS"))
+  if (!needs_first_use_test(kernel, device) || device.is_nominal() || is_switched_on("BLOCKSCALE_UNPROVEN_KERNELS"))
     return FirstUseStatus::kTrusted;
   return with_results(device, [&](const FirstUseResults& results) {
     const auto found = results.find(kernel.name);
@@ -71,7 +75,8 @@ std::filesystem::path first_use_record_path(const Device& device) {
   if (folder.empty() && !setting("XDG_CACHE_HOME").empty()) folder = path(setting("XDG_CACHE_HOME")) / "blockscale";
   if (folder.empty() && !setting("HOME").empty()) folder = path(setting("HOME")) / ".cache/blockscale";
   if (folder.empty()) return {};
-  return folder / fmt::format("sm{}-{:016x}.txt", device.arch->sm, std::hash<std::string>{}(identity_of(device)));
+  return folder /
+         fmt::format("sm{}-{:016x}.txt", device.arch->sm, std::hash<std::string>{}(first_use_identity(device)));
 }
 
 FirstUseResults first_use_results(const Device& device) {
@@ -103,7 +108,7 @@ FirstUseRecorder::~FirstUseRecorder() {
 void FirstUseRecorder::add(const std::string& kernel, const std::string& failure) {
   with_results(device_, [&](FirstUseResults& known) { known[kernel] = failure; });
   if (!trouble_.empty()) return;
-  std::string text = identity_of(device_) + "\n";
+  std::string text = first_use_identity(device_) + "\n";
   for (const auto& [name, why] : first_use_results(device_))
     text += fmt::format("{} {}{}\n", name, why.empty() ? "passed" : "failed: ", why);
   try {

@@ -17,8 +17,14 @@ using FirstUseResults = std::map<std::string, std::string, std::less<>>;
 
 enum class FirstUseStatus : uint8_t { kTrusted, kUntested, kFailed };
 
+// Not a portable one on a GPU whose own kernels have been measured, since no plan picks it there.
+bool needs_first_use_test(const Kernel& kernel, const Device& device);
+
 // A nominal device trusts every kernel, and so does a caller that sets BLOCKSCALE_UNPROVEN_KERNELS=1.
 FirstUseStatus first_use_status(const Kernel& kernel, const Device& device);
+
+// What a record holds for: the device, its driver and this build's kernels.
+std::string first_use_identity(const Device& device);
 
 // Empty if the environment names no place for caches.
 std::filesystem::path first_use_record_path(const Device& device);

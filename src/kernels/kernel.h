@@ -48,6 +48,13 @@ inline constexpr Needs kAnyFloat{.dtypes = {DType::kBf16, DType::kF16, DType::kF
 inline constexpr Needs kAnyFormatAndFloat{
     .formats = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8E4m3, Format::kMxfp8E5m2}, .dtypes = kAnyFloat.dtypes};
 
+// A kernel that does nothing but one kind of MMA, on every SM. Its time gives the floor of the kernels that use it.
+struct MmaProbe {
+  std::string_view operands;  // "nvfp4", "mxfp4", "mxfp8" or "bf16".
+  double round_flops;         // Of one SM.
+  LaunchCode (*launch)(int rounds, const Device&, void* stream);
+};
+
 struct Kernel {
   std::string_view name;  // Starts with the back end.
   Needs needs;
@@ -57,7 +64,9 @@ struct Kernel {
   bool bits_depend_on_batch = false;
   bool takes_patches = false;       // It can also run its packing's twin with odd rows, if there is one.
   bool quantizes_operands = false;  // Its matmul takes them unquantized too.
+  bool reads_tiled_scales = false;  // Its matmul must copy any others first.
   Tier tier = Tier::kTuned;
+  const MmaProbe* probe = nullptr;  // Null if its MMAs are no faster than the harness's own 16-bit ones.
   // Its products on their own, if it runs layers through the GPU's pipeline. A backward pass runs the first again.
   const cuda::GemmBackend* products = nullptr;
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/environment.h"
+#include "kernels/calibration.h"
 
 namespace blockscale {
 namespace {
@@ -24,9 +25,13 @@ std::pair<Tier, double> rank_of(const KernelSet& set, Problem problem, const Dev
 }  // namespace
 
 Estimate estimate_of(const Kernel& kernel, const Problem& problem, const Device& device) {
-  Estimate estimate{kernel.tier == Tier::kPortable && !device.rates.fitted ? Tier::kTuned : kernel.tier};
-  if (kernel.estimate_us != nullptr) estimate.us = kernel.estimate_us(problem, device);
-  return estimate;
+  const Estimate estimate{kernel.tier == Tier::kPortable && !device.rates.fitted ? Tier::kTuned : kernel.tier};
+  if (kernel.estimate_us == nullptr) return estimate;
+  const CostRates* const own = calibration_of(device).rates_of(kernel, problem);
+  if (own == nullptr || all_plans_are_batch_invariant()) return {estimate.tier, kernel.estimate_us(problem, device)};
+  Device calibrated = device;
+  calibrated.rates = *own;
+  return {estimate.tier, kernel.estimate_us(problem, calibrated)};
 }
 
 const Kernel& fastest(std::span<const Kernel* const> kernels, const Problem& problem, const Device& device) {
@@ -53,9 +58,9 @@ std::vector<KernelSet> ranked_kernel_sets(std::span<const Kernel* const> kernels
     if (set == sets.end()) set = sets.insert(set, {kernel->packing, order, {}});
     set->kernels.push_back(kernel);
   }
-  // The choice of a set decides a batch-invariant plan's bits, so no measurement of this machine may sway it.
-  Device ranking_device = device;
-  if (batch_invariant) ranking_device.rates = default_rates(device);
+  // The choice of a set decides a batch-invariant plan's bits, and a layout that ranks may broadcast to each other. So
+  // no measurement of this machine may sway it.
+  const Device ranking_device = without_calibration(device);
   std::ranges::stable_sort(sets, {}, [&](const KernelSet& set) { return rank_of(set, problem, ranking_device); });
   return sets;
 }

@@ -118,9 +118,8 @@ std::string describe(const Problem& problem, const Device& device) {
 void mention_untested(const Device& device) {
   static std::once_flag once;
   std::call_once(once, [&] {
-    const std::string notice =
-        fmt::format("blockscale: using the portable kernels on {}, whose own have not been tested here; {}\n",
-                    device.name, kHowToTest);
+    const std::string notice = fmt::format("blockscale: leaving out the kernels that have not been tested on {}; {}\n",
+                                           device.name, kHowToTest);
     std::fputs(notice.c_str(), stderr);
   });
 }

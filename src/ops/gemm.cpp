@@ -31,6 +31,7 @@ Problem problem_of(const GemmDesc& desc) {
   check_weight_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
   check_input_quant(desc.input_quant, desc.format);
+  check_static_scale(desc.input_quant, desc.input_scale, "input_scale");
   check_range(desc.n, 0, kMaxDimension, "n");
   check_blocked_length(desc.k, desc.format, "k");
   check_range(desc.groups, 0, kMaxExperts, "groups");
@@ -42,7 +43,8 @@ Problem problem_of(const GemmDesc& desc) {
           .k = desc.k,
           .groups = grouped ? desc.groups : 1,
           .has_bias = desc.has_bias,
-          .input_quant = desc.input_quant};
+          .input_quant = desc.input_quant,
+          .static_scales = {.input = desc.input_scale}};
 }
 
 GemmPlan::GemmPlan(const Device& device, const GemmDesc& desc, std::string_view forced_kernel)

@@ -17,6 +17,7 @@ struct GemmDesc {
   bool has_bias = false;
   InputQuant input_quant = InputQuant::kAsGiven;
   bool batch_invariant = false;
+  float input_scale = 1;  // Only kNvfp4Static reads it.
 };
 
 // What selection sees of it, with m left at 0. Fails if it is out of range.

@@ -44,20 +44,28 @@ int64_t passing_bytes(const MatmulArgs& args, size_t index) {
 
 int64_t codes_bytes(const InputMatrix& matrix) { return round_up(matrix.rows * matrix.cols, kBufferAlignment); }
 
+ScaleLayout layout_for(const Kernel& kernel) {
+  return kernel.reads_tiled_scales ? ScaleLayout::kTiled128x4 : ScaleLayout::kLinear;
+}
+
 // So does an unquantized operand, unless the kernel quantizes it.
 int64_t quantized_bytes(const Kernel& kernel, const InputMatrix& matrix, DType values) {
   if (values == DType{} || kernel.quantizes_operands) return 0;
-  return codes_bytes(matrix) + round_up(matrix.lines() * matrix.blocks(), kBufferAlignment);
+  return codes_bytes(matrix) +
+         round_up(scale_bytes(layout_for(kernel), matrix.lines(), matrix.blocks()), kBufferAlignment);
 }
 
 // Returns the call that quantizes the operand into `workspace`, and makes `matrix` its result.
-NormArgs quantizing_into(std::byte* workspace, InputMatrix& matrix, DType values, void* stream) {
-  OutputMatrix output{
-      .format = matrix.format, .rows = matrix.rows, .cols = matrix.cols, .columnwise = matrix.columnwise};
+NormArgs quantizing_into(std::byte* workspace, InputMatrix& matrix, DType values, ScaleLayout layout, void* stream) {
+  OutputMatrix output{.format = matrix.format,
+                      .rows = matrix.rows,
+                      .cols = matrix.cols,
+                      .scale_layout = layout,
+                      .columnwise = matrix.columnwise};
   output.codes = reinterpret_cast<uint8_t*>(workspace);
   output.codes_stride_bytes = matrix.cols;
   output.scales = output.codes + codes_bytes(matrix);
-  output.scales_stride_bytes = matrix.columnwise ? matrix.cols : matrix.blocks();
+  if (layout == ScaleLayout::kLinear) output.scales_stride_bytes = matrix.columnwise ? matrix.cols : matrix.blocks();
   const NormArgs args{.dtype = values,
                       .rowwise = !matrix.columnwise,
                       .columnwise = matrix.columnwise,
@@ -206,8 +214,10 @@ void matmul(const Device& device, const MatmulArgs& args, std::string_view force
     check_pointers(product, args.dtype, workspace, passing != 0, device);
     for (auto [matrix, values] : {std::tie(product.a, product.a_values), std::tie(product.b, product.b_values)}) {
       const int64_t bytes = quantized_bytes(kernel, matrix, values);
-      if (bytes != 0)
-        of_operands.push_back(quantizing_into(std::exchange(unused, unused + bytes), matrix, values, args.stream));
+      if (bytes != 0) {
+        of_operands.push_back(
+            quantizing_into(std::exchange(unused, unused + bytes), matrix, values, layout_for(kernel), args.stream));
+      }
       if (!kernel.quantizes_operands) values = {};
     }
     if (const ScaledOutput* scaled = scaled_output_of(args, index))

@@ -89,6 +89,8 @@ Problem problem_of(const MoeDesc& desc) {
   check_weight_format(desc.format, "format");
   check_float(desc.dtype, "dtype");
   check_input_quant(desc.input_quant, desc.format);
+  check_static_scale(desc.input_quant, desc.static_scales.input, "input_scale");
+  check_static_scale(desc.input_quant, desc.static_scales.hidden, "hidden_scale");
   check_range(shape.experts, 1, kMaxExperts, "experts");
   // It may exceed `experts`: a rank that holds a few of a layer's experts still sees every slot.
   check_range(shape.top_k, 1, kMaxTopK, "top_k");
@@ -107,7 +109,8 @@ Problem problem_of(const MoeDesc& desc) {
           .has_bias = desc.has_bias,
           .input_quant = desc.input_quant,
           .function = desc.activation.function,
-          .gated = desc.activation.gated};
+          .gated = desc.activation.gated,
+          .static_scales = desc.static_scales};
 }
 
 MoePlan::MoePlan(const Device& device, const Problem& problem, const ExpertActivation& activation,

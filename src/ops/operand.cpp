@@ -72,14 +72,23 @@ void check_format(Format format, std::string_view what) {
 void check_input_quant(InputQuant input_quant, Format weights) {
   if (std::ranges::find(kInputQuants, input_quant) == kInputQuants.end()) {
     fail(Status::kInvalidArgument,
-         "activations is {}, but must be 0 (as given), 1 (int8), 2 (nvfp4), 3 (mxfp4), 4 (mxfp8) or 5 (fp8)",
+         "activations is {}, but must be 0 (as given), 1 (int8), 2 (nvfp4), 3 (mxfp4), 4 (mxfp8), 5 (fp8) or 6 "
+         "(nvfp4-static)",
          static_cast<int>(input_quant));
   }
   if (!suits(input_quant, weights)) {
     fail(Status::kInvalidArgument,
-         "activations is {}, which does not go with {} weights: nvfp4 goes with nvfp4, mxfp4 with mxfp4, fp8 with "
-         "either, and mxfp8 with mxfp4 or mxfp8",
+         "activations is {}, which does not go with {} weights: nvfp4 and nvfp4-static go with nvfp4, mxfp4 with "
+         "mxfp4, fp8 with either, and mxfp8 with mxfp4 or mxfp8",
          name_of(input_quant), name_of(weights));
+  }
+}
+
+// Within this range its products with every block scale are normal floats.
+void check_static_scale(InputQuant input_quant, float scale, std::string_view what) {
+  if (input_quant == InputQuant::kNvfp4Static && !(scale >= 0x1p-100F && scale <= 0x1p100F)) {
+    fail(Status::kInvalidArgument, "{} is {}, but nvfp4-static needs the calibrated one, from 2^-100 to 2^100", what,
+         scale);
   }
 }
 

@@ -44,6 +44,7 @@ void check_weight_format(Format format, std::string_view what);
 // It also refuses the formats that only packed weights can have, as check_matrix_shape does.
 void check_format(Format format, std::string_view what);
 void check_input_quant(InputQuant input_quant, Format weights);
+void check_static_scale(InputQuant input_quant, float scale, std::string_view what);
 void check_scale_layout(ScaleLayout layout, std::string_view what);
 void check_float(DType dtype, std::string_view what);
 

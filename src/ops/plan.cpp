@@ -5,6 +5,7 @@
 
 #include "base/checked.h"
 #include "base/limits.h"
+#include "kernels/calibration.h"
 #include "ops/launch.h"
 
 namespace blockscale {
@@ -47,6 +48,7 @@ int64_t PackedWeights::tag() const {
 Plan::Plan(const Device& device, const Problem& problem, std::string_view forced_kernel, bool batch_invariant)
     : device_(device), problem_(problem) {
   const bool invariant = batch_invariant || all_plans_are_batch_invariant();
+  if (invariant) device_ = without_calibration(device);
   // A forced name also says which of a packing and its twin to use, so packing again never changes the layout.
   const bool forces_twin = forced_kernel.ends_with(kPatchedSuffix);
   if (forces_twin) forced_kernel.remove_suffix(kPatchedSuffix.size());

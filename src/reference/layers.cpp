@@ -108,7 +108,8 @@ Values through_int8(std::span<const double> input, size_t cols, size_t block_siz
 }
 
 // Each row as the elements and scales that stand for it. A `fixed_amax` takes the place of any finite one.
-Values through_format(std::span<const double> input, size_t cols, InputQuant input_quant, float fixed_amax = 0) {
+Values through_format(std::span<const double> input, size_t cols, InputQuant input_quant, float static_scale,
+                      float fixed_amax = 0) {
   const IeeeScope ieee;
   const Format format = format_of(input_quant);
   const size_t block_cols = input_quant == InputQuant::kFp8 ? cols : block_size(format);
@@ -118,9 +119,9 @@ Values through_format(std::span<const double> input, size_t cols, InputQuant inp
     return float_from_bits(bits);
   };
   Values output(input.begin(), input.end());
-  float global = 1;
+  float global = input_quant == InputQuant::kNvfp4Static ? static_scale : 1;
   for (size_t first = 0; first < output.size(); first += block_cols) {
-    if (has_global_scale(format) && first % cols == 0) {
+    if (input_quant == InputQuant::kNvfp4 && first % cols == 0) {
       global = nvfp4_row_scale(amax_of(input.subspan(first, cols), finite_magnitude_bits));
     }
     const std::span block(&output[first], block_cols);
@@ -189,7 +190,8 @@ void add_expert(const Expert& expert, const ExpertActivation& activation, std::s
     for (double& value : hidden) value = round_to(dtype, static_cast<float>(value));
   }
   if (is_block_scaled(input_quant)) {
-    hidden = through_format(hidden, expert.down.weight.cols, input_quant, hidden_amax(input_quant, activation));
+    hidden = through_format(hidden, expert.down.weight.cols, input_quant, quantizing.static_scales.hidden,
+                            hidden_amax(input_quant, activation));
     quantizing.input = InputQuant::kAsGiven;
   }
   const Values down = linear(expert.down, hidden, quantizing);
@@ -220,8 +222,9 @@ Values linear(const Linear& linear, std::span<const double> input, Quantizing qu
   if (quantizing.input != InputQuant::kAsGiven) {
     const int64_t int8_cols =
         quantizing.weights == WeightRounding::kInt8 ? kGpuInt8Block : block_size(linear.weight.format);
-    quantized = is_block_scaled(quantizing.input) ? through_format(input, k, quantizing.input)
-                                                  : through_int8(input, k, int8_cols);
+    quantized = is_block_scaled(quantizing.input)
+                    ? through_format(input, k, quantizing.input, quantizing.static_scales.input)
+                    : through_int8(input, k, int8_cols);
     input = quantized;
   }
   for_each_row(linear.weight, quantizing.weights, [&](int64_t row, const Values& weights) {
@@ -280,7 +283,8 @@ Values moe(const MoeShape& shape, const ExpertActivation& activation, std::span<
     ExpertActivation own = activation;
     own.limit = shared.limit.value_or(own.limit);
     const Expert& expert = experts.back();
-    quantizing = {input_quant_for_shared(quantizing.input, expert.up.weight.format), shared.rounding};
+    quantizing = {input_quant_for_shared(quantizing.input, expert.up.weight.format), shared.rounding,
+                  quantizing.static_scales};
     add_expert(expert, own, uses.back(), input, quantizing, dtype, output);
   }
   return output;

@@ -20,10 +20,12 @@ using Values = std::vector<double>;
 // so INT8 weights also mean that device's blocks of activations.
 struct Quantizing {
   // NOLINTNEXTLINE(google-explicit-constructor): most products leave their weights alone.
-  Quantizing(InputQuant of_input = {}, WeightRounding of_weights = {}) : input(of_input), weights(of_weights) {}
+  Quantizing(InputQuant of_input = {}, WeightRounding of_weights = {}, StaticScales scales = {})
+      : input(of_input), weights(of_weights), static_scales(scales) {}
 
   InputQuant input;
   WeightRounding weights;
+  StaticScales static_scales;
 };
 
 // [rows, cols], with the global scale applied.

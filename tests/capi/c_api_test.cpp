@@ -1,4 +1,5 @@
 // That each field of the C API reaches the operation behind it, and that failures come back as a status.
+#include <cmath>
 #include <cstddef>
 #include <deque>
 #include <thread>
@@ -334,7 +335,7 @@ TEST(CBoundary, TakesStructsOfOlderAndNewerHeaders) {
   desc.known.size = sizeof desc;
   EXPECT_TRUE(succeeds(try_plan(&desc.known)));
   desc.added = 1;
-  EXPECT_TRUE(fails(try_plan(&desc.known), "desc sets a field past its first 64 bytes", BLOCKSCALE_UNSUPPORTED));
+  EXPECT_TRUE(fails(try_plan(&desc.known), "desc sets a field past its first 72 bytes", BLOCKSCALE_UNSUPPORTED));
 
   desc.known.kernel = "not read";
   desc.known.size = offsetof(blockscale_gemm_desc, kernel);
@@ -349,10 +350,17 @@ TEST(CBoundary, TakesStructsOfOlderAndNewerHeaders) {
 
 TEST(CBoundary, RefusesUnknownAndUnsuitedActivations) {
   blockscale_gemm_desc desc = kDesc;
-  desc.activations = 6;
-  EXPECT_TRUE(fails(try_plan(&desc), "activations is 6"));
+  desc.activations = 7;
+  EXPECT_TRUE(fails(try_plan(&desc), "activations is 7"));
   desc.format = BLOCKSCALE_NVFP4;
+  desc.activations = BLOCKSCALE_ACTIVATIONS_NVFP4_STATIC;
+  for (const double scale : {0.0, -1.0, 1e300, std::nan("")}) {
+    desc.input_scale = scale;
+    EXPECT_TRUE(fails(try_plan(&desc), "nvfp4-static needs the calibrated one")) << scale;
+  }
   desc.activations = BLOCKSCALE_ACTIVATIONS_MXFP8;
+  EXPECT_TRUE(fails(try_plan(&desc), "only the activations nvfp4-static take one"));
+  desc.input_scale = 0;
   EXPECT_TRUE(fails(try_plan(&desc), "mxfp8, which does not go with nvfp4 weights"));
   desc.format = BLOCKSCALE_MXFP8_E4M3;
   desc.activations = BLOCKSCALE_ACTIVATIONS_FP8;

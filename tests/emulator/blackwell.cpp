@@ -70,6 +70,33 @@ Action load_spread_matrices(const Instruction& instruction) {
   };
 }
 
+Action load_transposed_bytes(const Instruction& instruction) {
+  return [slots = instruction.operands[0].slots, place = instruction.operands[1]](Lanes& lanes) {
+    if (lanes.mask != kAllLanes) return false;
+    std::array<const std::byte*, 32> rows{};
+    for (int row = 0; row < 8 * std::ssize(slots); ++row)
+      rows[row] = lanes.locate(Space::kShared, lanes.address(place, row), 16, 16);
+    return lanes.each([&](int lane) {
+      for (int index = 0; index < std::ssize(slots); ++index) {
+        uint64_t& word = lanes[slots[index]][lane] = 0;
+        for (int byte = 0; byte < 4; ++byte) {
+          const Place source = transposed_source(lane, index, byte);
+          word |= std::to_integer<uint64_t>(rows[source.row][source.col]) << 8 * byte;
+        }
+      }
+    });
+  };
+}
+
+int ctas_of(const Instruction& instruction) { return instruction.has("cta_group::2") ? 2 : 1; }
+
+// The CTAs that a thread's instruction acts on. A kernel must keep to one size of group.
+std::span<Block> group_of(Block& block, int ctas) {
+  if (block.tensor_group != ctas) throw Fault("tensor memory was allocated for another size of group");
+  if (block.rank % ctas != 0) throw Fault("the second CTA of a pair issues it");
+  return std::span(block.cluster->blocks).subspan(block.rank, ctas);
+}
+
 struct Memory {
   Block& block;
 
@@ -85,12 +112,18 @@ struct Memory {
   }
 };
 
-void run(const TensorMma& mma, Memory memory) {
+void run(const TensorMma& mma, std::span<Block> group) {
   std::vector<Line> columns(mma.n());
-  for (int row = 0; row < kTensorLanes; ++row) {
-    for (int col = 0; col < mma.n() && row % 32 == 0; ++col) columns[col] = mma.line(memory, true, col, row / 32);
-    const Line own = mma.line(memory, false, row, row / 32);
-    for (int col = 0; col < mma.n(); ++col) mma.add(memory, row, col, own, columns[col]);
+  for (Block& block : group) {
+    Memory memory{block};
+    for (int row = 0; row < kTensorLanes; ++row) {
+      for (int col = 0; col < mma.n() && row % 32 == 0; ++col) {
+        Memory holder{group[mma.holder_of(col)]};
+        columns[col] = mma.line(memory, holder, true, col, row / 32);
+      }
+      const Line own = mma.line(memory, memory, false, row, row / 32);
+      for (int col = 0; col < mma.n(); ++col) mma.add(memory, row, col, own, columns[col]);
+    }
   }
 }
 
@@ -113,7 +146,7 @@ Action tensor_mma(const Instruction& instruction) {
   if (instruction.has("kind::mxf4nvf4") && instruction.has("block16")) kind = MmaKind::kMxf4Nvf4;
   const bool plain = kind == MmaKind::kF16;
   if (plain != instruction.has("kind::f16") || std::ranges::count(instruction.text, '[') != (plain ? 2 : 3)) return {};
-  return once(instruction, [=](Lanes& lanes, auto operand) {
+  return once(instruction, [=, ctas = ctas_of(instruction)](Lanes& lanes, auto operand) {
     const auto word = [&](size_t index) { return static_cast<uint32_t>(operand(index)); };
     const TensorMma mma{kind,
                         word(0),
@@ -122,20 +155,23 @@ Action tensor_mma(const Instruction& instruction) {
                         word(3),
                         plain ? 0 : word(4),
                         plain ? 0 : word(5),
-                        word(plain ? 4 : 6) % 2 == 1};
+                        word(plain ? 4 : 6) % 2 == 1,
+                        ctas};
     if (const char* fault = mma.fault()) throw Fault(fault);
-    lanes.warp.tensor_mmas.add([mma, memory = Memory{*lanes.warp.block}] { run(mma, memory); });
+    lanes.warp.tensor_mmas.add([mma, group = group_of(*lanes.warp.block, ctas)] { run(mma, group); });
   });
 }
 
 Action copy_scales(const Instruction& instruction) {
   if (!instruction.has("32x128b") || !instruction.has("warpx4")) return {};
-  return once(instruction, [](Lanes& lanes, auto operand) {
+  return once(instruction, [ctas = ctas_of(instruction)](Lanes& lanes, auto operand) {
     const SharedDescriptor from{operand(1)};
     if (!from.is_valid()) throw Fault("the descriptor is invalid");
-    lanes.warp.tensor_mmas.add([from, to = static_cast<uint32_t>(operand(0)), memory = Memory{*lanes.warp.block}] {
-      for (int lane = 0; lane < kTensorLanes; ++lane) copy_to_lane(memory, to, from, lane);
-    });
+    for (Block& block : group_of(*lanes.warp.block, ctas)) {
+      lanes.warp.tensor_mmas.add([from, to = static_cast<uint32_t>(operand(0)), memory = Memory{block}] {
+        for (int lane = 0; lane < kTensorLanes; ++lane) copy_to_lane(memory, to, from, lane);
+      });
+    }
   });
 }
 
@@ -145,7 +181,9 @@ void finish(AsyncQueue& queue) {
 }
 
 Action commit(const Instruction& instruction) {
-  return once(instruction, [multicast = instruction.has("multicast::cluster")](Lanes& lanes, auto operand) {
+  return once(instruction, [multicast = instruction.has("multicast::cluster"), ctas = ctas_of(instruction)](
+                               Lanes& lanes, auto operand) {
+    group_of(*lanes.warp.block, ctas);
     finish(lanes.warp.tensor_mmas);
     for (uint32_t ranks = multicast ? operand(1) & 0xFFFF : 1U << lanes.warp.block->rank; ranks != 0;
          ranks &= ranks - 1) {
@@ -156,12 +194,16 @@ Action commit(const Instruction& instruction) {
 
 // The destination holds poison until the wait.
 Action transfer(const Instruction& instruction) {
-  if (!instruction.has("16x256b") && !instruction.has("16x128b")) return {};
+  const auto place_of = instruction.has("16x256b")   ? place_in_16x256b
+                        : instruction.has("16x128b") ? place_in_16x128b
+                        : instruction.has("32x32b")  ? place_in_32x32b
+                                                     : nullptr;
+  if (place_of == nullptr) return {};
   const bool loads = instruction.has("ld");
-  return once(instruction, [=, place_of = instruction.has("16x256b") ? place_in_16x256b : place_in_16x128b,
-                            slots = instruction.operands[loads ? 0 : 1].slots](Lanes& lanes, auto operand) {
+  return once(instruction, [=, slots = instruction.operands[loads ? 0 : 1].slots](Lanes& lanes, auto operand) {
     const auto address = static_cast<uint32_t>(operand(loads ? 1 : 0));
-    if (lane_of(address) % 16 != 0 || lane_of(address) / 32 != static_cast<int>(lanes.warp.index % 4))
+    if (lane_of(address) % (place_of == place_in_32x32b ? 32 : 16) != 0 ||
+        lane_of(address) / 32 != static_cast<int>(lanes.warp.index % 4))
       throw Fault("those lanes are another warp's");
     for (int index = 0; index < 32 * std::ssize(slots); ++index) {
       const Place place = place_of(index % 32, index / 32);
@@ -179,12 +221,12 @@ Action transfer(const Instruction& instruction) {
 }
 
 Action allocation(const Instruction& instruction) {
-  return once(instruction, [verb = instruction.words[1]](Lanes& lanes, auto operand) {
+  return once(instruction, [verb = instruction.words[1], ctas = ctas_of(instruction)](Lanes& lanes, auto operand) {
     Block& block = *lanes.warp.block;
     if (verb == "relinquish_alloc_permit") return void(block.may_allocate = false);
     const size_t cells = static_cast<uint32_t>(operand(1)) * size_t{kTensorLanes};
     if (verb == "dealloc") {
-      if (static_cast<uint32_t>(operand(0)) != 0 || cells != block.tensor_memory.size())
+      if (static_cast<uint32_t>(operand(0)) != 0 || cells != block.tensor_memory.size() || ctas != block.tensor_group)
         throw Fault("that was not allocated");
       return block.tensor_memory.clear();
     }
@@ -193,7 +235,9 @@ Action allocation(const Instruction& instruction) {
         columns > kTensorColumns) {
       throw Fault("that cannot be allocated");
     }
+    if (block.cluster->blocks.size() % ctas != 0) throw Fault("the cluster is not of whole pairs");
     block.tensor_memory.assign(cells, kPoison);
+    block.tensor_group = ctas;
     std::memset(lanes.locate(Space::kShared, operand(0), 4, 4), 0, 4);
   });
 }
@@ -203,7 +247,9 @@ Action allocation(const Instruction& instruction) {
 Action blackwell_action(const Instruction& instruction) {
   if (instruction.name() == "mma" && instruction.has("block_scale")) return scaled_warp_mma(instruction);
   if (instruction.name() == "ldmatrix" && instruction.has("b4x16_p64")) return load_spread_matrices(instruction);
-  if (instruction.name() != "tcgen05" || instruction.has("cta_group::2")) return {};
+  if (instruction.name() == "ldmatrix" && instruction.has("m16n16") && instruction.has("trans"))
+    return load_transposed_bytes(instruction);
+  if (instruction.name() != "tcgen05") return {};
   const std::string& verb = instruction.words[1];
   if (verb.starts_with("fence")) return [](Lanes&) { return true; };
   if (verb == "mma") return tensor_mma(instruction);

@@ -14,6 +14,8 @@ namespace {
 
 constexpr std::byte kPoison{0xFF};
 
+uint64_t instructions_tried = 0;
+
 uint64_t special_register(const std::string& name, const Launch& launch, uint32_t block, uint32_t thread) {
   if (name == "%tid.x") return thread;
   if (name == "%ctaid.x") return block;
@@ -53,6 +55,7 @@ Outcome run_group(const Program& program, Warp& warp, size_t index, size_t rejoi
   for (Outcome outcome = Outcome::kStuck;; outcome = Outcome::kMoved) {
     if (outcome == Outcome::kMoved && group.at >= rejoin) return outcome;
     const Instruction& instruction = program.instructions.at(group.at);
+    ++instructions_tried;
     Lanes lanes{warp, group, group.lanes};
     if (instruction.guard >= 0) {
       lanes.each([&](int lane) {
@@ -216,13 +219,14 @@ std::byte* Lanes::locate(Space space, uint64_t address, size_t bytes, size_t ali
   return std::bit_cast<std::byte*>(address);
 }
 
-void run(const Launch& launch) {
+uint64_t run(const Launch& launch) {
   const IeeeScope ieee;
   std::byte* const parameters = global_memory().allocate(launch.parameters.size());
   std::ranges::copy(launch.parameters, parameters);
   for (uint32_t first = 0; first < launch.blocks; first += launch.cluster_blocks)
     run_cluster(launch, first, parameters);
   global_memory().release(parameters);
+  return std::exchange(instructions_tried, 0);
 }
 
 }  // namespace blockscale::emulator

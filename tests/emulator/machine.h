@@ -85,6 +85,7 @@ struct Block {
   std::array<Barrier, 16> barriers;
   std::vector<Warp> warps;
   std::vector<uint32_t> tensor_memory;  // [lane][column], as many columns as are allocated.
+  int tensor_group = 0;                 // This many CTAs allocated it together.
   bool may_allocate = true;
 };
 
@@ -129,7 +130,7 @@ struct Launch {
   std::vector<std::byte> parameters;
 };
 
-// Throws a Fault on a bad access, a trap or a deadlock.
-void run(const Launch& launch);
+// Returns how many instructions its warps tried. Throws a Fault on a bad access, a trap or a deadlock.
+uint64_t run(const Launch& launch);
 
 }  // namespace blockscale::emulator

@@ -218,6 +218,11 @@ Action counting_barrier(const Instruction& instruction) {
       CountingBarrier::at(lanes, operand(0)).update(0, -int64_t{static_cast<uint32_t>(operand(1))});
     });
   }
+  if (instruction.has("test_wait") && instruction.has("parity")) {
+    return for_each_lane(instruction, [passed = instruction.slot(0)](Lanes& lanes, int lane, auto operand) {
+      lanes[passed][lane] = CountingBarrier::at(lanes, operand(1)).phase != operand(2) % 2 ? 1 : 0;
+    });
+  }
   if (!instruction.has("try_wait") || !instruction.has("parity")) return {};
   return [operands = instruction.operands](Lanes& lanes) {
     bool done = true;

@@ -322,6 +322,7 @@ Type Type::named(string_view word) {
   if (word == "pred") return {'p', 1};
   if (word == "bf16" || word == "f16") return {'h', 16};
   if (word == "bf16x2" || word == "f16x2" || word == "u16x2") return {'h', 32};
+  if (word == "e2m1x2") return {'h', 8};
   if (word == "e4m3x2" || word == "e5m2x2") return {'h', 16};
   for (const int bits : {8, 16, 32, 64}) {
     if (word.size() > 1 && std::strchr("bsuf", word[0]) != nullptr && word.substr(1) == std::to_string(bits)) {

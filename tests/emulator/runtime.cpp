@@ -2,6 +2,9 @@
 // only one thread may call it. BLOCKSCALE_EMULATED_SM chooses the architecture, and BLOCKSCALE_EMULATED_PTX another
 // folder of kernels. BLOCKSCALE_EMULATED_COVERAGE names a file that learns which instructions have not run.
 // BLOCKSCALE_EMULATED_CLUSTER is the most CTAs in a cluster.
+//
+// Events need BLOCKSCALE_EMULATED_CLOCK. A kernel's time then follows from its count of instructions, and graphs and
+// probes only take their time. At 2, the GPU is shared, and every other graph takes twice as long.
 #include <cuda_runtime_api.h>
 #include <fmt/ranges.h>
 
@@ -26,6 +29,7 @@ struct Function {
   std::optional<Program> program;
   size_t most_dynamic_bytes = 0;
   bool large_clusters = false;
+  double last_us = 10;
 };
 
 using Recording = std::vector<std::function<cudaError_t()>>;
@@ -33,6 +37,8 @@ using Recording = std::vector<std::function<cudaError_t()>>;
 struct State {
   std::map<const void*, Function> functions;
   std::map<cudaStream_t, Recording> captures;
+  double clock_us = 0;
+  int timed_graphs = 0;
 };
 
 State& state() {
@@ -44,6 +50,8 @@ int setting(const char* name, int otherwise) {
   const char* text = std::getenv(name);
   return text != nullptr ? std::stoi(text) : otherwise;
 }
+
+int clock_mode() { return setting("BLOCKSCALE_EMULATED_CLOCK", 0); }
 
 int sm() { return setting("BLOCKSCALE_EMULATED_SM", kSm90.sm); }
 
@@ -146,9 +154,12 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ho
     launch.parameters.resize(offset + bytes);
     std::memcpy(&launch.parameters[offset], *arguments++, bytes);
   }
+  if (clock_mode() != 0 &&
+      (state().captures.contains(config->stream) || function.name.find("probe") != std::string::npos))
+    return enqueue(config->stream, [us = function.last_us] { return state().clock_us += us, cudaSuccess; });
   return enqueue(config->stream, [launch, &function] {
     return report(function, [&] {
-      run(launch);
+      function.last_us = 2 + 1e-3 * static_cast<double>(run(launch));
       record_coverage(*launch.program);
     });
   });
@@ -249,15 +260,30 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
   return cudaSuccess;
 }
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t /*stream*/) {
+  const double start_us = state().clock_us;
   for (const auto& work : *reinterpret_cast<Recording*>(executable)) {
     if (const cudaError_t code = work()) return code;
   }
+  if (clock_mode() == 2 && ++state().timed_graphs % 2 == 0) state().clock_us += state().clock_us - start_us;
   return cudaSuccess;
 }
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete reinterpret_cast<Recording*>(graph), cudaSuccess; }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
   return delete reinterpret_cast<Recording*>(graph), cudaSuccess;
 }
+
+cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  if (clock_mode() == 0) return cudaErrorNotSupported;
+  return *event = reinterpret_cast<cudaEvent_t>(new double), cudaSuccess;
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t /*stream*/) {
+  return *reinterpret_cast<double*>(event) = state().clock_us, cudaSuccess;
+}
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = static_cast<float>((*reinterpret_cast<double*>(end) - *reinterpret_cast<double*>(start)) / 1e3);
+  return cudaSuccess;
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete reinterpret_cast<double*>(event), cudaSuccess; }
 
 }  // extern "C"
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming,readability-inconsistent-declaration-parameter-name)

@@ -21,12 +21,14 @@ struct SmallFloat {
     static constexpr SmallFloat kF16{5, 10, 0x7BFF};
     static constexpr SmallFloat kE4m3{4, 3, 0x7E};
     static constexpr SmallFloat kE5m2{5, 2, 0x7B};
+    static constexpr SmallFloat kE2m1{2, 1, 0x7};
     for (size_t index = first; index < instruction.words.size(); ++index) {
       const std::string& word = instruction.words[index];
       if (word.starts_with("bf16")) return &kBf16;
       if (word.starts_with("f16")) return &kF16;
       if (word.starts_with("e4m3")) return &kE4m3;
       if (word.starts_with("e5m2")) return &kE5m2;
+      if (word.starts_with("e2m1")) return &kE2m1;
     }
     return nullptr;
   }

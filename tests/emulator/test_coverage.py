@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 BUILD = Path(os.environ.get("BLOCKSCALE_COMMAND", "build/bin/blockscale")).parents[1]
+FOLDER = BUILD / "tests/emulator"
 MMAS_AND_COPIES = ("mma.", "tcgen05.", "ldmatrix.", "cp.")
 
 
@@ -28,7 +29,7 @@ def test_the_first_use_test_reaches_every_mma_and_copy(sm, tmp_path):
 
     # One child runs every kernel, so a kernel's last line holds what all its launches missed.
     unreached = {name: opcodes for name, *opcodes in map(str.split, log.read_text().splitlines())}
-    files = (BUILD / f"tests/emulator/{sm}f").glob(f"sm{sm}_*.ptx")
+    files = [path for name in (f"sm{sm}_*", "*_few_tokens_cu") for path in FOLDER.glob(f"{sm}f/{name}.ptx")]
     kernels = [name for file in files for name in re.findall(r"\.entry (\w+)", file.read_text())]
     assert kernels
     missed = {name: Counter(op for op in unreached[name] if op.startswith(MMAS_AND_COPIES)) for name in kernels}

@@ -75,7 +75,7 @@ def test_a_gpu_that_reports_no_bandwidth_still_has_its_kernels_ranked(machine):
     thor = machine.run("explain", "--json", *PROBLEM, BLOCKSCALE_EMULATED_SM="110", BLOCKSCALE_UNPROVEN_KERNELS="1")
     report = json.loads(thor.stdout)
     costs = {kernel["name"]: kernel["relative_cost"] for kernel in report["kernels"] if kernel["supported"]}
-    assert report["selected"] == "sm100_nvfp4_bf16_t128_gather4"
+    assert report["selected"] == "sm100_nvfp4_bf16_pair192_gather4"
     assert costs["sm100_nvfp4_bf16_t32_gather4"] > costs[report["selected"]] == 1
 
 
@@ -125,7 +125,7 @@ def test_the_command_tests_every_kernel_once_and_then_runs_a_sound_one(machine, 
     make_model(model)
     first = machine.run("verify", model, "--device=cuda", "--json")
     assert first.returncode == 0, first.stderr
-    assert re.search(r"testing \d+ kernels.*\n.*12 failed", first.stderr)
+    assert re.search(r"testing \d+ kernels.*\n.*18 failed", first.stderr)
     assert machine.run("verify", model, "--device=cuda").stderr == ""
     assert machine.choice()[0].startswith("sm80_")
 

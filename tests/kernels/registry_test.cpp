@@ -111,23 +111,6 @@ TEST(Select, RanksByTierBeforeTime) {
   EXPECT_EQ(pick(Tier::kPortable, gpu(100)), "quick");
 }
 
-TEST(Select, RanksABatchInvariantPlansKernelsByTheDefaultRates) {
-  Kernel reader = made_up<0, 0>("reader");
-  reader.estimate_us = [](const Problem&, const Device& device) { return time_us({.dram_bytes = 1e6}, device.rates); };
-  const Packing other{};
-  Kernel fixed = made_up<1, 0>("fixed");
-  fixed.packing = &other;
-  Device slow_memory = gpu(90);
-  slow_memory.rates.dram_bytes_per_us /= 100;
-  const auto first = [&](bool invariant) {
-    return ranked_kernel_sets(std::array<const Kernel*, 2>{&reader, &fixed}, kProblem, slow_memory, invariant)[0]
-        .kernels[0]
-        ->name;
-  };
-  EXPECT_EQ(first(false), "fixed");
-  EXPECT_EQ(first(true), "reader");
-}
-
 // ---- The real table ----
 
 TEST(Registry, HasSoundEntries) {
@@ -388,7 +371,7 @@ TEST(Registry, KeepsAGpusWorkspaceWithinTheSlotsValues) {
     if (device.is_cpu()) continue;
     for (const MoeShape& shape : kLayers) {
       for (const InputQuant input_quant : kInputQuants) {
-        const bool nvfp4 = input_quant == InputQuant::kNvfp4 || input_quant == InputQuant::kInt8;
+        const bool nvfp4 = format_of(input_quant) == Format::kNvfp4 || input_quant == InputQuant::kInt8;
         const Format format = nvfp4 ? Format::kNvfp4 : Format::kMxfp4;
         const MoePlan plan(device, {.format = format, .shape = shape, .input_quant = input_quant});
         for (const int64_t tokens : {1, 4, 16, 1000, 65536, 1 << 24}) {

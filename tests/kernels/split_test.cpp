@@ -52,7 +52,8 @@ std::vector<KernelCase> split_cases() {
     return !one.kernel.ends_with("_split") && one.kernel.find("_skinny") == std::string_view::npos;
   });
   std::erase_if(cases, [](const KernelCase& one) {
-    return is_block_scaled(one.input_quant) && one.kernel.find("fp4_fp8_") == std::string_view::npos;
+    const bool takes_codes = one.kernel.starts_with("sm1") || one.kernel.find("fp4_fp8_") != std::string_view::npos;
+    return is_block_scaled(one.input_quant) && !takes_codes;
   });
   return on_gpu(cases);
 }

@@ -1,4 +1,5 @@
 // The models of Blackwell's instructions, and the kernels' descriptors, beside CuTe's layouts.
+#include <cuda_fp4.h>
 #include <device_launch_parameters.h>
 #include <gtest/gtest.h>
 
@@ -33,6 +34,7 @@ using Ue4m3 = cutlass::float_ue4m3_t;
 using Ue8m0 = cutlass::float_ue8m0_t;
 
 constexpr auto kKMajor = UMMA::Major::K;
+constexpr auto kMnMajor = UMMA::Major::MN;
 constexpr int kLaneBits = 1 << 21;  // From one lane of tensor memory to the next, in CuTe's layouts of bits.
 static_assert(kLaneBits == TMEM::DP_b::value);
 
@@ -146,13 +148,24 @@ TEST(WarpMma, SpreadsTheCodesThatCuteExpects) {
   EXPECT_EQ(spread_codes(0x4321), 0x04030201);
 }
 
+// CuTe shuffles the instruction's bytes, so that each of its registers has two of column g, and then two of g + 8.
+TEST(WarpMma, TransposesTheBytesThatCuteExpects) {
+  using Traits = Copy_Traits<SM100_U8x16_LDSM_T>;
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int at = 0; at < 16; ++at) {
+      const Place source = transposed_source(lane, at / 8 * 2 + at % 4 / 2, at / 4 % 2 * 2 + at % 2);
+      EXPECT_EQ(Traits::DstLayout{}(lane, 8 * at), Traits::SrcLayout{}(source.row, 8 * source.col));
+    }
+  }
+}
+
 // ---- tcgen05 ----
 
 template <class Operation>
 void expect_the_places(Place (*place_of)(int, int)) {
   using Traits = Copy_Traits<Operation>;
   for (int thread = 0; thread < 32; ++thread) {
-    for (int index = 0; index < 16; ++index) {
+    for (int index = 0; index < size<1>(typename Traits::DstLayout{}) / 32; ++index) {
       const int bit = typename Traits::ValID{}(typename Traits::DstLayout{}(thread, 32 * index));
       EXPECT_EQ(place_of(thread, index), (Place{bit / kLaneBits, bit % kLaneBits / 32}));
     }
@@ -161,6 +174,7 @@ void expect_the_places(Place (*place_of)(int, int)) {
 
 TEST(TensorMemory, LoadsAndStoresWhereCuteDoes) {
   expect_the_places<SM100_TMEM_LOAD_16dp256b4x>(place_in_16x256b);
+  expect_the_places<SM100_TMEM_LOAD_32dp32b32x>(place_in_32x32b);
   static_assert(std::is_same_v<Copy_Traits<SM100_TMEM_STORE_16dp128b8x>::SrcLayout,
                                Copy_Traits<SM100_TMEM_LOAD_16dp128b8x>::DstLayout>);
   expect_the_places<SM100_TMEM_LOAD_16dp128b8x>(place_in_16x128b);
@@ -217,14 +231,36 @@ TEST(SharedDescriptor, IsCutesAndAddressesItsTiles) {
   expect_the_tile<128>();
 }
 
-template <class A, class B, class Scale, int kN>
+TEST(SharedDescriptor, IsCutesAndAddressesItsTilesDownColumns) {
+  constexpr uint32_t kAddress = 0x31400;
+  alignas(1024) static std::array<uint8_t, size_t{128} * 128> bytes;
+  const auto tile = make_tensor(make_smem_ptr(bytes.data()),
+                                tile_to_shape(UMMA::Layout_MN_SW128_Atom<uint8_t>{}, Shape<_128, _128>{}));
+  testing::internal::CaptureStdout();
+  UMMA::SmemDescriptor made = UMMA::make_umma_desc<kMnMajor>(local_tile(tile, Shape<_128, _32>{}, make_coord(0, 0)));
+  testing::internal::GetCapturedStdout();
+  made.start_address_ = kAddress / 16;
+  EXPECT_EQ(sm100::columns_descriptor(kAddress), uint64_t{made});
+  for (int at = 0; at < 128 * 128; ++at) {
+    const int line = at % 128;
+    const int k = at / 128;
+    const uint32_t offset = &tile(line, k) - bytes.data();
+    ASSERT_EQ(SharedDescriptor{sm100::moved(made, sm100::kColumnsStepBytes, k / 32)}.address(k % 32, line),
+              kAddress + offset);
+    ASSERT_EQ(blockscale::blackwell::swizzled<128>(k, line), offset);
+  }
+}
+
+template <class A, class B, class Scale, int kN, int kCtas = 1, UMMA::Major kOfA = kKMajor, UMMA::Major kOfB = kKMajor>
 void expect_the_instruction(Format a, Format b, TensorMma mma, std::pair<Code, Code> codes) {
   for (uint32_t byte = 0; byte < 4; byte += mma.k() / mma.block()) {
-    auto made = UMMA::make_instr_desc_block_scaled<A, B, float, Scale, 128, kN, kKMajor, kKMajor>();
+    auto made = UMMA::make_instr_desc_block_scaled<A, B, float, Scale, 128 * kCtas, kN, kOfA, kOfB>();
     made.a_sf_id_ = made.b_sf_id_ = byte;
-    EXPECT_EQ(sm100::scaled_instruction(a, b, kN, byte), made.desc_);
+    EXPECT_EQ(sm100::scaled_instruction(a, b, {kN, kCtas, kOfA == kMnMajor, kOfB == kMnMajor}, byte), made.desc_);
     made.b_sf_id_ = 0;
     mma.instruction = made.desc_;
+    mma.ctas = kCtas;
+    EXPECT_EQ(std::pair(mma.is_mn_major(false), mma.is_mn_major(true)), std::pair(kOfA == kMnMajor, kOfB == kMnMajor));
     mma.a = mma.b = CuteTile<128>::descriptor(1024);
     EXPECT_STREQ(mma.fault(), nullptr);
     EXPECT_EQ(std::tuple(mma.n(), mma.scale_byte(false), mma.scale_byte(true)), std::tuple(kN, byte, 0));
@@ -240,9 +276,16 @@ TEST(InstructionDescriptor, IsCutes) {
   expect_the_instruction<E5m2, E4m3, Ue8m0, 16>(kMxfp8E5m2, kMxfp8E4m3, {MmaKind::kMxf8f6f4}, {kE5m2, kE4m3});
   expect_the_instruction<SpreadE2m1, E4m3, Ue8m0, 112>(kMxfp4, kMxfp8E4m3, {MmaKind::kMxf8f6f4}, {kE2m1, kE4m3});
   expect_the_instruction<E4m3, SpreadE2m1, Ue8m0, 128>(kMxfp8E4m3, kMxfp4, {MmaKind::kMxf8f6f4}, {kE4m3, kE2m1});
-  EXPECT_EQ(sm100::plain_instruction(blockscale::DType::kBf16, 80),
+  expect_the_instruction<E2m1, E2m1, Ue4m3, 256, 2>(kNvfp4, kNvfp4, {MmaKind::kMxf4Nvf4}, {kE2m1, kE2m1});
+  expect_the_instruction<E5m2, E4m3, Ue8m0, 96, 2, kKMajor, kMnMajor>(kMxfp8E5m2, kMxfp8E4m3, {MmaKind::kMxf8f6f4},
+                                                                      {kE5m2, kE4m3});
+  expect_the_instruction<E4m3, E4m3, Ue8m0, 48, 1, kMnMajor>(kMxfp8E4m3, kMxfp8E4m3, {MmaKind::kMxf8f6f4},
+                                                             {kE4m3, kE4m3});
+  EXPECT_EQ(sm100::plain_instruction(blockscale::DType::kBf16, {192, 2}),
+            (UMMA::make_instr_desc<bfloat16_t, bfloat16_t, float, 256, 192, kKMajor, kKMajor>().desc_));
+  EXPECT_EQ(sm100::plain_instruction(blockscale::DType::kBf16, {80}),
             (UMMA::make_instr_desc<bfloat16_t, bfloat16_t, float, 128, 80, kKMajor, kKMajor>().desc_));
-  EXPECT_EQ(sm100::plain_instruction(blockscale::DType::kF16, 16),
+  EXPECT_EQ(sm100::plain_instruction(blockscale::DType::kF16, {16}),
             (UMMA::make_instr_desc<half_t, half_t, float, 128, 16, kKMajor, kKMajor>().desc_));
 }
 
@@ -278,10 +321,46 @@ void expect_the_scales(Format format, MmaKind kind) {
     if (k % 64 != 0) continue;
     const uint32_t column = k / kBlock / 4 * 4;
     const uint64_t lines = CuteTile<64>::descriptor(k / 2);
-    const TensorMma mma{kind,   0,     lines, lines, sm100::scaled_instruction(format, format, 128, k / kBlock % 4),
+    const TensorMma mma{kind,   0,     lines, lines, sm100::scaled_instruction(format, format, {128}, k / kBlock % 4),
                         column, column};
-    const Line got = mma.line(memory, quarter % 2 == 1, line, quarter);
+    const Line got = mma.line(memory, memory, quarter % 2 == 1, line, quarter);
     for (int i = 0; i < 64; ++i) ASSERT_EQ(got[i], data.at(line, k + i));
+  }
+}
+
+// Each CTA has its own 128 rows of A and of the result, in the same lanes, and its half of B. Both have all of B's
+// scales.
+TEST(TensorMma, SharesAPairsOperandsAsCuteDoes) {
+  using Traits = MMA_Traits<SM100_MMA_MXF4_2x1SM_SS<E2m1, E2m1, float, Ue4m3, 256, 256, 16, kKMajor, kKMajor>>;
+  const TensorMma mma{.instruction = sm100::scaled_instruction(Format::kNvfp4, Format::kNvfp4, {256, 2}, 0), .ctas = 2};
+  const auto sums = Traits::FrgTypeC::make(Shape<Shape<_128, _256>, _1, _1>{}).layout();
+  const auto weights =
+      MMA_Traits<SM100_MMA_F16BF16_2x1SM_TS<half_t, half_t, float, 256, 192, kKMajor, kKMajor>>::FrgTypeA::make(
+          Shape<Shape<_128, _16>, _1, _1>{})
+          .layout();
+  const auto scales = Traits::FrgTypeSFB::make(Shape<Shape<_256, Shape<_16, _4>>, _1, _2>{}).layout();
+  for (int line = 0; line < 256; ++line) {
+    const int rank = mma.holder_of(line);
+    const int row = line % 128;
+    EXPECT_EQ(Traits::BLayout{}(rank, make_coord(row, 0)), line);
+    EXPECT_EQ(Traits::ALayout{}(rank, make_coord(row, 0)), line);
+    EXPECT_EQ(Traits::CLayout{}(rank, make_coord(row, 7)), line + 256 * 7);
+    EXPECT_EQ(32 * sums(make_coord(row, line), 0, 0), row * kLaneBits + 32 * line);
+    EXPECT_EQ(16 * weights(make_coord(row, line % 16), 0, 0), row * kLaneBits + 16 * (line % 16));
+    for (const int tile : {0, 1})
+      EXPECT_EQ(8 * scales(make_coord(line, 0), 0, tile), line % 32 * kLaneBits + 32 * (8 * tile + line / 32));
+  }
+}
+
+// The interpreter's conversion is checked against the formats' own by the quantizers' tests.
+TEST(Models, EncodeE2m1AsCudaDoes) {
+  for (uint32_t bits = 0; bits < 1 << 16; ++bits) {
+    for (const uint32_t low : {0U, 1U, 0xFFFFU}) {
+      const auto value = std::bit_cast<float>(bits << 16 | low);
+      ASSERT_EQ(blockscale::encode(value, blockscale::e2m1()),
+                __nv_cvt_float_to_fp4(value, __NV_E2M1, cudaRoundNearest) & 0xF)
+          << value;
+    }
   }
 }
 

@@ -1,6 +1,7 @@
-// tcgen05 on one block with K-major operands, from the PTX manual.
+// tcgen05 with 128 rows on each of one or two CTAs, from the PTX manual.
 //
-// A `Memory` has shared(address), which gives a byte, and cell(lane, column), which gives a word of tensor memory.
+// A `Memory` is one CTA's. It has shared(address), which gives a byte, and cell(lane, column), which gives a word of
+// tensor memory.
 #pragma once
 
 #include "models/numbers.h"
@@ -41,11 +42,15 @@ struct TensorMma {
   uint32_t a_scales;
   uint32_t b_scales;
   bool adds;
+  int ctas = 1;
 
   constexpr int n() const { return static_cast<int>(8 * field(instruction, 17, 6)); }
   constexpr int k() const { return kind == MmaKind::kF16 ? 16 : kind == MmaKind::kMxf8f6f4 ? 32 : 64; }
   constexpr int block() const { return kind == MmaKind::kMxf4Nvf4 ? 16 : 32; }
   constexpr uint32_t type_field(bool of_b) const { return field(instruction, of_b ? 10 : 7, 3); }
+  constexpr bool is_mn_major(bool of_b) const { return field(instruction, of_b ? 16 : 15, 1) != 0; }
+  // Each CTA has the next equal share of B's lines, and all their scales.
+  constexpr int holder_of(int col) const { return col / (n() / ctas); }
   constexpr int scale_byte(bool of_b) const { return static_cast<int>(field(instruction, of_b ? 4 : 29, 2)); }
 
   constexpr Code code(bool of_b) const {
@@ -57,16 +62,19 @@ struct TensorMma {
   // Null if there is nothing wrong, or nothing that the model lacks.
   constexpr const char* fault() const {
     const bool plain = kind == MmaKind::kF16;
-    if ((instruction & ~(plain ? 0x1F7E1FB0U : 0x78FE1FB0U)) != 0)
+    if ((instruction & ~(plain ? 0x1F7E1FB0U : 0x78FF9FB0U)) != 0)
       return "the instruction has a reserved or unmodelled bit set";
-    if (field(instruction, 24, 5) != kTensorLanes / 16) return "M is not 128";
-    if (n() == 0 || n() > 256 || n() % (plain ? 16 : 8) != 0) return "there is no MMA of that N";
+    if (field(instruction, 24, 5) != ctas * kTensorLanes / 16U) return "M is not 128 for each CTA";
+    if (n() == 0 || n() > 256 || n() % (ctas * (plain || is_mn_major(true) ? 16 : 8)) != 0)
+      return "there is no MMA of that N";
     if (plain && field(instruction, 4, 2) != 1) return "the sums are not FP32";
     if (kind != MmaKind::kF16 && (field(instruction, 23, 1) == 0) != (kind == MmaKind::kMxf4Nvf4))
       return "the scales' type is not the kind's";
     for (const bool of_b : {false, true}) {
       const uint32_t type = type_field(of_b);
       if (k() == 64 ? type != 1 : type > 1 && (plain || type != 5)) return "the kind has no such type";
+      if (is_mn_major(of_b) && (code(of_b) == Code::kE2m1 || field(of_b ? b : a, 61, 3) != 2 || n() / ctas > 128))
+        return "only 128 swizzled lines of FP8 are modelled as MN-major";
       if (!plain && scale_byte(of_b) % (k() / block()) != 0) return "the scales' byte is misaligned";
     }
     if (!SharedDescriptor{b}.is_valid() || (!plain && !SharedDescriptor{a}.is_valid()))
@@ -75,17 +83,18 @@ struct TensorMma {
     return nullptr;
   }
 
-  // The MMA's quarter of the lanes reads its own copy of the scales.
+  // The MMA's quarter of the lanes reads its own copy of the scales, in `memory`. The codes are in `holder`.
   template <class Memory>
-  BLOCKSCALE_MODEL Line line(Memory& memory, bool of_b, int index, int quarter) const {
+  BLOCKSCALE_MODEL Line line(Memory& memory, Memory& holder, bool of_b, int index, int quarter) const {
     const SharedDescriptor tile{of_b ? b : a};
+    const int held = of_b ? index % (n() / ctas) : index;
     const Code type = code(of_b);
     Line values{};
     if (kind == MmaKind::kF16) {
       for (int at = 0; at < k(); ++at) {
-        values[at] = value_of(type, of_b ? memory.shared(tile.address(index, 2 * at)) |
-                                               memory.shared(tile.address(index, 2 * at + 1)) << 8
-                                         : memory.cell(index, column_of(a) + at / 2) >> at % 2 * 16);
+        values[at] = value_of(
+            type, of_b ? holder.shared(tile.address(held, 2 * at)) | holder.shared(tile.address(held, 2 * at + 1)) << 8
+                       : memory.cell(index, column_of(a) + at / 2) >> at % 2 * 16);
       }
       return values;
     }
@@ -93,8 +102,9 @@ struct TensorMma {
     for (int at = 0; at < k(); ++at) {
       const bool nibbles = type == Code::kE2m1;
       const int byte = !nibbles ? at : k() == 64 ? at / 2 : at / 16 * 16 + at % 16 / 2;
+      const uint32_t address = is_mn_major(of_b) ? tile.address(byte, held) : tile.address(held, byte);
       values[at] =
-          value_of(type, memory.shared(tile.address(index, byte)) >> (nibbles ? at % 2 * 4 : 0)) *
+          value_of(type, holder.shared(address) >> (nibbles ? at % 2 * 4 : 0)) *
           value_of(block() == 16 ? Code::kUe4m3 : Code::kUe8m0, scales >> 8 * (scale_byte(of_b) + at / block()));
     }
     return values;
@@ -121,6 +131,7 @@ BLOCKSCALE_MODEL void copy_to_lane(Memory& memory, uint32_t to, SharedDescriptor
 constexpr Place place_in_16x256b(int thread, int index) {
   return {thread / 4 + index / 2 % 2 * 8, index / 4 * 8 + thread % 4 * 2 + index % 2};
 }
+constexpr Place place_in_32x32b(int thread, int index) { return {thread, index}; }
 constexpr Place place_in_16x128b(int thread, int index) {
   return {thread / 4 + index % 2 * 8, index / 2 * 4 + thread % 4};
 }

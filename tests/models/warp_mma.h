@@ -50,6 +50,11 @@ constexpr Place result_place(int lane, int index) { return {lane / 4 + index / 2
 // Where ldmatrix.b8x16.b4x16_p64 takes a lane's four codes from, within the row that it reads.
 constexpr int spread_source_byte(int lane) { return lane % 4 * 2; }
 
+// Where ldmatrix.m16n16.trans.b8 takes a byte of a lane's register from: the lane that names its row, and its column.
+constexpr Place transposed_source(int lane, int index, int byte) {
+  return {index / 2 * 16 + lane % 4 * 4 + byte, lane / 4 + index % 2 * 8};
+}
+
 constexpr uint32_t spread_codes(uint32_t codes) {
   return (codes & 0xF) | (codes & 0xF0) << 4 | (codes & 0xF00) << 8 | (codes & 0xF000) << 12;
 }

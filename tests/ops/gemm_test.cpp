@@ -383,6 +383,19 @@ TEST_P(Gemm, ReachesRowsPastThirtyTwoBits) {
 }
 
 // The sum is far past FP16's range until the global scale is applied.
+// Under the smaller scale most blocks are cut off at 448 * 6, as they were when the checkpoint was evaluated.
+TEST_P(Gemm, QuantizesUnderAStaticScale) {
+  if (input_quant() != InputQuant::kNvfp4Static) GTEST_SKIP() << "only one mode has such a scale";
+  for (const float scale : {0x1.8p-6F, 0x1.8p-12F}) {
+    const GemmDesc desc{format(), dtype(), 136, 1056, takes_only_groups() ? 1 : 0, true, input_quant(), false, scale};
+    SeededGemm gemm(device(), desc, Numbers::kTrained, GetParam().kernel);
+    const Values input = gemm.input(19);
+    const Values got = gemm.run(input);
+    EXPECT_TRUE(close_product(got, gemm.expected(input), desc.n, dtype()));
+    EXPECT_FALSE(close_product(got, reference::linear(gemm.linears[0], input, InputQuant::kNvfp4), desc.n, dtype()));
+  }
+}
+
 TEST_P(Gemm, ScalesBeforeItRounds) {
   auto gemm = make({16, 512, 0, false});
   if (!gemm) return;

@@ -106,6 +106,28 @@ TEST_P(Matmul, TakesColumnwiseOperands) {
   }
 }
 
+// A linear layer's three products, as training makes them. A workspace that stays as it was shows that none was copied.
+TEST_P(Matmul, ReadsTrainingsOperandsInPlace) {
+  const Problem problem{.op = Op::kMatmul, .format = format(), .dtype = dtype(), .may_fold = folds()};
+  if (!supported_kernels(problem, device(), GetParam().kernel).front()->reads_tiled_scales || is_fp4(format()))
+    GTEST_SKIP() << "it copies every operand, or is not for training";
+  for (const auto& [of_a, of_b] : {std::pair{false, false}, {false, true}, {true, true}}) {
+    const Side a{left().format, of_a, ScaleLayout::kTiled128x4};
+    const ProductTrial trial(device(), dtype(), {160, 288, 384, a, {format(), of_b, ScaleLayout::kTiled128x4}},
+                             random_);
+    const MatmulOperands product = trial.product();
+    run({&product, 1}, [&](const MatmulArgs& args) {
+      const std::vector<uint8_t> before(args.workspace_bytes, 0xA5);
+      std::vector<uint8_t> after(before.size());
+      copy_bytes(device(), args.workspace, before.data(), args.workspace_bytes);
+      matmul(device(), args, GetParam().kernel);
+      copy_bytes(device(), after.data(), args.workspace, args.workspace_bytes);
+      EXPECT_TRUE(after == before);
+    });
+    trial.expect_the_reference();
+  }
+}
+
 TEST_P(Matmul, RunsAGroupOfDifferentShapes) {
   std::vector<Job> jobs;
   jobs.reserve(21);

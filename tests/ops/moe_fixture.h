@@ -21,7 +21,9 @@ class Moe : public KernelTest {
                                 bool has_bias) const {
     return make({format(), dtype(), shape, activation, has_bias, input_quant()}, numbers);
   }
-  std::optional<SeededMoe> make(const MoeDesc& desc, Numbers numbers) const {
+  std::optional<SeededMoe> make(MoeDesc desc, Numbers numbers) const {
+    // They differ, and are no powers of two. With two significant bits, 16-bit kernels still round nothing.
+    desc.static_scales = {.input = 0x1.8p-7F, .hidden = 0x1.8p-5F};
     if (refuses(problem_of(desc))) return std::nullopt;
     std::optional<SeededMoe> moe(std::in_place, device(), desc, numbers, GetParam().kernel);
     if (on_fp8_cores() && numbers == Numbers::kTrained) thin_first_product(*moe);  // They truncate long sums.

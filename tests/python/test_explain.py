@@ -52,6 +52,38 @@ def test_sm120_takes_its_narrowest_tile_only_for_few_slots(build, activations):
     assert "128_" in explain(*layer, "--tokens=8192")[0]["selected"]
 
 
+@pytest.mark.parametrize(
+    ("arch", "target", "flags", "kernel"),
+    [
+        (86, "80", "--operation=moe --model=gpt-oss-20b --tokens=1", "sm80_mxfp4_bf16_few"),
+        (100, "100f", "--operation=moe --model=gpt-oss-20b --tokens=1", "blackwell_mxfp4_bf16_few"),
+        (120, "120f", "--operation=moe --model=qwen3-30b --tokens=1", "blackwell_nvfp4_bf16_few"),
+        (100, "100f", "--operation=moe --model=gpt-oss-20b --tokens=32", "_t32_gather4"),
+        (100, "100f", "--operation=moe --model=gpt-oss-20b --tokens=8192", "_pair192_gather4"),
+        (100, "100f", "--operation=moe --model=qwen3-30b --tokens=8192 --activations=nvfp4-static", "_pair256_gather4"),
+        (100, "100f", "--operation=gemm --m=1 --n=4096 --k=8192 --activations=nvfp4", "_t32_split"),
+        (120, "120f", "--operation=gemm --m=1 --n=4096 --k=8192 --activations=nvfp4", "_pingpong64_split"),
+        (100, "100f", "--operation=block_scaled_gemm --m=8192 --n=8192 --k=8192", "_pair256"),
+        (120, "120f", "--operation=block_scaled_gemm --m=8192 --n=8192 --k=8192", "_pingpong128"),
+        (120, "120f", "--operation=block_scaled_gemm --m=64 --n=8192 --k=8192", "_pingpong128_a64"),
+    ],
+)
+def test_each_size_gets_the_kernel_that_was_written_for_it(build, arch, target, flags, kernel):
+    need_target(build, target)
+    assert explain("--arch", arch, *flags.split())[0]["selected"].endswith(kernel)
+
+
+@pytest.mark.parametrize(
+    ("arch", "target"), [(100, "100f"), (103, "100f"), (110, "110f"), (120, "120f"), (121, "120f")]
+)
+def test_every_blackwell_has_the_kernels_for_decoding(build, arch, target):
+    need_target(build, target)
+    for flags, suffix in (("--operation=moe --tokens=1", "blackwell_nvfp4_bf16_few"), ("--operation=gemm", "_split")):
+        report, _ = explain("--arch", arch, "--format=nvfp4", *flags.split())
+        able = [kernel["name"] for kernel in report["kernels"] if kernel["supported"]]
+        assert any(name.endswith(suffix) and not name.startswith("sm80") for name in able)
+
+
 @pytest.mark.parametrize("arch", [80, 86, 87, 89, 90, 100, 103, 110, 120, 121])
 def test_an_architecture_gets_a_kernel_that_fits_or_the_remedy(build, arch):
     (row,) = [row for row in build["architectures"] if row["arch"] == arch]

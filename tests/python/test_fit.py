@@ -70,6 +70,12 @@ def test_a_fit_mends_the_choices_and_changes_only_numbers(tmp_path):
     assert re.sub(r"= [^;]+;", "", header.read_text()) == re.sub(r"= [^;]+;", "", COSTS.read_text())
 
 
+def test_a_calibration_mends_choices_that_the_model_gets_wrong(tmp_path):
+    run = run_where_few_is_slower(tmp_path / "run.jsonl", 20)
+    before, after = lines_of("calibrate", run, run, "--wrong-by", 4)
+    assert before["mean"] > 1.05 > after["mean"]
+
+
 def test_a_damaged_run_is_named(tmp_path):
     (tmp_path / "run.jsonl").write_text(json.dumps(H100) + '\n{"operation": "gemm"}\n')
     result = tool("check", tmp_path / "run.jsonl")

@@ -15,10 +15,6 @@ COPY = r"\b(?:UBLKCP|UTMALDG|LDGSTS)\b"
 # scoreboards, so the loops that only issue work keep 30% in hand. Two decoders take the stages in turn.
 ROLES = {"producer": (COPY, 0.7), "mma": (r"\bUTC[HOQ]MMA\b", 0.7), "decoder": (r"\bSTTM\b", 2.0)}
 
-# One loop misses its budget, of 89 cycles: gather4 in sm100's t128, with FP4 on both sides. It is held to its present
-# figure instead.
-PRESENT_CYCLES_OF_FP4_GATHER4 = 165
-
 # The cycles of a task's 128 x 128 MMAs over 32 bytes of K, at the chips' published rates.
 STEP_CYCLES = {"sm100": 64, "sm120": 512}
 B200_DRAM_BYTES_PER_CYCLE = 25  # One SM's share: 7.2 TB/s over 148 SMs at 1.965 GHz.
@@ -27,13 +23,16 @@ B200_DRAM_BYTES_PER_CYCLE = 25  # One SM's share: 7.2 TB/s over 148 SMs at 1.965
 WEIGHT_BITS = {"1": 4.5, "2": 4.25, "3": 8.25, "4": 8.25}
 MANGLED = re.compile(
     r"5(?P<back_end>sm1[02]0)\d+\w+?_products.*?(?P<job>Packed|Matmul)Job.*?(?P<pair>Scaled|Decoded)"
-    r"IL\w+?FormatE(?P<a>\d)EL\w+?(?P<b>\d)EEELi(?P<lines>\d+)E"
+    r"IL\w+?FormatE(?P<a>\d)EL\w+?(?P<b>\d)ELi(?P<chunks>\d)EEELi(?P<size>\d+)EL\w+?SharingE(?P<sharing>\d)E"
 )
+PAIR = "2"  # The value of Sharing::kPair.
 
 
 class Stage(NamedTuple):
     back_end: str
+    rows: int
     lines: int
+    chunks: int
     decoded: bool
     all_fp4: bool
     weight_bits: float
@@ -43,28 +42,27 @@ class Stage(NamedTuple):
         name = MANGLED.search(kernel.name)
         decoded = name["pair"] == "Decoded"
         all_fp4 = not decoded and max(WEIGHT_BITS[name["a"]], WEIGHT_BITS[name["b"]]) < 8
-        lines = int(name["lines"]) if name["job"] == "Packed" else 128
-        return cls(name["back_end"], lines, decoded, all_fp4, WEIGHT_BITS[name["a"]])
+        size = int(name["size"])
+        tile = (128, size) if name["job"] == "Packed" else (size, 256 if name["sharing"] == PAIR else 128)
+        return cls(name["back_end"], *tile, int(name["chunks"]), decoded, all_fp4, WEIGHT_BITS[name["a"]])
 
     def cycles(self):
         """Its shortest time. Only t32 is credited with DRAM's: the others also serve sizes whose weights are in L2."""
-        mma = STEP_CYCLES[self.back_end] * (2 if self.all_fp4 else 4) * self.lines / 128
-        weight_bytes = 128 * (64 if self.decoded else 128) * self.weight_bits / 8
-        return max(mma, weight_bytes / B200_DRAM_BYTES_PER_CYCLE) if self.lines == 32 else mma
+        mma = STEP_CYCLES[self.back_end] * (2 if self.all_fp4 else 4) * self.rows * self.lines / 128**2
+        weight_bytes = self.rows * (64 if self.decoded else 128) * self.weight_bits / 8
+        return self.chunks * (max(mma, weight_bytes / B200_DRAM_BYTES_PER_CYCLE) if self.lines == 32 else mma)
 
     def has(self, role):
         return role == "producer" or (self.back_end == "sm100" and (role == "mma" or self.decoded))
 
-    def most_cycles(self, role, turn):
-        if (self.back_end, self.lines, self.all_fp4) == ("sm100", 128, True) and "GATHER4" in turn.text:
-            return PRESENT_CYCLES_OF_FP4_GATHER4
+    def most_cycles(self, role):
         return int(ROLES[role][1] * self.cycles())
 
 
 @pytest.fixture(scope="module")
 def kernels():
     """Each Blackwell kernel, with its loops."""
-    found = [kernel for kernel in library_kernels() if re.search(r"5sm1[02]0", kernel.name)]
+    found = [kernel for kernel in library_kernels() if re.search(r"5sm1[02]0\d+\w+?_products", kernel.name)]
     if not any(kernel.target.startswith("1") for kernel in library_kernels()):
         pytest.skip("this build has no Blackwell target")
     assert found
@@ -83,7 +81,7 @@ def test_each_loop_keeps_to_its_budget(kernels, role):
         in_loops = sum(len(instruction.findall(turn.text)) for turn in own)
         assert in_loops == len(instruction.findall("\n".join(kernel.code.values()))), kernel.name
         for turn in own:
-            if turn.cycles > (most := stage.most_cycles(role, turn)):
+            if turn.cycles > (most := stage.most_cycles(role)):
                 slow.append(f"sm_{kernel.target} {stage}: {turn.cycles} cycles, over {most}")
     assert slow == []
 
@@ -91,6 +89,20 @@ def test_each_loop_keeps_to_its_budget(kernels, role):
 def test_no_copy_is_in_a_loop_over_lanes(kernels):
     """ptxas makes one, at 30 to 43 cycles a turn, unless it knows that a single lane or uniform operands issue it."""
     assert [kernel.name for kernel, _ in kernels if any("BRA.U.ANY" in text for text in kernel.code.values())] == []
+
+
+def test_sm120_loads_a_stages_first_fragments_among_the_mmas_of_the_one_before(kernels):
+    for kernel, turns in kernels:
+        stage = Stage.of(kernel)
+        if stage.back_end != "sm120" or stage.decoded:
+            continue
+        # Only the loops for whole tiles test a barrier ahead of time.
+        whole = [turn.text for turn in turns if re.search(r"PHASECHK.TRANS64 ", turn.text)]
+        assert whole, kernel.name
+        for text in whole:
+            before_wait, _, after_wait = text.partition("TRYWAIT")
+            assert before_wait.count("MMA") > after_wait.count("MMA") >= 8, kernel.name
+            assert "LDSM" in after_wait, kernel.name
 
 
 def test_a_turn_takes_the_slower_branch_and_no_retry():

@@ -29,7 +29,9 @@ std::ostream& operator<<(std::ostream& out, const KernelCase& kernel_case) {
   out << (kernel_case.gpu ? "Gpu_" : "Cpu_");
   if (!kernel_case.kernel.empty()) out << kernel_case.kernel << "_with_";
   out << name_of(kernel_case.format) << '_' << name_of(kernel_case.dtype);
-  return is_block_scaled(kernel_case.input_quant) ? out << "_as_" << name_of(kernel_case.input_quant) : out;
+  std::string mode(name_of(kernel_case.input_quant));
+  std::ranges::replace(mode, '-', '_');
+  return is_block_scaled(kernel_case.input_quant) ? out << "_as_" << mode : out;
 }
 
 std::vector<KernelCase> forced_cases(Op op) {

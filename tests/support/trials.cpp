@@ -13,7 +13,7 @@ SeededGemm::SeededGemm(const Device& device, const GemmDesc& description, Number
 }
 
 Values SeededGemm::expected(const Values& input, const std::vector<int64_t>& sizes) const {
-  const reference::Quantizing quantizing{desc.input_quant, weights.rounding()};
+  const reference::Quantizing quantizing{desc.input_quant, weights.rounding(), {desc.input_scale}};
   if (sizes.empty()) return reference::linear(linears[0], input, quantizing);
   return reference::grouped_linear(linears, std::vector<int32_t>(sizes.begin(), sizes.end()), input, quantizing);
 }
@@ -83,7 +83,7 @@ Batch SeededMoe::resized(const Batch& batch, int64_t tokens) const {
 
 Values SeededMoe::expected(const Batch& batch) const {
   return reference::moe(desc.shape, desc.activation, experts, batch.input, batch.routing.ids, batch.routing.weights,
-                        {desc.input_quant, weights.rounding()}, desc.dtype,
+                        {desc.input_quant, weights.rounding(), desc.static_scales}, desc.dtype,
                         {batch.shared_weights, desc.shared_limit, weights.shared_rounding()});
 }
 

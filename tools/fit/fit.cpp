@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <regex>
 
@@ -19,7 +20,7 @@ using Vector = std::array<double, kCount>;
 using Matrix = std::array<Vector, kCount>;
 
 // The samples of one problem on one card.
-struct Contest {
+struct Race {
   const Device* device;
   std::span<const Sample> samples;
   std::vector<const Kernel*> kernels;
@@ -28,26 +29,26 @@ struct Contest {
     Device tuned = *device;
     std::vector<double> estimates;
     for (size_t i = 0; i < samples.size(); ++i) {
-      tuned.tuning = {&costs, samples[i].cut.tile_slots, samples[i].cut.cluster_ctas};
-      estimates.push_back(kernels[i]->estimate_us(samples[i].problem, tuned));
+      tuned.tuning = {&costs, samples[i].cut.tile_slots, samples[i].cut.cluster_ctas, device->tuning.calibration};
+      estimates.push_back(estimate_of(*kernels[i], samples[i].problem, tuned).us.value_or(0));
     }
     return estimates;
   }
 };
 
-std::vector<Contest> contests_of(std::span<const Run> runs) {
-  std::vector<Contest> contests;
+std::vector<Race> races_of(std::span<const Run> runs) {
+  std::vector<Race> races;
   for (const Run& run : runs) {
     for (auto first = run.samples.begin(); first != run.samples.end();) {
       const Json problem = to_json(first->problem);
       const auto end =
           std::find_if(first, run.samples.end(), [&](const Sample& one) { return to_json(one.problem) != problem; });
-      Contest& contest = contests.emplace_back(Contest{&run.device, {first, end}});
+      Race& race = races.emplace_back(Race{&run.device, {first, end}});
       for (; first != end; ++first)
-        contest.kernels.push_back(supported_kernels(first->problem, run.device, first->kernel).front());
+        race.kernels.push_back(supported_kernels(first->problem, run.device, first->kernel).front());
     }
   }
-  return contests;
+  return races;
 }
 
 sm90::Costs costs_at(const Vector& logs) {
@@ -58,19 +59,19 @@ sm90::Costs costs_at(const Vector& logs) {
 
 // Selection compares the kernels of one problem, so an error that they share counts little, and so does that of one
 // which is far behind. A weak pull towards the start keeps a constant in place if no sample bears on it.
-std::vector<double> residuals_at(std::span<const Contest> contests, const Vector& logs) {
+std::vector<double> residuals_at(std::span<const Race> races, const Vector& logs) {
   constexpr double kSharedErrorForgiven = 0.6;
   constexpr double kPull = 0.05;
   const sm90::Costs costs = costs_at(logs);
   std::vector<double> residuals;
-  for (const Contest& contest : contests) {
-    const double least_us = std::ranges::min(contest.samples, {}, &Sample::us).us;
-    const auto weight = [&](size_t i) { return std::pow(least_us / contest.samples[i].us, 2); };
-    std::vector<double> errors = contest.estimates_us(costs);
+  for (const Race& race : races) {
+    const double least_us = std::ranges::min(race.samples, {}, &Sample::us).us;
+    const auto weight = [&](size_t i) { return std::pow(least_us / race.samples[i].us, 2); };
+    std::vector<double> errors = race.estimates_us(costs);
     double sum = 0;
     double weights = 0;
     for (size_t i = 0; i < errors.size(); ++i) {
-      errors[i] = std::log(errors[i] / contest.samples[i].us);
+      errors[i] = std::log(errors[i] / race.samples[i].us);
       sum += weight(i) * errors[i];
       weights += weight(i);
     }
@@ -98,14 +99,14 @@ Vector solve(Matrix matrix, Vector right) {
   return right;
 }
 
-Vector step_from(std::span<const Contest> contests, const Vector& logs, double damping) {
+Vector step_from(std::span<const Race> races, const Vector& logs, double damping) {
   constexpr double kNudge = 1e-3;
-  const std::vector<double> residuals = residuals_at(contests, logs);
+  const std::vector<double> residuals = residuals_at(races, logs);
   std::array<std::vector<double>, kCount> slopes;
   for (size_t i = 0; i < kCount; ++i) {
     Vector nudged = logs;
     nudged[i] += kNudge;
-    slopes[i] = residuals_at(contests, nudged);
+    slopes[i] = residuals_at(races, nudged);
     std::ranges::transform(slopes[i], residuals, slopes[i].begin(),
                            [](double a, double b) { return (a - b) / kNudge; });
   }
@@ -124,15 +125,15 @@ Vector step_from(std::span<const Contest> contests, const Vector& logs, double d
 
 sm90::Costs fitted_costs(std::span<const Run> runs) {
   constexpr int kSteps = 60;
-  const std::vector<Contest> contests = contests_of(runs);
+  const std::vector<Race> races = races_of(runs);
   const auto loss_at = [&](const Vector& logs) {
-    const std::vector<double> residuals = residuals_at(contests, logs);
+    const std::vector<double> residuals = residuals_at(races, logs);
     return dot(residuals, residuals);
   };
   Vector logs{};
   double damping = 1;
   for (int step = 0; step < kSteps; ++step) {
-    const Vector next = step_from(contests, logs, damping);
+    const Vector next = step_from(races, logs, damping);
     const bool is_better = loss_at(next) < loss_at(logs);
     damping *= is_better ? 0.5 : 4;
     if (is_better) logs = next;
@@ -156,13 +157,28 @@ std::string with_values(const std::string& header, const sm90::Costs& costs) {
   return text.append(done, header.end());
 }
 
+// A kernel's first sample of a problem is of its own cut.
+Calibration calibration_from(const Run& run) {
+  std::map<Contest, std::vector<TimedProblem>> times;
+  for (const Race& race : races_of({&run, 1})) {
+    for (size_t i = 0; i < race.samples.size(); ++i) {
+      const Sample& sample = race.samples[i];
+      if (i == 0 || race.kernels[i] != race.kernels[i - 1])
+        times[Contest::of(sample.problem)].push_back({sample.problem, race.kernels[i], sample.us});
+    }
+  }
+  Calibration calibration;
+  for (const auto& [contest, own] : times) calibration.fit(own, run.device);
+  return calibration;
+}
+
 Regret regret_of(const Run& run, const sm90::Costs& costs) {
   Regret regret;
   double log_sum = 0;
-  for (const Contest& contest : contests_of({&run, 1})) {
-    const std::vector<double> estimates = contest.estimates_us(costs);
-    const Sample& chosen = contest.samples[std::ranges::min_element(estimates) - estimates.begin()];
-    const Sample& fastest = *std::ranges::min_element(contest.samples, {}, &Sample::us);
+  for (const Race& race : races_of({&run, 1})) {
+    const std::vector<double> estimates = race.estimates_us(costs);
+    const Sample& chosen = race.samples[std::ranges::min_element(estimates) - estimates.begin()];
+    const Sample& fastest = *std::ranges::min_element(race.samples, {}, &Sample::us);
     log_sum += std::log(chosen.us / fastest.us);
     regret.mean = std::exp(log_sum / static_cast<double>(++regret.problems));
     if (chosen.us < regret.worst * fastest.us) continue;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "fit/fit.h"
 #include "fit/measure.h"
+#include "harness/calibrating.h"
 
 namespace blockscale::fit {
 namespace {
@@ -17,6 +18,8 @@ struct Options {
   int other_cuts = 0;
   std::vector<std::string> paths;
   std::string header;
+  bool of_first_use = false;
+  double wrong_by = 1;
 };
 
 void print_regret(const Run& run, const sm90::Costs& costs) {
@@ -37,6 +40,29 @@ void fit(const Options& options) {
   for (const Run& run : runs) print_regret(run, costs);
 }
 
+// The SMs are taken to be that much faster than they are, and DRAM and launches that much slower.
+void calibrate(const Options& options) {
+  Run timed = read_run(options.paths[0]);
+  Run checked = read_run(options.paths[1]);
+  CostRates& rates = timed.device.rates;
+  rates.sm_cycles_per_us *= options.wrong_by;
+  rates.dram_bytes_per_us /= options.wrong_by;
+  rates.launch_us *= options.wrong_by;
+  checked.device.rates = rates;
+  print_regret(checked, {});
+  const Calibration calibration = calibration_from(timed);
+  checked.device.tuning.calibration = &calibration;
+  print_regret(checked, {});
+}
+
+std::vector<Problem> problems_for(const Options& options) {
+  if (!options.of_first_use) return seeded_problems(options.seed, options.count);
+  std::vector<Problem> problems;
+  for (const std::vector<Problem>& contest : calibration_problems(cuda_device(0)))
+    problems.insert(problems.end(), contest.begin(), contest.end());
+  return problems;
+}
+
 int run(int argc, char** argv) {
   Options options;
   CLI::App app("Fits the cost models of Hopper's kernels.");
@@ -45,9 +71,10 @@ int run(int argc, char** argv) {
   CLI::App* const problems = app.add_subcommand("problems", "Print seeded problems, a line of JSON for each.");
   problems->add_option("--seed", options.seed);
   problems->add_option("--count", options.count)->check(CLI::PositiveNumber);
+  problems->add_flag("--of-first-use", options.of_first_use,
+                     "Print instead those that this GPU's first use would time.");
   problems->callback([&] {
-    for (const Problem& problem : seeded_problems(options.seed, options.count))
-      fmt::print("{}\n", to_json(problem).dump());
+    for (const Problem& problem : problems_for(options)) fmt::print("{}\n", to_json(problem).dump());
   });
 
   CLI::App* const timing =
@@ -68,6 +95,14 @@ int run(int argc, char** argv) {
   checking->callback([&] {
     for (const std::string& path : options.paths) print_regret(read_run(path), {});
   });
+
+  CLI::App* const calibrating = app.add_subcommand(
+      "calibrate",
+      "Check the choices on the second run, before and after each kernel's rates are fitted to the first.");
+  calibrating->add_option("runs", options.paths)->required()->expected(2);
+  calibrating->add_option("--wrong-by", options.wrong_by, "Start from rates that are off by this factor.")
+      ->check(CLI::PositiveNumber);
+  calibrating->callback([&] { calibrate(options); });
 
   CLI11_PARSE(app, argc, argv);
   return 0;

@@ -62,7 +62,7 @@ Enum named_at(const Json& line, std::string_view key, const std::array<Enum, kCo
 
 Problem problem_in(const Json& line) {
   return {.op = named_at(line, "operation", std::array{Op::kGemm, Op::kMoe}),
-          .format = named_at(line, "format", kFormats),
+          .format = named_at(line, "format", kWeightFormats),
           .m = integer_at(line, "m"),
           .n = integer_at(line, "n"),
           .k = integer_at(line, "k"),

@@ -52,14 +52,14 @@ class SplitExperts(SpelledState):
         self.gated = experts[0].gate is not None
         self._part_names = part_names[-2 - self.gated :]
         self.products: Any = torch.nn.ModuleList()
+        of_down = {"input_scale": options.pop("hidden_scale", None)}
         for name, parts in zip(
             self._part_names, zip(*(expert.parts() for expert in experts), strict=True), strict=True
         ):
             first, bias = parts[0]
             rows, cols = first.shape
-            product = GroupedLinear(
-                len(parts), cols, rows, bias is not None, format=first.format, **with_device(first, options)
-            )
+            own = with_device(first, options | (of_down if name == part_names[-1] else {}))
+            product = GroupedLinear(len(parts), cols, rows, bias is not None, format=first.format, **own)
             product._prefixes = tuple(f"{id}.{name}." for id in range(len(parts)))
             product._set_parts(parts)
             self.products.append(product)
@@ -188,6 +188,8 @@ class UnfusedMoE(SplitExperts):
             [prefix.split(".")[1] for prefix in fused._prefixes[: spec.matrices_per_expert]],
             dtype=fused.dtype,
             activations=next(name for name, number in ACTIVATIONS.items() if number == spec.activations),
+            input_scale=spec.input_scale or None,
+            hidden_scale=spec.hidden_scale or None,
         )
         keep_beside(self, fused._carried, fused._float_scales)
         vars(self)["_emptied"] = _without_weights(fused, fused.dtype, fused.device)  # It is no child.

@@ -14,7 +14,7 @@ import transformers
 from transformers.models.auto.auto_factory import _get_model_class
 from transformers.utils.logging import tqdm
 
-from .. import distributed
+from .. import _static_scales, distributed
 from .._checkpoint import Checkpoint
 from .._float_scales import FP8
 from .._formats import Device, choose
@@ -127,6 +127,13 @@ def _build_experts(
     return packed
 
 
+def _static_scales_of(layer: StoredLinear | StoredMoe, path: str) -> dict[str, float]:
+    tensors = layer.beside.only_in_file or layer.beside.carried
+    if isinstance(layer, StoredLinear):
+        return {"input_scale": _static_scales.largest(tensors.items(), path)}
+    return _static_scales.of_experts(tensors, layer.part_names[-1], path)
+
+
 def _replace_placeholder(model: Any, path: str, layer: StoredLayer, role: str | None, **options: Any) -> None:
     placeholder = model.get_submodule(path)
     if isinstance(layer, StoredFp8):
@@ -135,6 +142,8 @@ def _replace_placeholder(model: Any, path: str, layer: StoredLayer, role: str | 
     options.update(device=placeholder.room.device, dialect=layer.beside.dialect)
     if layer.parts()[0].weight.format == FP8:  # Their kernels take the activations only as they are given.
         options["activations"] = None
+    if options["activations"] == _static_scales.STATIC:
+        options |= _static_scales_of(layer, path)
     if isinstance(layer, StoredLinear):
         replace_module(model, path, _build_linear(layer, role, **options))
     else:

@@ -27,6 +27,7 @@ class Beside(NamedTuple):
     carried: dict[str, Tensor]
     float_scales: dict[str, StoredScales]
     is_reordered: bool = False  # Whether the file has the same names for bytes in another order.
+    only_in_file: dict[str, Tensor] | None = None  # What would be carried, if the state dict had a place for it.
 
 
 class StoredLinear(NamedTuple):
@@ -380,17 +381,15 @@ class ModuleMapping:
 
         carried: dict[str, Tensor] = {}
         for own, name in names.items():
-            beside = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
-            carried |= {f"{own}_{key}": tensor for key, tensor in self._take_carried(beside).items()}
+            prefix = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+            carried |= {f"{own}_{key}": tensor for key, tensor in self._take_carried(prefix).items()}
         # A module's state dict has stacks only in gpt-oss's layout. A save copies any others from the checkpoint.
         down = self._checkpoint[names["down_proj"]]
         dialect = _module_dialect(down)
+        beside = Beside(dialect, {}, {}, only_in_file=carried)
         is_gpt_oss = layer.interleaves and layer.activation is not None
         if is_gpt_oss and (down.dialect == "gpt-oss" or (down.matrices[0].format, dialect) == ("nvfp4", "modelopt")):
             dialect = "gpt-oss" if down.dialect == "gpt-oss" else "modelopt-gpt-oss"
-        else:
-            carried = {}
+            beside = Beside(dialect, carried, {})
         size = _bytes_of(*(matrix for stack in stacks.values() for matrix in stack))
-        return StoredMoe(
-            list(map(expert, range(layer.experts))), layer, PART_NAMES[0], Beside(dialect, carried, {}), size
-        )
+        return StoredMoe(list(map(expert, range(layer.experts))), layer, PART_NAMES[0], beside, size)

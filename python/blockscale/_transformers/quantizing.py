@@ -17,6 +17,7 @@ from .._dialects import WRITTEN
 from .._formats import FORMATS, choose
 from .._modules import QuantLinear
 from .._packed_module import PackedModule
+from .._static_scales import STATIC
 from .._surgery import matches, warn_of_unmatched
 from ..nn import Linear as TrainedLinear
 from . import mxfp8_experts, qat, rules
@@ -55,6 +56,8 @@ def request_for(
     # No config can say that MXFP8 codes are E5M2, so other loaders would take them for E4M3.
     choose({name: None for name in WRITTEN["modelopt"] if name != "mxfp8_e5m2"}, format, "format")
     choose({None: None} | {name: None for name in WRITTEN if format in WRITTEN[name]}, dialect, "dialect")
+    if activations == STATIC:
+        raise ValueError(f"activations is {STATIC!r}, but quantizing calibrates no input scales; use 'nvfp4'")
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     return Request(format, dialect, patterns, activations, experts_only, search_scales)
 

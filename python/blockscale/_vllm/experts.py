@@ -15,7 +15,7 @@ from .._activations import FUNCTIONS, ExpertActivation, Situ, Swiglu
 from .._formats import FORMATS, Expert, describe
 from .._modules import MoE
 from . import interfaces
-from .staging import ACTIVATION_SCALES, Options, Scheme, retire, take
+from .staging import InputScales, Options, Scheme, retire, take
 
 # Where gate, up and down lie in the two stacks. Gate and up alternate, as in gpt-oss's files.
 PLACES = {"w1": ("w13", slice(0, None, 2)), "w3": ("w13", slice(1, None, 2)), "w2": ("w2", slice(None))}
@@ -69,6 +69,7 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
         self.scheme, self._options = scheme, options
         self.experts: MoE | None = None
         self._loaded: set[tuple[int, str, str]] = set()
+        self._input_scales = InputScales(options, "input_scale", "hidden_scale")
         self._takes_logits = False
 
     @property
@@ -106,7 +107,7 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
             tensors = self.scheme.zeros(num_experts, rows, cols)
             tensors += [torch.zeros(num_experts, parts, dtype=torch.float32)] * (self.scheme.format == "nvfp4")
             tensors += [torch.zeros(num_experts, rows, dtype=torch.float32)] * self.moe.has_bias
-            unused = [(name, torch.empty(0)) for name in ACTIVATION_SCALES]
+            unused = [(name, torch.empty(0)) for name in InputScales.NAMES]
             for name, tensor in [*zip(self._names(), tensors, strict=True), *unused]:
                 parameter: Any = torch.nn.Parameter(tensor, requires_grad=False)
                 parameter.weight_loader = self._loader(layer, stack, name)
@@ -122,7 +123,8 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
             expert_id: int | None,
             return_success: bool = False,
         ) -> bool:
-            if name in ACTIVATION_SCALES:
+            if name in InputScales.NAMES:
+                self._input_scales.note("input_scale" if stack == "w13" else "hidden_scale", name, loaded_weight)
                 return True
             source = self.scheme.as_staged(name, loaded_weight)
             if expert_id is None:  # gpt-oss: a whole stack, already cut for this rank.
@@ -184,8 +186,9 @@ class BlockscaleMoEMethod(FusedMoEMethodBase):
             )
 
         experts = [expert(id) for id in range(self._count)]
+        options: dict[str, Any] = {"dtype": self._dtype, "activations": self._options.activations}
+        options |= self._input_scales.take(layer.layer_name)
         if self.experts is None:
-            options: dict[str, Any] = {"dtype": self._dtype, "activations": self._options.activations}
             self.experts = MoE.from_weights(experts, **options, **self._activation.options())
         else:
             self.experts.set_weights(experts)

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_
 from vllm.model_executor.parameter import ModelWeightParameter, PerTensorScaleParameter
 
 from .._modules import QuantLinear
-from .staging import ACTIVATION_SCALES, Arrivals, Options, Scheme, retire, take
+from .staging import Arrivals, InputScales, Options, Scheme, retire, take
 
 _ALIGNMENT = 256
 _method_at: "weakref.WeakValueDictionary[int, BlockscaleLinearMethod]" = weakref.WeakValueDictionary()
@@ -41,15 +41,12 @@ def _in_one_storage(pieces: list[QuantLinear]) -> Tensor:
     return whole
 
 
-def _discard(param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
-    """The loader of what is not used."""
-
-
 @register_weight_loader_v2_supported_method
 class BlockscaleLinearMethod(LinearMethodBase):
     def __init__(self, scheme: Scheme, options: Options) -> None:
         self.scheme, self._options = scheme, options
         self._packed: Tensor | None = None
+        self._input_scales = InputScales(options, "input_scale")
         # One for each run of fused layers that share a global scale: as both producers write them, just one.
         self.pieces: list[QuantLinear] = []
 
@@ -75,10 +72,9 @@ class BlockscaleLinearMethod(LinearMethodBase):
         for name in names[2:]:
             data = torch.zeros(len(self._sizes), dtype=torch.float32)
             layer.register_parameter(name, PerTensorScaleParameter(data=data, weight_loader=self._loader(name, load)))
-        for name in ACTIVATION_SCALES:
-            layer.register_parameter(
-                name, PerTensorScaleParameter(data=torch.empty(0, dtype=torch.float32), weight_loader=_discard)
-            )
+        for name in InputScales.NAMES:
+            data = torch.empty(0, dtype=torch.float32)
+            layer.register_parameter(name, PerTensorScaleParameter(data=data, weight_loader=self._scale_loader(name)))
         for name in names:
             self.scheme.choose_dummy_values(name, getattr(layer, name))
 
@@ -89,6 +85,12 @@ class BlockscaleLinearMethod(LinearMethodBase):
             self._arrivals.note(name, args[0] if args else options.get("loaded_shard_id", options.get("shard_id")))
 
         return load_bytes
+
+    def _scale_loader(self, name: str) -> Callable[..., None]:
+        def load(param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
+            self._input_scales.note("input_scale", name, loaded_weight)
+
+        return load
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Runs again when weights are reloaded, and then replaces them in place."""
@@ -104,8 +106,9 @@ class BlockscaleLinearMethod(LinearMethodBase):
             value = None if scale is None else torch.tensor(scale, dtype=torch.float32, device="cpu")
             weights.append(self.scheme.weight(codes[rows], scales[rows], value))
             start = rows.stop
+        options: dict[str, Any] = {"dtype": self._dtype, "activations": self._options.activations}
+        options |= self._input_scales.take(layer.prefix)
         if self._packed is None:
-            options: dict[str, Any] = {"dtype": self._dtype, "activations": self._options.activations}
             self.pieces = [QuantLinear.from_weights(weight, device=codes.device, **options) for weight in weights]
             self._packed = _in_one_storage(self.pieces)
             self._handle, _method_at[self._packed.data_ptr()] = self._packed[:1].detach(), self

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _static_scales
 from .._dialects import DIALECTS, stored_dtypes
 from .._formats import FORMATS, Quantized, describe
-
-# We quantize activations without these, but vLLM needs somewhere to put them.
-ACTIVATION_SCALES = ("input_scale", "input_global_scale")
 
 
 class Options(NamedTuple):
@@ -56,6 +54,36 @@ class Scheme(NamedTuple):
     def weight(self, codes: Tensor, scales: Tensor, global_scale: Tensor | None = None) -> Quantized:
         divides = global_scale is not None and DIALECTS[self.dialect].divides
         return Quantized(self.format, codes, scales, global_scale, divides)
+
+
+class InputScales:
+    """A checkpoint's scales for activations, which only one mode uses. vLLM gets an empty parameter for each."""
+
+    NAMES = tuple(_static_scales.DIVIDES)
+
+    def __init__(self, options: Options, *keys: str) -> None:
+        """`keys` are the module's options that take them."""
+        self._options = options
+        self._loaded: dict[str, list[tuple[str, Tensor]]] = {key: [] for key in keys}
+        self._held: dict[str, float] = {}
+
+    def note(self, key: str, name: str, tensor: Tensor) -> None:
+        if self._options.activations == _static_scales.STATIC:
+            self._loaded[key].append((name, tensor.to("cpu", copy=True)))
+
+    def take(self, owner: str) -> dict[str, float]:
+        """The module's options. They are fixed once it is made, since captured graphs hold them."""
+        if self._options.activations != _static_scales.STATIC:
+            return {}
+        is_made_up = self._options.is_dummy and not self._held
+        scales = {key: 1.0 if is_made_up else _static_scales.largest(own, owner) for key, own in self._loaded.items()}
+        if self._held and scales != self._held:
+            raise ValueError(
+                f"{owner}: the new weights have other input scales, which a running engine cannot take; "
+                "start it from their checkpoint, or use the activations 'nvfp4'"
+            )
+        self._loaded, self._held = {key: [] for key in scales}, scales
+        return scales
 
 
 def take(parameter: Tensor, packed: Tensor | None) -> Tensor:

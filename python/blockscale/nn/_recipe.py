@@ -10,6 +10,7 @@ The weight and the gradient go to each product unquantized, since Hopper's quant
 copy of the weight is kept between the passes, unless the caller keeps one for a step's microbatches.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -20,8 +21,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._autograd import call, register
 from .._first_use import test_at_first_use
 from .._formats import FORMATS
+from .._library import TABLES
 from .._ops import OPS
-from .functional import Normalized, Unquantized, matmul, norm_backward, norm_quantize
+from .functional import Normalized, Unquantized, column_scales_shape, matmul, norm_backward, norm_quantize
+
+_TILE_READING_MAJORS = {row["sm"] // 10 for row in TABLES["architectures"] if row["reads_tiled_scales"]}
 
 
 class Options(NamedTuple):
@@ -35,9 +39,26 @@ class Options(NamedTuple):
     f32_intermediate: bool = False
 
 
+@functools.cache
+def _reads_tiles(index: int) -> bool:
+    return torch.cuda.get_device_capability(index)[0] in _TILE_READING_MAJORS
+
+
+def _gpu_reads_tiles(index: int) -> bool:
+    return _reads_tiles(index)
+
+
+_gpu_reads_tiles._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def tiles_scales(like: Tensor) -> bool:
+    """Blackwell's MMAs read tiled scales in place, and would copy linear ones before every product."""
+    return like.is_cuda and _gpu_reads_tiles(like.get_device())
+
+
 # The floats are spelt out: torch.compile(dynamic=True) fails on a default one that it meets in two autograd functions.
-def quantize_operand(values: Tensor, rowwise: bool, columnwise: bool) -> Normalized:
-    return norm_quantize(values, normalization=None, eps=1.0, rowwise=rowwise, columnwise=columnwise)
+def quantize_operand(values: Tensor, rowwise: bool, columnwise: bool, tiled: bool = False) -> Normalized:
+    return norm_quantize(values, normalization=None, eps=1.0, rowwise=rowwise, columnwise=columnwise, tiled=tiled)
 
 
 _kept_weights = WeakIdKeyDictionary()
@@ -53,7 +74,7 @@ def weight_for_microbatch(weight: Tensor, is_first: bool | None) -> Normalized |
         return None
     state = weight._version, weight.data_ptr()
     if is_first or _kept_weights.get(weight, (None,))[0] != state:
-        _kept_weights[weight] = state, quantize_operand(weight, True, True)
+        _kept_weights[weight] = state, quantize_operand(weight, True, True, tiles_scales(weight))
     return _kept_weights[weight][1]  # type: ignore[no-any-return]
 
 
@@ -75,11 +96,12 @@ class Mxfp8Linear(torch.autograd.Function):
         options: Options,
     ) -> Tensor:
         ctx.options, kept = options, options.kept_weight and options.kept_weight.rowwise
+        ctx.tiled = tiles_scales(input)
         if gamma is None:
             if input.is_cuda:
                 test_at_first_use(input.get_device())
             by_rows = (kept.codes, kept.scales) if kept else (weight, None)
-            arguments = input, *by_rows, bias, options.trains_weight, options.fold
+            arguments = input, *by_rows, bias, options.trains_weight, options.fold, ctx.tiled
             results: tuple[Tensor, Tensor, Tensor] = call(OPS.mxfp8_linear.no_grad, *arguments)
             ctx.save_for_backward(weight, *results[1:])
             return results[0]
@@ -92,6 +114,7 @@ class Mxfp8Linear(torch.autograd.Function):
             zero_centered_gamma=options.zero_centered_gamma,
             f32_intermediate=options.f32_intermediate,
             columnwise=options.trains_weight,
+            tiled=ctx.tiled,
         )
         columns = [None, None] if y.columnwise is None else [y.columnwise.codes, y.columnwise.scales]
         ctx.save_for_backward(weight, *columns, input, gamma, y.rsigma, y.mean)
@@ -106,9 +129,8 @@ class Mxfp8Linear(torch.autograd.Function):
         goes_on = for_input or for_gamma or for_beta
         by_columns = (None, None) if not goes_on else kept.columnwise[1:3] if kept else (weight, None)
         operands = (*by_columns, *((codes, scales) if trains_weight else (None, None)))
-        grad_input, grad_weight = call(
-            OPS.mxfp8_linear_backward.no_grad, grad, *operands, FORMATS[grad_format].number, fold, weight.dtype
-        )
+        choices = FORMATS[grad_format].number, fold, ctx.tiled, weight.dtype
+        grad_input, grad_weight = call(OPS.mxfp8_linear_backward.no_grad, grad, *operands, *choices)
         grad_bias = grad_gamma = grad_beta = None
         if goes_on and of_norm:
             grad_input, grad_gamma, grad_beta = norm_backward(
@@ -121,9 +143,15 @@ class Mxfp8Linear(torch.autograd.Function):
 
 
 def _fake_linear(
-    input: Tensor, weight: Tensor, weight_scales: Tensor | None, bias: Tensor | None, keeps_columns: bool, fold: bool
+    input: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor | None,
+    bias: Tensor | None,
+    keeps_columns: bool,
+    fold: bool,
+    tiled: bool,
 ) -> tuple[Tensor, ...]:
-    blocks = (math.prod(input.shape[:-1]) + 31) // 32, input.shape[-1]
+    blocks = column_scales_shape(math.prod(input.shape[:-1]), input.shape[-1], tiled)
     columns = [input.new_empty(shape if keeps_columns else (0,), dtype=torch.uint8) for shape in (input.shape, blocks)]
     return input.new_empty(*input.shape[:-1], weight.shape[0]), *columns
 

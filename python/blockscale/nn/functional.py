@@ -148,6 +148,15 @@ def _operand(matrix: Operand, name: str) -> tuple[Tensor, Tensor | None, Tensor 
     return matrix.codes, matrix.scales, _detached(matrix.global_scale)[0], flags + _DIVIDES * matrix.divides
 
 
+def _tiles_shape(lines: int, blocks: int) -> tuple[int]:
+    return (512 * ((lines + 127) // 128) * ((blocks + 3) // 4),)
+
+
+def column_scales_shape(rows: int, cols: int, tiled: bool) -> tuple[int, ...]:
+    blocks = (rows + 31) // 32
+    return _tiles_shape(cols, blocks) if tiled else (blocks, cols)
+
+
 def _fake_norm(input: Tensor, residual: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     *_, kind, _, _, _, format, tiled, _, _, rowwise, columnwise = arguments
     layout = FORMATS[FORMAT_NAMES[format]]
@@ -157,17 +166,14 @@ def _fake_norm(input: Tensor, residual: Tensor | None, *arguments: Any) -> tuple
     def make(wanted: bool, shape: Any, dtype: torch.dtype = torch.uint8) -> Tensor:
         return input.new_empty(shape if wanted else (0,), dtype=dtype)
 
-    def tiles(lines: int, blocks: int) -> tuple[int]:
-        return (512 * ((lines + 127) // 128) * ((blocks + 3) // 4),)
-
     return (
         make(residual is not None, input.shape, input.dtype),
         make(kind != _KINDS[None], leading, torch.float32),
         make(kind == _KINDS["LayerNorm"], leading, torch.float32),
         make(rowwise, (*leading, cols // layout.per_byte)),
-        make(rowwise, tiles(rows, cols // layout.block) if tiled else (*leading, cols // layout.block)),
+        make(rowwise, _tiles_shape(rows, cols // layout.block) if tiled else (*leading, cols // layout.block)),
         make(columnwise, input.shape),
-        make(columnwise, tiles(cols, (rows + 31) // 32) if tiled else ((rows + 31) // 32, cols)),
+        make(columnwise, column_scales_shape(rows, cols, tiled)),
     )
 
 

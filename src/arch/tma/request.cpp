@@ -49,7 +49,7 @@ void check_features(const Request& request, const Arch& arch) {
   need(true, Feature::kBulkCopy, "TMA", "use cp.async");
   need(is_multicast(transfer), Feature::kMulticast, "multicast", "use plain loads and a cluster of 1 x 1");
   need(request.ctas_per_mma == 2, Feature::kTcgen05, "2-CTA MMA", "use one CTA for each MMA");
-  need(has_cluster(request), Feature::kClusters, "use for clusters", "use a cluster of 1 x 1");
+  need(has_cluster(request), Feature::kMulticast, "use for clusters", "use a cluster of 1 x 1");
   need(transfer == Transfer::kScatter4, Feature::kScatter4, "scatter4", "use ordinary stores");
   need(moves_four_rows(transfer), Feature::kGather4, "gather4", "gather with cp.async");
   require_feature(arch, bits_of(request.internal_type) >= 8 || arch.sm >= 100, "architecture", "4-bit TMA types",

@@ -176,7 +176,8 @@ class Sweep {
   void run_rows(Recorder& recorder) {
     if (settings_.repeats) {
       floors_.emplace(settings_);
-      recorder.set_ceilings(timer_->flops_per_us() / 1e6, floors_->bytes_per_us() / 1e3);
+      const MmaProbe* const of_bf16 = probe_for({.m = 1, .n = 1, .k = 32}, settings_.device);
+      recorder.set_ceilings(timer_->flops_per_us(of_bf16) / 1e6, floors_->bytes_per_us() / 1e3);
     }
     for (Row row : rows_) {
       if (options_.mode != Mode::kDryRun) measure(row, recorder);
@@ -191,7 +192,7 @@ class Sweep {
     }
     row.cost = workload_->cost();
     row.experts_in_use = workload_->experts_in_use();
-    if (floors_) row.floor = floors_->of(row.cost);
+    if (floors_) row.floor = floors_->of(row.cost, probe_for(row.point->problem, settings_.device));
     try {
       row.outcome = row.kernel != nullptr ? workload_->measure(*row.kernel) : workload_->measure_cublas(*cublas_);
       row.disposition = row.outcome.matches() ? Disposition::kPassed : Disposition::kIncorrect;

@@ -24,7 +24,7 @@ namespace {
 }  // namespace
 
 ChildProcess::ChildProcess(std::vector<std::string> arguments) {
-  arguments.insert(arguments.begin(), "blockscale");
+  arguments.insert(arguments.begin(), program_invocation_name);
   std::vector<char*> words;
   words.reserve(arguments.size() + 1);
   for (std::string& argument : arguments) words.push_back(argument.data());

@@ -4,7 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <ranges>
+#include <set>
 
 #if BLOCKSCALE_HAS_CUDA
 #include <cuda_runtime_api.h>
@@ -14,10 +16,12 @@
 #include "arch/targets.h"
 #include "base/error.h"
 #include "cli/commands/device_choice.h"
+#include "cli/commands/first_use_timing.h"
 #include "cli/flags/cases.h"
 #include "cli/flags/usage.h"
 #include "harness/self_test.h"
 #include "harness/this_build.h"
+#include "kernels/calibration.h"
 #include "kernels/registry.h"
 
 namespace blockscale::cli {
@@ -89,12 +93,19 @@ class Doctor {
   ExitStatus only_first_use_tests() {
     const Device device = named_device(options_.prove);
     if (device.is_cpu()) misuse("--prove: {} is not cuda or cuda:I", options_.prove);
-    if (options_.as_child) return report_test_results(device, options_.kernels);
-    if (options_.kernels.empty()) record_first_use_tests(device, options_.time_limit_seconds);
+    if (options_.as_child) {
+      unsetenv("BLOCKSCALE_BATCH_INVARIANT");  // It would refuse some kernels, and the records serve every process.
+      return options_.kernels.empty() ? report_timing(device) : report_test_results(device, options_.kernels);
+    }
+    if (options_.kernels.empty()) {
+      record_first_use_tests(device, options_.time_limit_seconds);
+      time_at_first_use(device, options_.time_limit_seconds);
+    }
     const FirstUseResults results = options_.kernels.empty()
                                         ? first_use_results(device)
                                         : run_first_use_tests(device, options_.time_limit_seconds, options_.kernels);
-    return finish(Json::Object{{"name", device.name}, {"proofs", describe_first_use(device, results)}});
+    return finish(Json::Object{
+        {"name", device.name}, {"proofs", describe_first_use(device, results)}, {"timings", describe_timings(device)}});
   }
 
  private:
@@ -216,8 +227,14 @@ class Doctor {
                                {"arch", device.is_cpu() ? Json() : Json(device.arch->sm)},
                                {"cores", device.cores},
                                {"features", as_array(names_of(device.features))}};
-    if (!first_use_kernels(device).empty())
-      report.set("proofs", describe_first_use(device, run_first_use_tests(device, options_.time_limit_seconds)));
+    if (!device.is_cpu()) {
+      const bool has_tests = !first_use_kernels(device).empty();
+      if (has_tests) run_first_use_tests(device, options_.time_limit_seconds);
+      const bool is_first_of_kind = timed_kinds_.insert(first_use_identity(device)).second;
+      (is_first_of_kind ? time_again : time_at_first_use)(device, options_.time_limit_seconds);
+      if (has_tests) report.set("proofs", describe_first_use(device, first_use_results(device)));
+      report.set("timings", describe_timings(device));
+    }
     describe_choices(device, report);
     report.set("self_test", describe_test(self_test(device)));
     return report;
@@ -232,7 +249,7 @@ class Doctor {
     }
     healthy_ = healthy_ && failed.empty();
     const std::string record = first_use_record_path(device).string();
-    say("  its own kernels: {} passed, {} failed and will not be used\n", passed.size(), failed.size());
+    say("  first-use test: {} passed, {} failed and will not be used\n", passed.size(), failed.size());
     say("  driver {}\n  kernels {}\n  record {}\n", printable(cuda::driver_identity()), kernel_fingerprint(),
         printable(record));
     return Json::Object{{"passed", passed},
@@ -240,6 +257,21 @@ class Doctor {
                         {"driver", cuda::driver_identity()},
                         {"fingerprint", kernel_fingerprint()},
                         {"record", or_null(record)}};
+  }
+
+  Json describe_timings(const Device& device) const {
+    const Json& record = recorded_timings(device);
+    if (record.is_null()) return {};
+    const std::string* const stopped = record["stopped"].string();
+    const Json::Array* const times = record["times"].array();
+    say("  timed {} calls{}{}\n", times != nullptr ? times->size() : 0, stopped != nullptr ? ", until " : "",
+        printable(stopped != nullptr ? *stopped : ""));
+    if (const Json::Object* const rates = record["floors"]["tflops"].object()) {
+      say("  reads {:.0f} GB/s", record["floors"]["dram_gb_per_s"].number().value_or(0));
+      for (const auto& [name, rate] : *rates) say("; {} {:.0f} TFLOP/s", printable(name), rate.number().value_or(0));
+      say("\n");
+    }
+    return record;
   }
 
   Json describe_test(const SelfTest& test) {
@@ -250,6 +282,7 @@ class Doctor {
   }
 
   const DoctorOptions& options_;
+  std::set<std::string> timed_kinds_;  // GPUs of one kind share a record.
   bool healthy_ = true;
 };
 

@@ -9,7 +9,7 @@ namespace blockscale::cli {
 
 struct DoctorOptions {
   std::string arch;                  // Also say what would run on that architecture, present or not.
-  std::string prove;                 // A GPU: do nothing but test those of its kernels that have no result yet.
+  std::string prove;                 // A GPU: do nothing but what its first use still needs.
   std::vector<std::string> kernels;  // With `prove`: test these, whatever their result was.
   double time_limit_seconds = kUsualTimeLimitSeconds;
   bool as_child = false;

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "arch/targets.h"
 #include "base/error.h"
 #include "cli/commands/child_process.h"
+#include "cli/commands/first_use_timing.h"
 #include "cli/flags/usage.h"
 #include "cli/report/progress.h"
 #include "harness/known_answers.h"
@@ -19,6 +21,7 @@ constexpr std::string_view kPassed = "passed";
 constexpr std::string_view kFailedBecause = "failed: ";
 constexpr std::string_view kOtherCache = "set BLOCKSCALE_CACHE_DIR to a folder that can be written";
 constexpr int kMostHangs = 3;
+constexpr int kPtxSlowdown = 10;  // The driver first compiles the kernel's file.
 
 const Kernel& kernel_named(std::string_view name, const Device& device) {
   for (const Kernel* kernel : first_use_kernels(device)) {
@@ -30,7 +33,7 @@ const Kernel& kernel_named(std::string_view name, const Device& device) {
 class FirstUseTester {
  public:
   FirstUseTester(const Device& device, double time_limit_seconds)
-      : device_(device), limit_(time_limit_seconds), recorder_(device) {}
+      : device_(device), limit_(time_limit_seconds * (runs_ptx(*device.arch) ? kPtxSlowdown : 1)), recorder_(device) {}
 
   const std::string& trouble() const { return recorder_.trouble(); }
 
@@ -129,10 +132,12 @@ FirstUseResults run_first_use_tests(const Device& device, double time_limit_seco
 }
 
 void test_at_first_use(const Device& device) {
-  if (untested_kernels(device).empty()) return;
   try {
-    FirstUseTester tester(device, kUsualTimeLimitSeconds);
-    run_untested(tester, device);
+    if (!untested_kernels(device).empty()) {
+      FirstUseTester tester(device, kUsualTimeLimitSeconds);
+      run_untested(tester, device);
+    }
+    time_at_first_use(device, kUsualTimeLimitSeconds);
   } catch (const Error& error) {
     fmt::print(stderr, "blockscale: {}\n", printable(error.what()));
   }

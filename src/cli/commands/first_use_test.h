@@ -15,7 +15,8 @@ inline constexpr double kUsualTimeLimitSeconds = 30;  // For each kernel.
 FirstUseResults run_first_use_tests(const Device& device, double time_limit_seconds,
                                     std::span<const std::string> names = {});
 
-// Tests those that have no result yet. A problem is told on standard error, and leaves the portable kernels to run.
+// Tests those that have no result yet. A problem is told on standard error, and leaves them out. Then it
+// times the kernels, if that is due.
 void test_at_first_use(const Device& device);
 
 // The same for a caller that runs none itself: a problem is an error, and so is a record that cannot be written.

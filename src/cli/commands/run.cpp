@@ -12,6 +12,7 @@
 #include "cli/commands/layer_input.h"
 #include "harness/layer_run.h"
 #include "harness/seeded_weights.h"
+#include "harness/this_build.h"
 
 namespace blockscale::cli {
 namespace {
@@ -121,7 +122,7 @@ ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
   const std::unique_ptr<Timer> timer = make_timer(device, desc.dtype, desc.input_quant);
   LayerRun layer_run(layer, device, *timer, states, {input.routing}, options.input_quant);
   layer_run.run(plan, copies.front());
-  const Floor floor = layer_run.measure_floor(copies);
+  const Floor floor = layer_run.measure_floor(copies, probe_for(plan.problem_at(states.tokens), device));
   const double us = layer_run.time(plan, copies).median_us;
   const std::string_view kernel = plan.kernel_for(copies.front(), states.tokens).name;
   const Report report{options, layer, desc, device, layer_run, kernel, copies.front().bytes, floor, us};
@@ -145,6 +146,10 @@ ExitStatus run_layer(const RunOptions& options, const Layer& layer) {
 
 ExitStatus run(const RunOptions& options) {
   if (options.model) return run_layer(options, seeded_layer(find_preset(*options.model)));
+  if (options.input_quant == InputQuant::kNvfp4Static) {
+    fail(Status::kUnsupported,
+         "run does not read a checkpoint's input scales, which nvfp4-static needs; use --activations=nvfp4, or Python");
+  }
   const Checkpoint checkpoint(*options.checkpoint);
   if (options.output) refuse_as_output(checkpoint.shards(), *options.output);
   const bool needs_router = !options.input || SafetensorsFile(*options.input).find("topk_ids") == nullptr;

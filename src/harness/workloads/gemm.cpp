@@ -172,13 +172,11 @@ class GemmWorkload final : public Workload {
     std::vector<std::pair<ScaledArrays, ScaledArrays>> operands;
     std::vector<MatmulOperands> calls;
     // As a program for that kernel would hold them.
-    const EnumSet<Feature> features = kernel.needs.features;
-    const bool reads_tiles = features.contains(Feature::kTcgen05) || features.contains(Feature::kBlockScaledMmaSync);
-    const ScaleLayout layout = reads_tiles ? ScaleLayout::kTiled128x4 : ScaleLayout::kLinear;
+    const ScaleLayout layout = kernel.reads_tiled_scales ? ScaleLayout::kTiled128x4 : ScaleLayout::kLinear;
     for (const Product& product : products_) {
       const auto [m, n, k] = product.size;
-      operands.push_back(
-          {ScaledArrays(arena, product.scaled_a(), layout), ScaledArrays(arena, product.scaled_b(), layout)});
+      operands.push_back({ScaledArrays(arena, product.scaled_a(), layout, point_.a_columnwise),
+                          ScaledArrays(arena, product.scaled_b(), layout, point_.b_columnwise)});
       calls.push_back({.a = {.format = *point_.a_format, .rows = m, .cols = k},
                        .b = {.format = point_.problem.format, .rows = n, .cols = k},
                        .alpha = point_.alpha,

@@ -16,11 +16,20 @@ class ScaledArrays {
       : ScaledArrays(arena, {.format = format, .rows = rows, .cols = cols, .columnwise = columnwise},
                      nvfp4_global_scale(kSeededAmax, usual_recipe(format))) {}
 
-  // An input.
-  ScaledArrays(Arena& arena, const ScaledMatrix& source, ScaleLayout layout = ScaleLayout::kLinear)
-      : ScaledArrays(arena, {.format = source.format, .rows = source.rows, .cols = source.cols, .scale_layout = layout},
+  // An input, whose lines are the source's rows. Only FP8 with tiled scales can be column-wise here.
+  ScaledArrays(Arena& arena, const ScaledMatrix& source, ScaleLayout layout = ScaleLayout::kLinear,
+               bool columnwise = false)
+      : ScaledArrays(arena,
+                     {.format = source.format,
+                      .rows = columnwise ? source.cols : source.rows,
+                      .cols = columnwise ? source.rows : source.cols,
+                      .scale_layout = layout,
+                      .columnwise = columnwise},
                      source.global_scale.value) {
-    std::memcpy(arena.initial(codes_), source.codes, source.rows * source.codes_stride_bytes);
+    auto* const codes = reinterpret_cast<uint8_t*>(arena.initial(codes_));
+    std::memcpy(codes, source.codes, source.rows * source.codes_stride_bytes);
+    for (int64_t at = 0; columnwise && at < source.rows * source.cols; ++at)
+      codes[at] = *source.codes_at(at % source.rows, at / source.rows);
     auto* const scales = reinterpret_cast<uint8_t*>(arena.initial(scales_));
     const int64_t blocks = source.blocks();
     for (int64_t row = 0; row < source.rows; ++row) {

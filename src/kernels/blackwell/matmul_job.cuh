@@ -1,5 +1,7 @@
 // Two block-scaled matrices, read where they lie: the matmul, one product or a group. packed_job.cuh says what a job
 // is.
+//
+// A stage of a column-wise operand is the transpose of the usual one: a line of shared memory for each k.
 #pragma once
 
 #include "kernels/blackwell/matmul.h"
@@ -9,93 +11,122 @@
 
 namespace blockscale::blackwell {
 
-template <class Pair, int kClusterCtas>
-class MatmulJob {
+struct MatmulTask {
+  int product;
+  int row;
+  int col;
+  int chunks;
+  int lines;
+  bool a_columnwise;
+  bool b_columnwise;
+};
+
+// Where an operand's next box lies in its map.
+class BoxCursor {
  public:
-  using Operands = Pair;
-  using Params = MatmulParams;
-  static constexpr int kLines = kTaskRows;
-  static constexpr int kCtas = kClusterCtas;
-  static constexpr bool kOftenNarrow = false;
-  static constexpr bool kLoadsRows = false;
-  static constexpr int kProducerRegisters = 40;
-  static constexpr int kFullArrivals = 1;
+  // The box starts at `line`, and `skipped` of its map's rows further on.
+  __device__ BoxCursor(bool columnwise, int line, int skipped, int line_bytes)
+      : col(columnwise ? line : 0),
+        row((columnwise ? 0 : line) + skipped),
+        col_step_(columnwise ? 0 : line_bytes),
+        row_step_(columnwise ? kScaledK : 0) {}
 
-  struct Task {
-    int product;
-    int row;
-    int col;
-    int stages;
-    int lines;
-  };
-
-  template <class Visit>
-  __device__ static void for_each_task(const Params& params, Visit visit) {
-    for (int64_t index = blockIdx.x / kCtas; index < params.batch.tasks; index += gridDim.x / kCtas) {
-      const cuda::MatmulTask task = cuda::find_task<kCtas * kTaskRows, kLines>(params.batch, index);
-      visit(Task{static_cast<int>(&task.product - params.batch.products.data()), task.row + rank() * kTaskRows,
-                 task.col, task.product.k_tiles, min(kLines, task.product.n - task.col)});
-    }
+  __device__ void advance() {
+    col += col_step_;
+    row += row_step_;
   }
 
-  __device__ static bool threads_copy(const Params& /*params*/) { return false; }
+  int col;
+  int row;
 
-  __device__ static void prefetch_maps(const Params& params) {
-    for (const TensorMap& map : params.maps[0]) prefetch_map(map);
+ private:
+  int col_step_;
+  int row_step_;
+};
+
+// One thread loads both operands. With multicast each CTA loads half of B and of its scales, for both. A pair's CTAs
+// each load their own half of B, but both need all its scales.
+template <class Pair, int kRows, Sharing kSharing>
+class MatmulLoader {
+ public:
+  static constexpr int kLineBytes = Pair::kLineBytes;
+
+  __device__ MatmulLoader(const MatmulParams& params, const MatmulTask& task)
+      : maps_(params.maps[task.product].data()),
+        a_(task.a_columnwise, task.row, 0, kLineBytes),
+        b_(task.b_columnwise, task.col + HeldLines<kSharing>(task.lines).first, slice() * kBoxRows, kLineBytes) {
+    const cuda::TiledMatmul& product = params.batch.products[task.product];
+    const auto scales_of = [&](int line, int lines) {
+      return int64_t{min(line, lines - 1) / kScaleTileLines} * task.chunks * kChunkScaleBytes;
+    };
+    a_scales_ = product.a_tiles + scales_of(task.row, product.m);
+    b_scales_ = product.b_tiles + scales_of(task.col + half() * kScaleTileLines, product.n);
   }
 
-  // One thread loads both operands. Each CTA of a cluster loads its slice of B for all of them.
-  class Loader {
-   public:
-    __device__ Loader(const Params& params, const Task& task)
-        : maps_(params.maps[task.product].data()), a_row_(task.row), b_row_(task.col + rank() * kSliceLines) {
-      const cuda::TiledMatmul& product = params.batch.products[task.product];
-      a_scales_ = product.a_tiles + int64_t{min(task.row, product.m - 1) / kTaskRows} * task.stages * kScaleBytes;
-      b_scales_ = product.b_tiles + int64_t{task.col / kLines} * task.stages * kScaleBytes + rank() * kSliceScaleBytes;
-    }
-
-    template <class Ring>
-    __device__ void issue(const Ring& ring) {
-      barrier_arrive_expecting(ring.full(), kStageBytes);
-      copy_codes<Pair::kA, Pair::kB>(ring.a(), maps_[0], col_, a_row_, 0, ring.full());
-      copy_codes<Pair::kB, Pair::kA, kCtas>(ring.b() + rank() * kSliceLines * Pair::kLineBytes, maps_[1], col_, b_row_,
-                                            0, ring.full());
-      copy_bytes(ring.a_scales(), a_scales_, kScaleBytes, ring.full());
-      copy_bytes<kCtas>(ring.b_scales() + rank() * kSliceScaleBytes, b_scales_, kSliceScaleBytes, ring.full());
-      col_ += Pair::kLineBytes;
-      a_scales_ += kScaleBytes;
-      b_scales_ += kScaleBytes;
-    }
-
-   private:
-    static constexpr int kScaleBytes = Pair::kScaleTiles * kScaleTileBytes;
-    static constexpr int kSliceLines = kLines / kCtas;
-    static constexpr int kSliceScaleBytes = kScaleBytes / kCtas;
-    static constexpr int kStageBytes =
-        kTaskRows * (code_bytes(Pair::kA, kScaledK) + code_bytes(Pair::kB, kScaledK)) + 2 * kScaleBytes;
-
-    const TensorMap* maps_;
-    int a_row_;
-    int b_row_;
-    int col_ = 0;
-    const std::byte* a_scales_;
-    const std::byte* b_scales_;
-  };
-
-  template <int kCount>
-  __device__ __forceinline__ static void store(const Params& params, const Task& task, int row, int line,
-                                               Accumulators<kCount>& acc) {
-#pragma unroll
-    for (int index = 0; index < kCount / 4; ++index) transpose_in_quad(&acc[index / 4 % 2][index / 8 * 4], index % 4);
-    const auto lane = static_cast<int>(threadIdx.x % 32);
-    cuda::MatmulEpilogue(params.batch.products[task.product], params.batch.dtype)
-        .store_all<4, kCount / 32>(
-            task.row + row + lane / 4, task.col + line + lane % 4 * 8,
-            [&](int r, int run, int i) { return acc[r / 2][4 * run + i / 2][r % 2 * 2 + i % 2]; });
+  template <class Ring>
+  __device__ void issue(const Ring& ring, bool whole) {
+    const int scale_bytes = whole ? kStageScaleBytes : kChunkScaleBytes;
+    const int skipped_bytes = slice() * scale_bytes / kSlices;
+    barrier_arrive_expecting(ring.full(), kCodeBytes + (1 + mma_ctas_of(kSharing)) * scale_bytes);
+    copy_codes<Pair::kA, Pair::kB>(ring.a(), maps_[0], a_.col, a_.row, 0, ring.full());
+    copy_codes<Pair::kB, Pair::kA, kSlices>(ring.b() + slice() * kBoxRows * kLineBytes, maps_[1], b_.col, b_.row, 0,
+                                            ring.full());
+    copy_bytes(ring.a_scales(), a_scales_, scale_bytes, ring.full());
+    copy_bytes<ctas_of(kSharing)>(ring.b_scales() + half() * kStageScaleBytes + skipped_bytes,
+                                  b_scales_ + skipped_bytes, scale_bytes / kSlices, ring.full());
+    a_.advance();
+    b_.advance();
+    a_scales_ += kStageScaleBytes;
+    b_scales_ += kStageScaleBytes;
   }
 
  private:
-  __device__ static int rank() { return static_cast<int>(blockIdx.x % kCtas); }
+  static constexpr int kSlices = kSharing == Sharing::kMulticast ? 2 : 1;
+  static constexpr int kBoxRows = kHeldLines / kSlices;
+  static constexpr int kChunkScaleBytes = Pair::kChunkScaleTiles * kScaleTileBytes;
+  static constexpr int kStageScaleBytes = Pair::kChunks * kChunkScaleBytes;
+  // TMA counts a short stage's zeros too.
+  static constexpr int kCodeBytes =
+      Pair::kChunks * (kRows * code_bytes(Pair::kA, kScaledK) + kHeldLines * code_bytes(Pair::kB, kScaledK));
+
+  __device__ static int slice() { return kSharing == Sharing::kMulticast ? rank_in_cluster<kSharing>() : 0; }
+  __device__ static int half() { return kSharing == Sharing::kPair ? rank_in_cluster<kSharing>() : 0; }
+
+  const TensorMap* maps_;
+  BoxCursor a_;
+  BoxCursor b_;
+  const std::byte* a_scales_;
+  const std::byte* b_scales_;
+};
+
+class MatmulStorer {
+ public:
+  static constexpr int kRoomBytes = 0;
+  static constexpr bool kTakesRows = true;  // It stores most quickly if each thread has a row of its own.
+
+  // `row` is the first of the warp's, within the task.
+  __device__ MatmulStorer(const MatmulParams& params, const MatmulTask& task, int row)
+      : epilogue_(params.batch.products[task.product], params.batch.dtype), row_(task.row + row), col_(task.col) {}
+
+  __device__ static float scales_from(int /*line*/) { return 1; }
+
+  __device__ __forceinline__ void store_row(int line, const float (&sums)[32]) const {
+    epilogue_.store_row(row_ + lane(), col_ + line, sums,
+                        [](std::byte* to, const std::array<uint32_t, 8>& words) { store_sector(to, words); });
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void store(int line, Accumulators<kCount>& acc, const float* /*scales*/,
+                                        Room /*room*/) const {
+#pragma unroll
+    for (int index = 0; index < kCount / 4; ++index) transpose_in_quad(&acc[index / 4 % 2][index / 8 * 4], index % 4);
+    epilogue_.store_all<4, kCount / 32>(row_ + lane() / 4, col_ + line + lane() % 4 * 8, [&](int r, int run, int i) {
+      return acc[r / 2][4 * run + i / 2][r % 2 * 2 + i % 2];
+    });
+  }
+
+ private:
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % 32); }
 
   // Afterwards, results[j][i] of a quad's thread t is what results[t][i] of its thread j was: 8 adjacent columns.
   __device__ __forceinline__ static void transpose_in_quad(float (*results)[4], int i) {
@@ -111,6 +142,52 @@ class MatmulJob {
         high = upper ? high : received;
       }
     }
+  }
+
+  cuda::MatmulEpilogue epilogue_;
+  int row_;
+  int col_;
+};
+
+template <class Pair, int kRowsOfA, Sharing kOfB = Sharing::kNone>
+class MatmulJob {
+ public:
+  using Operands = Pair;
+  using Params = MatmulParams;
+  using Task = MatmulTask;
+  using Loader = MatmulLoader<Pair, kRowsOfA, kOfB>;
+  using Storer = MatmulStorer;
+  static constexpr int kRows = kRowsOfA;
+  static constexpr int kLines = kHeldLines * mma_ctas_of(kOfB);
+  static constexpr Sharing kSharing = kOfB;
+  static constexpr bool kOftenNarrow = false;
+  static constexpr bool kLoadsRows = false;
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kFullArrivals = 1;
+
+  template <class Visit>
+  __device__ static void for_each_task(const Params& params, Visit visit) {
+    constexpr int kCtas = ctas_of(kSharing);
+    for (int64_t index = blockIdx.x / kCtas; index < params.batch.tasks; index += gridDim.x / kCtas) {
+      const auto [product, number] = cuda::find_product(params.batch, index);
+      const auto which = static_cast<int>(&product - params.batch.products.data());
+      const Reading& reading = params.readings[which];
+      const cuda::MatmulTask place =
+          cuda::rasterize<kCtas * kRows, kLines>(product, number, product.m, reading.raster_tasks);
+      visit(Task{.product = which,
+                 .row = place.row + rank_in_cluster<kSharing>() * kRows,
+                 .col = place.col,
+                 .chunks = product.k_tiles,
+                 .lines = min(kLines, product.n - place.col),
+                 .a_columnwise = !is_fp4(Pair::kA) && reading.a_columnwise,
+                 .b_columnwise = !is_fp4(Pair::kB) && reading.b_columnwise});
+    }
+  }
+
+  __device__ static bool threads_copy(const Params& /*params*/) { return false; }
+
+  __device__ static void prefetch_maps(const Params& params) {
+    for (const TensorMap& map : params.maps[0]) prefetch_map(map);
   }
 };
 

@@ -1,5 +1,7 @@
-// The copies that only Blackwell has. copies.cuh has the others.
+// The copies and the store that only Blackwell has. copies.cuh has the others.
 #pragma once
+
+#include <array>
 
 #include "kernels/blackwell/copies.cuh"
 
@@ -28,6 +30,12 @@ template <int kCtas = 1>
 __device__ __forceinline__ void copy_spread_box(uint32_t to, const TensorMap& map, int col, int row, int batch,
                                                 uint32_t barrier) {
   copy_box<kCtas>(to, map, col, row, batch, barrier);
+}
+
+// `to` is aligned to 32 bytes.
+__device__ __forceinline__ void store_sector(void* to, const std::array<uint32_t, 8>& words) {
+  asm volatile("st.global.v8.b32 [%0], {%1,%2,%3,%4,%5,%6,%7,%8};" ::"l"(to), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3]), "r"(words[4]), "r"(words[5]), "r"(words[6]), "r"(words[7]));
 }
 
 }  // namespace blockscale::blackwell

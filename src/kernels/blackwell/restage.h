@@ -1,4 +1,4 @@
-// Copies what TMA cannot read of a matmul's operands: column-wise or misaligned codes, and linear or ragged scales.
+// Copies what TMA cannot read of a matmul's operands: misaligned codes, and linear or ragged scales.
 #pragma once
 
 #include "kernels/blackwell/operands.h"
@@ -7,18 +7,18 @@
 
 namespace blockscale::blackwell {
 
-constexpr int64_t stages_of(int64_t k) { return std::max<int64_t>(ceil_div(k, kScaledK), 1); }
+constexpr int64_t chunks_of(int64_t k) { return std::max<int64_t>(ceil_div(k, kScaledK), 1); }
 
-// Restaged operands are row-wise with tiled scales, and padded with zeros to whole stages.
-constexpr int64_t row_bytes_of(Format format, int64_t k) { return code_bytes(format, stages_of(k) * kScaledK); }
+// Restaged operands are row-wise with tiled scales, and padded with zeros to whole chunks.
+constexpr int64_t row_bytes_of(Format format, int64_t k) { return code_bytes(format, chunks_of(k) * kScaledK); }
 constexpr int64_t scale_bytes_of(Format format, int64_t lines, int64_t k) {
-  return ceil_div(lines, kTaskRows) * stages_of(k) * scale_tiles_of(format) * kScaleTileBytes;
+  return ceil_div(lines, kTaskRows) * chunks_of(k) * scale_tiles_of(format) * kScaleTileBytes;
 }
 constexpr int64_t staged_bytes(Format format, int64_t lines, int64_t k) {
   return scale_bytes_of(format, lines, k) + round_up(lines * row_bytes_of(format, k), 256);
 }
 
-// A block takes one stage of 128 lines.
+// A block takes one chunk of 128 lines.
 struct Restaging {
   InputMatrix matrix;
   uint8_t* codes;  // Null for what stays in place.

@@ -17,8 +17,8 @@ struct TileLayout {
   // An MMA gives a thread lines g, g + 8, g + 16 and g + 24 of 32. These are four adjacent rows.
   static constexpr int64_t line_of(int64_t row) { return row % kTaskRows / 32 * 32 + row % 4 * 8 + row % 32 / 4; }
 
-  constexpr int64_t stages() const { return ceil_div(k, kScaledK); }
-  constexpr int64_t tiles() const { return ceil_div(rows, kTaskRows) * stages(); }
+  constexpr int64_t chunks() const { return ceil_div(k, kScaledK); }
+  constexpr int64_t tiles() const { return ceil_div(rows, kTaskRows) * chunks(); }
   constexpr int64_t line_bytes() const { return code_bytes(format, kScaledK); }
   constexpr int64_t codes_offset(int64_t tile) const {
     const int64_t bias_bytes = has_bias ? round_up(rows, kTaskRows) * int64_t{sizeof(float)} : 0;

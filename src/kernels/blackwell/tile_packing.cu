@@ -17,12 +17,12 @@ struct Header {
 constexpr TileLayout layout_of(const GroupShape& shape) { return {shape.format, shape.rows, shape.k, shape.has_bias}; }
 
 constexpr int64_t code_offset(const TileLayout& layout, int64_t row, int64_t byte) {
-  const int64_t tile = row / kTaskRows * layout.stages() + byte / layout.line_bytes();
+  const int64_t tile = row / kTaskRows * layout.chunks() + byte / layout.line_bytes();
   return layout.codes_offset(tile) + TileLayout::line_of(row) * layout.line_bytes() + byte % layout.line_bytes();
 }
 
 constexpr int64_t scale_offset(const TileLayout& layout, int64_t row, int64_t block) {
-  return layout.scales_offset(row / kTaskRows * layout.stages()) +
+  return layout.scales_offset(row / kTaskRows * layout.chunks()) +
          tiled_scale_offset(TileLayout::line_of(row), block, 0);
 }
 

@@ -10,11 +10,11 @@ struct TilePlaces : TileLayout {
   static constexpr int kTileSteps = kScaledK / 16;
 
   constexpr int64_t codes(int row, int step) const {
-    return codes_offset(row / kTaskRows * stages() + step / kTileSteps) + line_of(row) * line_bytes() +
+    return codes_offset(row / kTaskRows * chunks() + step / kTileSteps) + line_of(row) * line_bytes() +
            code_bytes(format, 16) * (step % kTileSteps);
   }
   constexpr int64_t scale(int row, int block) const {
-    return scales_offset(row / kTaskRows * stages()) + tiled_scale_offset(line_of(row), block, 0);
+    return scales_offset(row / kTaskRows * chunks()) + tiled_scale_offset(line_of(row), block, 0);
   }
 };
 

@@ -7,8 +7,10 @@ std::span<const Kernel> decoded_kernels() {
   static const Entries kEntries = [] {
     Entries entries("sm100");
     for_each_decoded_packing([&]<class Pair>(Pair) {
-      entries.add_packed<Compiled<PackedJob<Pair, 32, 1>>>("t32");
-      entries.add_packed<Compiled<PackedJob<Pair, 128, 2>>>("t128");
+      entries.add_packed<Compiled<PackedJob<typename Pair::Deepest, 32>>>("t32");
+      entries.add_packed<Compiled<PackedJob<Pair, 128, Sharing::kMulticast>>>("t128");
+      // Wider accumulators would leave too few columns for the decoded weights.
+      entries.add_packed<Compiled<PackedJob<Pair, 192, Sharing::kPair>>>("pair192");
     });
     return entries;
   }();

@@ -1,4 +1,4 @@
-// The descriptors that tcgen05 takes. Every operand is K-major, and every MMA has 128 rows on one block.
+// The descriptors that tcgen05 takes. Every MMA has 128 rows on each of its CTAs.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,10 @@ constexpr uint64_t lines_descriptor(uint32_t address, int line_bytes) {
   return shared_descriptor(address, 16, uint64_t{8} * line_bytes, line_bytes == 128 ? 2 : 4);
 }
 
+// The transpose of 128 lines of FP8, which the manual calls MN-major: 128 swizzled bytes for each k.
+constexpr uint64_t columns_descriptor(uint32_t address) { return shared_descriptor(address, 0, 1024, 2); }
+inline constexpr uint32_t kColumnsStepBytes = 32 * 128;
+
 // A tile of scales is 32 lines of 16 bytes.
 constexpr uint64_t scales_descriptor(uint32_t address) { return shared_descriptor(address, 0, 128, 0); }
 
@@ -27,22 +31,31 @@ constexpr uint64_t moved(uint64_t descriptor, uint32_t stride_bytes, uint32_t co
   return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + stride_bytes / 16 * count);
 }
 
-constexpr uint32_t shape_bits(uint32_t lines) { return lines / 8 << 17 | 128 / 16 << 24; }
+struct MmaShape {
+  uint32_t lines;  // B has this many in all its CTAs.
+  uint32_t ctas = 1;
+  bool a_columnwise = false;
+  bool b_columnwise = false;
 
-constexpr uint32_t plain_instruction(DType type, uint32_t lines) {
+  constexpr uint32_t bits() const {
+    return uint32_t{a_columnwise} << 15 | uint32_t{b_columnwise} << 16 | lines / 8 << 17 | ctas * 128 / 16 << 24;
+  }
+};
+
+constexpr uint32_t plain_instruction(DType type, MmaShape shape) {
   constexpr uint32_t kF32Sums = 1 << 4;
   const uint32_t code = type == DType::kBf16 ? 1 : 0;
-  return kF32Sums | code << 7 | code << 10 | shape_bits(lines);
+  return kF32Sums | code << 7 | code << 10 | shape.bits();
 }
 
 // `scale_byte` is where the MMA's scales start in each word.
-constexpr uint32_t scaled_instruction(Format a, Format b, uint32_t lines, uint32_t scale_byte) {
+constexpr uint32_t scaled_instruction(Format a, Format b, MmaShape shape, uint32_t scale_byte) {
   const auto code = [&](Format format) -> uint32_t {
     if (is_fp4(format)) return is_fp4(a) && is_fp4(b) ? 1 : 5;
     return format == Format::kMxfp8E4m3 ? 0 : 1;
   };
   const uint32_t powers_of_two = a == Format::kNvfp4 ? 0 : 1;
-  return scale_byte << 4 | code(a) << 7 | code(b) << 10 | shape_bits(lines) | powers_of_two << 23 | scale_byte << 29;
+  return scale_byte << 4 | code(a) << 7 | code(b) << 10 | shape.bits() | powers_of_two << 23 | scale_byte << 29;
 }
 
 // In tensor memory.

@@ -1,93 +1,105 @@
-// B200, B300 and Thor: one thread fills the ring by TMA, one multiplies into tensor memory, and one warpgroup stores a
-// task's accumulators while the next one's grow beside them.
+// B200, B300 and Thor: one thread fills the ring by TMA, one multiplies into tensor memory, and one or two warpgroups
+// store a task's accumulators while the next one's grow beside them.
 //
 // With packed weights that thread loads only them, and another warpgroup loads the slots' rows. For 16-bit activations
 // two more warpgroups decode the weights, a stage each in turn, and write them to tensor memory, where the MMA reads A.
+//
+// In a pair only the first CTA multiplies, for both. The second one's thread tells it when its own half is ready, since
+// cp.async can arrive only on its own CTA's barriers.
 #pragma once
 
 #include "kernels/blackwell/entries.cuh"
 #include "kernels/cuda/weights/band_decode.cuh"
-#include "kernels/sm100/descriptors.h"
-#include "kernels/sm100/ptx.cuh"
+#include "kernels/sm100/probes.h"
+#include "kernels/sm100/tensor_memory.cuh"
 
 namespace blockscale::sm100 {
-
-using namespace blackwell;
 
 template <class Job>
 class Cta {
   using Pair = typename Job::Operands;
   using Task = typename Job::Task;
+  using Memory = TensorMemory<Job>;
 
-  // Tensor memory holds two tasks' accumulators, then either one stage's scales or every stage's decoded weights.
-  static constexpr int kColumns = 512;
-  static constexpr int kAccColumns = 2 * Job::kLines;
-  static constexpr int kWeightColumns = Pair::kStageK / 2;
-  static constexpr int kMostStages = Pair::kScaled ? 16 : (kColumns - kAccColumns) / kWeightColumns;
+  static constexpr int kCtas = ctas_of(Job::kSharing);
+  static constexpr int kGroup = mma_ctas_of(Job::kSharing);
 
   // The roles, by their first warps. Those that are warpgroups come first, so that each has all four quarters of the
-  // lanes of tensor memory.
-  static constexpr int kDecoders = Pair::kScaled ? 0 : 2;  // These count warpgroups.
-  static constexpr int kRowWarp = 4;                       // The warps before it store.
+  // lanes of tensor memory. Block-scaled MMAs are so quick that one warpgroup could not store as fast.
+  static constexpr int kStorers = Pair::kScaled && Job::kLines >= 128 ? 2 : 1;  // These two count warpgroups.
+  static constexpr int kDecoders = Pair::kScaled ? 0 : 2;
+  static constexpr int kRowWarp = 4 * kStorers;
   static constexpr int kDecoderWarp = kRowWarp + (Job::kLoadsRows ? 4 : 0);
   static constexpr int kMmaWarp = kDecoderWarp + 4 * kDecoders;
   static constexpr int kLoaderWarp = kMmaWarp + 1;
 
  public:
-  using Layout = RingLayout<Pair, Job::kLines, find_arch(100)->smem_per_block, kMostStages>;
+  // A decoder must see every phase of the stages that it takes.
+  using Layout = RingLayout<Job, find_arch(100)->smem_per_block, kStorers, std::max(kDecoders, 1)>;
   using Params = typename Job::Params;
   static constexpr int kThreads = 32 * (kLoaderWarp + 1);
-  // A decoder must see every phase of the stages that it takes.
-  static_assert(Pair::kScaled || Layout::kStages % 2 == 0);
+  // A CTA takes all of tensor memory before it waits for the previous kernel, so two must never share an SM.
+  static_assert(2 * Layout::kBytes > find_arch(100)->smem_per_sm);
 
   __device__ static void run(const Params& params) {
     const int warp = uniform(static_cast<int>(threadIdx.x / 32));
     if (threadIdx.x == 0) init_barriers(params);
-    if (warp == kMmaWarp) allocate_columns(address_slot(), kColumns);
+    if constexpr (kGroup > 1) meet();  // A pair allocates together, so both must have started.
+    if (warp == kMmaWarp) allocate_columns<kGroup>(address_slot(), Memory::kColumns);
     meet();
-    uint32_t memory = 0;
-    load_shared<1>(&memory, address_slot());
+    uint32_t address = 0;
+    load_shared<1>(&address, address_slot());
+    const Memory memory(address);
     cuda::wait_for_previous_kernel();
     cuda::let_next_kernel_start();
     Stages ring;  // Each role walks its own copy.
     if (warp < kRowWarp) {
-      store(params, memory);
+      store(params, memory, warp / 4);
     } else if (warp < kDecoderWarp) {
       if constexpr (Job::kLoadsRows) load_rows(params, ring);
     } else if (warp < kMmaWarp) {
       if constexpr (!Pair::kScaled) decode(params, ring, memory, (warp - kDecoderWarp) / 4);
-    } else if (warp == kMmaWarp) {
+    } else if (warp == kMmaWarp && leads()) {
       if (issues()) multiply(params, ring, memory);
     } else if (elect_one()) {
-      load(params, ring);
+      warp == kMmaWarp ? relay(params, ring) : load(params, ring);
     }
     meet();
-    if (warp == kMmaWarp) free_columns(memory, kColumns);
+    if (warp == kMmaWarp) free_columns<kGroup>(address, Memory::kColumns);
   }
 
  private:
   using Stages = Ring<Layout>;
+  static constexpr int kSlots = std::min(Memory::kWeightSlots, Layout::kStages);
+  using Slots = cuda::RingPosition<kSlots>;
+
+  // A task's MMAs wait until the storers release the accumulators of the one this far back. If the two sets share
+  // columns, the storers take those first, and release them at once.
+  static constexpr bool kOverlaps = Memory::kSharedColumns > 0;
+  static constexpr uint32_t kTasksBack = kOverlaps ? 1 : 2;
+  static constexpr int kTurnLines = 32 * kStorers;
+  static_assert(!kOverlaps || Memory::kSharedColumns == kTurnLines);
 
   __device__ static uint32_t acc_full(uint32_t task) { return Stages::own_barrier(task % 2); }
-  __device__ static uint32_t acc_empty(uint32_t task) { return Stages::own_barrier(2 + task % 2); }
+  __device__ static uint32_t acc_released(uint32_t task) { return Stages::own_barrier(2 + task % 2); }
   __device__ static uint32_t address_slot() { return Stages::own_barrier(4); }
   __device__ static uint32_t decoded(int stage) { return Stages::own_barrier(5 + stage); }
+  // The last barrier that a stage passes before its MMAs. In a pair, the first CTA's also waits for the second.
+  __device__ static uint32_t ready(const Stages& ring) { return Pair::kScaled ? ring.full() : decoded(ring.stage()); }
 
-  __device__ static uint32_t acc_of(uint32_t memory, uint32_t task) { return memory + task % 2 * Job::kLines; }
-  __device__ static uint32_t weights_of(uint32_t memory, int stage) {
-    return memory + kAccColumns + stage * kWeightColumns;
-  }
+  __device__ static bool leads() { return blockIdx.x % kGroup == 0; }
 
   // A warp reaches only these 32 lanes, which are lines of A.
   __device__ static int warp_row() { return static_cast<int>(threadIdx.x % 128 / 32 * 32); }
 
   __device__ static void init_barriers(const Params& params) {
-    Stages::init(Job::kFullArrivals, Job::kCtas);
+    const int relays = leads() ? kGroup - 1 : 0;
+    Stages::init(Job::kFullArrivals + (Pair::kScaled ? relays : 0), kCtas / kGroup);
     for (const uint32_t task : {0, 1}) {
       barrier_init(acc_full(task), 1);
-      barrier_init(acc_empty(task), 128);
+      barrier_init(acc_released(task), 128 * kStorers * kGroup);
     }
-    for (int stage = 0; stage < Layout::kStages && !Pair::kScaled; ++stage) barrier_init(decoded(stage), 128);
+    for (int stage = 0; stage < Layout::kStages && !Pair::kScaled; ++stage) barrier_init(decoded(stage), 128 + relays);
     publish_barriers();
     fence_async_proxy();
     Job::prefetch_maps(params);
@@ -98,7 +110,7 @@ class Cta {
     __syncwarp();
     fence_before_barrier();
     __syncthreads();
-    if constexpr (Job::kCtas > 1) {
+    if constexpr (kCtas > 1) {
       cluster_arrive();
       cluster_wait();
     }
@@ -108,106 +120,147 @@ class Cta {
   __device__ static void load(const Params& params, Stages& ring) {
     load_tasks<Job>(params, ring);
     // The CTA must outlive the arrivals that are still on their way to it.
-    ring.fill(Layout::kStages, [] {});
+    ring.fill(Layout::kStages * Pair::kChunks, [](bool) {});
   }
 
   __device__ static void load_rows(const Params& params, Stages& ring) {
-    Job::for_each_row_loader(params,
-                             [&](const Task& task, auto& rows) { ring.fill(task.stages, [&] { rows.issue(ring); }); });
+    Job::for_each_row_loader(params, [&](const Task& task, auto& rows) {
+      ring.fill(task.chunks, [&](bool whole) { rows.issue(ring, whole); });
+    });
   }
 
-  __device__ static void decode(const Params& params, Stages& ring, uint32_t memory, int decoder) {
+  // A short stage's second chunk is decoded too, whatever it holds. No MMA reads it.
+  __device__ static void decode(const Params& params, Stages& ring, Memory memory, int decoder) {
     using cuda::bands::kBandRows;
+    Slots slot;
+    slot.skip(decoder);
     ring.skip(decoder);
+    Stages last_user = ring;  // This stage had the slot before.
+    last_user.step_back(kSlots);
     int stage = decoder;  // Within the task. The turns run on from one task into the next.
     Job::for_each_task(params, [&](const Task& task) {
+      const int stages = ceil_div(task.chunks, Pair::kChunks);
 #pragma unroll 1
-      for (; stage < task.stages; stage += kDecoders, ring.skip(kDecoders)) {
-        // A stage is refilled only after its last MMA, so its columns are free too.
+      for (; stage < stages; stage += kDecoders) {
         ring.wait_until_full();
+        cuda::bands::PackedChunk<Pair::kA, Pair::kType, 2> chunks[Pair::kChunks];
+#pragma unroll
+        for (int chunk = 0; chunk < Pair::kChunks; ++chunk) {
+          chunks[chunk].load(ring.a() + warp_row() / kBandRows * Pair::kBandBytes + chunk * Pair::kChunkBytes,
+                             warp_row() % kBandRows / 2 + static_cast<int>(threadIdx.x % 32 / 4 * 2));
+        }
+        if (kSlots < Layout::kStages) barrier_wait(last_user.empty(), last_user.parity());
         fence_after_barrier();
-        cuda::bands::PackedChunk<Pair::kA, Pair::kType, 2> chunk;
-        chunk.load(ring.a() + warp_row() / kBandRows * Pair::kChunkBytes,
-                   warp_row() % kBandRows / 2 + static_cast<int>(threadIdx.x % 32 / 4 * 2));
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          Fragment steps[Pair::kSteps];
+        for (int index = 0; index < 2 * Pair::kChunks; ++index) {
+          Fragment steps[Pair::kChunkSteps];
 #pragma unroll
-          for (int step = 0; step < Pair::kSteps; ++step) chunk.decode(half, step, steps[step]);
-          store_fragments(weights_of(memory, ring.stage()) + tensor_address(warp_row() + 16 * half, 0), steps);
+          for (int step = 0; step < Pair::kChunkSteps; ++step) chunks[index / 2].decode(index % 2, step, steps[step]);
+          store_fragments(memory.weights(slot.stage(), index / 2) + tensor_address(warp_row() + index % 2 * 16, 0),
+                          steps);
         }
         wait_for_fragments();
         fence_before_barrier();
         barrier_arrive(decoded(ring.stage()));
+        ring.skip(kDecoders);
+        last_user.skip(kDecoders);
+        slot.skip(kDecoders);
       }
-      stage -= task.stages;
+      stage -= stages;
     });
   }
 
-  __device__ static void multiply(const Params& params, Stages& ring, uint32_t memory) {
-    uint32_t count = 0;
-    Job::for_each_task(params, [&](const Task& task) {
-      const uint32_t index = count++;
-      barrier_wait(acc_empty(index), index / 2 % 2 ^ 1);
-#pragma unroll 1
-      for (int stage = 0; stage < task.stages; ++stage, ring.advance()) {
-        ring.wait_until_full();
-        if (!Pair::kScaled) barrier_wait(decoded(ring.stage()), ring.parity());
-        if (Job::threads_copy(params)) fence_async_proxy();
-        fence_after_barrier();
-        multiply_stage(ring, memory, acc_of(memory, index), round_up(task.lines, 16), stage > 0);
-        arrive_when_done<Job::kCtas>(ring.empty());
-      }
-      arrive_when_done(acc_full(index));
-    });
+  __device__ static void wait_until_ready(const Params& params, const Stages& ring) {
+    ring.wait_until_full();
+    if (!Pair::kScaled) barrier_wait(ready(ring), ring.parity());
+    if (Job::threads_copy(params)) fence_async_proxy();
+    fence_after_barrier();
   }
 
-  // The copies and the MMAs run in the order of their issue, so every stage's scales take the same columns.
-  __device__ static void multiply_stage(const Stages& ring, uint32_t memory, uint32_t acc, int lines, bool adds) {
-    // A stage's descriptors are stage 0's, moved, which takes one instruction each.
-    const uint64_t b = moved(lines_descriptor(ring.b(0), Pair::kLineBytes), Layout::kBBytes, ring.stage());
-    if constexpr (Pair::kScaled) {
-      const uint64_t a = moved(lines_descriptor(ring.a(0), Pair::kLineBytes), Layout::kABytes, ring.stage());
-      const uint64_t scales = moved(scales_descriptor(ring.a_scales(0)), 2 * Layout::kScaleBytes, ring.stage());
-      const uint32_t a_scales = memory + kAccColumns;
-      const uint32_t b_scales = a_scales + 4 * Pair::kScaleTiles;
-#pragma unroll
-      for (int tile = 0; tile < Pair::kScaleTiles; ++tile) {
-        copy_scales(a_scales + 4 * tile, moved(scales, kScaleTileBytes, tile));
-        copy_scales(b_scales + 4 * tile, moved(scales, kScaleTileBytes, Pair::kScaleTiles + tile));
-      }
-#pragma unroll
-      for (int step = 0; step < Pair::kSteps; ++step) {
-        const int column = 4 * Pair::scale_tile(step);
-        scaled_mma<Pair::kA, Pair::kB>(acc, moved(a, kStepBytes, step), moved(b, kStepBytes, step),
-                                       scaled_instruction(Pair::kA, Pair::kB, lines, Pair::scale_byte(step)),
-                                       a_scales + column, b_scales + column, adds || step > 0);
-      }
-    } else {
-#pragma unroll
-      for (int step = 0; step < Pair::kSteps; ++step) {
-        plain_mma(acc, weights_of(memory, ring.stage()) + step * kStepBytes / 4, moved(b, kStepBytes, step),
-                  plain_instruction(Pair::kType, lines), adds || step > 0);
-      }
+  __device__ static void relay(const Params& params, Stages& ring) {
+    if constexpr (kGroup > 1) {
+      Job::for_each_task(params, [&](const Task& task) {
+        ring.walk(task.chunks, [&](bool) {
+          wait_until_ready(params, ring);
+          fence_before_barrier();
+          barrier_arrive_remotely(in_cta(ready(ring), 0), true);
+        });
+      });
     }
   }
 
-  __device__ static void store(const Params& params, uint32_t memory) {
+  // The first tasks' numbers wrap, to the parity that a new barrier passes.
+  __device__ static void wait_for_accumulators(uint32_t task) {
+    barrier_wait(acc_released(task - kTasksBack), (task - kTasksBack) / 2 % 2);
+  }
+
+  __device__ static void multiply(const Params& params, Stages& ring, Memory memory) {
+    uint32_t count = 0;
+    Slots slot;
+    Job::for_each_task(params, [&](const Task& task) {
+      const uint32_t index = count++;
+      const MmaShape shape{static_cast<uint32_t>(mma_lines(Job::kSharing, task.lines)), kGroup, task.a_columnwise,
+                           task.b_columnwise};
+      wait_for_accumulators(index);
+      bool adds = false;
+      ring.walk(task.chunks, [&](bool whole) {
+        wait_until_ready(params, ring);
+        if constexpr (Pair::kScaled) {
+          memory.multiply_scaled(ring, memory.acc(index), shape, whole, adds);
+        } else {
+          memory.multiply_decoded(ring, slot.stage(), memory.acc(index), shape, whole, adds);
+          slot.advance();
+        }
+        arrive_when_done<kCtas, kGroup>(ring.empty());
+        adds = true;
+      });
+      arrive_when_done<kGroup, kGroup>(acc_full(index));
+    });
+    // It must also outlive the second CTA's last releases.
+    for (uint32_t later = 0; later < kTasksBack && kGroup > 1; ++later) wait_for_accumulators(count + later);
+  }
+
+  // Each warpgroup takes 32 lines at a turn.
+  __device__ static void store(const Params& params, Memory memory, int warpgroup) {
+    using Storer = typename Job::Storer;
+    constexpr int kTurns = Job::kLines / kTurnLines;
     uint32_t count = 0;
     Job::for_each_task(params, [&](const Task& task) {
       const uint32_t index = count++;
+      const bool descends = kOverlaps && index % 2 == 0;
+      const int step = descends ? -kTurnLines : kTurnLines;
+      int line = 32 * warpgroup + (descends ? Job::kLines - kTurnLines : 0);
+      const Storer storer(params, task, warp_row());
+      float scales[kTurns];
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) scales[turn] = storer.scales_from(line + turn * step);
       barrier_wait(acc_full(index), index / 2 % 2);
       fence_after_barrier();
+      const int turns = kOverlaps ? kTurns : ceil_div(task.lines, kTurnLines);
 #pragma unroll 1
-      for (int line = 0; line < task.lines; line += 32) {
-        Accumulators<32> acc;
+      for (int turn = 0; turn < turns; ++turn, line += step) {
+        std::conditional_t<Storer::kTakesRows, float[32], Accumulators<32>> acc;
         __syncwarp();
-        load_accumulators(acc, acc_of(memory, index) + tensor_address(warp_row(), line));
+        load_accumulators(acc, memory.acc(index) + tensor_address(warp_row(), line));
         fence_before_barrier();
-        barrier_arrive(acc_empty(index), line + 32 >= task.lines);
-        Job::template store<32>(params, task, warp_row(), line, acc);
+        release(index, turn == (kOverlaps ? 0 : turns - 1));
+        if constexpr (Storer::kTakesRows) {
+          if (line < task.lines) storer.store_row(line, acc);
+        } else {
+          if (line < task.lines) storer.template store<32>(line, acc, scales, Stages::room(warpgroup));
+        }
+#pragma unroll
+        for (int i = 1; i < kTurns; ++i) scales[i - 1] = scales[i];
       }
     });
+  }
+
+  __device__ static void release(uint32_t task, bool releases) {
+    if constexpr (kGroup > 1) {
+      barrier_arrive_remotely(in_cta(acc_released(task), 0), releases);
+    } else {
+      barrier_arrive(acc_released(task), releases);
+    }
   }
 };
 
@@ -224,7 +277,16 @@ struct Compiled {
   static constexpr int kThreads = Cta<Job>::kThreads;
   static constexpr int kSmemBytes = Cta<Job>::Layout::kBytes;
   static constexpr EnumSet<Feature> kFeatures{Feature::kTcgen05, Feature::kGather4, Feature::kMulticast};
-  static constexpr double kSlotCost = 0.25;
+  static constexpr double kMmaCost = 0.25;
+
+  static const MmaProbe* probe() {
+    using Pair = typename Job::Operands;
+    if constexpr (Pair::kScaled) {
+      return &scaled_probe(slower_of(Pair::kA, Pair::kB));
+    } else {
+      return &kPlainProbe;
+    }
+  }
 };
 
 }  // namespace blockscale::sm100

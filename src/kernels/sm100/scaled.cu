@@ -7,8 +7,10 @@ std::span<const Kernel> scaled_kernels() {
   static const Entries kEntries = [] {
     Entries entries("sm100");
     for_each_scaled_packing([&]<class Pair>(Pair) {
-      entries.add_packed<Compiled<PackedJob<Pair, 32, 1>>>("t32");
-      entries.add_packed<Compiled<PackedJob<Pair, 128, 2>>>("t128");
+      using Deep = typename Pair::Deepest;
+      entries.add_packed<Compiled<PackedJob<Deep, 32>>>("t32");
+      entries.add_packed<Compiled<PackedJob<Deep, 128, Sharing::kMulticast>>>("t128");
+      entries.add_packed<Compiled<PackedJob<Deep, 256, Sharing::kPair>>>("pair256");
     });
     return entries;
   }();

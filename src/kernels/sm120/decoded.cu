@@ -8,8 +8,8 @@ std::span<const Kernel> decoded_kernels() {
     Entries entries("sm120");
     for_each_decoded_packing([&]<class Pair>(Pair) {
       // At few slots the estimates tie and the first wins. The narrowest tile keeps the most weights in flight.
-      entries.add_packed<Compiled<PackedJob<Pair, 64, 1>, Schedule::kPingPong>>("pingpong64");
-      entries.add_packed<Compiled<PackedJob<Pair, 128, 1>, Schedule::kCooperative>>("cooperative128");
+      entries.add_packed<Compiled<PackedJob<Pair, 64>, Schedule::kPingPong>>("pingpong64");
+      entries.add_packed<Compiled<PackedJob<Pair, 128>, Schedule::kCooperative>>("cooperative128");
     });
     return entries;
   }();

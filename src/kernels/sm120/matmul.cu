@@ -7,8 +7,9 @@ std::span<const Kernel> matmul_kernels() {
   static const Entries kEntries = [] {
     Entries entries("sm120");
     for_each_matmul_pair([&]<class Pair>(Pair) {
-      entries.add_matmul<Compiled<MatmulJob<Pair, 1>, Schedule::kPingPong>>("pingpong128");
-      entries.add_matmul<Compiled<MatmulJob<Pair, 1>, Schedule::kCooperative>>("cooperative128");
+      entries.add_matmul<Compiled<MatmulJob<Pair, kTaskRows>, Schedule::kPingPong>>("pingpong128");
+      entries.add_matmul<Compiled<MatmulJob<Pair, kTaskRows>, Schedule::kCooperative>>("cooperative128");
+      entries.add_matmul<Compiled<MatmulJob<Pair, 64>, Schedule::kPingPong>>("pingpong128_a64");
     });
     return entries;
   }();

@@ -54,4 +54,15 @@ __device__ __forceinline__ uint4 load_spread_matrices(uint32_t from) {
   return words;
 }
 
+// Two 16 x 16 matrices of bytes, transposed. Each lane names a row. Thread t of quad g gets rows 4t to 4t + 3, of
+// column g and then of column g + 8.
+__device__ __forceinline__ uint4 load_transposed_bytes(uint32_t from) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m16n16.x2.trans.shared.b8 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(from)
+               : "memory");
+  return words;
+}
+
 }  // namespace blockscale::sm120

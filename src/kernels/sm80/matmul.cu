@@ -116,6 +116,7 @@ std::span<const Kernel> matmul_kernels() {
   static constexpr std::array kKernels{cuda::describe<kBackend>(
       {.name = "sm80_matmul",
        .needs = {.features = {Feature::kMmaSync}, .smem_bytes = kSmemBytes},
+       .tier = Tier::kLastResort,
        .prepare = [](const Problem&) { return cuda::reserve_shared_memory(multiply_tiles, kSmemBytes); }})};
   return kKernels;
 }

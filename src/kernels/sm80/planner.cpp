@@ -4,6 +4,7 @@
 #include <cmath>
 #include <tuple>
 
+#include "kernels/cuda/moe/partial_sums.h"
 #include "kernels/recent.h"
 
 namespace blockscale::sm80 {
@@ -11,12 +12,8 @@ namespace {
 
 using namespace cuda::bands;
 
-constexpr int kMostParts = 16;
-constexpr int64_t kMostPartialBytes = 16 << 20;
-
-int64_t part_bytes(const Problem& problem, int64_t first_row) {
-  return problem.m * round_up(problem.n - first_row, 4) * int64_t{sizeof(float)};
-}
+using cuda::kMostPartialBytes;
+using cuda::kMostParts;
 
 constexpr double slot_cost(const Tiling& tiling) { return tiling.int8 ? 0.6 : 1; }
 
@@ -55,7 +52,7 @@ double dense_us(const Tiling& tiling, const SplitOfK& split, const Problem& prob
       .dram_bytes = weights * chunk_bytes(problem.format) / (kBandRows * kChunkK),
       .launches = 1};
   if (split.parts > 1) {
-    const auto partial_bytes = static_cast<double>(split.parts * part_bytes(problem, whole * tiling.rows()));
+    const auto partial_bytes = static_cast<double>(split.parts * cuda::part_bytes(problem, whole * tiling.rows()));
     work.latency_us = (whole > 0 ? 2 : 1) * kNextLaunchUs + partial_bytes / device.rates.dram_bytes_per_us;
   }
   return time_us(work, device.rates);
@@ -87,7 +84,7 @@ SplitOfK best_split(const Tiling& tiling, const Problem& problem, const Device& 
   for (const int32_t whole : {0, row_tasks_in_waves_of(device.cores),
                               row_tasks_in_waves_of(device.cores * resident_ctas(tiling, problem.format, device))}) {
     for (int parts = 2; parts <= (forced != 0 ? std::min(forced, kMostParts) : kMostParts); ++parts) {
-      if (parts * part_bytes(problem, int64_t{whole} * tiling.rows()) > kMostPartialBytes) break;
+      if (parts * cuda::part_bytes(problem, int64_t{whole} * tiling.rows()) > kMostPartialBytes) break;
       if ((parts - 1) * tiling.part_chunks(problem.k, parts) >= chunks) continue;
       const double us = dense_us(tiling, {parts, whole}, problem, device);
       if (us < best.us || forced != 0) best = {parts, whole, us};
@@ -102,10 +99,6 @@ SplitOfK recent_split(const Tiling& tiling, const Problem& problem, const Device
                        device.ordinal, device.cores, device.tuning.cluster_ctas};
   thread_local Recent<std::remove_const_t<decltype(key)>, SplitOfK> splits;
   return splits.get(key, [&] { return best_split(tiling, problem, device); });
-}
-
-int64_t partial_sums_bytes(const Problem& problem) {
-  return std::min(kMostParts * part_bytes(problem, 0), kMostPartialBytes);
 }
 
 // A CTA for each task that there may be, so that the hardware balances them. A persistent grid takes a third longer

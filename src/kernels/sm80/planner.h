@@ -61,8 +61,6 @@ struct SplitOfK {
 SplitOfK best_split(const Tiling& tiling, const Problem& problem, const Device& device);
 // The same, without a search if this thread has lately asked for it.
 SplitOfK recent_split(const Tiling& tiling, const Problem& problem, const Device& device);
-// Enough for the partial sums of any split that best_split returns.
-int64_t partial_sums_bytes(const Problem& problem);
 
 // The grid has CTAs for this many token tiles.
 int32_t grid_tiles(const Tiling& tiling, const cuda::Schedule& schedule, int64_t row_tasks, const Problem& problem,

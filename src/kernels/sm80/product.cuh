@@ -4,7 +4,8 @@
 // The weights are the MMA's A operand, decoded in registers, and the slots are B. A task is a token tile times a few
 // bands. A warp takes half a band and all the slots; with few slots, a whole band and a part of K.
 // Every thread fills the ring by cp.async, and one barrier a stage both publishes it and frees the one before.
-// A dense GEMM splits K for the rows that would leave SMs idle, and another kernel adds their sums (partial_sums.cu).
+// A dense GEMM splits K for the rows that would leave SMs idle, and another kernel adds their sums
+// (cuda/moe/partial_sums.cu).
 #pragma once
 
 #include <string>
@@ -13,18 +14,19 @@
 #include "kernels/cuda/common/dispatch.cuh"
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/mma.cuh"
+#include "kernels/cuda/moe/partial_sums.h"
 #include "kernels/cuda/moe/pipeline.h"
 #include "kernels/cuda/moe/store_fragments.cuh"
 #include "kernels/cuda/weights/band_decode.cuh"
 #include "kernels/sm80/int8_decode.cuh"
 #include "kernels/sm80/limits.h"
-#include "kernels/sm80/partial_sums.h"
 #include "kernels/sm80/planner.h"
 
 namespace blockscale::sm80 {
 
 using namespace cuda::bands;
 using namespace cuda::ptx;
+using cuda::PartialSums;
 
 // What follows from the result is worked out here. Worked out earlier, it would hold registers through the main loop.
 __device__ __forceinline__ int not_hoisted(int value) {
@@ -408,12 +410,12 @@ struct Entry {
       if (split.parts == 1) continue;
       const auto sums = PartialSums::in(work.scratch, product, split.whole_row_tasks * kTiling.rows(), split.parts);
       if (const LaunchCode code = launch_rows(split.whole_row_tasks, row_tasks, sums)) return code;
-      return launch_partial_sums(sums, product, kTiling.lets_next_start_early(), device, stream);
+      return cuda::launch_partial_sums(sums, product, kTiling.lets_next_start_early(), device, stream);
     }
     return cudaSuccess;
   }
   static LaunchCode prepare() {
-    if (const LaunchCode code = kSplits ? prepare_partial_sums() : 0) return code;
+    if (const LaunchCode code = kSplits ? cuda::prepare_partial_sums() : 0) return code;
     return cuda::reserve_shared_memory(kKernel, kTiling.smem_bytes(kFormat));
   }
   static constexpr cuda::GemmBackend kBackend{kTiling.int8 ? &cuda::rounded::kInt8Packing : packing_for(kFormat),
@@ -421,7 +423,7 @@ struct Entry {
                                               launch,
                                               prepare,
                                               kTiling.int8,
-                                              kSplits ? partial_sums_bytes : nullptr};
+                                              kSplits ? cuda::partial_sums_bytes : nullptr};
 
   static double estimate(const Problem& problem, const Device& device) {
     return kSplits ? best_split(kTiling, problem, device).us : estimate_us(kTiling, problem, device);

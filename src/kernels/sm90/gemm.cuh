@@ -228,7 +228,8 @@ struct Entry {
                 .input_quant = C::kFp8 ? EnumSet{InputQuant::kFp8} : cuda::kAsGivenOrRounded};
     // On a narrow matrix a skinny kernel's estimates would take every batch size off the FP8 tensor cores.
     if (kTiling.ctas_per_sm > 1)
-      needs.input_quant = {InputQuant::kAsGiven, InputQuant::kNvfp4, InputQuant::kMxfp4, InputQuant::kMxfp8};
+      needs.input_quant = {InputQuant::kAsGiven, InputQuant::kNvfp4, InputQuant::kMxfp4, InputQuant::kMxfp8,
+                           InputQuant::kNvfp4Static};
     if (kSplits != Splits::kNever) needs.features.insert(Feature::kClusters);
     return cuda::describe<kBackend, false>(
         {.name = name,

@@ -20,14 +20,13 @@ struct Load {
 
 Load expected_load(const Problem& problem, int max_slots) {
   const auto tokens = static_cast<double>(problem.m);
-  const auto all = static_cast<double>(problem.groups);
   const auto picks = static_cast<double>(problem.op == Op::kMoe ? problem.top_k : 1);
   const auto shared = static_cast<double>(problem.shared_experts);
   if (problem.groups == 0) {
     const double tiles = shared * std::ceil(tokens / max_slots);
     return {shared, tiles, tokens * shared / tiles};
   }
-  const double routed = all * (1 - std::pow(1 - std::min(picks / all, 1.0), tokens));
+  const double routed = expected_groups(problem) - shared;
   const double mean = tokens * picks / routed;
   const auto tiles_for = [&](double slots) { return std::ceil(slots / max_slots - 1e-9); };
   // Sizes scatter about their mean, so some groups need one more tile than it does.
@@ -136,7 +135,7 @@ double few_tokens_estimate_us(const Problem& problem, const Device& device) {
   const double chunks = load.token_tiles * static_cast<double>(problem.expert_matrices()) *
                         static_cast<double>(problem.n * problem.k) / (kBandRows * kChunkK);
   const int64_t clusters = problem.m * problem.slots_per_token() * ceil_div(problem.n, kChunkK);
-  const bool one_wave = clusters <= int64_t{few_ctas_per_sm(problem.format)} * device.cores;
+  const bool one_wave = clusters <= int64_t{cuda::few_ctas_per_sm(problem.format)} * device.cores;
   const double thin_us =
       one_wave ? 0 : costs.few_thin_wave_us_per_chunk * static_cast<double>(ceil_div(problem.k, kChunkK));
   const double partials_us =

@@ -45,9 +45,6 @@ Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, Format for
 // Of a layer or a grouped GEMM.
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device);
 
-// A chunk of FP8 takes more registers.
-constexpr int few_ctas_per_sm(Format format) { return is_fp4(format) ? 3 : 2; }
-
 // The time of one launch of the few-token kernel, for all of the problem's tokens.
 double few_tokens_estimate_us(const Problem& problem, const Device& device);
 

@@ -14,10 +14,6 @@ __device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-__device__ __forceinline__ void named_barrier_sync(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 // A counter in global memory, between CTAs.
 __device__ __forceinline__ void counter_release(int32_t* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
@@ -34,24 +30,6 @@ __device__ __forceinline__ void take_ticket_if(bool takes, uint32_t* counter, ui
                : "+r"(ticket)
                : "r"(static_cast<int>(takes)), "l"(counter)
                : "memory");
-}
-
-__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
-  uint64_t policy = 0;
-  if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return policy;
-}
-
-__device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
-      : "memory");
 }
 
 // Lands at the same address, and counts on the same barrier, in each CTA of the cluster that `ctas` has a bit for.
@@ -87,10 +65,6 @@ __device__ __forceinline__ void wait_until_boxes_are_read() {
 }
 
 __device__ __forceinline__ void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
-
-__device__ __forceinline__ void store_shared(uint32_t to, uint32_t word) {
-  asm volatile("st.shared.u32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
-}
 
 // A K-major tile in the 128-byte swizzle, from its address in units of 16 bytes. Eight rows are 1024 bytes.
 __device__ __forceinline__ uint64_t swizzled_descriptor(uint32_t address_16) {

@@ -1,4 +1,4 @@
-"""The package has the command test a Blackwell's kernels once. tests/emulator has the command's own side."""
+"""The package has the command test an unmeasured GPU's kernels once. tests/emulator has the command's own side."""
 
 import json
 import subprocess
@@ -15,7 +15,7 @@ def commands(monkeypatch):
     started = []
     monkeypatch.delenv("BLOCKSCALE_UNPROVEN_KERNELS", raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: [(9, 0), (12, 0)][index])
-    monkeypatch.setattr(_first_use, "_TESTED_MAJORS", {12})  # This build may have no kernels for it.
+    monkeypatch.setattr(_first_use, "_UNTESTED_MAJORS", {9})  # This build may have no kernels for the other.
     monkeypatch.setattr(_first_use, "_run", started.append)
     _first_use._test.cache_clear()
     yield started
@@ -25,11 +25,11 @@ def commands(monkeypatch):
 def test_the_library_says_which_gpus_are_tested():
     for sm in (80, 90, 100, 110, 120):
         report = json.loads(attempt("explain", f"--arch={sm}", "--operation=moe", "--json").stdout)
-        has_own_kernels = report["selected"] is not None and report["evidence"] == "run as a shadow build"
-        assert (sm // 10 in _first_use._TESTED_MAJORS) == has_own_kernels
+        is_unmeasured = report["selected"] is not None and (sm != 90 or report["target"] == "ptx")
+        assert (sm // 10 not in _first_use._UNTESTED_MAJORS) == is_unmeasured
 
 
-def test_only_a_blackwell_is_tested_and_only_once(commands):
+def test_only_an_unmeasured_gpu_is_tested_and_only_once(commands):
     for index in (0, 1, 1):
         _first_use.test_at_first_use(index)
     (command,) = commands

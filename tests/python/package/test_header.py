@@ -45,7 +45,7 @@ def enumerators(type_name):
         ("format", {name: row.number for name, row in _formats.FORMATS.items()}, "", {"mxfp8": "mxfp8_e4m3"}),
         ("recipe", _ops.RECIPES, "MX_|NVFP4_", {}),
         ("router", _ops.ROUTERS, "", {}),
-        ("activations", _packing.ACTIVATIONS, "ACTIVATIONS_", {None: "as_given"}),
+        ("activations", _packing.ACTIVATIONS, "ACTIVATIONS_", {None: "as_given", "nvfp4-static": "nvfp4_static"}),
         ("activation_function", _activations.FUNCTIONS, "", {}),
     ],
 )

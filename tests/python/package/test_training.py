@@ -51,6 +51,19 @@ def assert_same(got, want):
         assert torch.equal(got[name], want[name]), name
 
 
+@pytest.mark.parametrize("kind", [nn.Linear, nn.LayerNormLinear])
+@pytest.mark.parametrize("first_microbatch", [None, True])
+def test_tiled_scales_give_the_same_bits(device, monkeypatch, kind, first_microbatch):
+    """Only a Blackwell chooses them by itself."""
+    layer = seeded(kind(160, 96, params_dtype=torch.bfloat16, device=device, fold=False))
+    x, grad = data(layer, 3, 50)
+    got = []
+    for tiled in (False, True):
+        monkeypatch.setattr(nn._recipe, "tiles_scales", lambda like, tiled=tiled: tiled)
+        got.append(step(layer, x, grad, lambda x: layer(x, is_first_microbatch=first_microbatch)))
+    assert_same(*got)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("f32", [False, True])
 @pytest.mark.parametrize(("rows", "hidden"), [(2048, 7168), (4096, 7168), (2048, 6144)])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from blockscale._vllm.staging import Arrivals, Scheme
+from blockscale._vllm.staging import Arrivals, InputScales, Options, Scheme
 
 SCHEME = Scheme("nvfp4", "modelopt")
 
@@ -39,3 +39,22 @@ def test_a_missing_tensor_is_named(name):
 def test_a_missing_part_is_refused(filled, began_as_zeros):
     with pytest.raises(ValueError, match="no weight for 1 of its 3 parts"):
         check("qv", filled, began_as_zeros)
+
+
+def test_shards_share_the_largest_input_scale_and_a_reload_may_not_change_it():
+    scales = InputScales(Options("nvfp4-static", is_dummy=False), "input_scale")
+    for _ in range(2):
+        scales.note("input_scale", "input_scale", torch.tensor(0.25))
+        scales.note("input_scale", "input_global_scale", torch.tensor([2.0]))
+        assert scales.take("qkv_proj") == {"input_scale": 0.5}
+    with pytest.raises(ValueError, match="qkv_proj has no input_scale"):
+        scales.take("qkv_proj")
+    scales.note("input_scale", "input_scale", torch.tensor(0.25))
+    with pytest.raises(ValueError, match="other input scales"):
+        scales.take("qkv_proj")
+
+
+def test_other_modes_take_no_input_scale():
+    scales = InputScales(Options("nvfp4", is_dummy=False), "input_scale")
+    scales.note("input_scale", "input_scale", torch.tensor(0.25))
+    assert scales.take("qkv_proj") == {}

@@ -47,8 +47,7 @@ template <const TransposedBackend& kBackend, const Packing& kPacking>
 constexpr Kernel describe(Kernel kernel) {
   kernel.needs.alignment_bytes = 16;
   // Activations are quantized only on the way forward.
-  kernel.needs.input_quant = {InputQuant::kAsGiven, InputQuant::kInt8,  InputQuant::kNvfp4,
-                              InputQuant::kMxfp4,   InputQuant::kMxfp8, InputQuant::kFp8};
+  for (const InputQuant input_quant : kInputQuants) kernel.needs.input_quant.insert(input_quant);
   kernel.packing = &kPacking;
   kernel.workspace_bytes = [](const Problem& problem, const Device&) { return backward_workspace_bytes(problem); };
   kernel.gemm_backward = [](const Problem& problem, const Device& device, const GemmBackwardCall& call) {

@@ -15,6 +15,12 @@ constexpr bool kHasFp8Conversion = true;
 constexpr bool kHasFp8Conversion = false;
 #endif
 
+#if __CUDA_ARCH__ >= 1000
+constexpr bool kHasFp4Conversion = true;
+#else
+constexpr bool kHasFp4Conversion = false;
+#endif
+
 // Two codes side by side, the first in the low bits. The hardware's conversion gives the same bits as `encode`.
 template <Format kFormat>
 __device__ uint32_t encode_pair(float first, float second) {
@@ -26,15 +32,36 @@ __device__ uint32_t encode_pair(float first, float second) {
       asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
     }
     return pair;
+  } else if constexpr (kHasFp4Conversion && is_fp4(kFormat)) {
+    uint32_t pair = 0;
+    asm("{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, %2, %1; cvt.u32.u8 %0, pair; }"
+        : "=r"(pair)
+        : "f"(first), "f"(second));
+    return pair;
   } else {
     return encode(first, element_of(kFormat)) | encode(second, element_of(kFormat)) << (is_fp4(kFormat) ? 4 : 8);
   }
 }
 
+// Whether no step of a division by way of the reciprocal can overflow. Only a scale that was cut off at its largest
+// leaves quotients above 7.
+__device__ inline bool has_safe_reciprocal(const BlockScale& scale) {
+  return scale.byte < e4m3().max_code && scale.factor > 0x1p-60F && scale.factor < 0x1p60F;
+}
+
 template <Format kFormat, size_t kCount>
 __device__ auto encode_run(std::array<float, kCount> values, BlockScale scale) {
-  // The branch is outside the loop, so that the recipes that multiply do not also pay for a division.
-  if (scale.divides) {
+  // The branches are outside the loops, so that the recipes that multiply do not also pay for a division.
+  if (kHasFp4Conversion && kFormat == Format::kNvfp4 && scale.divides && has_safe_reciprocal(scale)) {
+    // The divisions would now be most of the work. One correction makes a product their very result, as Brisebarre,
+    // Muller and Raina prove (2004). The signs are so placed that a zero keeps its own.
+    const float reciprocal = 1 / scale.factor;
+#pragma unroll
+    for (float& value : values) {
+      const float quotient = __fmul_rn(value, reciprocal);
+      value = fmaf(-fmaf(quotient, scale.factor, -value), reciprocal, quotient);
+    }
+  } else if (scale.divides) {
 #pragma unroll
     for (float& value : values) value /= scale.factor;
   } else {

@@ -39,6 +39,16 @@ __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) 
                : "memory");
 }
 
+// The same test, once and without waiting.
+__device__ __forceinline__ bool barrier_has_passed(uint32_t barrier, uint32_t parity) {
+  uint32_t passed = 0;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return passed != 0;
+}
+
 // Predicated in PTX, so that the caller stays one basic block.
 // Every thread that has read a stage arrives itself. Racecheck does not let one speak for its warp, even after a sync.
 __device__ __forceinline__ void barrier_arrive(uint32_t barrier, bool arrives = true) {
@@ -49,6 +59,10 @@ __device__ __forceinline__ void barrier_arrive(uint32_t barrier, bool arrives = 
 
 __device__ __forceinline__ void barrier_arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // Clusters. The address that one of this CTA's has in the CTA of that rank.
@@ -96,6 +110,32 @@ __device__ __forceinline__ void discard_line(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
+__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
+  uint64_t policy = 0;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// On sm_120 a copy to shared::cluster becomes a call into the driver, and Hopper's first toolkits have no other.
+#if __CUDA_ARCH__ >= 1200
+#define BLOCKSCALE_OWN_SHARED "shared::cta"
+#else
+#define BLOCKSCALE_OWN_SHARED "shared::cluster"
+#endif
+
+__device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
+  asm volatile("cp.async.bulk." BLOCKSCALE_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+               : "memory");
+}
+
+#undef BLOCKSCALE_OWN_SHARED
+
 // If `copies`, writes 16 bytes: the source's, or with `zeros` zeros, and then the source is not read.
 __device__ __forceinline__ void copy_16_bytes(uint32_t to, const void* from, bool copies, bool zeros) {
   asm volatile(
@@ -134,6 +174,10 @@ __device__ __forceinline__ void load_shared(uint32_t* to, uint32_t from) {
   } else {
     asm volatile("ld.shared.u32 %0, [%1];" : "=r"(to[0]) : "r"(from));
   }
+}
+
+__device__ __forceinline__ void store_shared(uint32_t to, uint32_t word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
 }
 
 // The 128-byte swizzle: where the 16 bytes that hold k = 8 * chunk, ... of a line of 64 lie in its tile.

@@ -9,6 +9,9 @@
 
 namespace blockscale::cuda {
 
+// Tasks that run at once lie within this many rows of A, which are meant to stay in L2 while B streams past them.
+inline constexpr int kMostRasterRows = 2048;
+
 // A's stored rows, cut by sizes that only the device knows. A strip is the rows of one tile, all of one group.
 struct Strips {
   const TokenTile* list = nullptr;

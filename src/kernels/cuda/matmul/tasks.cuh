@@ -23,23 +23,16 @@ __device__ __forceinline__ NumberedTask find_product(const MatmulBatch& batch, i
   return {batch.products[index], static_cast<uint32_t>(task - (index > 0 ? batch.products[index - 1].end_task : 0))};
 }
 
-// Tasks run down raster groups of 2048 rows, so that those that run at once share their operands in L2.
+// Tasks run down raster groups of that many, so that those that run at once share their operands in L2.
 template <uint32_t kHeight, uint32_t kWidth>
-__device__ MatmulTask rasterize(const TiledMatmul& product, uint32_t number, int32_t rows) {
-  constexpr uint32_t kRasterTasks = 2048 / kHeight;
-  const uint32_t raster_group_tasks = kRasterTasks * ceil_div(product.n, kWidth);
-  const uint32_t top = number / raster_group_tasks * kRasterTasks;
-  const uint32_t height = min(kRasterTasks, ceil_div(rows, kHeight) - top);
+__device__ MatmulTask rasterize(const TiledMatmul& product, uint32_t number, int32_t rows,
+                                uint32_t raster_tasks = kMostRasterRows / kHeight) {
+  const uint32_t raster_group_tasks = raster_tasks * ceil_div(product.n, kWidth);
+  const uint32_t top = number / raster_group_tasks * raster_tasks;
+  const uint32_t height = min(raster_tasks, ceil_div(rows, kHeight) - top);
   const uint32_t in_raster_group = number % raster_group_tasks;
   return {product, static_cast<int32_t>((top + in_raster_group % height) * kHeight),
           static_cast<int32_t>(in_raster_group / height * kWidth)};
-}
-
-// For products that have no groups.
-template <uint32_t kHeight, uint32_t kWidth>
-__device__ MatmulTask find_task(const MatmulBatch& batch, int64_t task) {
-  const auto [product, number] = find_product(batch, task);
-  return rasterize<kHeight, kWidth>(product, number, product.m);
 }
 
 // Scales accumulators, adds C and the bias, and stores them, 8 adjacent columns at a time.
@@ -65,13 +58,13 @@ class MatmulEpilogue {
     factor_ = static_cast<float>(factor);
   }
 
-  // A thread's rows are 8 apart and its runs 32 columns apart. sum(row, run, i) gives their values.
+  // A thread's rows are 8 apart and its runs kApart columns apart. sum(row, run, i) gives their values.
   //
   // The usual case is written out for each run. The general one is too long for that, so it is a loop over a copy of
   // the accumulators in local memory.
-  template <int kRows, int kRuns, class Sum>
+  template <int kRows, int kRuns, int kApart = 32, class Sum>
   __device__ __forceinline__ void store_all(int32_t row, int32_t col, Sum sum) const {
-    if (is_plain(col + 32 * (kRuns - 1) + 8)) return store_plain<kRows, kRuns>(row, col, sum);
+    if (is_plain(col + kApart * (kRuns - 1) + 8)) return store_plain<kRows, kRuns, kApart>(row, col, sum);
     Run runs[kRows * kRuns];
 #pragma unroll
     for (int index = 0; index < kRows * kRuns * 8; ++index) {
@@ -79,7 +72,39 @@ class MatmulEpilogue {
     }
 #pragma unroll 1
     for (int index = 0; index < kRows * kRuns; ++index)
-      store(row + index / kRuns * 8, col + index % kRuns * 32, runs[index]);
+      store(row + index / kRuns * 8, col + index % kRuns * kApart, runs[index]);
+  }
+
+  // Adjacent columns of one row. Its neighbours have other rows, so only store_sector(to, words) writes whole sectors.
+  template <size_t kCols, class StoreSector>
+  __device__ __forceinline__ void store_row(int32_t row, int32_t col, const float (&sums)[kCols],
+                                            StoreSector store_sector) const {
+    if (!is_plain(col + kCols) || (reinterpret_cast<uintptr_t>(product_.output) | product_.output_stride * 2) % 32 != 0)
+      return store_all<1, kCols / 8, 8>(row, col, [&](int, int run, int i) { return sums[8 * run + i]; });
+    if (row >= end_row_) return;
+    with_float_dtype(dtype_, [&](auto type) {
+      constexpr DType kType = decltype(type)::value;
+      constexpr int kSectorCols = 32 / dtype_bytes(kType);
+      auto* const to =
+          static_cast<std::byte*>(product_.output) + (row * product_.output_stride + col) * (32 / kSectorCols);
+#pragma unroll
+      for (int first = 0; first < int{kCols}; first += kSectorCols) {
+        auto values =
+            bias_ != nullptr ? load_run<kSectorCols, true>(bias_ + col + first) : std::array<float, kSectorCols>{};
+#pragma unroll
+        for (int i = 0; i < kSectorCols; ++i) values[i] = fmaf(sums[first + i], factor_, values[i]);
+        std::array<uint32_t, 8> words;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          if constexpr (kType == DType::kF32) {
+            words[i] = __float_as_uint(values[i]);
+          } else {
+            words[i] = pack_pair<kType>(values[2 * i], values[2 * i + 1]);
+          }
+        }
+        store_sector(to + first / kSectorCols * 32, words);
+      }
+    });
   }
 
  private:
@@ -90,19 +115,19 @@ class MatmulEpilogue {
            (address(product_.output) | address(bias_) | product_.output_stride * 2) % 16 == 0;
   }
 
-  template <int kRows, int kRuns, class Sum>
+  template <int kRows, int kRuns, int kApart, class Sum>
   __device__ __forceinline__ void store_plain(int32_t row, int32_t col, Sum sum) const {
     with_float_dtype(dtype_, [&](auto type) {
       constexpr DType kType = decltype(type)::value;
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        const Run bias = bias_ != nullptr ? load_run<8, true>(bias_ + col + 32 * run) : Run{};
+        const Run bias = bias_ != nullptr ? load_run<8, true>(bias_ + col + kApart * run) : Run{};
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
           Run values;
 #pragma unroll
           for (int j = 0; j < 8; ++j) values[j] = fmaf(sum(i, run, j), factor_, bias[j]);
-          const int64_t first = (row + 8 * i) * product_.output_stride + col + 32 * run;
+          const int64_t first = (row + 8 * i) * product_.output_stride + col + kApart * run;
           if (row + 8 * i >= end_row_) continue;
           if constexpr (kType == DType::kF32) {
             store_run<true>(static_cast<float*>(product_.output) + first, values);

@@ -19,17 +19,22 @@ RowCoding coding_of(const GemmBackend& backend, const Problem& problem) {
   return {problem.input_quant, problem.dtype, backend.takes_codes, backend.packing->rounding != WeightRounding::kNone};
 }
 
+bool may_make_block_codes(const GemmBackend& backend, const Problem& problem) {
+  return backend.makes_block_codes && is_blockwise(problem.input_quant) && problem.gated;
+}
+
 // Offsets into the workspace.
 class Layout {
  public:
   Layout(const Problem& problem, const GemmBackend& backend) {
-    // Quantized inputs come first. The two products take turns in that space, but FP8 codes may be needed at once.
+    // Quantized inputs come first. The two products take turns in that space, unless the first makes the second's
+    // codes.
     if (quantizes(problem)) {
       const int64_t hidden_rows = problem.op == Op::kMoe ? problem.m * problem.slots_per_token() : 0;
       const RowCoding coding = coding_of(backend, problem);
       const int64_t input_bytes = coding.bytes(problem.m, problem.k);
       const int64_t hidden_bytes = coding.bytes(hidden_rows, problem.n);
-      hidden_codes_ = coding.is_fp8_codes() ? round_up(input_bytes, 256) : 0;
+      hidden_codes_ = coding.is_fp8_codes() || may_make_block_codes(backend, problem) ? round_up(input_bytes, 256) : 0;
       take(std::max(input_bytes, hidden_codes_ + hidden_bytes));
     }
     if (problem.op == Op::kGemm) {
@@ -84,7 +89,7 @@ class Layout {
 
 // Where a clamp bounds the hidden values, the first product's epilogue quantizes them, and both products are one
 // launch.
-void fuse_hidden_quantizing(GemmChain& work, const RowCoding& coding, std::byte* hidden_codes) {
+void fuse_fp8_quantizing(GemmChain& work, const RowCoding& coding, std::byte* hidden_codes) {
   auto& [first, second] = work.products;
   const float bound = hidden_amax(coding.input_quant, first.epilogue.activation);
   if (bound == 0 || !coding.is_fp8_codes() || coding.cols(second.k) != second.k) return;
@@ -93,6 +98,16 @@ void fuse_hidden_quantizing(GemmChain& work, const RowCoding& coding, std::byte*
   first.epilogue.kind = OutputKind::kFp8Codes;
   first.epilogue.transposes_codes = coding.transposes;
   first.epilogue.code_scale = decode_e8m0(mx_scale_byte(bound, e4m3(), usual_recipe(Format::kMxfp8E4m3)));
+}
+
+// A block needs only its own values, so the first product's epilogue quantizes the hidden ones.
+void fuse_block_quantizing(GemmChain& work, const RowCoding& coding, std::byte* hidden_codes) {
+  auto& [first, second] = work.products;
+  if (first.epilogue.hidden != HiddenPath::kSigmoidGate) return;
+  second.input = first.output = hidden_codes;
+  second.input_stride_bytes = first.output_stride_bytes = coding.row_bytes(second.k);
+  first.epilogue.kind = OutputKind::kBlockCodes;
+  work.hidden_blocks = reinterpret_cast<uint8_t*>(hidden_codes + second.input_count * second.input_stride_bytes);
 }
 
 // Odd rows are patched after each product, so then each has a launch of its own.
@@ -116,15 +131,18 @@ LaunchCode multiply(const GemmBackend& backend, const GemmChain& work, const Pro
                     std::byte* workspace, void* stream) {
   if (!quantizes(problem)) return launch_products(backend, work, problem, device, stream);
   RowCoding coding = coding_of(backend, problem);
-  const auto quantize_and_launch = [&](GemmChain part) {
+  const auto quantize_and_launch = [&](GemmChain part, const StaticScales& scales) {
+    part.static_scales = scales;
     const LaunchCode code = quantize_input(part, coding, workspace, device, stream);
     return code != 0 ? code : launch_products(backend, part, problem, device, stream);
   };
   const auto& [first, second] = work.products;
-  if (work.product_count == 1 || first.epilogue.kind == OutputKind::kFp8Codes) return quantize_and_launch(work);
-  if (const LaunchCode code = quantize_and_launch({.schedule = work.schedule, .products = {first}})) return code;
+  const StaticScales& scales = problem.static_scales;
+  if (work.product_count == 1 || first.epilogue.kind != OutputKind::k16Bit) return quantize_and_launch(work, scales);
+  if (const LaunchCode code = quantize_and_launch({.schedule = work.schedule, .products = {first}}, scales))
+    return code;
   coding.fixed_amax = hidden_amax(problem.input_quant, first.epilogue.activation);
-  return quantize_and_launch({.schedule = work.schedule, .products = {second}});
+  return quantize_and_launch({.schedule = work.schedule, .products = {second}}, {.input = scales.hidden});
 }
 
 WorkCounts count_work(const TaskModel& task, const Problem& problem, const Device& device) {
@@ -136,8 +154,8 @@ WorkCounts count_work(const TaskModel& task, const Problem& problem, const Devic
   const int64_t group_tiles = ceil_div(group_slots, task.slots);
   const int64_t width = std::max<int64_t>(round_up(ceil_div(group_slots, group_tiles), 16), task.least_slots);
   const int64_t rows = moe ? problem.gate_up_shape().rows : problem.n;
-  const int64_t waves =
-      std::max<int64_t>(ceil_div(groups * group_tiles * ceil_div(rows, task.rows), device.cores), task.busy_ctas);
+  const int64_t row_tasks = round_up(ceil_div(rows, task.rows), task.cluster_ctas);
+  const int64_t waves = std::max<int64_t>(ceil_div(groups * group_tiles * row_tasks, device.cores), task.busy_ctas);
   const double slot_rows = static_cast<double>(waves * task.rows) *
                            (task.weight_cost * kSlotsPerDecode + task.slot_cost * static_cast<double>(width));
   // A layer's second product is taken to fill the SMs as well as its first.
@@ -145,11 +163,14 @@ WorkCounts count_work(const TaskModel& task, const Problem& problem, const Devic
   const double flops_per_slot_row = 2 * weights / static_cast<double>(rows);
   const int block = block_size(problem.format);
   const double weight_bytes = static_cast<double>(code_bytes(problem.format, block) + 1) / block;
+  // A layer also sorts and combines, and a grouped GEMM lists its tiles.
+  const int products = moe ? 2 : 1;
+  const int others = moe ? 2 : problem.op == Op::kGroupedGemm ? 1 : 0;
+  const bool fuses = task.makes_block_codes && is_blockwise(problem.input_quant) && problem.gated;
+  const int quantizers = !quantizes(problem) ? 0 : fuses ? 1 : products;
   return {.sm_cycles = slot_rows * (flops_per_slot_row / device.rates.mma_flops_per_cycle),
-          .dram_bytes = static_cast<double>(groups) * weights * weight_bytes,
-          .launches = moe                              ? 4.0
-                      : problem.op == Op::kGroupedGemm ? 2.0
-                                                       : 1.0};
+          .dram_bytes = expected_groups(problem) * weights * weight_bytes,
+          .launches = static_cast<double>(products + others + quantizers)};
 }
 
 GemmParams product_of(const Packing& packing, const GroupShape& shape, const std::byte* weights, const void* input,
@@ -238,8 +259,10 @@ LaunchCode run_moe(const GemmBackend& backend, const Problem& problem, const Dev
   work.products[0].epilogue.hidden = hidden_path_of(call.activation);
   work.products[0].epilogue.activation = call.activation;
   work.products[0].epilogue.slot_weights = sort.slot_weights;
-  if (!call.has_odd_rows)
-    fuse_hidden_quantizing(work, coding_of(backend, problem), layout.hidden_codes(call.workspace));
+  if (!call.has_odd_rows) {
+    const auto fuse = may_make_block_codes(backend, problem) ? fuse_block_quantizing : fuse_fp8_quantizing;
+    fuse(work, coding_of(backend, problem), layout.hidden_codes(call.workspace));
+  }
   if (const LaunchCode code = multiply(backend, work, problem, device, call.workspace, call.stream)) return code;
 
   const CombineParams combine{.slot_outputs = slot_outputs,

@@ -16,13 +16,15 @@ struct GemmBackend {
   bool takes_codes = false;  // Otherwise it gets quantized activations as the 16-bit values they stand for.
   // What a dense GEMM needs for itself, and never less for more rows. Null means nothing.
   int64_t (*scratch_bytes)(const Problem&) = nullptr;
+  bool makes_block_codes = false;  // Its epilogue takes OutputKind::kBlockCodes after a sigmoid gate.
 
   const Packing& packing_for(bool has_odd_rows) const { return has_odd_rows ? *packing->with_odd_rows : *packing; }
 };
 
 // What any back end that multiplies 16-bit values can take, if it launches one product at a time.
-inline constexpr EnumSet<InputQuant> kAsGivenOrRounded{InputQuant::kAsGiven, InputQuant::kNvfp4, InputQuant::kMxfp4,
-                                                       InputQuant::kMxfp8, InputQuant::kFp8};
+inline constexpr EnumSet<InputQuant> kAsGivenOrRounded{InputQuant::kAsGiven, InputQuant::kNvfp4,
+                                                       InputQuant::kMxfp4,   InputQuant::kMxfp8,
+                                                       InputQuant::kFp8,     InputQuant::kNvfp4Static};
 
 // A rough cost model, for kernels that have not been timed on their GPU.
 struct TaskModel {
@@ -32,6 +34,8 @@ struct TaskModel {
   double slot_cost = 1;    // The time of its MMAs, relative to 16-bit mma.sync.
   double weight_cost = 1;  // The time to read and decode its weights, relative to the portable kernels'.
   int busy_ctas = 1;       // An SM needs this many tasks at once to run at its full rate.
+  int cluster_ctas = 1;    // This many take adjacent rows of the weights, whether they exist or not.
+  bool makes_block_codes = false;
 };
 
 WorkCounts count_work(const TaskModel& task, const Problem& problem, const Device& device);

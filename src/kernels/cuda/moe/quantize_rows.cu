@@ -18,6 +18,7 @@ struct Params {
   std::byte* to;
   InputScales scales;
   ScheduleCounters* counters;
+  float static_scale;
 
   __device__ Run load(int64_t row, int col) const {
     if (col >= product.k) return {};
@@ -54,7 +55,7 @@ __device__ float row_amax(const Params& params, int64_t row, BitsOf bits_of) {
   return float_from_bits(amax);
 }
 
-// Exact, unless a value was rounded up past its type's range. That one becomes the type's largest.
+// Exact under a power of two, unless a value was rounded up past its type's range. That one becomes the type's largest.
 template <Format kFormat, class Codes>
 __device__ Run values_of(const Codes& codes, float scale, DType dtype) {
   const float most = dtype == DType::kF16 ? 65504 : 0x1.FEp127F;
@@ -80,10 +81,9 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(const __grid_const
   if (params.counters != nullptr && row == 0 && threadIdx.x == 0) params.counters->tickets = 0;
   float amax = kWholeRow ? row_amax(params, row, [](float value) { return magnitude_bits(value); }) : 0;
   if (params.coding.fixed_amax != 0 && is_finite(amax)) amax = params.coding.fixed_amax;
-  const float global =
-      kFormat == Format::kNvfp4
-          ? nvfp4_row_scale(row_amax(params, row, [](float value) { return finite_magnitude_bits(value); }))
-          : 1;
+  float global = kInputQuants == InputQuant::kNvfp4Static ? params.static_scale : 1;
+  if constexpr (kInputQuants == InputQuant::kNvfp4)
+    global = nvfp4_row_scale(row_amax(params, row, [](float value) { return finite_magnitude_bits(value); }));
   std::byte* const to = params.to + row * coding.row_bytes(k);
   for (int first = 0; first < coding.cols(k); first += static_cast<int>(blockDim.x) * kRun) {
     const int col = first + static_cast<int>(threadIdx.x) * kRun;
@@ -99,9 +99,9 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(const __grid_const
     }
     store_run<true>(reinterpret_cast<uint8_t*>(to) + code_bytes(kFormat, col), codes);
     if (col == 0) params.scales.rows[row] = kWholeRow ? decode_scale(scale.byte, kFormat) : global;
-    constexpr int kCodedK = InputScales::kCodedK;
-    const int64_t place = (int64_t{col / kCodedK} * params.product.input_count + row) * kCodedK + col % kCodedK;
-    if (!kWholeRow && col % block_size(kFormat) == 0) params.scales.blocks[place / block_size(kFormat)] = scale.byte;
+    if (kWholeRow || col % block_size(kFormat) != 0) continue;
+    params.scales.blocks[InputScales::block_offset(row, col, params.product.input_count, block_size(kFormat))] =
+        scale.byte;
   }
 }
 
@@ -136,6 +136,7 @@ auto kernel_for(InputQuant input_quant) {
   using enum InputQuant;
   if (input_quant == kInt8) return quantize_rows_to_int8;
   if (input_quant == kNvfp4) return quantize_rows<kNvfp4>;
+  if (input_quant == kNvfp4Static) return quantize_rows<kNvfp4Static>;
   if (input_quant == kMxfp4) return quantize_rows<kMxfp4>;
   return input_quant == kMxfp8 ? quantize_rows<kMxfp8> : quantize_rows<kFp8>;
 }
@@ -152,7 +153,7 @@ LaunchCode quantize_input(GemmChain& work, const RowCoding& coding, std::byte* s
     auto* const blocks = reinterpret_cast<uint8_t*>(staging + rows * coding.row_bytes(product.k));
     work.scales = {blocks, reinterpret_cast<float*>(blocks + rows * coding.block_scale_bytes(product.k))};
   }
-  const Params params{coding, product, staging, work.scales, work.schedule.list.counters};
+  const Params params{coding, product, staging, work.scales, work.schedule.list.counters, work.static_scales.input};
   product.input = staging;
   product.input_stride_bytes = coding.row_bytes(product.k);
   const auto threads = static_cast<int>(std::min<int64_t>(round_up(coding.cols(product.k) / kRun, 32), kMostThreads));

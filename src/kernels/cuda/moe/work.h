@@ -10,6 +10,7 @@
 
 #include "base/math.h"
 #include "formats/activation.h"
+#include "formats/input_quant.h"
 #include "kernels/linear_combination.h"
 #include "kernels/packing.h"
 
@@ -18,6 +19,9 @@ namespace blockscale::cuda {
 inline constexpr int kSlotStep = 8;  // The narrowest MMA has this many columns.
 
 inline constexpr int kFewColumns = 4;  // This many slots share one pass of the few-token kernel over an expert.
+
+// A chunk of FP8 takes more of that kernel's registers.
+constexpr int few_ctas_per_sm(Format format) { return is_fp4(format) ? 3 : 2; }
 
 struct alignas(16) TokenTile {
   int32_t group;
@@ -66,9 +70,10 @@ struct Schedule {
 };
 
 enum class OutputKind : uint8_t {
-  k16Bit,    // The values are only rounded to the activations' type, so they can be stored as vectors.
-  kGeneral,  // They pass through a linear combination, into any float type.
-  kFp8Codes  // They are rounded to the activations' type, then quantized to E4M3 under one scale.
+  k16Bit,      // The values are only rounded to the activations' type, so they can be stored as vectors.
+  kGeneral,    // They pass through a linear combination, into any float type.
+  kFp8Codes,   // They are rounded to the activations' type, then quantized to E4M3 under one scale.
+  kBlockCodes  // They are rounded so too, then quantized block by block as the input was.
 };
 
 // How a layer's first product makes its hidden values. With a gate, each pair of rows gives one column.
@@ -124,14 +129,21 @@ struct InputScales {
 
   uint8_t* blocks = nullptr;  // [kCodedK values][row][block], so that a stage of adjacent rows is contiguous.
   float* rows = nullptr;      // Each row has NVFP4's global scale here, or FP8's only one.
+
+  // Where the scale of the block that starts at `col` lies, among those of `count` rows.
+  static constexpr int64_t block_offset(int64_t row, int col, int64_t count, int block) {
+    return ((int64_t{col / kCodedK} * count + row) * kCodedK + col % kCodedK) / block;
+  }
 };
 
 struct GemmChain {
   Schedule schedule;
   std::array<GemmParams, 2> products;  // The second reads the first's output.
   int product_count = 1;
-  InputScales scales;            // They belong to the first product's input.
-  std::byte* scratch = nullptr;  // A dense GEMM's back end has what it asked for here.
+  InputScales scales;                // They belong to the first product's input.
+  std::byte* scratch = nullptr;      // A dense GEMM's back end has what it asked for here.
+  StaticScales static_scales;        // Its `input` is the first product's.
+  uint8_t* hidden_blocks = nullptr;  // With kBlockCodes, the first product writes the second's block scales here.
 };
 
 }  // namespace blockscale::cuda

@@ -48,4 +48,10 @@ __device__ void copy_spread_box(uint32_t to, const TensorMap& map, int col, int 
   model_copy<kCtas>(to, map, col, fields.box[1], [&](uint32_t i) { return int64_t{row} + i; }, batch, barrier);
 }
 
+__device__ __forceinline__ void store_sector(void* to, const std::array<uint32_t, 8>& words) {
+  shadow::require(reinterpret_cast<uintptr_t>(to) % 32 == 0);
+  static_cast<uint4*>(to)[0] = {words[0], words[1], words[2], words[3]};
+  static_cast<uint4*>(to)[1] = {words[4], words[5], words[6], words[7]};
+}
+
 }  // namespace blockscale::blackwell

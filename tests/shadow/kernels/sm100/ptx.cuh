@@ -11,17 +11,28 @@ namespace {  // NOLINT(cert-dcl59-cpp,misc-anonymous-namespace-in-header): each 
 constexpr int kMostSms = 144;
 
 __device__ uint32_t tensor_memories[kMostSms][models::kTensorLanes][models::kTensorColumns];
+// It is 0 while the SM's tensor memory is free. Then it is the shared address at which a pair's other CTA names its SM.
 __device__ uint32_t allocated[kMostSms];
 
 __device__ __forceinline__ int own_lane() { return static_cast<int>(threadIdx.x % 32); }
 
 struct Memory {
   uint32_t sm = 0;
+  uint32_t rank = 0;  // It counts from the CTA that runs the model.
 
   __device__ Memory() { asm volatile("mov.u32 %0, %%smid;" : "=r"(sm)); }
-  __device__ static uint8_t shared(uint32_t address) {
+  __device__ explicit Memory(int of_rank) : Memory() {
+    rank = of_rank;
+    if (rank > 0) cuda::load_shared<1>(&sm, *static_cast<volatile uint32_t*>(&allocated[sm]));
+  }
+
+  __device__ uint8_t shared(uint32_t address) const {
     extern __shared__ __align__(1024) std::byte stages[];
-    return shadow::read_shared((cuda::shared_address(stages) & ~0x3FFFFU) + address);
+    address += cuda::shared_address(stages) & ~0x3FFFFU;
+    if (rank == 0) return shadow::read_shared(address);
+    uint32_t byte = 0;
+    asm volatile("ld.shared::cluster.u8 %0, [%1];" : "=r"(byte) : "r"(cuda::in_cta(address, rank)) : "memory");
+    return static_cast<uint8_t>(byte);
   }
   __device__ uint32_t& cell(int lane, int column) const {
     shadow::require(sm < kMostSms && lane < models::kTensorLanes && column < models::kTensorColumns);
@@ -32,63 +43,73 @@ struct Memory {
 __device__ __forceinline__ bool issues() { return true; }
 
 // The whole of it, and as on the hardware only once it is free. It starts as poison.
+template <int kGroup>
 __device__ __forceinline__ void allocate_columns(uint32_t slot, uint32_t columns) {
   const Memory memory;
   shadow::require(columns == models::kTensorColumns);
-  while (own_lane() == 0 && atomicExch(&allocated[memory.sm], 1) != 0) continue;
+  while (own_lane() == 0 && atomicCAS(&allocated[memory.sm], 0, slot + 4) != 0) continue;
   __threadfence();
   __syncwarp();
 #pragma unroll 1
   for (int at = own_lane(); at < models::kTensorLanes * models::kTensorColumns; at += 32)
     memory.cell(at / models::kTensorColumns, at % models::kTensorColumns) = ~0U;
   asm volatile("st.shared.u32 [%0], 0;" ::"r"(slot) : "memory");
+  if (blockIdx.x % kGroup != 0)
+    asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(cuda::in_cta(slot + 4, 0)), "r"(memory.sm) : "memory");
 }
 
+template <int kGroup>
 __device__ __forceinline__ void free_columns(uint32_t address, uint32_t columns) {
   shadow::require(address == 0 && columns == models::kTensorColumns);
   __threadfence();
   if (own_lane() == 0) atomicExch(&allocated[Memory().sm], 0);
 }
 
-__device__ __forceinline__ void fence_before_barrier() { __threadfence_block(); }
-__device__ __forceinline__ void fence_after_barrier() { __threadfence_block(); }
+// One SM's MMAs reach the memories of another.
+__device__ __forceinline__ void fence_before_barrier() { __threadfence(); }
+__device__ __forceinline__ void fence_after_barrier() { __threadfence(); }
 
+template <int kGroup>
 __device__ __forceinline__ void copy_scales(uint32_t to, uint64_t from) {
-  Memory memory;
   shadow::require(models::SharedDescriptor{from}.is_valid());
 #pragma unroll 1
-  for (int lane = own_lane(); lane < models::kTensorLanes; lane += 32) models::copy_to_lane(memory, to, {from}, lane);
+  for (int lane = own_lane(); lane < kGroup * models::kTensorLanes; lane += 32) {
+    Memory memory(lane / models::kTensorLanes);
+    models::copy_to_lane(memory, to, {from}, lane % models::kTensorLanes);
+  }
   __syncwarp();
 }
 
 // A thread takes whole rows.
 __device__ __noinline__ void model_mma(models::TensorMma mma) {
-  Memory memory;
   shadow::require(mma.fault() == nullptr);
+  Memory memories[]{Memory(), Memory(mma.ctas - 1)};
 #pragma unroll 1
-  for (int first = 0; first < models::kTensorLanes; first += 32) {
-    const models::Line row = mma.line(memory, false, first + own_lane(), first / 32);
+  for (int quarter = 0; quarter < 4 * mma.ctas; ++quarter) {
+    Memory& memory = memories[quarter / 4];
+    const int lane = quarter % 4 * 32 + own_lane();
+    const models::Line row = mma.line(memory, memory, false, lane, quarter % 4);
 #pragma unroll 1
     for (int col = 0; col < mma.n(); ++col)
-      mma.add(memory, first + own_lane(), col, row, mma.line(memory, true, col, first / 32));
+      mma.add(memory, lane, col, row, mma.line(memory, memories[mma.holder_of(col)], true, col, quarter % 4));
   }
   __syncwarp();
 }
 
-template <Format kA, Format kB>
+template <Format kA, Format kB, int kGroup>
 __device__ __forceinline__ void scaled_mma(uint32_t acc, uint64_t a, uint64_t b, uint32_t instruction,
                                            uint32_t a_scales, uint32_t b_scales, bool adds) {
   using enum models::MmaKind;
   constexpr models::MmaKind kKind = kA == Format::kNvfp4 ? kMxf4Nvf4 : is_fp4(kA) && is_fp4(kB) ? kMxf4 : kMxf8f6f4;
-  model_mma({kKind, acc, a, b, instruction, a_scales, b_scales, adds});
+  model_mma({kKind, acc, a, b, instruction, a_scales, b_scales, adds, kGroup});
 }
 
-[[maybe_unused]] __device__ __forceinline__ void plain_mma(uint32_t acc, uint32_t a, uint64_t b, uint32_t instruction,
-                                                           bool adds) {
-  model_mma({models::MmaKind::kF16, acc, a, b, instruction, 0, 0, adds});
+template <int kGroup>
+__device__ __forceinline__ void plain_mma(uint32_t acc, uint32_t a, uint64_t b, uint32_t instruction, bool adds) {
+  model_mma({models::MmaKind::kF16, acc, a, b, instruction, 0, 0, adds, kGroup});
 }
 
-template <int kCtas = 1>
+template <int kCtas, int kGroup>
 __device__ __forceinline__ void arrive_when_done(uint32_t barrier) {
   __threadfence();
   __syncwarp();
@@ -101,7 +122,13 @@ __device__ __forceinline__ uint32_t& own_cell(uint32_t address, models::Place pl
   return Memory().cell(models::lane_of(address) + place.row, models::column_of(address) + place.col);
 }
 
-__device__ __forceinline__ void load_accumulators(float (&d)[2][4][4], uint32_t from) {
+[[maybe_unused]] __device__ __forceinline__ void load_accumulators(float (&d)[32], uint32_t from) {
+#pragma unroll
+  for (int index = 0; index < 32; ++index)
+    d[index] = __uint_as_float(own_cell(from, models::place_in_32x32b(own_lane(), index)));
+}
+
+[[maybe_unused]] __device__ __forceinline__ void load_accumulators(float (&d)[2][4][4], uint32_t from) {
 #pragma unroll
   for (int index = 0; index < 32; ++index) {
     d[index / 16][index / 4 % 4][index % 4] =

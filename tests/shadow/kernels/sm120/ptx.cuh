@@ -1,4 +1,4 @@
-// The block-scaled mma.sync and the FP4 ldmatrix, by shuffles.
+// The block-scaled mma.sync and the ldmatrix of FP4 and of bytes, by shuffles.
 #pragma once
 
 #include "formats/format.h"
@@ -58,6 +58,17 @@ __device__ __forceinline__ uint4 load_spread_matrices(uint32_t from) {
     return models::spread_codes(shadow::read_shared(codes) | shadow::read_shared(codes + 1) << 8);
   };
   return {matrix(0), matrix(1), matrix(2), matrix(3)};
+}
+
+// A function of its own, since a kernel has dozens.
+__device__ __noinline__ inline uint4 load_transposed_bytes(uint32_t from) {
+  uint32_t words[4]{};
+#pragma unroll
+  for (int at = 0; at < 16; ++at) {
+    const models::Place source = models::transposed_source(static_cast<int>(threadIdx.x % 32), at / 4, at % 4);
+    words[at / 4] |= uint32_t{shadow::read_shared(__shfl_sync(~0U, from, source.row) + source.col)} << at % 4 * 8;
+  }
+  return {words[0], words[1], words[2], words[3]};
 }
 
 }  // namespace blockscale::sm120
