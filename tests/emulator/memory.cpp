@@ -54,7 +54,8 @@ Action atomic(const Instruction& instruction) {
   const Type type = instruction.types[0];
   std::function<U(U, U)> combine;
   if (instruction.has("add")) combine = std::plus{};
-  if (instruction.has("exch")) combine = [](U, U b) { return b; };
+  const bool compares = instruction.has("cas");
+  if (instruction.has("exch") || compares) combine = [](U, U b) { return b; };
   if (instruction.has("or")) combine = std::bit_or{};
   if (instruction.has("max") && type.bits == 32) combine = [](U a, U b) { return std::max<int64_t>(a, b); };
   if (instruction.has("inc")) combine = [](U a, U b) { return a >= b ? 0 : a + 1; };
@@ -64,8 +65,9 @@ Action atomic(const Instruction& instruction) {
       std::byte* data = lanes.locate(space, lanes.address(operands[first], lane), type.bits / 8, type.bits / 8);
       U old = 0;
       std::memcpy(&old, data, type.bits / 8);
-      const U value = combine(type.extend(old), type.extend(lanes[operands[first + 1].slot()][lane]));
-      std::memcpy(data, &value, type.bits / 8);
+      const auto operand = [&](size_t index) { return type.extend(lanes[operands[first + index].slot()][lane]); };
+      const U value = combine(type.extend(old), operand(compares ? 2 : 1));
+      if (!compares || type.extend(old) == operand(1)) std::memcpy(data, &value, type.bits / 8);
       if (first == 1) lanes[operands[0].slot()][lane] = old;
     });
   };
