@@ -44,9 +44,9 @@ def of_experts(tensors: Mapping[str, Tensor], down: str, owner: str) -> dict[str
 
 def refuse_others(new: Mapping[str, Tensor], old: Mapping[str, Tensor], held: Mapping[str, float], down: str) -> None:
     """A module's scales are fixed, since captured graphs hold them. `new` and `old` are what state dicts carry."""
+    stored = [name for name in new if name.endswith(tuple(DIVIDES))]
     for option, scale in held.items():
-        names = [name for name in new if name.endswith(tuple(DIVIDES))]
-        names = [name for name in names if len(held) == 1 or (down in name) == (option == "hidden_scale")]
+        names = [name for name in stored if len(held) == 1 or (down in name) == (option == "hidden_scale")]
         # A shard's own scales may all be below the layer's.
         if all(name in old and old[name].equal(new[name]) for name in names):
             continue

@@ -1,7 +1,6 @@
 #include "harness/calibrating.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 
 #include "harness/quick_timer.h"

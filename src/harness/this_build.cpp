@@ -34,7 +34,7 @@ std::string why_no_code(const Device& device) {
 std::vector<const Kernel*> first_use_kernels(const Device& device) {
   std::vector<const Kernel*> kernels;
   for (const KernelFile& file : kernel_files()) {
-    if (device.is_cpu() || std::ranges::count(split(file.built_targets, ' '), device.arch->target) == 0) continue;
+    if (device.is_cpu() || !has_target(file.built_targets, device.arch->target)) continue;
     for (const Kernel& kernel : file.kernels()) {
       if (needs_first_use_test(kernel, device)) kernels.push_back(&kernel);
     }

@@ -54,12 +54,18 @@ Action scaled_warp_mma(const Instruction& instruction) {
   };
 }
 
+// The rows that ldmatrix's lanes name, eight for each register of its result.
+std::array<const std::byte*, 32> matrix_rows(Lanes& lanes, const Operand& place, int64_t registers) {
+  std::array<const std::byte*, 32> rows{};
+  for (int row = 0; row < 8 * registers; ++row)
+    rows[row] = lanes.locate(Space::kShared, lanes.address(place, row), 16, 16);
+  return rows;
+}
+
 Action load_spread_matrices(const Instruction& instruction) {
   return [slots = instruction.operands[0].slots, place = instruction.operands[1]](Lanes& lanes) {
     if (lanes.mask != kAllLanes) return false;
-    std::array<const std::byte*, 32> rows{};
-    for (int row = 0; row < 8 * std::ssize(slots); ++row)
-      rows[row] = lanes.locate(Space::kShared, lanes.address(place, row), 16, 16);
+    const auto rows = matrix_rows(lanes, place, std::ssize(slots));
     return lanes.each([&](int lane) {
       for (size_t matrix = 0; matrix < slots.size(); ++matrix) {
         uint16_t codes = 0;
@@ -73,9 +79,7 @@ Action load_spread_matrices(const Instruction& instruction) {
 Action load_transposed_bytes(const Instruction& instruction) {
   return [slots = instruction.operands[0].slots, place = instruction.operands[1]](Lanes& lanes) {
     if (lanes.mask != kAllLanes) return false;
-    std::array<const std::byte*, 32> rows{};
-    for (int row = 0; row < 8 * std::ssize(slots); ++row)
-      rows[row] = lanes.locate(Space::kShared, lanes.address(place, row), 16, 16);
+    const auto rows = matrix_rows(lanes, place, std::ssize(slots));
     return lanes.each([&](int lane) {
       for (int index = 0; index < std::ssize(slots); ++index) {
         uint64_t& word = lanes[slots[index]][lane] = 0;

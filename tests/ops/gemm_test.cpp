@@ -382,7 +382,6 @@ TEST_P(Gemm, ReachesRowsPastThirtyTwoBits) {
   }
 }
 
-// The sum is far past FP16's range until the global scale is applied.
 // Under the smaller scale most blocks are cut off at 448 * 6, as they were when the checkpoint was evaluated.
 TEST_P(Gemm, QuantizesUnderAStaticScale) {
   if (input_quant() != InputQuant::kNvfp4Static) GTEST_SKIP() << "only one mode has such a scale";
@@ -396,6 +395,7 @@ TEST_P(Gemm, QuantizesUnderAStaticScale) {
   }
 }
 
+// The sum is far past FP16's range until the global scale is applied.
 TEST_P(Gemm, ScalesBeforeItRounds) {
   auto gemm = make({16, 512, 0, false});
   if (!gemm) return;

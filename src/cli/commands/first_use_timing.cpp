@@ -39,8 +39,8 @@ size_t rates_in(const Json& record) { return record["rates"].array() != nullptr 
 void time_kernels(const Device& device, double time_limit_seconds, bool again) {
   FirstUseRecorder recorder(device);
   read_timings_again(device);
-  if (!recorder.trouble().empty() || (has_ended(recorded_timings(device)) && !again)) return;
   const Json before = recorded_timings(device);
+  if (!recorder.trouble().empty() || (has_ended(before) && !again)) return;
   const std::chrono::duration<double> limit(2 * time_limit_seconds);
   fmt::print(stderr, "blockscale: timing the kernels on {}, for at most {} s\n", printable(device.name), limit.count());
   const std::string stopped = run_children(device, limit, recorder);

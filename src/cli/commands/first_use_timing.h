@@ -12,7 +12,7 @@ namespace blockscale::cli {
 // Only if it has not been tried with this driver and build, and the caller has not skipped the first-use test.
 void time_at_first_use(const Device& device, double time_limit_seconds);
 
-// A try that times nothing keeps the earlier rates.
+// A try that stops early keeps the earlier record, unless it got further.
 void time_again(const Device& device, double time_limit_seconds);
 
 // The child's side.

@@ -19,8 +19,10 @@ RowCoding coding_of(const GemmBackend& backend, const Problem& problem) {
   return {problem.input_quant, problem.dtype, backend.takes_codes, backend.packing->rounding != WeightRounding::kNone};
 }
 
+bool suits_block_codes(const Problem& problem) { return is_blockwise(problem.input_quant) && problem.gated; }
+
 bool may_make_block_codes(const GemmBackend& backend, const Problem& problem) {
-  return backend.makes_block_codes && is_blockwise(problem.input_quant) && problem.gated;
+  return backend.makes_block_codes && suits_block_codes(problem);
 }
 
 // Offsets into the workspace.
@@ -166,7 +168,7 @@ WorkCounts count_work(const TaskModel& task, const Problem& problem, const Devic
   // A layer also sorts and combines, and a grouped GEMM lists its tiles.
   const int products = moe ? 2 : 1;
   const int others = moe ? 2 : problem.op == Op::kGroupedGemm ? 1 : 0;
-  const bool fuses = task.makes_block_codes && is_blockwise(problem.input_quant) && problem.gated;
+  const bool fuses = task.makes_block_codes && suits_block_codes(problem);
   const int quantizers = !quantizes(problem) ? 0 : fuses ? 1 : products;
   return {.sm_cycles = slot_rows * (flops_per_slot_row / device.rates.mma_flops_per_cycle),
           .dram_bytes = expected_groups(problem) * weights * weight_bytes,
