@@ -1,7 +1,6 @@
 // From a back end's kernels to their entries in the registry.
 //
-// A `Compiled` is one compiled kernel: its Job, kKernel, kThreads, kSmemBytes, kFeatures and probe(), and kMmaCost,
-// which is the time of its 16-bit MMAs relative to the portable kernels'.
+// A `Compiled` is one compiled kernel: its Job, kBackEnd, kKernel, kThreads and kSmemBytes.
 #pragma once
 
 #include <deque>
@@ -9,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/blackwell/back_end.h"
 #include "kernels/blackwell/matmul_job.cuh"
 #include "kernels/blackwell/packed_job.cuh"
 #include "kernels/cuda/common/launch.cuh"
@@ -22,7 +22,7 @@ struct Persistent {
   using Pair = typename Job::Operands;
   static constexpr int kCtas = ctas_of(Job::kSharing);
   static constexpr Tiling kTiling{Job::kRows,    Job::kLines,   Job::kSharing,         Pair::kScaled,
-                                  Pair::kChunks, Pair::kChunkK, Pair::kChunkLineBytes, Compiled::kMmaCost};
+                                  Pair::kChunks, Pair::kChunkK, Pair::kChunkLineBytes, Compiled::kBackEnd.mma_cost};
 
   // A CTA on each SM, however few the GPU has.
   static LaunchCode launch(const typename Job::Params& params, int64_t cluster_tasks, const Device& device,
@@ -34,6 +34,14 @@ struct Persistent {
     return cuda::launch_chained(Compiled::kKernel, grid, device, stream, params);
   }
   static LaunchCode prepare() { return cuda::reserve_shared_memory(Compiled::kKernel, Compiled::kSmemBytes); }
+
+  static const MmaProbe* probe() {
+    if constexpr (Pair::kScaled) {
+      return &Compiled::kBackEnd.scaled_probes->of(Pair::kA, Pair::kB);
+    } else {
+      return Compiled::kBackEnd.plain_probe;
+    }
+  }
 };
 
 // An entry that may split K is apart from one that never does, so that a batch-invariant plan can keep to the second.
@@ -129,8 +137,6 @@ struct PackedEntry {
 // One file's kernels.
 class Entries {
  public:
-  explicit Entries(std::string_view back_end) : back_end_(back_end) {}
-
   std::span<const Kernel> kernels() const { return kernels_; }
 
   // BACKEND_WEIGHTS_ACTIVATIONS_SCHEDULE_gather4, and the same with _cpasync. A pair has no _split, since
@@ -139,7 +145,7 @@ class Entries {
   void add_packed(std::string_view schedule) {
     using Pair = typename Compiled::Job::Operands;
     Needs needs{.formats = {Pair::kA},
-                .features = Compiled::kFeatures,
+                .features = Compiled::kBackEnd.features,
                 .smem_bytes = Compiled::kSmemBytes,
                 .first_use_test = true};
     std::string_view input_type;
@@ -152,25 +158,25 @@ class Entries {
       needs.dtypes = {Pair::kType};
       input_type = name_of(Pair::kType);
     }
-    add<Compiled, true, false>(name({name_of(Pair::kA), input_type, schedule, "gather4"}), needs);
-    add<Compiled, false, false>(name({name_of(Pair::kA), input_type, schedule, "cpasync"}), needs);
+    add<Compiled, true, false>(name<Compiled>({name_of(Pair::kA), input_type, schedule, "gather4"}), needs);
+    add<Compiled, false, false>(name<Compiled>({name_of(Pair::kA), input_type, schedule, "cpasync"}), needs);
     if constexpr (Compiled::Job::kSharing != Sharing::kPair)
-      add<Compiled, true, true>(name({name_of(Pair::kA), input_type, schedule, "split"}), needs);
+      add<Compiled, true, true>(name<Compiled>({name_of(Pair::kA), input_type, schedule, "split"}), needs);
   }
 
   // BACKEND_matmul_A_B_SCHEDULE.
   template <class Compiled>
   void add_matmul(std::string_view schedule) {
     using Pair = typename Compiled::Job::Operands;
-    kernels_.push_back({.name = name({"matmul", name_of(Pair::kA), name_of(Pair::kB), schedule}),
+    kernels_.push_back({.name = name<Compiled>({"matmul", name_of(Pair::kA), name_of(Pair::kB), schedule}),
                         .needs = {.formats = {Pair::kB},
                                   .dtypes = kAnyFloat.dtypes,
-                                  .features = Compiled::kFeatures,
+                                  .features = Compiled::kBackEnd.features,
                                   .smem_bytes = Compiled::kSmemBytes,
                                   .a_formats = {Pair::kA},
                                   .first_use_test = true},
                         .reads_tiled_scales = true,
-                        .probe = Compiled::probe(),
+                        .probe = Persistent<Compiled>::probe(),
                         .refuse = refuse_group_sizes,
                         .workspace_bytes = [](const Problem& problem,
                                               const Device&) { return matmul_workspace_bytes(problem, Pair::kA); },
@@ -192,20 +198,20 @@ class Entries {
     using Entry = PackedEntry<Compiled, kByTma, kSplits>;
     kernels_.push_back(cuda::describe<Entry::kBackend, !kSplits>({.name = full_name,
                                                                   .needs = needs,
-                                                                  .sum_order = kSplits ? "" : back_end_,
+                                                                  .sum_order = kSplits ? "" : Compiled::kBackEnd.name,
                                                                   .bits_depend_on_batch = kSplits,
-                                                                  .probe = Compiled::probe(),
+                                                                  .probe = Persistent<Compiled>::probe(),
                                                                   .refuse = Entry::refuse,
                                                                   .estimate_us = Entry::estimate}));
   }
 
+  template <class Compiled>
   std::string_view name(std::initializer_list<std::string_view> words) {
-    std::string& whole = names_.emplace_back(back_end_);
+    std::string& whole = names_.emplace_back(Compiled::kBackEnd.name);
     for (const std::string_view word : words) whole.append("_").append(word);
     return whole;
   }
 
-  std::string_view back_end_;
   std::deque<std::string> names_;
   std::vector<Kernel> kernels_;
 };

@@ -77,7 +77,7 @@ LaunchCode run_matmul(const Tiling& tiling, MatmulLauncher launch, const Problem
       const MatmulOperands& product = products[index];
       const Staging::Source a = staging.add(product.a, is_spread(product.a.format, product.b.format));
       const Staging::Source b = staging.add(product.b, is_spread(product.b.format, product.a.format));
-      const int slices = tiling.sharing == Sharing::kMulticast ? 2 : 1;
+      const int slices = receivers_of(tiling.sharing);
       params.maps[index] = {map_of(a, tiling, tiling.rows, 1, device), map_of(b, tiling, kHeldLines, slices, device)};
       const int height = ctas_of(tiling.sharing) * tiling.rows;
       const int32_t raster_tasks =

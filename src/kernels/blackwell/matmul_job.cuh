@@ -81,7 +81,7 @@ class MatmulLoader {
   }
 
  private:
-  static constexpr int kSlices = kSharing == Sharing::kMulticast ? 2 : 1;
+  static constexpr int kSlices = receivers_of(kSharing);
   static constexpr int kBoxRows = kHeldLines / kSlices;
   static constexpr int kChunkScaleBytes = Pair::kChunkScaleTiles * kScaleTileBytes;
   static constexpr int kStageScaleBytes = Pair::kChunks * kChunkScaleBytes;
@@ -126,8 +126,6 @@ class MatmulStorer {
   }
 
  private:
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % 32); }
-
   // Afterwards, results[j][i] of a quad's thread t is what results[t][i] of its thread j was: 8 adjacent columns.
   __device__ __forceinline__ static void transpose_in_quad(float (*results)[4], int i) {
 #pragma unroll

@@ -27,9 +27,6 @@ constexpr int scale_tiles_of(Format format) { return kScaledK / block_size(forma
 constexpr bool is_spread(Format format, Format other) { return is_fp4(format) && !is_fp4(other); }
 constexpr int chunk_line_bytes(Format a, Format b) { return is_fp4(a) && is_fp4(b) ? kScaledK / 2 : kScaledK; }
 
-// The format whose MMAs are as fast as those of the two together.
-constexpr Format slower_of(Format a, Format b) { return is_fp4(a) && is_fp4(b) ? a : Format::kMxfp8E4m3; }
-
 // How two CTAs with adjacent rows of A share their B.
 enum class Sharing : uint8_t {
   kNone,       // A CTA works alone.
@@ -40,6 +37,8 @@ enum class Sharing : uint8_t {
 constexpr int ctas_of(Sharing sharing) { return sharing == Sharing::kNone ? 1 : 2; }
 // The CTAs whose tensor cores one MMA uses.
 constexpr int mma_ctas_of(Sharing sharing) { return sharing == Sharing::kPair ? 2 : 1; }
+// The CTAs that one copy of B reaches. Each of them loads a slice.
+constexpr int receivers_of(Sharing sharing) { return sharing == Sharing::kMulticast ? 2 : 1; }
 // An MMA's N, for that many lines of B.
 constexpr int mma_lines(Sharing sharing, int lines) { return round_up(lines, 16 * mma_ctas_of(sharing)); }
 

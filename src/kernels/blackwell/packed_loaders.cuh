@@ -213,7 +213,7 @@ class RowLoader {
 
  private:
   static constexpr int kWarps = kRowThreads / 32;
-  static constexpr int kReceivers = kSharing == Sharing::kMulticast && kRowCopy != RowCopy::kCpAsync ? 2 : 1;
+  static constexpr int kReceivers = kRowCopy == RowCopy::kCpAsync ? 1 : receivers_of(kSharing);
   static constexpr int kCopyLines = lines_per_copy(kRowCopy, Pair::kLineBytes);
   static constexpr int kAdjacent = lines_per_test(kRowCopy, Pair::kLineBytes, kLines) / kCopyLines;
   // Each warp has this many in a panel.
@@ -226,7 +226,6 @@ class RowLoader {
   using Source = std::conditional_t<kRowCopy == RowCopy::kCpAsync, const std::byte*,
                                     std::conditional_t<kRowCopy == RowCopy::kGather4, int4, int>>;
 
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % 32); }
   __device__ static int own_byte() { return lane() % kPieces * 16; }
   __device__ static int first_line(int warp, int copy) {
     const int turn = (copy / kAdjacent * kWarps + warp) * kReceivers + static_cast<int>(blockIdx.x % kReceivers);

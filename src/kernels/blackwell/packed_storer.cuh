@@ -59,7 +59,6 @@ class PackedStorer {
   static constexpr bool kHasGlobalScale = Pair::kScaled && Pair::kA == Format::kNvfp4;
   static constexpr int kRun = 16;
 
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % 32); }
   __device__ static int own_slot() { return lane() % 4 * 2; }
   __device__ bool has_row_scales() const { return kHasGlobalScale && params_.row_scales != nullptr; }
 

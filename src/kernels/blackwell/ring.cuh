@@ -9,6 +9,8 @@ namespace blockscale::blackwell {
 
 using namespace cuda::ptx;
 
+__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
+
 // What a storing warpgroup has to itself.
 struct Room {
   uint32_t address;

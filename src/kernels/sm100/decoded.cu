@@ -5,7 +5,7 @@ namespace blockscale::sm100 {
 
 std::span<const Kernel> decoded_kernels() {
   static const Entries kEntries = [] {
-    Entries entries("sm100");
+    Entries entries;
     for_each_decoded_packing([&]<class Pair>(Pair) {
       entries.add_packed<Compiled<PackedJob<typename Pair::Deepest, 32>>>("t32");
       entries.add_packed<Compiled<PackedJob<Pair, 128, Sharing::kMulticast>>>("t128");

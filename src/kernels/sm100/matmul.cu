@@ -5,7 +5,7 @@ namespace blockscale::sm100 {
 
 std::span<const Kernel> matmul_kernels() {
   static const Entries kEntries = [] {
-    Entries entries("sm100");
+    Entries entries;
     for_each_matmul_pair([&]<class Pair>(Pair) {
       using Deep = typename Pair::Deepest;
       entries.add_matmul<Compiled<MatmulJob<Deep, kTaskRows, Sharing::kMulticast>>>("t128");

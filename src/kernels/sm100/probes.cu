@@ -1,7 +1,7 @@
 // One thread of each SM issues MMAs of 128 by 256, on one stage that never changes.
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/probe_bits.cuh"
-#include "kernels/sm100/probes.h"
+#include "kernels/sm100/back_end.h"
 #include "kernels/sm100/tensor_memory.cuh"
 
 namespace blockscale::sm100 {
@@ -72,10 +72,10 @@ __global__ void __launch_bounds__(kThreads, 1) probe(int rounds) {
     meet();
   }
   if (!first_warp) return;
-  if (issues()) {
+  as_issuer([&] {
     multiply<kFormat, kScaled>(b, scales, memory, rounds);
     arrive_when_done<1, 1>(done);
-  }
+  });
   __syncwarp();
   barrier_wait(done, 0);
   fence_after_barrier();
@@ -95,11 +95,8 @@ constexpr MmaProbe describe(std::string_view operands, int step_k) {
 
 constinit const MmaProbe kPlainProbe = describe<Format::kMxfp8E4m3, false>("bf16", 16);
 
-const MmaProbe& scaled_probe(Format format) {
-  static constexpr MmaProbe kNvfp4 = describe<Format::kNvfp4>("nvfp4", 64);
-  static constexpr MmaProbe kMxfp4 = describe<Format::kMxfp4>("mxfp4", 64);
-  static constexpr MmaProbe kMxfp8 = describe<Format::kMxfp8E4m3>("mxfp8", 32);
-  return format == Format::kNvfp4 ? kNvfp4 : format == Format::kMxfp4 ? kMxfp4 : kMxfp8;
-}
+constinit const blackwell::ScaledProbes kScaledProbes{describe<Format::kNvfp4>("nvfp4", 64),
+                                                      describe<Format::kMxfp4>("mxfp4", 64),
+                                                      describe<Format::kMxfp8E4m3>("mxfp8", 32)};
 
 }  // namespace blockscale::sm100

@@ -7,8 +7,11 @@
 
 namespace blockscale::sm100 {
 
-// In one thread of the warp: the one that issues.
-__device__ __forceinline__ bool issues() { return cuda::elect_one(); }
+// A whole warp calls it, and one of its threads runs `issue`.
+template <class Issue>
+__device__ __forceinline__ void as_issuer(Issue issue) {
+  if (cuda::elect_one()) issue();
+}
 
 // Writes the address to `slot`, in shared memory. In a pair, the same warp of each CTA calls these two.
 template <int kGroup>

@@ -5,7 +5,7 @@ namespace blockscale::sm100 {
 
 std::span<const Kernel> scaled_kernels() {
   static const Entries kEntries = [] {
-    Entries entries("sm100");
+    Entries entries;
     for_each_scaled_packing([&]<class Pair>(Pair) {
       using Deep = typename Pair::Deepest;
       entries.add_packed<Compiled<PackedJob<Deep, 32>>>("t32");

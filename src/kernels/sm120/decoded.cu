@@ -5,7 +5,7 @@ namespace blockscale::sm120 {
 
 std::span<const Kernel> decoded_kernels() {
   static const Entries kEntries = [] {
-    Entries entries("sm120");
+    Entries entries;
     for_each_decoded_packing([&]<class Pair>(Pair) {
       // At few slots the estimates tie and the first wins. The narrowest tile keeps the most weights in flight.
       entries.add_packed<Compiled<PackedJob<Pair, 64>, Schedule::kPingPong>>("pingpong64");

@@ -5,7 +5,7 @@ namespace blockscale::sm120 {
 
 std::span<const Kernel> matmul_kernels() {
   static const Entries kEntries = [] {
-    Entries entries("sm120");
+    Entries entries;
     for_each_matmul_pair([&]<class Pair>(Pair) {
       entries.add_matmul<Compiled<MatmulJob<Pair, kTaskRows>, Schedule::kPingPong>>("pingpong128");
       entries.add_matmul<Compiled<MatmulJob<Pair, kTaskRows>, Schedule::kCooperative>>("cooperative128");

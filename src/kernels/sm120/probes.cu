@@ -1,7 +1,7 @@
 // Two warps of each scheduler multiply registers that never change.
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/probe_bits.cuh"
-#include "kernels/sm120/probes.h"
+#include "kernels/sm120/back_end.h"
 #include "kernels/sm120/ptx.cuh"
 
 namespace blockscale::sm120 {
@@ -44,11 +44,8 @@ constexpr MmaProbe describe(std::string_view operands, int step_k) {
 
 }  // namespace
 
-const MmaProbe& scaled_probe(Format format) {
-  static constexpr MmaProbe kNvfp4 = describe<Format::kNvfp4>("nvfp4", 64);
-  static constexpr MmaProbe kMxfp4 = describe<Format::kMxfp4>("mxfp4", 64);
-  static constexpr MmaProbe kMxfp8 = describe<Format::kMxfp8E4m3>("mxfp8", 32);
-  return format == Format::kNvfp4 ? kNvfp4 : format == Format::kMxfp4 ? kMxfp4 : kMxfp8;
-}
+constinit const blackwell::ScaledProbes kScaledProbes{describe<Format::kNvfp4>("nvfp4", 64),
+                                                      describe<Format::kMxfp4>("mxfp4", 64),
+                                                      describe<Format::kMxfp8E4m3>("mxfp8", 32)};
 
 }  // namespace blockscale::sm120

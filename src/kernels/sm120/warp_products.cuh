@@ -10,8 +10,6 @@ namespace blockscale::sm120 {
 
 using namespace blackwell;
 
-__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
-
 // The same value. ptxas would otherwise work it out again from a special register, just where a load waits for it.
 __device__ __forceinline__ uint32_t kept(uint32_t offset) { return __shfl_sync(~0U, offset, lane()); }
 
@@ -53,10 +51,31 @@ class ColumnwiseTile {
   uint32_t own_;
 };
 
-template <class Ring>
-__device__ __forceinline__ void release(const Ring& ring) {
-  fence_async_proxy();  // Or the refill could overtake the loads.
-  barrier_arrive(ring.empty());
+// A stage that this thread has read. It is released beyond the loop's back edge, where its MMAs have been issued, and
+// so its loads have landed. Any sooner the refill could overtake them, and a proxy fence would idle the tensor core.
+class ReadStage {
+ public:
+  ReadStage() = default;
+  template <class Ring>
+  __device__ explicit ReadStage(const Ring& ring) : empty_(ring.empty()) {}
+
+  __device__ void release() const { barrier_arrive(empty_, empty_ != 0); }
+
+ private:
+  uint32_t empty_ = 0;
+};
+
+// Calls multiply() on each of a task's stages.
+template <class Ring, class Multiply>
+__device__ __forceinline__ void read_stages(Ring& ring, int chunks, Multiply multiply) {
+  ReadStage last;
+  ring.walk(chunks, [&](bool) {
+    last.release();
+    ring.wait_until_full();
+    multiply();
+    last = ReadStage(ring);
+  });
+  last.release();
 }
 
 // Block-scaled MMAs. A unit is the four MMAs of 16 lines of B in one step.
@@ -77,8 +96,7 @@ class ScaledProduct {
   // Only the lines that the task has.
   template <class Ring>
   __device__ __forceinline__ void multiply_some(Ring& ring, int chunks, int lines, Accumulators<kLines>& acc) const {
-    ring.walk(chunks, [&](bool) {
-      ring.wait_until_full();
+    read_stages(ring, chunks, [&] {
       const Scales scales = load_scales(ring, ring.stage());
 #pragma unroll
       for (int step = 0; step < Pair::kChunkSteps; ++step) {
@@ -89,7 +107,6 @@ class ScaledProduct {
           multiply(unit, a, load_b(ring.b(), unit), scales, acc);
         }
       }
-      release(ring);
     });
   }
 
@@ -99,8 +116,10 @@ class ScaledProduct {
   __device__ __forceinline__ void multiply_all(Ring& ring, int chunks, Accumulators<kLines>& acc) const {
     ring.wait_until_full();
     Head head = load_head(ring, ring.stage());
+    ReadStage last;
 #pragma unroll 1
     for (int left = chunks; left > 0; --left) {
+      last.release();
       const Scales scales = head.scales;
       Rows a[Pair::kChunkSteps]{head.a};
       uint4 b[kUnits];
@@ -122,8 +141,9 @@ class ScaledProduct {
       head = load_head(ring, left > 1 ? ring.stage() : own.stage());
 #pragma unroll
       for (int unit = kUnits - kAhead + 1; unit < kUnits; ++unit) multiply_unit(unit);
-      release(own);
+      last = ReadStage(own);
     }
+    last.release();
   }
 
  private:
@@ -211,8 +231,7 @@ class DecodedProduct {
   template <class Ring>
   __device__ __forceinline__ void multiply_some(Ring& ring, int chunks, int lines, Accumulators<kLines>& acc) const {
     using cuda::bands::kBandRows;
-    ring.walk(chunks, [&](bool) {
-      ring.wait_until_full();
+    read_stages(ring, chunks, [&] {
       cuda::bands::PackedChunk<Pair::kA, Pair::kType, 2> chunk;
       chunk.load(ring.a() + row_ / kBandRows * Pair::kChunkBytes, row_ % kBandRows / 2 + lane() / 4 * 2);
 #pragma unroll
@@ -231,7 +250,6 @@ class DecodedProduct {
           }
         }
       }
-      release(ring);
     });
   }
 

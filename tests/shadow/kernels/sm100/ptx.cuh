@@ -40,7 +40,10 @@ struct Memory {
   }
 };
 
-__device__ __forceinline__ bool issues() { return true; }
+template <class Issue>
+__device__ __forceinline__ void as_issuer(Issue issue) {
+  issue();
+}
 
 // The whole of it, and as on the hardware only once it is free. It starts as poison.
 template <int kGroup>
