@@ -12,7 +12,6 @@
 
 namespace blockscale::cuda::few {
 
-inline constexpr int kMostClusterCtas = 8;
 inline constexpr int64_t kMostPartialBytes = 24 << 20;  // One launch's partial outputs should stay in L2.
 
 inline Matrices matrices_of(const GroupShape& shape, const std::byte* weights) {
@@ -47,6 +46,44 @@ inline int cluster_ctas(const Problem& problem, const Device& device) {
   return static_cast<int>(std::bit_floor(static_cast<uint32_t>(std::clamp<int64_t>(room, 1, kMostClusterCtas))));
 }
 
+// One call of at most one_launch() tokens on a GPU where it has not been timed, in the unit of count_work(). The
+// constants are an H200's.
+inline double rough_estimate_us(const Problem& problem, const Device& device, int ctas, int launches) {
+  constexpr double kSlotsPerChunk = 36;    // Decoding a weight, with its MMA, takes as long as this many slots' MMAs.
+  constexpr double kCyclesPerByte = 0.48;  // An SM spends this on each byte of the partial outputs.
+  const auto slots = static_cast<double>(problem.m * problem.slots_per_token());
+  const double passes = std::max(expected_groups(problem), slots / kMaxColumns);
+  const auto slices = static_cast<double>(ceil_div(problem.n, kChunkK));
+  const auto slice_chunks = static_cast<double>(problem.expert_matrices() * ceil_div(problem.k, kChunkK));
+  const double busiest_chunks = std::ceil(passes * slices * ctas / device.cores) * slice_chunks / ctas;
+  const double partial_cycles = kCyclesPerByte * static_cast<double>(problem.m * token_partial_bytes(problem));
+  return time_us(
+      {.sm_cycles = busiest_chunks * 2 * kBandRows * kChunkK * kSlotsPerChunk / device.rates.mma_flops_per_cycle,
+       .dram_bytes = passes * slices * slice_chunks * chunk_bytes(problem.format),
+       .launches = static_cast<double>(launches),
+       .latency_us = partial_cycles / device.cores / device.rates.sm_cycles_per_us},
+      device.rates);
+}
+
+// The CTAs that share a slice. Without clusters that takes another launch, which it must gain back.
+inline int slice_ctas(const Problem& problem, const Device& device, bool clusters) {
+  const int ctas = cluster_ctas(problem, device);
+  return clusters || rough_estimate_us(problem, device, ctas, 3) < rough_estimate_us(problem, device, 1, 2) ? ctas : 1;
+}
+
+inline double rough_estimate_us(const Problem& problem, const Device& device, bool clusters) {
+  const int ctas = slice_ctas(problem, device, clusters);
+  return rough_estimate_us(problem, device, ctas, clusters || ctas == 1 ? 2 : 3);
+}
+
+inline int64_t partial_bytes(const Problem& problem) { return one_launch(problem).m * token_partial_bytes(problem); }
+
+template <class Form>
+int64_t workspace_bytes(const Problem& problem, const Device& device) {
+  const int64_t most_ctas = Form::kClusters ? 0 : device.cores * few_ctas_per_sm(problem.format);
+  return partial_bytes(problem) + most_ctas * kThreads * int64_t{sizeof(float2)};
+}
+
 // The final sum is cut into 4 to 32 parts, enough that a thread's loads are all in flight at once.
 inline int sum_parts_log2(const Problem& problem) {
   return std::clamp<int>(
@@ -63,8 +100,8 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
   for (Problem rest = problem; rest.m > 0; rest.m -= one_launch(rest).m) {
     const Problem part = one_launch(rest);
     const int64_t first = problem.m - rest.m;
-    const int ctas = Form::kClusters ? cluster_ctas(part, device) : 1;
-    const Params params{
+    const int ctas = slice_ctas(part, device, Form::kClusters);
+    Params params{
         .gate_up = matrices_of(part.gate_up_shape(), call.gate_up),
         .down = matrices_of(part.down_shape(), call.down),
         .input = static_cast<const std::byte*>(call.input) + first * call.input_stride * 2,
@@ -90,12 +127,17 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
         .sum_parts_log2 = sum_parts_log2(part),
         .has_bias = part.has_bias,
         .adds_to_output = call.adds_to_output,
-        .route = call.route};
+        .route = call.route,
+        .handed_over = reinterpret_cast<float2*>(call.workspace + partial_bytes(problem))};
     const Grid grid{part.m * token_clusters(part) * ctas, kThreads,
                     smem_bytes(kFormat, Form::kClusters, ctas, params.columns), Form::kClusters ? ctas : 0};
-    if (const LaunchCode code =
-            launch_chained(kernel_for<Form, kFormat, kType>(problem), grid, device, call.stream, params))
-      return code;
+    const auto run = [&](Products products) {
+      params.products = products;
+      return launch_chained(kernel_for<Form, kFormat, kType>(problem), grid, device, call.stream, params);
+    };
+    const bool apart = !Form::kClusters && ctas > 1;
+    if (const LaunchCode code = apart ? run(Products::kGateUp) : 0) return code;
+    if (const LaunchCode code = run(apart ? Products::kDown : Products::kBoth)) return code;
     const Grid sum_grid{part.m * ceil_div(part.k, sum_columns(params.sum_parts_log2)), kSumThreads};
     if (const LaunchCode code = launch_chained(sum_partials<Form, kType>, sum_grid, device, call.stream, params))
       return code;
@@ -113,26 +155,6 @@ inline bool routes(const Problem& problem, const Router& router) {
          problem.m * routing::ranks_per_token(router, problem.groups) <= kMostRanks;
 }
 
-// One launch on a GPU where it has not been timed, in the unit of count_work(). The constants are an H200's.
-inline double rough_estimate_us(const Problem& problem, const Device& device, bool clusters) {
-  constexpr double kSlotsPerChunk =
-      36;  // Decoding a weight, with its MMA, takes as long as the MMAs of this many slots.
-  constexpr double kCyclesPerByte = 0.48;  // An SM spends this on each byte of the partial outputs.
-  const int ctas = clusters ? cluster_ctas(problem, device) : 1;
-  const auto slots = static_cast<double>(problem.m * problem.slots_per_token());
-  const double passes = std::max(expected_groups(problem), slots / kMaxColumns);
-  const auto slices = static_cast<double>(ceil_div(problem.n, kChunkK));
-  const auto slice_chunks = static_cast<double>(problem.expert_matrices() * ceil_div(problem.k, kChunkK));
-  const double busiest_chunks = std::ceil(passes * slices * ctas / device.cores) * slice_chunks / ctas;
-  const double partial_cycles = kCyclesPerByte * static_cast<double>(problem.m * token_partial_bytes(problem));
-  return time_us(
-      {.sm_cycles = busiest_chunks * 2 * kBandRows * kChunkK * kSlotsPerChunk / device.rates.mma_flops_per_cycle,
-       .dram_bytes = passes * slices * slice_chunks * chunk_bytes(problem.format),
-       .launches = 2,
-       .latency_us = partial_cycles / device.cores / device.rates.sm_cycles_per_us},
-      device.rates);
-}
-
 template <class Form>
 double estimate(const Problem& problem, const Device& device) {
   const Problem part = one_launch(problem);
@@ -141,8 +163,7 @@ double estimate(const Problem& problem, const Device& device) {
 
 template <class Form, Format kFormat, DType kType>
 Kernel describe(const std::string& back_end) {
-  constexpr int kMostSmemBytes =
-      smem_bytes(kFormat, Form::kClusters, Form::kClusters ? kMostClusterCtas : 1, kMaxColumns);
+  constexpr int kMostSmemBytes = smem_bytes(kFormat, Form::kClusters, kMostClusterCtas, kMaxColumns);
   const std::string stem = back_end + "_" + std::string(name_of(kFormat)) + "_" + std::string(name_of(kType));
   constexpr EnumSet<Feature> kOfClusters{Feature::kMmaSync, Feature::kBulkCopy, Feature::kClusters,
                                          Feature::kDependentLaunch};
@@ -158,8 +179,7 @@ Kernel describe(const std::string& back_end) {
           .bits_depend_on_batch = true,
           .tier = Form::kClusters ? Tier::kTuned : Tier::kPortable,
           .refuse = refuse,
-          .workspace_bytes = [](const Problem& problem,
-                                const Device&) { return one_launch(problem).m * token_partial_bytes(problem); },
+          .workspace_bytes = workspace_bytes<Form>,
           .routes = routes,
           .estimate_us = estimate<Form>,
           .prepare =

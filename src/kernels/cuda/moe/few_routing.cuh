@@ -30,6 +30,9 @@ struct Divisor {
   float inverse;
 };
 
+// Without clusters, CTAs can share a slice only by a launch for each product.
+enum class Products : uint8_t { kBoth, kGateUp, kDown };
+
 struct Params {
   Matrices gate_up;
   Matrices down;
@@ -56,7 +59,9 @@ struct Params {
   int32_t sum_parts_log2;
   bool has_bias;
   bool adds_to_output;
-  RouteCall route;  // If it has logits, they take the place of `ids` and `weights`.
+  Products products;
+  RouteCall route;      // If it has logits, they take the place of `ids` and `weights`.
+  float2* handed_over;  // [CTA][column][value]: gate/up's sums, from the first of two launches to the second.
 };
 
 struct Choice {

@@ -3,7 +3,8 @@
 // A cluster takes 64 of an expert's intermediate values: the two gate/up bands that make them, or one band if there
 // is no gate, and the one chunk of every down band that uses them. So no CTA waits for one outside its cluster, and
 // each warp streams its chunks of both products without a pause. A second kernel adds up the clusters' partial outputs
-// (few_sum.cuh). On a GPU without clusters, one CTA does a cluster's work.
+// (few_sum.cuh). On a GPU without clusters, one CTA does a cluster's work. If that would leave most SMs idle, each
+// product has a launch, and the CTAs of a cluster exchange their sums through global memory.
 //
 // Each back end instantiates this with a `Form` of its own, since it compiles for targets of its own. A Form has
 // kClusters, and what few_entries.cuh asks for.
@@ -17,6 +18,8 @@
 namespace blockscale::cuda::few {
 
 inline constexpr int kThreads = 32 * kWarps;
+inline constexpr int kMostClusterCtas = 8;
+static_assert(kThreads == kMaxColumns * kChunkK);
 
 // After this struct comes an inbox, [CTA][column][row], for both bands' accumulators from the cluster's CTAs. Each
 // warp's stages follow that.
@@ -39,7 +42,8 @@ constexpr int warp_bytes(Format format, bool clusters, int columns) {
   return warp_stages(clusters) * stage_bytes(format, columns);
 }
 constexpr int smem_bytes(Format format, bool clusters, int ctas, int columns) {
-  return int{sizeof(Shared)} + inbox_bytes(ctas, columns) + kWarps * warp_bytes(format, clusters, columns);
+  return int{sizeof(Shared)} + inbox_bytes(clusters ? ctas : 0, columns) +
+         kWarps * warp_bytes(format, clusters, columns);
 }
 
 // What the two epilogues need. A warp copies the biases, and two threads of another the headers.
@@ -77,7 +81,7 @@ __device__ __forceinline__ float hidden_value(const Params& params, const Shared
 // Adds the cluster's accumulators in a fixed order. Every CTA makes all the activations, a thread for each.
 template <DType kType, int kBands, bool kClusters>
 __device__ __forceinline__ void activate(const Params& params, Shared& shared, const Accumulators& acc,
-                                         const ExpertPass& pass, float lane_weight, int n_slice) {
+                                         const ExpertPass& pass, float lane_weight, int n_slice, Products products) {
   const int columns = pass.columns;
 #pragma unroll
   for (int index = 0; index < 4; ++index) {
@@ -100,7 +104,17 @@ __device__ __forceinline__ void activate(const Params& params, Shared& shared, c
                                       : float2{shared.acc[warp][column][value], shared.acc[warp + 1][column][value]};
       pair = {pair.x + part.x, pair.y + part.y};
     }
-    if (const int ctas = 1 << params.cluster_ctas_log2; kClusters && ctas > 1) {
+    const int ctas = 1 << params.cluster_ctas_log2;
+    if (products != Products::kBoth) {
+      float2* const sums = params.handed_over + threadIdx.x;
+      if (products == Products::kGateUp) sums[blockIdx.x * kThreads] = pair;
+#pragma unroll
+      for (int cta = 0; cta < kMostClusterCtas; ++cta) {
+        if (products == Products::kGateUp || cta >= ctas) break;
+        const float2 part = __ldcg(sums + ((blockIdx.x & -ctas) + cta) * kThreads);
+        pair = {pair.x + part.x, pair.y + part.y};
+      }
+    } else if (kClusters && ctas > 1) {
       const float2* const inbox = reinterpret_cast<const float2*>(&shared + 1) + threadIdx.x;
       const uint32_t own = shared_address(inbox + (blockIdx.x & (ctas - 1)) * columns * kChunkK);
       const uint32_t arrived = shared_address(&shared.acc_arrived);
@@ -134,7 +148,8 @@ __global__ void __launch_bounds__(kThreads, few_ctas_per_sm(kFormat))
   const auto cluster = static_cast<int>(blockIdx.x >> params.cluster_ctas_log2);
   const int slot = params.by_slices.quotient(cluster);
   const int n_slice = cluster - slot * params.down.chunks;
-  const WarpWork<kBands> work(params, n_slice, static_cast<int>(blockIdx.x & (ctas - 1)) * kWarps + warp);
+  const Products products = kClusters ? Products::kBoth : params.products;
+  const WarpWork<kBands> work(params, products, n_slice, static_cast<int>(blockIdx.x & (ctas - 1)) * kWarps + warp);
   const int token = params.by_slots_per_token.quotient(lane());
   if constexpr (kClusters) {
     if (threadIdx.x == 0) barrier_init(shared_address(&shared.acc_arrived), 1);
@@ -151,7 +166,7 @@ __global__ void __launch_bounds__(kThreads, few_ctas_per_sm(kFormat))
   const Choice choice = choice_of(params, routing, token, lane() - token * params.slots_per_token);
   const ExpertPass pass(params, choice, slot);
   if (pass.columns == 0) return;  // So does the whole cluster.
-  const uint32_t stage = shared_address(&shared + 1) + inbox_bytes(ctas, params.columns) +
+  const uint32_t stage = shared_address(&shared + 1) + inbox_bytes(kClusters ? ctas : 0, params.columns) +
                          warp * warp_bytes(kFormat, kClusters, params.columns);
   const WeightLoader<kFormat, kType, kBands, kClusters> loader(params, work, pass,
                                                                __shfl_sync(~0U, token, pass.slot(lane() / 8)), stage,
@@ -171,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, few_ctas_per_sm(kFormat))
     Accumulators acc{};
 #pragma unroll 1
     for (; index < work.gate_up_chunks; ++index) loader.template multiply<true>(index, columns, acc);
-    activate<kType, kBands, kClusters>(params, shared, acc, pass, choice.weight, n_slice);
+    activate<kType, kBands, kClusters>(params, shared, acc, pass, choice.weight, n_slice, products);
   }
   columns.load(shared_address(shared.hidden), pass.columns);
   int first_partials[2];

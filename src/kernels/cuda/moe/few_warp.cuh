@@ -20,14 +20,15 @@ __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32
 // A warp's chunks, in the order of use. With two gate/up bands, even warps take the first, and odd ones the second.
 template <int kBands>
 struct WarpWork {
-  __device__ WarpWork(const Params& params, int of_slice, int warp)
+  __device__ WarpWork(const Params& params, Products products, int of_slice, int warp)
       : warps(kWarps << params.cluster_ctas_log2), first(warp), n_slice(of_slice) {
     static_assert(kWarps == 1 << 3);
     const int warps_log2 = 3 + params.cluster_ctas_log2;
-    const bool has_band = gate_up_band() < params.gate_up.bands;
+    const bool has_band = gate_up_band() < params.gate_up.bands && products != Products::kDown;
     gate_up_chunks =
         has_band ? (params.gate_up.chunks - warp / kBands + warps / kBands - 1) >> (warps_log2 - kBands / 2) : 0;
-    chunks = gate_up_chunks + ((params.down.bands - warp + warps - 1) >> warps_log2);
+    chunks = gate_up_chunks;
+    if (products != Products::kGateUp) chunks += (params.down.bands - warp + warps - 1) >> warps_log2;
   }
 
   __device__ int gate_up_band() const { return kBands * n_slice + first % kBands; }
