@@ -9,7 +9,10 @@ from bench.results import Json
 _SQUARE = ("--n=4096", "--k=4096")
 # Each case has its flags, and its numbers of rows.
 CASES = {
-    "gpt-oss-120b": (("--operation=moe", "--model=gpt-oss-120b"), (16, 64)),
+    "gpt-oss-120b": (("--operation=moe", "--model=gpt-oss-120b"), (1, 16, 64)),
+    "qwen3-30b": (("--operation=moe", "--model=qwen3-30b"), (1,)),
+    "qwen3.6-35b": (("--operation=moe", "--model=qwen3.6-35b"), (1,)),
+    "dsv3-tp8": (("--operation=moe", "--model=dsv3-tp8"), (1,)),
     "mxfp4/4096x4096": (("--operation=gemm", "--format=mxfp4", *_SQUARE), (4096,)),
     "mxfp8/4096x4096": (("--operation=gemm", "--format=mxfp8", *_SQUARE), (16, 4096)),
     "mxfp8*mxfp8/4096x4096": (("--operation=block_scaled_gemm", "--format=mxfp8", *_SQUARE), (4096,)),
@@ -26,6 +29,8 @@ def measured_row(case: str, flags: Sequence[str], size: int, portable: str = "sm
         side = "portable" if row["kernel"].startswith(portable) else "tuned"
         fastest.setdefault("cublas_bf16" if row["provider"] == "cublas" else side, row)
     ours = fastest.pop("portable")
+    if ours["kernel"].endswith("_few"):
+        fastest["without_few"] = next(row for row in timed if row["kernel"].startswith(portable) and row is not ours)
     return command.result_row("portable", case, ours, {name: peer["us"] for name, peer in fastest.items()})
 
 

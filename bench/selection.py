@@ -11,6 +11,7 @@ from bench import recording
 from bench.results import Json
 
 UNFITTED_SEED = 1000  # docs/internals/selection.md fits the constants to another seed's problems.
+WRONG_BY = (4, 1, 0.25)
 CASES = {"gemm": "dense GEMMs", "moe": "MoE layers"}
 
 
@@ -29,8 +30,23 @@ def rows_of(tool: Path, run: str) -> Iterator[Json]:
         yield {"suite": "selection", "case": case, "size": regret["problems"], **figures, **worst}
 
 
-def measured_run(tool: Path, seed: int, count: int) -> str:
-    problems = subprocess.check_output([tool, "problems", f"--seed={seed}", f"--count={count}"], text=True)
+def calibration_rows(tool: Path, first_use: str, run: str) -> Iterator[Json]:
+    """The choices on `run` from wrong rates, before and after they are fitted to the run `first_use`."""
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, name) for name in ("first_use", "run")]
+        for path, text in zip(paths, (first_use, run), strict=True):
+            path.write_text(text)
+        for factor in WRONG_BY:
+            printed = subprocess.check_output([tool, "calibrate", *paths, f"--wrong-by={factor}"])
+            before, after = (
+                {name: round(regret[name], 3) for name in ("problems", "mean", "worst")}
+                for regret in map(json.loads, printed.splitlines())
+            )
+            yield {"suite": "calibration", "case": f"{factor:g}", "before": before, "after": after}
+
+
+def measured_run(tool: Path, *flags: str) -> str:
+    problems = subprocess.check_output([tool, "problems", *flags], text=True)
     return subprocess.check_output([tool, "measure"], input=problems, text=True)
 
 
@@ -41,8 +57,10 @@ def main() -> None:
     parser.add_argument("--count", type=recording.positive, default=300, help="default: %(default)s")
     recording.add_flags(parser)
     options = parser.parse_args()
-    run = measured_run(options.tool, options.seed, options.count)
-    recording.record(rows_of(options.tool, run), "cuda", options, replacing=["selection"])
+    run = measured_run(options.tool, f"--seed={options.seed}", f"--count={options.count}")
+    first_use = measured_run(options.tool, "--of-first-use")
+    rows = [*rows_of(options.tool, run), *calibration_rows(options.tool, first_use, run)]
+    recording.record(rows, "cuda", options, replacing=["selection", "calibration"])
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ INTRINSICS = ["-include", str(ROOT / "tools/nvcc_intrinsics.cuh")]
 
 
 def all_sources() -> list[Path]:
-    folders = (ROOT / name for name in ("examples", "include", "python", "src", "tests", "tools/fit"))
+    folders = (
+        ROOT / name for name in ("examples", "include", "python", "src", "tests", "tools/fit", "tools/stand_ins")
+    )
     return sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in SUFFIXES)
 
 

@@ -9,10 +9,12 @@ def portable(results: Json) -> str:
     def line(row: Json) -> list[str]:
         others = (row["floor_us"], row["peers_us"].get("tuned"))
         ratios = [tables.quotient(row["us"], us) for us in others]
-        return [f"`{row['case']}`", str(row["size"]), tables.time(row["us"]), *ratios]
+        gain = tables.quotient(row["peers_us"].get("without_few"), row["us"])
+        return [f"`{row['case']}`", str(row["size"]), tables.time(row["us"]), *ratios, gain]
 
-    rows = of_suite(results, "portable")
+    rows = sorted(of_suite(results, "portable"), key=lambda row: ("/" in row["case"], row["case"], row["size"]))
     header = ["model, or `FORMAT/NxK`", "rows", "µs", "time over the floor", "over the GPU's own kernel"]
+    header.append("`few`'s speed over the next portable kernel")
     return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))
 
 
@@ -50,6 +52,31 @@ def selection(results: Json) -> str:
     rows = of_suite(results, "selection")
     lines = [[row["case"], str(row["size"]), f"{row['mean']:.3f}", f"{row['worst']:.2f}"] for row in rows]
     header = ["problems", "how many", "the choice's time over the best: mean", "worst"]
+    return tables.captioned(tables.table(header, lines), provenance(results, rows))
+
+
+def calibration(results: Json) -> str:
+    def line(row: Json) -> list[str]:
+        figures = ((f"{one['mean']:.3f}", f"{one['worst']:.2f}") for one in (row["before"], row["after"]))
+        return [row["case"], *(figure for pair in figures for figure in pair)]
+
+    rows = of_suite(results, "calibration")
+    header = ["SMs taken to be faster, and DRAM and launches slower, by"]
+    header += ["the choice's time over the best, before: mean", "worst", "after: mean", "worst"]
+    return tables.captioned(tables.table(header, list(map(line, rows))), provenance(results, rows))
+
+
+def stand_ins(results: Json) -> str:
+    def cell(case: str, sm: int) -> str:
+        for row in (row for row in rows if (row["case"], row["size"]) == (case, sm)):
+            schedule = row["kernel"].removesuffix("_gather4").rpartition("_")[2]
+            return f"{row['share']:.0%} in `{schedule}`"
+        return tables.MISSING
+
+    rows = of_suite(results, "stand_ins")
+    limits = {row["case"]: row["limit"].upper() for row in rows}
+    lines = [[f"`{case}`", limit, cell(case, 100), cell(case, 120)] for case, limit in limits.items()]
+    header = ["operation, weights, activations, sizes", "share of", "`sm100`", "`sm120`"]
     return tables.captioned(tables.table(header, lines), provenance(results, rows))
 
 

@@ -24,6 +24,8 @@ BLOCKS: dict[str, tuple[Callable[[Json], str], str]] = {
     "float-scales": (calls.float_scales, "h200"),
     "odd-scales": (calls.odd_scales, "h200"),
     "selection": (calls.selection, "h200"),
+    "calibration": (calls.calibration, "h200"),
+    "stand-ins": (calls.stand_ins, "h200"),
     "host": (calls.host_time, "h100"),
     "training": (training.markdown, "h100"),
     "layers": (training.layers, "h200"),
