@@ -1,6 +1,6 @@
 """Block-scaled (NVFP4, MXFP4, MXFP8) layers for PyTorch, on NVIDIA GPUs and the CPU."""
 
-from . import _library, _peft, distributed, nn
+from . import _ddp, _library, _peft, distributed, nn
 from . import _products as _products  # Importing it registers its ops.
 from ._activations import Situ, Swiglu
 from ._checkpoint import Checkpoint
@@ -34,4 +34,5 @@ __version__ = _library.VERSION
 # With this on CMAKE_PREFIX_PATH, find_package(blockscale) finds the package's library and headers.
 cmake_prefix_path = str(_library.FOLDER)
 
+_ddp.install()
 _peft.install()

@@ -7,7 +7,7 @@ import sys
 
 import torch
 import torch.distributed as dist
-from blockscale import nn
+from blockscale import QuantLinear, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 
@@ -23,6 +23,23 @@ def expect_the_mean(got, single, batches):
         torch.testing.assert_close(mine, torch.stack(wanted).float().mean(0), rtol=1e-5, atol=1e-6)
 
 
+def frozen_and_trained(format, seed):
+    torch.manual_seed(seed)
+    frozen = QuantLinear.from_linear(torch.nn.Linear(64, 64), format)
+    return torch.nn.Sequential(frozen, torch.nn.Linear(64, 8))
+
+
+def expect_packed_weights_to_move_only_within_a_layout(rank):
+    """Two formats of one size stand for the layouts of two unlike GPUs."""
+    batch = torch.randn(5, 64)
+    alike, other = frozen_and_trained("mxfp8", rank), frozen_and_trained("mxfp8_e5m2" if rank else "mxfp8", 0)
+    own = other[0](batch)
+    for model in (alike, other):
+        gradients(torch.nn.parallel.DistributedDataParallel(model), batch)
+    assert torch.equal(alike[0](batch), frozen_and_trained("mxfp8", 0)[0](batch))
+    assert torch.equal(other[0](batch), own)
+
+
 def main(rendezvous, rank, ranks):
     timeout = datetime.timedelta(minutes=5)
     dist.init_process_group("gloo", f"file://{rendezvous}", timeout, ranks, rank)
@@ -32,6 +49,7 @@ def main(rendezvous, rank, ranks):
 
     replicated = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(single))
     expect_the_mean(gradients(replicated, batches[rank]), single, batches)
+    expect_packed_weights_to_move_only_within_a_layout(rank)
 
     sharded, mesh = copy.deepcopy(single), dist.init_device_mesh("cpu", (ranks,))
     for module in (*sharded, sharded):
