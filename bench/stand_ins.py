@@ -10,7 +10,7 @@ from bench import recording
 from bench.results import Json
 
 BACK_ENDS = (100, 120)
-# With more, Hopper's L2 would give each less than a Blackwell's does.
+# With so few, Hopper's L2 gives each SM all that its port takes, which is about 59 bytes a cycle.
 SMS_OF_LARGE_PRODUCTS = 32
 # As the tool reads them: the operation, the weights or the model, the activations, and the sizes.
 LARGE = (

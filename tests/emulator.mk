@@ -1,6 +1,6 @@
 # The GPU tests without their GPU: on an interpreter of PTX, and for Blackwell also as shadow builds on an H100.
-.PHONY: test-emulated test-shadow
-test-full: test-emulated
+.PHONY: test-emulated test-shadow stand-ins
+test-full: test-emulated stand-ins
 
 EMULATED = $(BUILD)/bin/blockscale_emulated_tests --gtest_brief=1
 EMULATED_SHADOW = $(BUILD)/bin/blockscale_emulated_shadow_tests --gtest_brief=1
@@ -35,3 +35,7 @@ test-shadow: configure-tests
 	$(COMPILE) --target blockscale_shadow_tests
 	BLOCKSCALE_SHADOW_SM=100 $(BUILD)/bin/blockscale_shadow_tests --gtest_brief=1 --gtest_filter='*Gpu_sm100_*:*Gpu_blackwell_*:*AtLimits*Gpu*'
 	BLOCKSCALE_SHADOW_SM=120 $(BUILD)/bin/blockscale_shadow_tests --gtest_brief=1 --gtest_filter='*Gpu_sm120_*:*Gpu_blackwell_*:*AtLimits*Gpu*'
+
+stand-ins: configure-tests
+	$(COMPILE) --target blockscale_stand_ins
+	$(PYTEST) bench/tests/test_stand_ins.py

@@ -1,8 +1,11 @@
 """The rows and the table of Blackwell's kernels with stand-in MMAs."""
 
 import json
+import subprocess
 
-from bench import stand_ins
+import pytest
+
+from bench import command, stand_ins
 from bench.report import calls
 
 
@@ -21,3 +24,16 @@ def test_a_case_shows_its_own_limit_for_each_back_end():
     table = calls.stand_ins({"device": "H200", "rows": rows}).splitlines()
     assert table[2] == f"| `{large}` | MMA | 90% in `pair192` | 80% in `cooperative128` |"
     assert table[3] == f"| `{decoding}` | DRAM | 75% in `t32` | n/a |"
+
+
+@pytest.mark.parametrize("sm", stand_ins.BACK_ENDS)
+@pytest.mark.parametrize("case", ["matmul mxfp8 mxfp8 512 512 8192", "gemm nvfp4 as-given 768 512 8192"])
+def test_no_stand_in_is_quicker_than_its_mma(sm, case):
+    tool = command.path().with_name("blockscale_stand_ins")
+    if not tool.exists() or command.report("explain", "--operation=gemm")["arch"] != 90:
+        pytest.skip("it needs Hopper, and make stand-ins")
+    (row,) = stand_ins.rows_of(
+        subprocess.check_output([tool, f"--sm={sm}", "--sms=2"], input=case, text=True), sm, "mma"
+    )
+    assert row["kernel"].startswith(f"sm{sm}_")
+    assert 0 < row["share"] <= 1

@@ -1,7 +1,5 @@
 """Keeps DistributedDataParallel from copying packed weights to a rank that reads another layout."""
 
-import zlib
-
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -9,19 +7,25 @@ from torch.nn.parallel import DistributedDataParallel
 from ._packed_module import PackedModule
 
 
+def _agree(values: list[int], ddp: DistributedDataParallel) -> list[bool]:
+    """Whether all the ranks have each value."""
+    own = torch.tensor(values, device=ddp._module_parameters[0].device)
+    bounds = torch.stack([own, ~own])
+    dist.all_reduce(bounds, dist.ReduceOp.MAX, ddp.process_group)
+    return (bounds[0] == ~bounds[1]).tolist()
+
+
 def _guard_layouts(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     """DDP takes its model after it has read which buffers to leave out, and before it broadcasts any."""
-    if not isinstance(parent, DistributedDataParallel) or name != "module" or child is None:
+    if not isinstance(parent, DistributedDataParallel) or name != "module" or name in parent._modules or child is None:
         return
     tags = {path: module._tag for path, module in child.named_modules() if isinstance(module, PackedModule)}
     if not tags:
         return
-    digest = zlib.crc32(repr(tags).encode())
-    device = next(parameter.device for parameter in child.parameters() if parameter.requires_grad)
-    bounds = torch.tensor([digest, -digest], device=device)
-    dist.all_reduce(bounds, dist.ReduceOp.MAX, parent.process_group)
-    if bounds.sum() != 0:
-        parent.parameters_to_ignore.update(f"{path}.packed".removeprefix(".") for path in tags)
+    alike = _agree(list(tags.values()), parent) if all(_agree([len(tags)], parent)) else [False] * len(tags)
+    for (path, tag), is_alike in zip(tags.items(), alike, strict=True):
+        if not is_alike or tag == 0:  # A module without weights may yet get any layout.
+            parent.parameters_to_ignore.add(f"{path}.packed".removeprefix("."))
 
 
 def install() -> None:

@@ -77,6 +77,8 @@ TEST_P(MoeFromLogits, GivesTheBitsOfTheTwoCalls) {
   }
   moe = make_trained({6, 1, 64, 32});  // There are more tokens than a CTA has warps.
   expect_the_two_calls(*moe, {kSqrtSoftplus}, 29, dtype(), true);
+  moe = make_trained({4, 2, 4160, 32});  // Without clusters, each product has a launch that routes.
+  expect_the_two_calls(*moe, {}, 2, dtype(), false);
 }
 
 std::vector<KernelCase> cases() {

@@ -128,6 +128,17 @@ TEST_P(Moe, IsExactAtEveryWidth) {
   }
 }
 
+// So few tasks that the kernels for a few tokens share each one among CTAs, with or without clusters.
+TEST_P(Moe, IsExactOnLongNarrowExperts) {
+  auto moe = make_exact({2, 2, 4160, 96, 96});
+  if (!moe) return;
+  for (const int64_t tokens : {1, 3}) {
+    Batch batch = moe->batch(tokens);
+    batch.routing.ids.back() = -1;
+    ASSERT_TRUE(is_right(*moe, batch));
+  }
+}
+
 // Enough slots to sort in several blocks, and enough tiles that each of a GPU's blocks takes several.
 TEST_P(Moe, IsExactOnThousandsOfTokens) {
   auto moe = make_exact({300, 4, 64, 32, 32});

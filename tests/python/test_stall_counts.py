@@ -1,4 +1,4 @@
-"""Budgets for the loops of the Blackwell kernels, which nobody has timed. It needs no GPU.
+"""Budgets for the loops of the Blackwell kernels, which no Blackwell has timed. It needs no GPU.
 
 A warp cannot go round a loop in fewer cycles than its instructions' stall counts add up to. If that sum is near a
 stage's time, the loop sets the pace, and not the tensor cores or DRAM. docs/internals/blackwell.md has the figures.
@@ -12,7 +12,7 @@ from sass import library_kernels, parse
 
 COPY = r"\b(?:UBLKCP|UTMALDG|LDGSTS)\b"
 # What a role's loop holds, and how many stages' time one turn of it may take. Stall counts leave out the waits on
-# scoreboards, so the loops that only issue work keep 30% in hand. Two decoders take the stages in turn.
+# scoreboards, so the loops that only issue work keep 30% in hand. At least two decoders take the stages in turn.
 ROLES = {"producer": (COPY, 0.7), "mma": (r"\bUTC[HOQ]MMA\b", 0.7), "decoder": (r"\bSTTM\b", 2.0)}
 
 # The cycles of a task's 128 x 128 MMAs over 32 bytes of K, at the chips' published rates.
@@ -103,6 +103,8 @@ def test_sm120_loads_a_stages_first_fragments_among_the_mmas_of_the_one_before(k
             before_wait, _, after_wait = text.partition("TRYWAIT")
             assert before_wait.count("MMA") > after_wait.count("MMA") >= 8, kernel.name
             assert "LDSM" in after_wait, kernel.name
+            # Only the back edge keeps a stage's release behind its loads.
+            assert "SYNCS.ARRIVE" in before_wait and "SYNCS.ARRIVE" not in after_wait, kernel.name
 
 
 def test_a_turn_takes_the_slower_branch_and_no_retry():

@@ -92,6 +92,16 @@ double flops_per_cycle(const PlayedSm& played, const Kernel& kernel) {
   return played.bf16_flops * (operands == "bf16" ? 1 : operands == "mxfp8" ? 2 : 4);
 }
 
+// The launches of the kernel in one call.
+int products_of(const Case& point, const Kernel& kernel, const Device& device) {
+  if (point.operation != Operation::kMoe) return 1;
+  const Problem& layer = point.problem;
+  const MoePlan plan(device, point.model.desc.with_input(layer.dtype, layer.input_quant), kernel.name);
+  if (plan.workspace_bytes(layer.m) < plan.unchunked_workspace_bytes(layer.m))
+    fail(Status::kUnsupported, "{} would run {} tokens in chunks", point.model.name, layer.m);
+  return 2;
+}
+
 void measure(const Options& options) {
   const PlayedSm& played = *std::ranges::find(kPlayed, options.sm, &PlayedSm::sm);
   const Device& hopper = cuda_device(0);
@@ -108,7 +118,7 @@ void measure(const Options& options) {
     for (const Kernel* kernel : kernels_for(point.problem, settings.device.cores, options)) {
       clear_spans();
       const Timing timing = workload->measure(*kernel).timing;
-      const double cycles = mean_span() * (point.operation == Operation::kMoe ? 2 : 1);
+      const double cycles = mean_span() * products_of(point, *kernel, settings.device);
       const double sm_cycles = cycles * settings.device.cores;
       fmt::print("{}\n",
                  Json(Json::Object{{"case", line},

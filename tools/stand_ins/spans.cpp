@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <numeric>
 #include <vector>
 
@@ -32,8 +33,10 @@ double mean_span() {
   for (const SpanLog* symbol : logs()) {
     SpanLog log{};
     cuda::check(cudaMemcpyFromSymbol(&log, symbol, sizeof(log)), "reading a log");
-    if (log.launches[0] >= SpanLog::kKept)
-      return std::accumulate(std::begin(log.spans), std::end(log.spans), 0.0) / SpanLog::kKept;
+    if (log.launches[0] < SpanLog::kKept) continue;
+    if (std::ranges::any_of(log.launches, [&](uint32_t count) { return count != 0 && count != log.launches[0]; }))
+      fail(Status::kUnsupported, "the launches of a case must all have one grid");
+    return std::accumulate(std::begin(log.spans), std::end(log.spans), 0.0) / SpanLog::kKept;
   }
   fail(Status::kInternal, "no kernel with stand-ins was launched {} times", SpanLog::kKept);
 }

@@ -23,21 +23,27 @@ def expect_the_mean(got, single, batches):
         torch.testing.assert_close(mine, torch.stack(wanted).float().mean(0), rtol=1e-5, atol=1e-6)
 
 
-def frozen_and_trained(format, seed):
+def frozen(format, seed):
     torch.manual_seed(seed)
-    frozen = QuantLinear.from_linear(torch.nn.Linear(64, 64), format)
-    return torch.nn.Sequential(frozen, torch.nn.Linear(64, 8))
+    return QuantLinear.from_linear(torch.nn.Linear(64, 64), format)
 
 
 def expect_packed_weights_to_move_only_within_a_layout(rank):
     """Two formats of one size stand for the layouts of two unlike GPUs."""
-    batch = torch.randn(5, 64)
-    alike, other = frozen_and_trained("mxfp8", rank), frozen_and_trained("mxfp8_e5m2" if rank else "mxfp8", 0)
-    own = other[0](batch)
-    for model in (alike, other):
-        gradients(torch.nn.parallel.DistributedDataParallel(model), batch)
-    assert torch.equal(alike[0](batch), frozen_and_trained("mxfp8", 0)[0](batch))
-    assert torch.equal(other[0](batch), own)
+    format, batch = "mxfp8_e5m2" if rank else "mxfp8", torch.randn(5, 64)
+    alike, unlike, late = (
+        frozen("mxfp8", rank),
+        frozen(format, 0),
+        QuantLinear(64, 64, format=format, dtype=torch.float32),
+    )
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(alike, unlike, late, torch.nn.Linear(64, 8)))
+    late.set_weights(*unlike.get_weights())
+    if rank == 0:
+        model.module = model.module  # One rank may do this, as to compile it, without the others.
+    gradients(model, batch)
+    assert torch.equal(alike(batch), frozen("mxfp8", 0)(batch))
+    for layer in (unlike, late):
+        assert torch.equal(layer(batch), frozen(format, 0)(batch))
 
 
 def main(rendezvous, rank, ranks):
