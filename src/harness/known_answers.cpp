@@ -57,6 +57,10 @@ std::vector<Case> packed_cases(const Kernel& kernel, const Problem& operands, co
     few.size.m = gated ? 1 : 3;
     few.model.desc.shape.hidden = 1184;
     if (!gated) few.model.desc.activation = {.function = ActivationFunction::kRelu2, .gated = false};
+    Case narrow = few;  // Without clusters, each of its products gets a launch.
+    narrow.size.m = 1;
+    narrow.model.desc.shape = {2, 1, 6208, 64};
+    cases.push_back(narrow);
   }
   return cases;
 }

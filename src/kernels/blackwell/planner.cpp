@@ -15,11 +15,6 @@ int64_t count_tasks(const Tiling& tiling, int64_t rows, int64_t lines) {
 
 }  // namespace
 
-int32_t raster_height(int64_t task_bytes, int32_t most, const Device& device) {
-  const int64_t room_bytes = device.l2_bytes * 2 / 5;  // The other operand and the output take the rest.
-  return static_cast<int32_t>(std::clamp<int64_t>(room_bytes / std::max<int64_t>(task_bytes, 1), 1, most));
-}
-
 int32_t parts_of_k(const Tiling& tiling, const Problem& problem, const Device& device) {
   constexpr int kLeastK = 512;  // A shorter part would cost more to add up than to multiply.
   const int64_t forced = device.tuning.cluster_ctas;

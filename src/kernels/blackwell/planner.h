@@ -27,7 +27,10 @@ struct Tiling {
 };
 
 // How many tasks, up to `most`, can each keep that many bytes in L2 while the other operand streams past them.
-int32_t raster_height(int64_t task_bytes, int32_t most, const Device& device);
+inline int32_t raster_height(int64_t task_bytes, int32_t most, const Device& device) {
+  const int64_t room_bytes = device.l2_bytes * 2 / 5;  // The other operand and the output take the rest.
+  return static_cast<int32_t>(std::clamp<int64_t>(room_bytes / std::max<int64_t>(task_bytes, 1), 1, most));
+}
 
 // The parts of K that fill the GPU with a dense GEMM. None is empty.
 int32_t parts_of_k(const Tiling& tiling, const Problem& problem, const Device& device);

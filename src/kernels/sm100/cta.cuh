@@ -25,8 +25,8 @@ class Cta {
   static constexpr int kGroup = mma_ctas_of(Job::kSharing);
 
   // The roles, by their first warps. Those that are warpgroups come first, so that each has all four quarters of the
-  // lanes of tensor memory. Block-scaled MMAs are so quick that one warpgroup could not store as fast. With few
-  // slots the decoders set the pace, and a third hides the others' waits.
+  // lanes of tensor memory. Block-scaled MMAs are so quick that one warpgroup could not store as fast. With few lines
+  // the decoders set the pace, and a third hides the others' waits.
   static constexpr int kStorers = Pair::kScaled && Job::kLines >= 128 ? 2 : 1;  // These two count warpgroups.
   static constexpr int kDecoders = Pair::kScaled ? 0 : Job::kLines == 32 ? 3 : 2;
   static constexpr int kRowWarp = 4 * kStorers;
@@ -99,7 +99,7 @@ class Cta {
   __device__ static uint32_t acc_released(uint32_t task) { return Stages::own_barrier(2 + task % 2); }
   __device__ static uint32_t address_slot() { return Stages::own_barrier(4); }
   __device__ static uint32_t decoded(int stage) { return Stages::own_barrier(5 + stage); }
-  // The last barrier that a stage passes before its MMAs. The decoders have waited for the one before. In a pair, the
+  // The last barrier that a stage passes before its MMAs. The decoders have waited for the full one. In a pair, the
   // first CTA's also waits for the second.
   __device__ static uint32_t ready(const Stages& ring) { return Pair::kScaled ? ring.full() : decoded(ring.stage()); }
 
@@ -159,7 +159,8 @@ class Cta {
 #pragma unroll
           for (int index = 0; index < 2 * Pair::kChunkSteps; ++index)
             chunks[chunk].decode(index % 2, index / 2, steps[index % 2][index / 2]);
-          // There are few slots beside wide accumulators, so only the stores may lie between one's MMAs and the next.
+          // Wide accumulators leave tensor memory few slots, so only the stores may lie between one's MMAs and the
+          // next.
           if (chunk == 0) wait_for_slot(slot_is_free, last_user, steps);
 #pragma unroll
           for (int half = 0; half < 2; ++half)

@@ -48,32 +48,35 @@ inline int cluster_ctas(const Problem& problem, const Device& device) {
 
 // One call of at most one_launch() tokens on a GPU where it has not been timed, in the unit of count_work(). The
 // constants are an H200's.
-inline double rough_estimate_us(const Problem& problem, const Device& device, int ctas, int launches) {
+inline double rough_us(const Problem& problem, int sms, const CostRates& rates, int ctas, bool clusters) {
   constexpr double kSlotsPerChunk = 36;    // Decoding a weight, with its MMA, takes as long as this many slots' MMAs.
   constexpr double kCyclesPerByte = 0.48;  // An SM spends this on each byte of the partial outputs.
   const auto slots = static_cast<double>(problem.m * problem.slots_per_token());
   const double passes = std::max(expected_groups(problem), slots / kMaxColumns);
   const auto slices = static_cast<double>(ceil_div(problem.n, kChunkK));
   const auto slice_chunks = static_cast<double>(problem.expert_matrices() * ceil_div(problem.k, kChunkK));
-  const double busiest_chunks = std::ceil(passes * slices * ctas / device.cores) * slice_chunks / ctas;
+  const double busiest_chunks = std::ceil(passes * slices * ctas / sms) * slice_chunks / ctas;
   const double partial_cycles = kCyclesPerByte * static_cast<double>(problem.m * token_partial_bytes(problem));
-  return time_us(
-      {.sm_cycles = busiest_chunks * 2 * kBandRows * kChunkK * kSlotsPerChunk / device.rates.mma_flops_per_cycle,
-       .dram_bytes = passes * slices * slice_chunks * chunk_bytes(problem.format),
-       .launches = static_cast<double>(launches),
-       .latency_us = partial_cycles / device.cores / device.rates.sm_cycles_per_us},
-      device.rates);
+  return time_us({.sm_cycles = busiest_chunks * 2 * kBandRows * kChunkK * kSlotsPerChunk / rates.mma_flops_per_cycle,
+                  .dram_bytes = passes * slices * slice_chunks * chunk_bytes(problem.format),
+                  .launches = clusters || ctas == 1 ? 2.0 : 4.0,  // A launch between the products measures as two.
+                  .latency_us = partial_cycles / sms / rates.sm_cycles_per_us},
+                 rates);
 }
 
-// The CTAs that share a slice. Without clusters that takes another launch, which it must gain back.
+// The CTAs that share a slice. Without clusters that takes another launch, which only idle SMs can gain back. The rates
+// are the default ones, since a call does not know those that its estimate was calibrated with.
 inline int slice_ctas(const Problem& problem, const Device& device, bool clusters) {
+  if (!clusters && 2 * problem.m * token_clusters(problem) > device.cores) return 1;
   const int ctas = cluster_ctas(problem, device);
-  return clusters || rough_estimate_us(problem, device, ctas, 3) < rough_estimate_us(problem, device, 1, 2) ? ctas : 1;
+  const auto us = [&](int shared_by) {
+    return rough_us(problem, device.cores, default_rates(device), shared_by, false);
+  };
+  return clusters || us(ctas) < us(1) ? ctas : 1;
 }
 
 inline double rough_estimate_us(const Problem& problem, const Device& device, bool clusters) {
-  const int ctas = slice_ctas(problem, device, clusters);
-  return rough_estimate_us(problem, device, ctas, clusters || ctas == 1 ? 2 : 3);
+  return rough_us(problem, device.cores, device.rates, slice_ctas(problem, device, clusters), clusters);
 }
 
 inline int64_t partial_bytes(const Problem& problem) { return one_launch(problem).m * token_partial_bytes(problem); }
@@ -91,8 +94,12 @@ inline int sum_parts_log2(const Problem& problem) {
 }
 
 template <class Form, Format kFormat, DType kType>
-auto kernel_for(const Problem& problem) {
-  return problem.gated ? few_tokens<Form, kFormat, kType, 2> : few_tokens<Form, kFormat, kType, 1>;
+auto kernel_for(const Problem& problem, bool apart) {
+  if constexpr (!Form::kClusters) {
+    if (apart)
+      return problem.gated ? few_tokens<Form, kFormat, kType, 2, true> : few_tokens<Form, kFormat, kType, 1, true>;
+  }
+  return problem.gated ? few_tokens<Form, kFormat, kType, 2, false> : few_tokens<Form, kFormat, kType, 1, false>;
 }
 
 template <class Form, Format kFormat, DType kType>
@@ -131,11 +138,11 @@ LaunchCode launch(const Problem& problem, const Device& device, const MoeCall& c
         .handed_over = reinterpret_cast<float2*>(call.workspace + partial_bytes(problem))};
     const Grid grid{part.m * token_clusters(part) * ctas, kThreads,
                     smem_bytes(kFormat, Form::kClusters, ctas, params.columns), Form::kClusters ? ctas : 0};
+    const bool apart = !Form::kClusters && ctas > 1;
     const auto run = [&](Products products) {
       params.products = products;
-      return launch_chained(kernel_for<Form, kFormat, kType>(problem), grid, device, call.stream, params);
+      return launch_chained(kernel_for<Form, kFormat, kType>(problem, apart), grid, device, call.stream, params);
     };
-    const bool apart = !Form::kClusters && ctas > 1;
     if (const LaunchCode code = apart ? run(Products::kGateUp) : 0) return code;
     if (const LaunchCode code = run(apart ? Products::kDown : Products::kBoth)) return code;
     const Grid sum_grid{part.m * ceil_div(part.k, sum_columns(params.sum_parts_log2)), kSumThreads};
@@ -184,8 +191,11 @@ Kernel describe(const std::string& back_end) {
           .estimate_us = estimate<Form>,
           .prepare =
               [](const Problem& problem) {
-                if (const LaunchCode code = reserve_shared_memory(sum_partials<Form, kType>, 0)) return code;
-                return reserve_shared_memory(kernel_for<Form, kFormat, kType>(problem), kMostSmemBytes);
+                for (const bool apart : {false, true}) {
+                  const auto kernel = kernel_for<Form, kFormat, kType>(problem, apart);
+                  if (const LaunchCode code = reserve_shared_memory(kernel, kMostSmemBytes)) return code;
+                }
+                return reserve_shared_memory(sum_partials<Form, kType>, 0);
               },
           .moe = launch<Form, kFormat, kType>};
 }

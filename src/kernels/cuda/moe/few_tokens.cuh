@@ -137,7 +137,8 @@ __device__ __forceinline__ void activate(const Params& params, Shared& shared, c
   __syncthreads();
 }
 
-template <class Form, Format kFormat, DType kType, int kBands>
+// With kApart a launch does one of the products. That is a kernel of its own, since the tests would slow the usual one.
+template <class Form, Format kFormat, DType kType, int kBands, bool kApart>
 __global__ void __launch_bounds__(kThreads, few_ctas_per_sm(kFormat))
     few_tokens(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) std::byte dynamic_shared[];
@@ -148,7 +149,7 @@ __global__ void __launch_bounds__(kThreads, few_ctas_per_sm(kFormat))
   const auto cluster = static_cast<int>(blockIdx.x >> params.cluster_ctas_log2);
   const int slot = params.by_slices.quotient(cluster);
   const int n_slice = cluster - slot * params.down.chunks;
-  const Products products = kClusters ? Products::kBoth : params.products;
+  const Products products = kApart ? params.products : Products::kBoth;
   const WarpWork<kBands> work(params, products, n_slice, static_cast<int>(blockIdx.x & (ctas - 1)) * kWarps + warp);
   const int token = params.by_slots_per_token.quotient(lane());
   if constexpr (kClusters) {
