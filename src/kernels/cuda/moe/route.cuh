@@ -123,6 +123,8 @@ __device__ __forceinline__ void route_token(const RouteCall& call, int experts, 
   std::array<int, kSlotsPerLane> ids{};  // Slot s is ids[s / 32] of lane s % 32.
 #pragma unroll
   for (int i = 0; i < kSlotsPerLane; ++i) {
+    // Unrolled, this loop would be most of every few-token kernel, and take a driver over a minute to compile.
+#pragma unroll 1
     for (int slot = i * kLanes; slot < min(top_k, (i + 1) * kLanes); ++slot) {
       const int id = take_best<kBatch>(ranks, experts);
       if (slot % kLanes == lane()) ids[i] = id;
