@@ -76,11 +76,15 @@ struct RoutingScratch {
 };
 
 // The CTA's warps share `count` tokens. Every thread must call it.
+//
+// Unrolled, the router is most of a kernel, and a driver would compile the portable form's PTX for over a minute. With
+// clusters it stays so, since with the rolled loop a layer of 192 CTAs measured a third slower on an H200.
+template <class Form>
 __device__ __forceinline__ void route_tokens(const Params& params, int first, int count, RoutingScratch& scratch) {
   const RouteCall& call = params.route;
   for (auto own = static_cast<int>(threadIdx.x / 32); own < count; own += static_cast<int>(blockDim.x / 32)) {
     const int token = first + own;
-    routing::route_token<1, 4>(
+    routing::route_token<1, 4, !Form::kClusters>(
         call, params.experts, params.top_k,
         [&](int id) { return load_float(call.logits, call.logits_dtype, token * call.logits_stride + id); },
         scratch.ranks + own * routing::ranks_per_token(call.router, params.experts),

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kSumThreads) sum_partials(const __grid_constan
   const auto part = static_cast<int>(threadIdx.x) / (columns / 4);
   const int quad = min(first_col / 4 + static_cast<int>(threadIdx.x) - part * (columns / 4), params.hidden / 4 - 1);
 
-  if (params.route.logits != nullptr) route_tokens(params, token, 1, shared.routing);
+  if (params.route.logits != nullptr) route_tokens<Form>(params, token, 1, shared.routing);
   const Choice choice = choice_of(params, shared.routing, token, static_cast<int>(threadIdx.x % 32));
   if (params.route.logits != nullptr && first_col == 0 && threadIdx.x < params.top_k) {
     params.route.topk_ids[token * params.top_k + threadIdx.x] = choice.expert;

@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kThreads, few_ctas_per_sm(kFormat))
   wait_for_previous_kernel();
   let_next_kernel_start();
   auto& routing = *reinterpret_cast<RoutingScratch*>(dynamic_shared);
-  if (params.route.logits != nullptr) route_tokens(params, 0, params.tokens, routing);
+  if (params.route.logits != nullptr) route_tokens<Form>(params, 0, params.tokens, routing);
   const Choice choice = choice_of(params, routing, token, lane() - token * params.slots_per_token);
   const ExpertPass pass(params, choice, slot);
   if (pass.columns == 0) return;  // So does the whole cluster.

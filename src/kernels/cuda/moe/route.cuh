@@ -107,8 +107,8 @@ __device__ inline void drop_groups(const Router& router, int experts, Rank* rank
 }
 
 // The lane that holds a slot calls choose(slot, id, weight). It holds at most kSlotsPerLane, and has kBatch loads in
-// flight. Neither constant changes a bit of the result.
-template <int kSlotsPerLane, int kBatch, class Logit, class Choose>
+// flight. kRolled keeps the code short. No constant changes a bit of the result.
+template <int kSlotsPerLane, int kBatch, bool kRolled = false, class Logit, class Choose>
 __device__ __forceinline__ void route_token(const RouteCall& call, int experts, int top_k, Logit logit, Rank* ranks,
                                             Choose choose) {
   const Router& router = call.router;
@@ -123,11 +123,15 @@ __device__ __forceinline__ void route_token(const RouteCall& call, int experts, 
   std::array<int, kSlotsPerLane> ids{};  // Slot s is ids[s / 32] of lane s % 32.
 #pragma unroll
   for (int i = 0; i < kSlotsPerLane; ++i) {
-    // Unrolled, this loop would be most of every few-token kernel, and take a driver over a minute to compile.
-#pragma unroll 1
-    for (int slot = i * kLanes; slot < min(top_k, (i + 1) * kLanes); ++slot) {
+    const auto fill = [&](int slot) {
       const int id = take_best<kBatch>(ranks, experts);
       if (slot % kLanes == lane()) ids[i] = id;
+    };
+    if constexpr (kRolled) {
+#pragma unroll 1
+      for (int slot = i * kLanes; slot < min(top_k, (i + 1) * kLanes); ++slot) fill(slot);
+    } else {
+      for (int slot = i * kLanes; slot < min(top_k, (i + 1) * kLanes); ++slot) fill(slot);
     }
   }
 
