@@ -67,12 +67,12 @@ inline constexpr std::array kArchs{
     Arch{86, "RTX 30, A10, A40", "80", 101376, 102400, 1024, arch_features::kAmpere, Evidence::kCompiledOnly},
     Arch{89, "RTX 40, L4, L40", "80", 101376, 102400, 1024, arch_features::kAmpere, Evidence::kCompiledOnly},
     kSm90,
-    Arch{100, "B200, GB200", "100f", 232448, 233472, 2048, arch_features::kBlackwell, Evidence::kCompiledOnly},
-    Arch{103, "B300, GB300", "100f", 232448, 233472, 2048, arch_features::kBlackwell, Evidence::kCompiledOnly},
-    Arch{110, "Jetson Thor", "110f", 232448, 233472, 2048, arch_features::kBlackwell, Evidence::kCompiledOnly},
+    Arch{100, "B200, GB200", "100f", 232448, 233472, 2048, arch_features::kBlackwell, Evidence::kRunAsShadowBuild},
+    Arch{103, "B300, GB300", "100f", 232448, 233472, 2048, arch_features::kBlackwell, Evidence::kRunAsShadowBuild},
+    Arch{110, "Jetson Thor", "110f", 232448, 233472, 2048, arch_features::kBlackwell, Evidence::kRunAsShadowBuild},
     Arch{120, "RTX 50, RTX PRO 6000", "120f", 101376, 102400, 1024, arch_features::kBlackwellRtx,
-         Evidence::kCompiledOnly},
-    Arch{121, "DGX Spark", "120f", 101376, 102400, 1024, arch_features::kBlackwellRtx, Evidence::kCompiledOnly},
+         Evidence::kRunAsShadowBuild},
+    Arch{121, "DGX Spark", "120f", 101376, 102400, 1024, arch_features::kBlackwellRtx, Evidence::kRunAsShadowBuild},
 };
 
 // Null if the table has no such row.
