@@ -93,7 +93,8 @@ auto operands_of(const Case& point) {
 }
 
 auto key_of(const Case& point) {
-  return std::tie(point.operation, point.size, point.a_columnwise, point.b_columnwise, point.problem.input_quant);
+  return std::tie(point.operation, point.size, point.a_columnwise, point.b_columnwise, point.problem.input_quant,
+                  point.problem.gated);
 }
 
 }  // namespace
