@@ -67,15 +67,17 @@ def calibration(results: Json) -> str:
 
 
 def stand_ins(results: Json) -> str:
-    def cell(case: str, sm: int) -> str:
-        for row in (row for row in rows if (row["case"], row["size"]) == (case, sm)):
-            schedule = row["kernel"].removesuffix("_gather4").rpartition("_")[2]
-            return f"{row['share']:.0%} in `{schedule}`"
-        return tables.MISSING
+    def cell(row: Json) -> str:
+        schedule = row["kernel"].removesuffix("_gather4").rpartition("_")[2]
+        return f"{row['share']:.0%} in `{schedule}`"
 
     rows = of_suite(results, "stand_ins")
+    cells = {(row["case"], row["size"]): cell(row) for row in rows}
     limits = {row["case"]: row["limit"].upper() for row in rows}
-    lines = [[f"`{case}`", limit, cell(case, 100), cell(case, 120)] for case, limit in limits.items()]
+    lines = [
+        [f"`{case}`", limit, *(cells.get((case, sm), tables.MISSING) for sm in (100, 120))]
+        for case, limit in limits.items()
+    ]
     header = ["operation, weights, activations, sizes", "share of", "`sm100`", "`sm120`"]
     return tables.captioned(tables.table(header, lines), provenance(results, rows))
 
