@@ -18,6 +18,7 @@ class EnumSet {
   constexpr bool contains(Enum member) const { return (bits_ & bit(member)) != 0; }
   constexpr bool contains_all(EnumSet other) const { return (other.bits_ & ~bits_) == 0; }
   constexpr bool empty() const { return bits_ == 0; }
+  bool operator==(const EnumSet&) const = default;
 
   // In rising order.
   template <class Visit>

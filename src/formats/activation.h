@@ -95,6 +95,8 @@ struct ExpertActivation {
     constexpr auto kOwnCopy = kSigmoidGates;  // Device code cannot refer to a constant of class type.
     return gated && !weighs_input && kOwnCopy.contains(function);
   }
+
+  bool operator==(const ExpertActivation&) const = default;
 };
 
 // An activation as the kernels take it.

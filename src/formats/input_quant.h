@@ -24,6 +24,8 @@ inline constexpr std::array kInputQuants{InputQuant::kAsGiven,    InputQuant::kI
 struct StaticScales {
   float input = 1;
   float hidden = 1;  // A layer's second product takes this one.
+
+  bool operator==(const StaticScales&) const = default;
 };
 
 struct InputQuantInfo {

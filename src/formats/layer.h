@@ -38,6 +38,8 @@ struct Router {
   int64_t groups_kept = 1;
   float scaling = 1;
   GroupScore group_score = GroupScore::kBestTwo;
+
+  bool operator==(const Router&) const = default;
 };
 
 // The routers that the APIs offer by name. The values are the C API's.
@@ -62,6 +64,8 @@ struct MoeShape {
   int64_t hidden = 0;
   int64_t intermediate = 0;
   int64_t shared_intermediate = 0;
+
+  bool operator==(const MoeShape&) const = default;
 };
 
 // A layer as it is planned. blockscale.h documents the fields.
@@ -90,6 +94,8 @@ struct MoeDesc {
     desc.input_quant = quant;
     return desc;
   }
+
+  bool operator==(const MoeDesc&) const = default;
 };
 
 }  // namespace blockscale

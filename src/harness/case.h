@@ -75,6 +75,8 @@ struct Case {
   std::string heading() const;
   // What tells it from the others of its heading, but for the dimension `without`: 'm', 'n', 'k', or 0 for none.
   std::string label(char without = 'm') const;
+
+  bool operator==(const Case&) const = default;
 };
 
 // The name of a layer whose shape comes from no preset.

@@ -92,11 +92,6 @@ auto operands_of(const Case& point) {
   return std::tuple(point.a_format, point.problem.format, point.problem.dtype, format_of(point.problem.input_quant));
 }
 
-auto key_of(const Case& point) {
-  return std::tie(point.operation, point.size, point.a_columnwise, point.b_columnwise, point.problem.input_quant,
-                  point.problem.gated);
-}
-
 }  // namespace
 
 std::vector<Case> first_use_cases(const Kernel& kernel, const Device& device) {
@@ -120,7 +115,7 @@ void KnownAnswers::check(const Kernel& kernel) {
   const std::vector<Case> cases = first_use_cases(kernel, settings_.device);
   kept_.remove_if([&](const Kept& kept) { return operands_of(kept.point) != operands_of(cases.front()); });
   for (const Case& point : cases) {
-    auto kept = std::ranges::find(kept_, key_of(point), [](const Kept& one) { return key_of(one.point); });
+    auto kept = std::ranges::find(kept_, point, &Kept::point);
     if (kept == kept_.end()) {
       kept = kept_.emplace(kept, point);
       kept->workload = make_workload(kept->point, settings_);

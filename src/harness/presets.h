@@ -26,6 +26,8 @@ struct Preset {
     result.m = tokens;
     return result;
   }
+
+  bool operator==(const Preset&) const = default;
 };
 
 std::vector<std::string> preset_names();

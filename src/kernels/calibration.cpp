@@ -9,6 +9,7 @@
 
 #include "base/atomic_file.h"
 #include "base/error.h"
+#include "base/names.h"
 #include "kernels/first_use.h"
 #include "kernels/registry.h"
 
@@ -90,8 +91,7 @@ class KernelFit {
 
 template <class Enum, size_t kCount>
 std::optional<Enum> named(const Json& name, const std::array<Enum, kCount>& values) {
-  const auto found = std::ranges::find(values, name, [](Enum value) { return Json(name_of(value)); });
-  return found != values.end() ? std::optional(*found) : std::nullopt;
+  return name.string() != nullptr ? find_named(values, *name.string()) : std::nullopt;
 }
 
 struct Timings {

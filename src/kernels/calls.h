@@ -66,6 +66,8 @@ struct Problem {
   constexpr GroupShape gemm_shape() const { return {format, dtype, n, k, has_bias, false}; }
   constexpr GroupShape gate_up_shape() const { return {format, dtype, gated ? 2 * n : n, k, has_bias, gated}; }
   constexpr GroupShape down_shape() const { return {format, dtype, k, n, has_bias, false}; }
+
+  bool operator==(const Problem&) const = default;
 };
 
 // Strides are in elements. The workspace is aligned to 256 bytes, and holds anything.

@@ -4,6 +4,7 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "base/names.h"
 #include "base/random.h"
 #include "kernels/registry.h"
 
@@ -54,9 +55,7 @@ const std::string& text_at(const Json& line, std::string_view key) {
 
 template <class Enum, size_t kCount>
 Enum named_at(const Json& line, std::string_view key, const std::array<Enum, kCount>& values) {
-  for (const Enum value : values) {
-    if (name_of(value) == text_at(line, key)) return value;
-  }
+  if (const auto value = find_named(values, text_at(line, key))) return *value;
   fail(Status::kBadFile, "{} has an unknown '{}'", line.dump(), key);
 }
 

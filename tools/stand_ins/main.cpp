@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/names.h"
 #include "harness/floors.h"
 #include "kernels/registry.h"
 #include "stand_ins/spans.h"
@@ -28,9 +29,7 @@ struct Options {
 
 template <class Enum, size_t kCount>
 Enum named(const std::string& name, const std::array<Enum, kCount>& values) {
-  for (const Enum value : values) {
-    if (name_of(value) == name) return value;
-  }
+  if (const auto value = find_named(values, name)) return *value;
   fail(Status::kInvalidArgument, "'{}' is no format, and no mode of activations", name);
 }
 
