@@ -3,6 +3,9 @@
 // The MMA sees bare elements, which BF16 and FP16 hold exactly. Each k16 step's sum is then multiplied by its block's
 // scale in FP32, so no scale has to fit a 16-bit type. A job is a strip of 16 rows by 32 slots, whose K a CTA's warps
 // split. Nearly all strips have no odd row, so a CTA looks at as many jobs at once as it has threads.
+//
+// The product lets this kernel start only after its own wait, so its inputs are ready. Only the stores wait for it, and
+// a job passes while its last tasks do.
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/mma.cuh"
 #include "kernels/cuda/moe/epilogue.cuh"
@@ -183,9 +186,6 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm) patch_odd_rows(const __g
     shared.e4m3_elements[byte] = pack_pair<kType>(decode(byte, e4m3()), 0);
     shared.scales[byte] = decode_scale(byte, format);
   }
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  if (!params.schedule.is_dense() && blockIdx.x == 0 && threadIdx.x == 0) params.schedule.list.counters->tickets = 0;
 
   const int32_t tiles = params.schedule.tile_count();
   const int64_t jobs = int64_t{tiles} * ceil_div(params.product.rows, kStripRows) * params.tile_jobs;
@@ -202,11 +202,16 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm) patch_odd_rows(const __g
         const int row = job.first_row + static_cast<int>(threadIdx.x % 32 / 4 * 2);
         multiply<kType>(params, job, row, shared);
         __syncthreads();
+        wait_for_previous_kernel();
+        let_next_kernel_start();
         add_and_store<kType>(params, job, row, shared);
         __syncthreads();
       }
     }
   }
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (!params.schedule.is_dense() && blockIdx.x == 0 && threadIdx.x == 0) params.schedule.list.counters->tickets = 0;
 }
 
 auto kernel_for(DType dtype) {
