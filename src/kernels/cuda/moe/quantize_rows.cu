@@ -1,4 +1,5 @@
-// A block takes a row, and a thread 16 values at a time. A scale for the whole row takes a pass of its own.
+// A block takes a row, and a thread 16 values at a time. A scale for the whole row takes a pass of its own,
+// unless the row is short enough for one warp's registers.
 #include "kernels/cuda/common/codes.cuh"
 #include "kernels/cuda/common/runs.cuh"
 #include "kernels/cuda/moe/quantize_rows.h"
@@ -105,6 +106,64 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows(const __grid_const
   }
 }
 
+constexpr int kTurnCols = 32 * 8;  // A warp loads this many values of a short row at once.
+constexpr int kMostTurns = 8;
+constexpr int kShortRowsPerCta = 8;
+
+// FP8 codes. A layer has many such rows, and a CTA for each would keep too few bytes in flight.
+template <DType kType, int kTurns>
+__global__ void __launch_bounds__(32 * kShortRowsPerCta) quantize_short_rows(const __grid_constant__ Params params) {
+  constexpr Format kFormat = format_of(InputQuant::kFp8);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const RowCoding coding{InputQuant::kFp8, kType, true, params.coding.transposes};
+  const auto own_col = static_cast<int>(threadIdx.x % 32 * 8);
+  const int64_t row = params.product.input_count - 1 - (int64_t{blockIdx.x} * kShortRowsPerCta + threadIdx.x / 32);
+  if (row < 0) return;
+  if (params.counters != nullptr && row == 0 && own_col == 0) params.counters->tickets = 0;
+  const auto* const from =
+      reinterpret_cast<const uint16_t*>(params.product.input + row * params.product.input_stride_bytes) + own_col;
+  std::array<uint16_t, 8> runs[kTurns]{};
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    if (own_col + turn * kTurnCols < params.product.k) runs[turn] = load_run<8, true>(from + turn * kTurnCols);
+  }
+  // In either type, the bits of magnitudes are in the order of their values.
+  uint32_t pairs[4 * kTurns];
+  memcpy(pairs, runs, sizeof pairs);
+  uint32_t most = 0;
+#pragma unroll
+  for (const uint32_t pair : pairs) most = __vmaxu2(most, pair & 0x7FFF7FFF);
+  float amax = unpack_pair<kType>(__reduce_max_sync(kWholeWarp, max(most >> 16, most & 0xFFFF))).x;
+  if (params.coding.fixed_amax != 0 && is_finite(amax)) amax = params.coding.fixed_amax;
+  const BlockScale scale = block_scale(kFormat, usual_recipe(kFormat), amax, 1);
+  if (own_col == 0) params.scales.rows[row] = decode_scale(scale.byte, kFormat);
+
+  const auto cols = static_cast<int>(coding.cols(params.product.k));
+  const auto place_of = [&](int col) {
+    const int in_chunk = col % rounded::kChunkK;
+    return params.to + row * cols + (coding.transposes ? col - in_chunk + rounded::transposed_k(in_chunk) : col);
+  };
+  std::byte* const places[2]{place_of(own_col), place_of(own_col + 4)};
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    if (own_col + turn * kTurnCols >= cols) break;
+    const auto codes = encode_run<kFormat>(widen_run<kType>(runs[turn]), scale);
+    uint32_t words[2];
+    memcpy(words, &codes, sizeof words);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) *reinterpret_cast<uint32_t*>(places[i] + turn * kTurnCols) = words[i];
+  }
+}
+
+// Fewer turns take fewer registers, so that more rows are in flight.
+auto short_rows_kernel(DType dtype, int turns) {
+  using enum DType;
+  if (turns <= kMostTurns / 2)
+    return dtype == kBf16 ? quantize_short_rows<kBf16, kMostTurns / 2> : quantize_short_rows<kF16, kMostTurns / 2>;
+  return dtype == kBf16 ? quantize_short_rows<kBf16, kMostTurns> : quantize_short_rows<kF16, kMostTurns>;
+}
+
 // Each block's largest magnitude becomes 127. A block that holds NaN or infinity gets a scale of NaN.
 __global__ void __launch_bounds__(kMostThreads) quantize_rows_to_int8(const __grid_constant__ Params params) {
   wait_for_previous_kernel();
@@ -143,7 +202,16 @@ auto kernel_for(InputQuant input_quant) {
 
 }  // namespace
 
-LaunchCode prepare_quantize_input(InputQuant input_quant) { return reserve_shared_memory(kernel_for(input_quant), 0); }
+LaunchCode prepare_quantize_input(InputQuant input_quant) {
+  if (const LaunchCode code = reserve_shared_memory(kernel_for(input_quant), 0)) return code;
+  if (input_quant != InputQuant::kFp8) return cudaSuccess;
+  for (const DType dtype : {DType::kBf16, DType::kF16}) {
+    for (const int turns : {1, kMostTurns}) {
+      if (const LaunchCode code = reserve_shared_memory(short_rows_kernel(dtype, turns), 0)) return code;
+    }
+  }
+  return cudaSuccess;
+}
 
 LaunchCode quantize_input(GemmChain& work, const RowCoding& coding, std::byte* staging, const Device& device,
                           void* stream) {
@@ -156,6 +224,10 @@ LaunchCode quantize_input(GemmChain& work, const RowCoding& coding, std::byte* s
   const Params params{coding, product, staging, work.scales, work.schedule.list.counters, work.static_scales.input};
   product.input = staging;
   product.input_stride_bytes = coding.row_bytes(product.k);
+  if (const int turns = ceil_div(product.k, kTurnCols); coding.is_fp8_codes() && turns <= kMostTurns) {
+    const Grid grid{ceil_div(rows, kShortRowsPerCta), 32 * kShortRowsPerCta};
+    return launch_chained(short_rows_kernel(coding.dtype, turns), grid, device, stream, params);
+  }
   const auto threads = static_cast<int>(std::min<int64_t>(round_up(coding.cols(product.k) / kRun, 32), kMostThreads));
   return launch_chained(kernel_for(coding.input_quant), {rows, threads}, device, stream, params);
 }
