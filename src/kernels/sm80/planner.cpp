@@ -24,10 +24,11 @@ int64_t resident_ctas(const Tiling& tiling, Format format, const Device& device)
 
 // Of the busiest SM, in one launch of a dense GEMM. The constants were fitted on an H200.
 double launch_cycles(const Tiling& tiling, int64_t row_tasks, int parts, const Problem& problem, const Device& device) {
-  constexpr double kSlotsPerDecode = 28;  // Decoding a weight takes as long as the MMAs of this many slots.
-  constexpr double kIdleCtas = 0.4;       // A wave's stalls cost as much as this many more CTAs.
-  constexpr double kCrowding = 0.2;       // CTAs that start early spread unevenly, and take this part of the room left.
-  constexpr double kWaveCycles = 1300;
+  constexpr double kCrowding = 0.05;  // CTAs that start early spread unevenly, and take this part of the room left.
+  constexpr double kWaveCycles = 840;
+  const bool narrow = tiling.slots <= kNarrow.slots;
+  const double slots_per_decode = narrow ? 30 : 20;  // Decoding a weight takes as long as the MMAs of this many slots.
+  const double idle_ctas = narrow ? 0.2 : 0.42;      // A wave's stalls cost as much as this many more CTAs.
   const int64_t tiles = ceil_div(problem.m, tiling.slots);
   const int step = std::max(cuda::kSlotStep, tiling.slots / 4);
   const int64_t width = std::max<int64_t>(round_up(ceil_div(problem.m, tiles), step), tiling.slots / 2);
@@ -38,12 +39,12 @@ double launch_cycles(const Tiling& tiling, int64_t row_tasks, int parts, const P
   const double crowded =
       tiling.lets_next_start_early() && tasks > device.cores ? kCrowding * (waves * at_once - even) : 0;
   const double task_flops = 2.0 * tiling.rows() * tiling.part_chunks(problem.k, parts) * kChunkK *
-                            (tiling.int8 ? 2 : 1) * (kSlotsPerDecode + slot_cost(tiling) * static_cast<double>(width));
-  return (even + crowded + kIdleCtas * waves) * task_flops / device.rates.mma_flops_per_cycle + waves * kWaveCycles;
+                            (tiling.int8 ? 2 : 1) * (slots_per_decode + slot_cost(tiling) * static_cast<double>(width));
+  return (even + crowded + idle_ctas * waves) * task_flops / device.rates.mma_flops_per_cycle + waves * kWaveCycles;
 }
 
 double dense_us(const Tiling& tiling, const SplitOfK& split, const Problem& problem, const Device& device) {
-  constexpr double kNextLaunchUs = 2;
+  constexpr double kNextLaunchUs = 1;
   const int64_t whole = split.whole_row_tasks;
   const auto weights = static_cast<double>(problem.n * problem.k);
   WorkCounts work{

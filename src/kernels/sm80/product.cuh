@@ -85,7 +85,9 @@ class Task {
     cuda::with_constant<ceil_div(kSlots / kStep, 2), kSlots / kStep>(
         ceil_div(tile_.slots, kStep), [&](auto steps) { main_loop<decltype(steps)::value * kStep>(chunks); });
     __syncthreads();
-    if (!kLetsNextStartEarly) cuda::let_next_kernel_start();
+    // Even now, another product's CTAs would crowd onto the SMs that a dense GEMM leaves idle.
+    if (!kLetsNextStartEarly && (!params_.schedule.is_dense() || params_.partial_sums.parts > 1))
+      cuda::let_next_kernel_start();
     if constexpr (has_float_scales(kFormat) || kInt8) apply_float_scales();
     if constexpr (kParts > 1) add_parts();
 #pragma unroll
