@@ -13,7 +13,8 @@ blackwell_tests = *GpuPacking*Gpu_$1_*:*Ragged*Gpu_$1_*:*Clamped*Gpu_$1_*:*Gpu_$
 	*Moe.*Gpu_blackwell_*_bf16_few_*:*Gpu_$1_mxfp4_mxfp8_*_cpasync*_f16_as*:*Gpu_$1_mxfp4_bf16_*_gather4*:*Planned*Gpu_nvfp4_bf16:*Gpu_blackwell_*_bf16_*
 hopper_tests = *GpuPacking*:*MoeFromLogits*Gpu*bf16:*Moe.*Gpu_sm90_*bf16_few_*:*MoeExperts.*Gpu_sm90_*bf16_few_*:*MoeExperts.*Gpu_sm90_mxfp4_*bf16_t*:$\
 	*FloatScales*Gpu*bf16:*TwoSms/Gpu_sm90_mxfp4_*bf16_t*:*Ragged*Gpu_sm90_*bf16_t*:*Clamped*Gpu_sm90_*bf16_t*:$\
-	*AtEveryDepth*Gpu_sm90_mxfp4_*bf16_t*:*SplitGemm*Parts*Gpu_sm90_nvfp4_*bf16_*:*Odd*Gpu_sm90_mxfp4_*bf16_t80*:*Gpu_sm90_*_backward_*
+	*AtEveryDepth*Gpu_sm90_mxfp4_*bf16_t*:*SplitGemm*Parts*Gpu_sm90_nvfp4_*bf16_*:*Streamed*Gpu_sm90_nvfp4_*bf16_t256*:$\
+	*Odd*Gpu_sm90_mxfp4_*bf16_t80*:*Gpu_sm90_*_backward_*
 large_problem = *LargeGrouped*Gpu_$1_nvfp4_nvfp4_*128_*_bf16_as*
 shadow_samples = *OneTile*Gpu_$1_*:*Matmul.KeepsANan*Gpu_$1_*
 

@@ -442,11 +442,12 @@ TEST(Registry, CutsABatchIntoFewChunksOnAPortableKernel) {
 }
 
 // The portable kernels' partial sums need a workspace, but Hopper never chooses those.
-TEST(Registry, AsksNoWorkspaceForADenseGemmOnHopper) {
+TEST(Registry, AsksNoWorkspaceForADenseGemmOfFewRowsOnHopper) {
   const Device hopper = gpu(90);
   if (select({.op = Op::kRoute}, hopper).selected == nullptr) GTEST_SKIP() << "this build has no sm_90a code";
   EXPECT_EQ(GemmPlan(hopper, {.n = 4096, .k = 4096}).workspace_bytes(64), 0);
   EXPECT_GT(GemmPlan(hopper, {.n = 4096, .k = 4096}, "sm80_nvfp4_bf16_t64_split").workspace_bytes(64), 0);
+  EXPECT_LE(GemmPlan(hopper, {.n = 4096, .k = 4096}).workspace_bytes(kMaxTokens), 19 << 20);
 }
 
 TEST(Registry, AsksForOneTokensWorkspaceEvenPastTheBound) {

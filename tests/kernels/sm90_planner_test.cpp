@@ -42,7 +42,7 @@ TEST(Sm90CostModel, WidensTheTileAsAnExpertGetsMoreTokens) {
   const auto layer = [](int64_t tokens) {
     return Problem{.op = Op::kMoe, .m = tokens, .n = 1536, .k = 4096, .groups = 128, .top_k = 8};
   };
-  EXPECT_LT(few_tokens_estimate_us(layer(1), device), estimate_us(kMiddle, layer(1), device));
+  EXPECT_LT(few_tokens_estimate_us(layer(1), 1, device), estimate_us(kMiddle, layer(1), device));
   EXPECT_LT(estimate_us(kMiddle, layer(512), device), estimate_us(kNarrow, layer(512), device));
   EXPECT_LT(estimate_us(kWide, layer(8192), device), estimate_us(kMiddle, layer(8192), device));
 }
@@ -64,13 +64,13 @@ TEST(Sm90GemmTasks, CoverEveryChunkOfEveryTileOnce) {
         const Problem problem{.m = m, .n = n, .k = 5 * kChunkK};
         const gemm::Order order = gemm::order_of(tiling, {32, ctas}, problem, nominal_device(kSm90));
         const int32_t tiles = ceil_div(m, 32);
-        ASSERT_EQ(order.ctas % ctas, 0);
+        ASSERT_EQ(order.ctas.value() % ctas, 0);
         std::map<std::pair<int, int>, int> next_chunk;
-        for (uint32_t cta = 0; cta < order.ctas; ++cta) {
-          for (uint32_t ticket = cta; order.has_task(ticket, tiles); ticket += order.ctas) {
+        for (uint32_t cta = 0; cta < order.ctas.value(); ++cta) {
+          for (uint32_t ticket = cta; order.has_task(ticket, tiles); ticket += order.ctas.value()) {
             const gemm::TaskPlace task = order.task_at(ticket, tiles);
             ASSERT_TRUE(task.token_tile < tiles && task.row_tile < tasks_per_tile(tiling, n));
-            ASSERT_FALSE(task.is_part && order.has_task(ticket + order.ctas, tiles)) << "a part must come last";
+            ASSERT_FALSE(task.is_part && order.has_task(ticket + order.ctas.value(), tiles)) << "a part must come last";
             int& next = next_chunk[{task.token_tile, task.row_tile}];
             ASSERT_EQ(std::exchange(next, next + task.chunks), task.first_chunk);
           }
@@ -82,14 +82,52 @@ TEST(Sm90GemmTasks, CoverEveryChunkOfEveryTileOnce) {
   }
 }
 
-TEST(Sm90GemmMemory, HoldsARingOfFourStagesAtEveryWidth) {
-  for (const Tiling& tiling : {gemm::kWidest, gemm::kSquare, gemm::kSkinny, gemm::kSkinnyPair, gemm::kWidest.on_fp8(),
-                               gemm::kSquare.on_fp8()}) {
+// The CTAs go one after the other, so each may count only on those before it.
+TEST(Sm90GemmTasks, StreamEveryChunkOnceAndHandSumsOnlyToLaterCtas) {
+  for (const auto& [m, n, chunks] :
+       {std::tuple{65, 64, 5}, {128, 5120, 50}, {256, 6400, 80}, {1000, 5120, 3}, {128, 16896, 1}, {4096, 9000, 7}}) {
+    const Problem problem{.m = m, .n = n, .k = int64_t{chunks} * kChunkK};
+    const gemm::Order order = gemm::order_of(gemm::kWidest, {128, gemm::kStreamK}, problem, nominal_device(kSm90));
+    const int32_t tiles = ceil_div(m, 128);
+    struct Progress {
+      uint32_t first_cta;
+      int next_chunk = 0;
+    };
+    std::map<std::pair<int, int>, Progress> tasks;
+    std::set<int> loads;
+    for (uint32_t cta = 0; cta < order.ctas.value(); ++cta) {
+      int load = 0;
+      int handed_on = 0;
+      uint32_t first_helper = cta;
+      for (uint32_t ticket = cta; order.has_task(ticket, tiles); ticket += order.ctas.value()) {
+        const gemm::TaskPlace task = order.task_at(ticket, tiles);
+        ASSERT_TRUE(task.chunks > 0 && !task.is_part);
+        ASSERT_EQ(first_helper, cta) << "a CTA must wait only in its last task";
+        Progress& progress = tasks.try_emplace({task.token_tile, task.row_tile}, Progress{cta}).first->second;
+        ASSERT_EQ(std::exchange(progress.next_chunk, progress.next_chunk + task.chunks), task.first_chunk);
+        load += task.chunks;
+        handed_on += progress.next_chunk < chunks ? 1 : 0;
+        if (progress.next_chunk == chunks) first_helper = progress.first_cta;
+      }
+      ASSERT_EQ(handed_on, order.hands_on(cta) ? 1 : 0);
+      ASSERT_EQ(first_helper, order.first_helper(cta));
+      loads.insert(load);
+    }
+    EXPECT_LE(*loads.rbegin() - *loads.begin(), 1);
+    ASSERT_EQ(tasks.size(), tiles * tasks_per_tile(gemm::kWidest, n));
+    for (const auto& [tile, progress] : tasks) ASSERT_EQ(progress.next_chunk, chunks);
+  }
+}
+
+// One stage is read while two are in flight.
+TEST(Sm90GemmMemory, HoldsARingOfThreeStagesAtEveryWidth) {
+  for (const Tiling& tiling : {gemm::kWidest, gemm::kSquare, gemm::kSkinny, gemm::kSkinnyPair, gemm::kSkinnyTrio,
+                               gemm::kWidest.on_fp8(), gemm::kSquare.on_fp8()}) {
     for (const Format format : kWeightFormats) {
       const gemm::Memory memory{tiling, format};
       for (int slots = tiling.slot_step(); slots <= tiling.max_slots && (is_fp4(format) || !tiling.fp8);
            slots += tiling.slot_step())
-        EXPECT_GE(memory.stages_beside(memory.output_bytes(slots), memory.stage_bytes(slots)), 4) << slots;
+        EXPECT_GE(memory.stages_beside(memory.output_bytes(slots), memory.stage_bytes(slots)), 3) << slots;
     }
   }
 }
@@ -102,6 +140,15 @@ TEST(Sm90CostModel, SplitsKUntilMostSmsHaveWork) {
   EXPECT_GE(ctas(gemm::kSkinny, 4, 512), 6);
   EXPECT_EQ(ctas(gemm::kWidest, 128, 8192), 2);
   EXPECT_EQ(ctas(gemm::kWidest, 512, 8192), 1);
+}
+
+TEST(Sm90CostModel, StreamsLongTasksThatLeaveAThinLastWave) {
+  const auto ctas = [](gemm::Splits splits, int64_t k) {
+    return gemm::best_cut(gemm::kWidest, splits, {.m = 1024, .n = 5120, .k = k}, nominal_device(kSm90)).cluster_ctas;
+  };
+  EXPECT_EQ(ctas(gemm::Splits::kWhereFaster, 25600), gemm::kStreamK);
+  EXPECT_EQ(ctas(gemm::Splits::kWhereFaster, 1024), 1);
+  EXPECT_EQ(ctas(gemm::Splits::kNever, 25600), 1);
 }
 
 TEST(Sm90CostModel, CutsADenseGemmSoThatTheLastWaveIsFull) {

@@ -1,4 +1,5 @@
 // Each kernel that may split a dense GEMM's K, in every way that it could be cut.
+#include "kernels/sm90/gemm_planner.h"
 #include "support/compare.h"
 #include "support/kernel_cases.h"
 #include "support/trials.h"
@@ -8,13 +9,17 @@ namespace {
 
 class SplitGemm : public KernelTest {
  protected:
-  testing::AssertionResult is_right(const std::array<int64_t, 3>& shape, const Tuning& cut, int cores = 0) const {
-    const auto [m, n, k] = shape;
+  SeededGemm make(int64_t n, int64_t k, const Tuning& cut, int cores) const {
     Device forced = device();
     forced.tuning = cut;
     if (cores != 0) forced.cores = cores;
     const Numbers numbers = on_fp8_cores() ? Numbers::kSparse : Numbers::kExact;
-    SeededGemm gemm(forced, {format(), dtype(), n, k, 0, true, input_quant()}, numbers, GetParam().kernel);
+    return {forced, {format(), dtype(), n, k, 0, true, input_quant()}, numbers, GetParam().kernel};
+  }
+
+  testing::AssertionResult is_right(const std::array<int64_t, 3>& shape, const Tuning& cut, int cores = 0) const {
+    const auto [m, n, k] = shape;
+    SeededGemm gemm = make(n, k, cut, cores);
     const Values input = gemm.input(m);
     const auto compare = input_quant() == InputQuant::kInt8 ? close_product : same_when_rounded;
     return compare(gemm.run(input), gemm.expected(input), n, dtype())
@@ -34,7 +39,7 @@ TEST_P(SplitGemm, IsExactInEveryNumberOfParts) {
 
 // Rows of 200 go through TMA.
 TEST_P(SplitGemm, IsExactInTilesOfEveryWidth) {
-  for (int32_t slots = 8; slots <= 256; slots += slots < 32 ? 8 : 16) {
+  for (int32_t slots = 8; slots <= 256; slots += slots < 64 ? 8 : 16) {
     for (const int32_t parts : {1, 3})
       ASSERT_TRUE(is_right({slots + 5, 200, 352}, {.tile_slots = slots, .cluster_ctas = parts}));
   }
@@ -44,6 +49,35 @@ TEST_P(SplitGemm, IsExactInTilesOfEveryWidth) {
 TEST_P(SplitGemm, IsExactAfterWholeWaves) {
   for (const int64_t m : {17, 40, 70, 100, 130, 260})
     ASSERT_TRUE(is_right({m, 520, 416}, {.tile_slots = 16, .cluster_ctas = 2}, 4));
+}
+
+class StreamedGemm : public SplitGemm {
+ protected:
+  static Tuning streamed(int32_t slots) { return {.tile_slots = slots, .cluster_ctas = sm90::gemm::kStreamK}; }
+};
+
+// From many helpers for a task, and fewer chunks than SMs, to runs of over a task that follow whole waves.
+TEST_P(StreamedGemm, IsExactOnAnyNumberOfSms) {
+  for (const int cores : {2, 3, 5, 7, 16, 0}) {
+    ASSERT_TRUE(is_right({70, 520, 416}, streamed(32), cores));
+    ASSERT_TRUE(is_right({70, 201, 2592}, streamed(256), cores));
+  }
+}
+
+TEST_P(StreamedGemm, IsExactInTilesOfEveryWidth) {
+  for (int32_t slots = 16; slots <= 256; slots += 16) ASSERT_TRUE(is_right({slots + 69, 200, 352}, streamed(slots), 9));
+}
+
+// A flag that stayed raised would pass the last call's sums for this one's.
+TEST_P(StreamedGemm, LeavesNothingInTheWorkspaceThatMisleadsTheNextCall) {
+  SeededGemm gemm = make(520, 2592, streamed(128), 0);
+  GemmTrial trial(gemm, gemm.input(130));
+  for (int call = 0; call < 4; ++call) {
+    const Values input = gemm.input(130);
+    trial.input.write(input);
+    trial.enqueue();
+    ASSERT_TRUE(same_when_rounded(trial.result(), gemm.expected(input), 520, dtype()));
+  }
 }
 
 std::vector<KernelCase> split_cases() {
@@ -58,7 +92,15 @@ std::vector<KernelCase> split_cases() {
   return on_gpu(cases);
 }
 
+std::vector<KernelCase> streamed_cases() {
+  std::vector<KernelCase> cases = split_cases();
+  std::erase_if(
+      cases, [](const KernelCase& one) { return !one.kernel.starts_with("sm90") || !one.kernel.ends_with("_split"); });
+  return cases;
+}
+
 INSTANTIATE_TEST_SUITE_P(Kernels, SplitGemm, testing::ValuesIn(split_cases()), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Kernels, StreamedGemm, testing::ValuesIn(streamed_cases()), testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace blockscale::test

@@ -81,6 +81,18 @@ TEST_P(MoeExperts, ComputesExpertsWithoutAGate) {
 
 TEST_P(MoeExperts, WeighsTheInputOfRoutedExpertsOnly) { check({4, 2, 128, 96, 96}, {.weighs_input = true}, false); }
 
+// Each expert has nearly the widest tile's slots.
+TEST_P(MoeExperts, WeighsTheInputBeforeAnyGate) {
+  using enum ActivationFunction;
+  for (const ActivationFunction function : {kSilu, kGelu, kSitu}) {
+    const ExpertActivation activation{
+        .function = function, .weighs_input = true, .situ_beta = function == kSitu ? 2.F : 0};
+    auto moe = make({2, 2, 128, 64}, Numbers::kTrained, activation, false);
+    if (!moe) continue;
+    EXPECT_TRUE(is_right(*moe, moe->batch(157))) << name_of(function);
+  }
+}
+
 TEST_P(MoeExperts, WeighsTheSharedExpertByToken) {
   auto moe = make_trained({4, 2, 96, 64, 128});
   if (!moe) return;

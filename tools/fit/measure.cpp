@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "harness/quick_timer.h"
 #include "kernels/registry.h"
+#include "kernels/sm90/gemm_planner.h"
 
 namespace blockscale::fit {
 namespace {
@@ -15,7 +16,7 @@ std::vector<Tuning> cuts_of(const Kernel& kernel, const Problem& problem, Device
   const double own_us = kernel.estimate_us(problem, device);
   std::map<double, Tuning> by_estimate;
   for (int64_t tiles = 1; problem.op == Op::kGemm && count > 0 && tiles <= ceil_div(problem.m, 8); ++tiles) {
-    for (int32_t ctas = 1; ctas <= 8; ++ctas) {
+    for (const int32_t ctas : {1, 2, 3, 4, 5, 6, 7, 8, sm90::gemm::kStreamK}) {
       device.tuning = {.tile_slots = static_cast<int32_t>(ceil_div(problem.m, tiles)), .cluster_ctas = ctas};
       const double us = kernel.estimate_us(problem, device);
       if (us >= own_us && us < kMostSlowdown * own_us) by_estimate.emplace(us, device.tuning);

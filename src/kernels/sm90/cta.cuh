@@ -51,6 +51,15 @@ struct Shape {
   static constexpr int slot_bytes(int slots) { return tiling().slot_bytes(slots); }
 };
 
+// Adds another warpgroup's or CTA's sums for the j-th eight slots.
+template <int kCount>
+__device__ __forceinline__ void add_to(float (&acc)[kCount], int j, const float4& sums) {
+  acc[4 * j] += sums.x;
+  acc[4 * j + 1] += sums.y;
+  acc[4 * j + 2] += sums.z;
+  acc[4 * j + 3] += sums.w;
+}
+
 // A CTA of the persistent kernel.
 template <Format kFormat, DType kType, Tiling kTiling>
 struct Config : Shape<kFormat, kType, kTiling> {

@@ -9,7 +9,7 @@ struct FewTokens {
   static constexpr bool kFirstUseTest = false;
 
   static double estimate_us(const Problem& problem, const Device& device) {
-    return few_tokens_estimate_us(problem, device);
+    return few_tokens_estimate_us(problem, cuda::few::cluster_ctas(problem, device), device);
   }
 };
 

@@ -1,9 +1,9 @@
 // Dense and grouped GEMM on Hopper, at every number of rows.
 //
 // It has the layer's main loop, but its rows need no gather, so both operands come by TMA. Tasks that would leave SMs
-// idle, as all of a narrow product's would and the last wave of any other, are split along K over a cluster. Roles: the
-// first warpgroups decode, multiply and store; one warp streams weights, and one tokens. Invariant: a split task is its
-// cluster's last, so its partial sums can take the place of the ring.
+// idle, as all of a narrow product's would and the last wave of any other, are split along K: over a cluster, or as
+// stream-K. Roles: the first warpgroups decode, multiply and store; one warp streams weights, one tokens, and one
+// relays stream-K's flags. Invariant: a cluster's task is its last, so its partial sums can take the place of the ring.
 #pragma once
 
 #include <string>
@@ -13,6 +13,7 @@
 #include "kernels/cuda/moe/pipeline.h"
 #include "kernels/sm90/gemm_planner.h"
 #include "kernels/sm90/gemm_store.cuh"
+#include "kernels/sm90/gemm_stream.cuh"
 #include "kernels/sm90/multiply.cuh"
 
 namespace blockscale::sm90::gemm {
@@ -112,6 +113,7 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
                         .k_part = warpgroup % C::kKWays,
                         .magnitudes = shared_address(&shared.magnitudes)};
   float* const slot_scales = shared.slot_scales[work.band];
+  const StreamedSums<C> streamed(params);
   Cursor<C> stage(params, shared);
   for (TaskWalk<C> walk(params); uniform(walk.has_task()); walk.advance()) {
     const Task task = walk.task();
@@ -124,6 +126,7 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
         copy_4_bytes(shared_address(slot_scales + slot), params.slot_scales + task.tile.first_slot + slot);
     }
     const bool stores_boxes = C::kKWays == 1 && params.stores_boxes && !task.is_part;
+    const bool hands_on = C::kMayStream && streamed.hands_on(task);
     typename C::Accumulators acc;
     // Without setmaxnreg, ptxas counts unset accumulators as live throughout and runs out of registers.
     if constexpr (!C::kMovesRegisters) clear<C, C::kMaxSlots>(acc);
@@ -138,8 +141,11 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
       if constexpr (C::kKWays > 1) {
         add_k_parts<C, kWidth>(shared, work.band, work.k_part, acc[0]);
         if (!walk.is_last()) sync_band(work.band, C::kKWays);
-      } else if (stores_boxes) {
-        store_boxes<C, kWidth>(params, shared, task, work.band, terms, acc[0]);
+      } else if (hands_on) {
+        streamed.template hand_on<kWidth>(acc[0]);
+      } else {
+        if (C::kMayStream && streamed.takes_over(task)) streamed.template take_over<kWidth>(acc[0]);
+        if (stores_boxes) store_boxes<C, kWidth>(params, shared, task, work.band, terms, acc[0]);
       }
     });
     if (task.is_part) {
@@ -151,7 +157,7 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
       if (work.k_part != 0) break;
       sum.send(acc[0]);
       sum.add_and_store(row, terms);
-    } else if (!stores_boxes && work.k_part == 0) {
+    } else if (!stores_boxes && !hands_on && work.k_part == 0) {
       store_directly<C>(params.phase, task.tile.group, row, {task.tile.first_slot, task.tile.slots}, terms, acc);
     }
   }
@@ -187,9 +193,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) band_gemm(const __
       stream_weights<C>(params, shared);
     } else if (producer == 1) {
       stream_tokens<C>(params, shared);
+    } else if (C::kMayStream && producer == 2 && params.order.streams) {
+      StreamedSums<C>(params).relay();
     }
     const Order& order = params.order;
-    if (order.cluster_ctas.value() == 1 || !order.has_task(order.whole_tasks + blockIdx.x, params.token_tiles()))
+    if (order.cluster_ctas.value() == 1 || !order.has_task<false>(order.whole_tasks + blockIdx.x, params.token_tiles()))
       return;
     __syncwarp();
     cluster_arrive();  // Its barrier counts every warp.
@@ -197,7 +205,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) band_gemm(const __
   }
 }
 
-// Each tiling has two entries, so that a batch-invariant plan can keep to the one that never splits K over a cluster.
+// Each tiling has two entries, so that a batch-invariant plan can keep to the one that never splits K among CTAs.
 template <Format kFormat, DType kType, Tiling kTiling, Splits kSplits>
 struct Entry {
   using C = Config<kFormat, kType, kTiling>;
@@ -205,7 +213,8 @@ struct Entry {
   static LaunchCode launch(const cuda::GemmChain& work, const Problem& problem, const Device& device, void* stream) {
     const Params params = plan_launch(kTiling, kSplits, work, problem, device);
     const auto cluster_ctas = static_cast<int>(params.order.cluster_ctas.value());
-    const cuda::Grid grid{params.order.ctas, C::kThreads, C::memory().bytes(), cluster_ctas > 1 ? cluster_ctas : 0};
+    const cuda::Grid grid{params.order.ctas.value(), C::kThreads, C::memory().bytes(),
+                          cluster_ctas > 1 ? cluster_ctas : 0};
     return cuda::launch_chained(band_gemm<C>, grid, device, stream, params);
   }
   static LaunchCode prepare() { return cuda::reserve_shared_memory(band_gemm<C>, C::memory().bytes()); }
@@ -217,8 +226,10 @@ struct Entry {
     return C::kFp8 ? refuse_long_fp8_sums(problem, device) : nullptr;
   }
 
-  static constexpr cuda::GemmBackend kBackend{packing_of(kTiling, kFormat), kTiling.max_slots, launch, prepare,
-                                              C::kFp8};
+  static int64_t scratch_bytes(const Problem& problem) { return hand_over_bytes(kTiling, kSplits, problem); }
+
+  static constexpr cuda::GemmBackend kBackend{
+      packing_of(kTiling, kFormat), kTiling.max_slots, launch, prepare, C::kFp8, scratch_bytes};
 
   static Kernel describe(std::string_view name) {
     Needs needs{.formats = {kFormat},

@@ -24,9 +24,11 @@ struct Memory {
   // CUDA keeps 1 KiB of each further block.
   constexpr int bytes() const { return static_cast<int>(kSm90.smem_per_block + 1024) / tiling.ctas_per_sm - 1024; }
 
-  // Larger stages cost fewer instructions, but the first one takes longer to arrive.
+  // Larger stages cost fewer instructions, but the first one takes longer to arrive. Instructions bound narrow MMAs.
   constexpr int stage_chunks(int slots) const {
-    return std::max(tiling.chunks_in((48 << 10) / tiling.ctas_per_sm, format, slots), tiling.k_ways);
+    const int narrow_kib = tiling.ctas_per_sm == 1 ? 56 : 35;
+    const int kib = tiling.k_ways == 1 && slots <= 96 ? narrow_kib : 48 / tiling.ctas_per_sm;
+    return std::max(tiling.chunks_in(kib << 10, format, slots), tiling.k_ways);
   }
   constexpr int stage_bytes(int slots) const {
     return round_up(stage_chunks(slots) * tiling.stage_bytes_per_chunk(format, slots), kSwizzleBytes);
@@ -35,10 +37,11 @@ struct Memory {
     return std::min((bytes() - head_bytes() - output_bytes) / stage_bytes, int{kMostStages});
   }
 
-  // A tile's output goes through the buffer in halves, if all of it would leave too short a ring.
+  // A tile's output goes through the buffer in halves, if that lengthens a short ring.
   constexpr int output_rounds(int slots) const {
     const int whole_bytes = tiling.bands() * slots * kOutputLineBytes;
-    return slots % 16 == 0 && stages_beside(whole_bytes, stage_bytes(slots)) < kStages ? 2 : 1;
+    const int stages = stages_beside(whole_bytes, stage_bytes(slots));
+    return slots % 16 == 0 && stages < kStages && stages < stages_beside(whole_bytes / 2, stage_bytes(slots)) ? 2 : 1;
   }
   // Where warpgroups split K, the buffer holds their partial sums instead.
   constexpr int output_bytes(int slots) const {
@@ -50,7 +53,8 @@ struct Memory {
 // Divides numbers below 2^31 in two instructions. A division would add 100 cycles to the start of every task.
 class Divisor {
  public:
-  constexpr explicit Divisor(uint32_t value = 1)
+  constexpr Divisor() : Divisor(1) {}
+  constexpr explicit Divisor(uint32_t value)
       : value_(value),
         shift_(31 + std::bit_width(value - 1)),
         multiplier_(static_cast<uint32_t>(((uint64_t{1} << shift_) + value - 1) / value)) {}
@@ -75,38 +79,89 @@ struct TaskPlace {
   bool is_part;  // The cluster's other CTAs have the rest of K.
 };
 
-// CTAs take the first `whole_tasks` in turn, which are whole waves. Then each cluster splits one more along K. Turn t
-// of CTA c is the ticket t * ctas + c.
+// CTAs take the first `whole_tasks` in turn, which are whole waves. Turn t of CTA c is the ticket t * ctas + c. The
+// other tasks are split along K: one over each cluster, or else as stream-K, in which each CTA has an even run of all
+// their chunks.
+//
+// A CTA goes through its run's tasks from the last to the first. So it hands on the sums of a task that it does not
+// finish before it waits for any, and it waits only for CTAs of a lower number, which are already running.
 struct Order {
   Divisor row_tiles;
   Divisor cluster_ctas;
-  uint32_t chunks = 0;
+  Divisor chunks;
+  Divisor ctas;
+  Divisor streamed_chunks;  // At least one for each CTA.
   uint32_t whole_tasks = 0;
-  uint32_t ctas = 0;
+  bool streams = false;
 
-  constexpr uint32_t number_of(uint32_t ticket) const {
-    return ticket < whole_tasks ? ticket : whole_tasks + cluster_ctas.quotient(ticket - whole_tasks);
-  }
+  // The tilings that never stream leave that out, since it would delay their first load.
+  template <bool kMayStream = true>
   constexpr bool has_task(uint32_t ticket, uint32_t token_tiles) const {
-    return number_of(ticket) < token_tiles * row_tiles.value();
+    return piece_at<kMayStream>(ticket).number < token_tiles * row_tiles.value();
   }
 
   // Tasks go through strips of four token tiles, so that a wave shares both its tokens and its weights in L2.
+  template <bool kMayStream = true>
   constexpr TaskPlace task_at(uint32_t ticket, uint32_t token_tiles) const {
-    const uint32_t number = number_of(ticket);
-    const uint32_t first_tile = row_tiles.quotient(number) / 4 * 4;
-    const uint32_t in_strip = number - first_tile * row_tiles.value();
+    const Piece piece = piece_at<kMayStream>(ticket);
+    const uint32_t first_tile = row_tiles.quotient(piece.number) / 4 * 4;
+    const uint32_t in_strip = piece.number - first_tile * row_tiles.value();
     const uint32_t height = std::min(token_tiles - first_tile, 4U);
     const uint32_t row_tile = height == 3 ? in_strip / 3 : in_strip >> height / 2;
-    const bool is_part = ticket >= whole_tasks && cluster_ctas.value() > 1;
-    const uint32_t rank = cluster_ctas.remainder(ticket);
-    const uint32_t first_chunk = is_part ? cluster_ctas.quotient(rank * chunks) : 0;
-    const uint32_t end_chunk = is_part ? cluster_ctas.quotient((rank + 1) * chunks) : chunks;
     return {.token_tile = static_cast<int32_t>(first_tile + in_strip - row_tile * height),
             .row_tile = static_cast<int32_t>(row_tile),
-            .first_chunk = static_cast<int32_t>(first_chunk),
-            .chunks = static_cast<int32_t>(end_chunk - first_chunk),
-            .is_part = is_part};
+            .first_chunk = static_cast<int32_t>(piece.first_chunk),
+            .chunks = static_cast<int32_t>(piece.end_chunk - piece.first_chunk),
+            .is_part = ticket >= whole_tasks && cluster_ctas.value() > 1};
+  }
+
+  // Whether that CTA's run ends within a task.
+  constexpr bool hands_on(uint32_t cta) const { return chunks.remainder(run_start(cta + 1)) != 0; }
+  // A CTA finishes the task in which its run starts with the sums of those from this one on, if any come before it.
+  constexpr uint32_t first_helper(uint32_t cta) const {
+    const uint32_t task_start = chunks.quotient(run_start(cta)) * chunks.value();
+    if (run_start(cta + 1) < task_start + chunks.value()) return cta;
+    return streamed_chunks.quotient((task_start + 1) * ctas.value() - 1);
+  }
+
+ private:
+  struct Piece {
+    uint32_t number;  // Its task's. Past a CTA's last piece, there is no such task.
+    uint32_t first_chunk;
+    uint32_t end_chunk;
+  };
+
+  constexpr uint32_t run_start(uint32_t cta) const { return ctas.quotient(cta * streamed_chunks.value()); }
+
+  template <bool kMayStream>
+  constexpr Piece piece_at(uint32_t ticket) const {
+    if (ticket < whole_tasks) return {ticket, 0, chunks.value()};
+    if (kMayStream && streams) {
+      const uint32_t start = run_start(ctas.remainder(ticket));
+      const uint32_t end = run_start(ctas.remainder(ticket) + 1);
+      const uint32_t turn = ctas.quotient(ticket - whole_tasks);
+      const uint32_t last = chunks.quotient(end - 1);
+      const uint32_t task_start = (last - turn) * chunks.value();
+      return {chunks.quotient(start) + turn <= last ? whole_tasks + last - turn : ~0U,
+              std::max(start, task_start) - task_start, std::min(end - task_start, chunks.value())};
+    }
+    const uint32_t rank = cluster_ctas.remainder(ticket);
+    return {whole_tasks + cluster_ctas.quotient(ticket - whole_tasks), cluster_ctas.quotient(rank * chunks.value()),
+            cluster_ctas.quotient((rank + 1) * chunks.value())};
+  }
+};
+
+// Stream-K's part of the workspace. Nothing clears that beforehand, so a CTA's flag is raised by a number that was
+// drawn at random, and whoever has seen it takes it away.
+struct HandOver {
+  static constexpr int kMostCtas = 132;
+  static constexpr int kFlagsBytes = round_up(kMostCtas * int{sizeof(uint64_t)}, 256);
+
+  std::byte* memory = nullptr;
+  uint64_t raised = 0;
+
+  static constexpr int64_t bytes(const Tiling& tiling, int64_t slots) {
+    return kFlagsBytes + kMostCtas * tiling.bands() * kBandRows * slots * int64_t{sizeof(float)};
   }
 };
 
@@ -116,6 +171,7 @@ struct Params {
   Phase phase;
   cuda::Schedule schedule;
   Order order;
+  HandOver hand_over;
   const float* slot_scales;  // Only E4M3 tokens have these.
   int32_t dense_tiles;
   int32_t box_slots;

@@ -63,11 +63,7 @@ __device__ __forceinline__ void add_k_parts(typename C::Shared& shared, int band
 #pragma unroll
     for (int index = 0; index < (C::kKWays - 1) * (N / 8); ++index) {
       const int j = index % (N / 8);
-      const float4 other = partial(1 + index / (N / 8), j);
-      acc[4 * j] += other.x;
-      acc[4 * j + 1] += other.y;
-      acc[4 * j + 2] += other.z;
-      acc[4 * j + 3] += other.w;
+      add_to(acc, j, partial(1 + index / (N / 8), j));
     }
   }
 }

@@ -24,17 +24,44 @@ __device__ __forceinline__ void skip_stages(int count, StageCursor<C>& stage) {
   }
 }
 
+// In a pass of its own, no load waits behind a store.
+template <class C>
+__device__ __forceinline__ void weigh_slots(const float* slot_weights, const Task& task,
+                                            typename C::Accumulators& acc) {
+  const float* const own = slot_weights + task.first_slot + first_own_slot();
+  const int slots_left = task.slots - first_own_slot();
+#pragma unroll
+  for (int index = 0; index < C::kMaxSlots / 4; ++index) {
+    const int j = index / 2;
+    const int i = index % 2;
+    const float weight = 8 * j + i < slots_left ? own[8 * j + i] : 0;
+#pragma unroll
+    for (int row = 0; row < 2 * C::kPairs; ++row) acc[row / 2][4 * j + row % 2 * 2 + i] *= weight;
+  }
+}
+
 template <class C>
 __device__ __forceinline__ void store_task(const Phase& phase, const typename C::TaskEntry& entry, int task_row,
-                                           const typename C::Accumulators& acc) {
+                                           typename C::Accumulators& acc) {
+  if (phase.slot_weights != nullptr) weigh_slots<C>(phase.slot_weights, entry.task, acc);
   ThreadTerms<C> terms{.slot_scales = entry.slot_scales};
 #pragma unroll
   for (int row = 0; row < 2 * C::kPairs; ++row) {
     terms.multipliers[row] = entry.multipliers[C::kRowMultipliers ? task_row + row : row % 2];
     terms.biases[row] = phase.product.has_bias ? entry.biases[task_row + row] : 0;
   }
-  store_directly<C>(phase, entry.task.group, entry.task.first_band * kBandRows + task_row,
-                    {entry.task.first_slot, uniform(entry.task.slots)}, terms, acc);
+  const int row = entry.task.first_band * kBandRows + task_row;
+  const SlotRange slots{entry.task.first_slot, uniform(entry.task.slots)};
+  // With these as constants, SiTU's walk has no branch on the function for each value.
+  const cuda::Epilogue& epilogue = phase.product.epilogue;
+  if (epilogue.hidden == cuda::HiddenPath::kAnyGate && epilogue.activation.function == ActivationFunction::kSitu) {
+    Phase known = phase;
+    known.product.epilogue.slot_weights = nullptr;
+    known.product.epilogue.hidden = cuda::HiddenPath::kAnyGate;
+    known.product.epilogue.activation.function = ActivationFunction::kSitu;
+    return store_directly<C>(known, entry.task.group, row, slots, terms, acc);
+  }
+  store_directly<C>(phase, entry.task.group, row, slots, terms, acc);
 }
 
 // Adds the accumulators of the warpgroups that split a band's K into the first one's, in a fixed order.
@@ -58,13 +85,7 @@ __device__ __forceinline__ void add_k_parts(const TaskCursor<C>& tasks, int k_pa
 #pragma unroll
   for (int part = 1; part < C::kKWays; ++part) {
 #pragma unroll
-    for (int j = 0; j < kVectors; ++j) {
-      const float4 other = partial(part, j);
-      acc[4 * j] += other.x;
-      acc[4 * j + 1] += other.y;
-      acc[4 * j + 2] += other.z;
-      acc[4 * j + 3] += other.w;
-    }
+    for (int j = 0; j < kVectors; ++j) add_to(acc, j, partial(part, j));
   }
 }
 

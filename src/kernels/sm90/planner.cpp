@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "kernels/cost.h"
 #include "kernels/sm90/costs.h"
@@ -40,7 +41,7 @@ double task_cycles(const Tiling& tiling, const GroupShape& shape, double width, 
   const auto chunks = static_cast<double>(ceil_div(input_halves(tiling, shape.format, shape.k), kChunkK));
   const double chunk = chunk_cycles(tiling, shape.format, width, tiling.warpgroups * tiling.pairs, costs);
   const double per_slot = costs.layer_store_per_slot + (shape.gated ? costs.activation_per_slot : 0);
-  return tiling.bands() * (chunks * chunk + per_slot * width) + costs.layer_task;
+  return tiling.bands() * (chunks * (chunk + costs.power_per_slot * width) + per_slot * width) + costs.layer_task;
 }
 
 // Of the weights in use.
@@ -90,11 +91,19 @@ Phase plan_phase(const Tiling& tiling, const cuda::GemmParams& product, Format f
 Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, Format format) {
   Params params{.list = work.schedule.list, .scales = work.scales};
   for (int i = 0; i < work.product_count; ++i) params.phases[i] = plan_phase(tiling, work.products[i], format);
+  // Experts that weigh their input have no biases, so what is left of their epilogue is an ordinary one.
+  cuda::Epilogue& epilogue = params.phases[0].product.epilogue;
+  if (epilogue.slot_weights != nullptr) {
+    params.phases[0].slot_weights = std::exchange(epilogue.slot_weights, nullptr);
+    epilogue.activation.weighs_input = false;
+    epilogue.hidden = cuda::hidden_path_of(epilogue.activation);
+  }
   return params;
 }
 
 // It is bound by instruction issue, by the tensor cores, or by what an SM can load.
 double chunk_cycles(const Tiling& tiling, Format format, double width, int warpgroups, const Costs& costs) {
+  constexpr double kTensorPerSlot = 1.8;  // Two cycles of the highest clock, which the rates take at nine tenths.
   double decode = tiling.fp8 ? costs.w4a8_decode : is_fp4(format) ? costs.fp4_decode : costs.fp8_decode;
   if (warpgroups < 4) decode *= warpgroups == 3 ? costs.three_warpgroups_factor : costs.two_warpgroups_factor;
   if (tiling.pairs == 2) decode *= costs.paired_factor;
@@ -102,7 +111,7 @@ double chunk_cycles(const Tiling& tiling, Format format, double width, int warpg
   const double gather_per_slot = costs.gather_per_slot + (tiling.k_ways - 1) * costs.k_ways_gather_per_slot / 3;
   const double gather = tiling.gathers ? costs.gather + gather_per_slot * width : 0;
   const double loaded_bytes = tiling.weight_bytes(format) + width * kTokenChunkBytes / tiling.bands();
-  return std::max({decode + gather + costs.issue_per_slot * width, costs.tensor_per_slot * width + gather,
+  return std::max({decode + gather + costs.issue_per_slot * width, kTensorPerSlot * width + gather,
                    costs.per_loaded_kib * loaded_bytes / 1024});
 }
 
@@ -129,22 +138,25 @@ double estimate_us(const Tiling& tiling, const Problem& problem, const Device& d
                  device.rates);
 }
 
-double few_tokens_estimate_us(const Problem& problem, const Device& device) {
+double few_tokens_estimate_us(const Problem& problem, int cluster_ctas, const Device& device) {
   const Costs& costs = costs_of(device);
   const Load load = expected_load(problem, cuda::kFewColumns);
-  const double chunks = load.token_tiles * static_cast<double>(problem.expert_matrices()) *
-                        static_cast<double>(problem.n * problem.k) / (kBandRows * kChunkK);
-  const int64_t clusters = problem.m * problem.slots_per_token() * ceil_div(problem.n, kChunkK);
-  const bool one_wave = clusters <= int64_t{cuda::few_ctas_per_sm(problem.format)} * device.cores;
-  const double thin_us =
-      one_wave ? 0 : costs.few_thin_wave_us_per_chunk * static_cast<double>(ceil_div(problem.k, kChunkK));
+  const int64_t slices = ceil_div(problem.n, kChunkK);
+  const int64_t clusters = problem.m * problem.slots_per_token() * slices;
+  const auto cta_chunks = static_cast<double>(problem.expert_matrices() * ceil_div(problem.k, kChunkK)) / cluster_ctas;
+  // The clusters of an expert's later slots end at once, but the others have been placed by then.
+  const auto busiest_sm_ctas = static_cast<double>(ceil_div(clusters * cluster_ctas, device.cores));
+  const double chunk = is_fp4(problem.format) ? costs.few_fp4_chunk : costs.few_fp8_chunk;
+  // A warp has one chunk in flight, so each wave is also a chain of latencies.
+  const double waves = std::ceil(load.token_tiles * static_cast<double>(slices * cluster_ctas) /
+                                 (cuda::few_ctas_per_sm(problem.format) * device.cores));
+  const double chain_us = waves * cta_chunks * costs.few_chain_chunk / device.rates.sm_cycles_per_us;
   const double partials_us =
       costs.few_us_per_partial_mib * static_cast<double>(clusters * problem.k) * sizeof(float) / 0x1p20;
-  return time_us(
-      {.sm_cycles = chunks * (is_fp4(problem.format) ? costs.few_fp4_chunk : costs.few_fp8_chunk) / device.cores,
-       .dram_bytes = costs.few_dram_factor * weight_bytes(load, problem),
-       .latency_us = costs.few_latency_us + thin_us + partials_us},
-      device.rates);
+  return time_us({.sm_cycles = busiest_sm_ctas * cta_chunks * chunk,
+                  .dram_bytes = costs.few_dram_factor * weight_bytes(load, problem),
+                  .latency_us = costs.few_latency_us + chain_us + partials_us},
+                 device.rates);
 }
 
 }  // namespace blockscale::sm90

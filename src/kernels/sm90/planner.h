@@ -46,6 +46,6 @@ Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, Format for
 double estimate_us(const Tiling& tiling, const Problem& problem, const Device& device);
 
 // The time of one launch of the few-token kernel, for all of the problem's tokens.
-double few_tokens_estimate_us(const Problem& problem, const Device& device);
+double few_tokens_estimate_us(const Problem& problem, int cluster_ctas, const Device& device);
 
 }  // namespace blockscale::sm90

@@ -25,6 +25,18 @@ __device__ __forceinline__ void counter_acquire(const int32_t* counter, int32_t 
                : "memory");
 }
 
+// The same for a word that one CTA sets.
+__device__ __forceinline__ void flag_release(uint64_t* flag, uint64_t raised) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(raised) : "memory");
+}
+
+__device__ __forceinline__ void flag_acquire(const uint64_t* flag, uint64_t raised) {
+  asm volatile("{ .reg .u64 seen; " BLOCKSCALE_SPIN(
+                   "ld.acquire.gpu.global.u64 seen, [%0]; setp.eq.u64 done, seen, %1;") " }" ::"l"(flag),
+               "l"(raised)
+               : "memory");
+}
+
 __device__ __forceinline__ void take_ticket_if(bool takes, uint32_t* counter, uint32_t& ticket) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%2], 0xFFFFFFFF; }"
                : "+r"(ticket)
