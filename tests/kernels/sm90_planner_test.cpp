@@ -67,10 +67,11 @@ TEST(Sm90GemmTasks, CoverEveryChunkOfEveryTileOnce) {
         ASSERT_EQ(order.ctas.value() % ctas, 0);
         std::map<std::pair<int, int>, int> next_chunk;
         for (uint32_t cta = 0; cta < order.ctas.value(); ++cta) {
-          for (uint32_t ticket = cta; order.has_task(ticket, tiles); ticket += order.ctas.value()) {
-            const gemm::TaskPlace task = order.task_at(ticket, tiles);
+          for (uint32_t ticket = cta; order.exists(order.piece_at(ticket), tiles); ticket += order.ctas.value()) {
+            const gemm::TaskPlace task = order.place_of(order.piece_at(ticket), tiles);
             ASSERT_TRUE(task.token_tile < tiles && task.row_tile < tasks_per_tile(tiling, n));
-            ASSERT_FALSE(task.is_part && order.has_task(ticket + order.ctas.value(), tiles)) << "a part must come last";
+            ASSERT_FALSE(task.is_part && order.exists(order.piece_at(ticket + order.ctas.value()), tiles))
+                << "a part must come last";
             int& next = next_chunk[{task.token_tile, task.row_tile}];
             ASSERT_EQ(std::exchange(next, next + task.chunks), task.first_chunk);
           }
@@ -99,8 +100,8 @@ TEST(Sm90GemmTasks, StreamEveryChunkOnceAndHandSumsOnlyToLaterCtas) {
       int load = 0;
       int handed_on = 0;
       uint32_t first_helper = cta;
-      for (uint32_t ticket = cta; order.has_task(ticket, tiles); ticket += order.ctas.value()) {
-        const gemm::TaskPlace task = order.task_at(ticket, tiles);
+      for (uint32_t ticket = cta; order.exists(order.piece_at(ticket), tiles); ticket += order.ctas.value()) {
+        const gemm::TaskPlace task = order.place_of(order.piece_at(ticket), tiles);
         ASSERT_TRUE(task.chunks > 0 && !task.is_part);
         ASSERT_EQ(first_helper, cta) << "a CTA must wait only in its last task";
         Progress& progress = tasks.try_emplace({task.token_tile, task.row_tile}, Progress{cta}).first->second;
@@ -121,8 +122,8 @@ TEST(Sm90GemmTasks, StreamEveryChunkOnceAndHandSumsOnlyToLaterCtas) {
 
 // One stage is read while two are in flight.
 TEST(Sm90GemmMemory, HoldsARingOfThreeStagesAtEveryWidth) {
-  for (const Tiling& tiling : {gemm::kWidest, gemm::kSquare, gemm::kSkinny, gemm::kSkinnyPair, gemm::kSkinnyTrio,
-                               gemm::kWidest.on_fp8(), gemm::kSquare.on_fp8()}) {
+  for (const Tiling& tiling : {gemm::kWidest, gemm::kSquare, gemm::kSkinny, gemm::kSkinnyWide, gemm::kSkinnyPair,
+                               gemm::kSkinnyTrio, gemm::kWidest.on_fp8(), gemm::kSquare.on_fp8()}) {
     for (const Format format : kWeightFormats) {
       const gemm::Memory memory{tiling, format};
       for (int slots = tiling.slot_step(); slots <= tiling.max_slots && (is_fp4(format) || !tiling.fp8);

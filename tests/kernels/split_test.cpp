@@ -39,7 +39,7 @@ TEST_P(SplitGemm, IsExactInEveryNumberOfParts) {
 
 // Rows of 200 go through TMA.
 TEST_P(SplitGemm, IsExactInTilesOfEveryWidth) {
-  for (int32_t slots = 8; slots <= 256; slots += slots < 64 ? 8 : 16) {
+  for (int32_t slots = 8; slots <= 256; slots += slots < 32 ? 8 : 16) {
     for (const int32_t parts : {1, 3})
       ASSERT_TRUE(is_right({slots + 5, 200, 352}, {.tile_slots = slots, .cluster_ctas = parts}));
   }

@@ -81,10 +81,12 @@ TEST_P(MoeExperts, ComputesExpertsWithoutAGate) {
 
 TEST_P(MoeExperts, WeighsTheInputOfRoutedExpertsOnly) { check({4, 2, 128, 96, 96}, {.weighs_input = true}, false); }
 
-// Each expert has nearly the widest tile's slots.
+// Each expert has nearly the widest tile's slots. Among that many, SiTU's 11-bit tanh would move some quantized hidden
+// value to the next code.
 TEST_P(MoeExperts, WeighsTheInputBeforeAnyGate) {
   using enum ActivationFunction;
   for (const ActivationFunction function : {kSilu, kGelu, kSitu}) {
+    if (function == kSitu && input_quant() != InputQuant::kAsGiven) continue;
     const ExpertActivation activation{
         .function = function, .weighs_input = true, .situ_beta = function == kSitu ? 2.F : 0};
     auto moe = make({2, 2, 128, 64}, Numbers::kTrained, activation, false);

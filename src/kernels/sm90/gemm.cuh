@@ -2,8 +2,9 @@
 //
 // It has the layer's main loop, but its rows need no gather, so both operands come by TMA. Tasks that would leave SMs
 // idle, as all of a narrow product's would and the last wave of any other, are split along K: over a cluster, or as
-// stream-K. Roles: the first warpgroups decode, multiply and store; one warp streams weights, one tokens, and one
-// relays stream-K's flags. Invariant: a cluster's task is its last, so its partial sums can take the place of the ring.
+// stream-K. Roles: the first warpgroups decode, multiply and store; one warp streams weights, one tokens, one
+// relays stream-K's flags, and one lets the next kernel start. Invariant: a cluster's task is its last, so its partial
+// sums can take the place of the ring.
 #pragma once
 
 #include <string>
@@ -22,14 +23,16 @@ namespace blockscale::sm90::gemm {
 // weights then fill the gap between the two. Sooner, they would delay this one's.
 inline constexpr int kLeadChunks = 16;
 
+// One warp speaks for its CTA.
+__device__ __forceinline__ void let_next_start() {
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
+}
+
 // A dense GEMM's packed weights do not depend on the kernel before, so the ring fills before any wait.
 template <class C>
 __device__ __forceinline__ void stream_weights(const Params& params, typename C::Shared& shared) {
   const Phase& phase = params.phase;
-  const auto let_next_start = [] {  // One warp speaks for its CTA.
-    cuda::wait_for_previous_kernel();
-    cuda::let_next_kernel_start();
-  };
   Cursor<C> stage(params, shared);
   int requested = 0;
   for (TaskWalk<C> walk(params); uniform(walk.has_task()); walk.advance()) {
@@ -69,8 +72,6 @@ __device__ __forceinline__ void stream_tokens(const Params& params, typename C::
     const Task task = walk.task();
     const int stage_chunks = params.stage_chunks[task.width / cuda::kSlotStep];
     const int end = task.first_chunk + task.chunks;
-    cuda::wait_for_previous_kernel();
-    if (C::kCtasPerSm == 1) cuda::let_next_kernel_start();
     for (int first = task.first_chunk; first < end; first += stage_chunks, stage.advance()) {
       const int chunks = min(end - first, stage_chunks);
       stage.wait_until_empty();
@@ -79,9 +80,14 @@ __device__ __forceinline__ void stream_tokens(const Params& params, typename C::
       // Each instruction here waits for the last, so a loop that served both cases would starve a group's wide tile.
       uint32_t to = stage.data();
       if (C::kCtasPerSm > 1 || params.schedule.is_dense()) {
-#pragma unroll 2
-        for (int chunk = first; chunk < first + chunks; ++chunk, to += task.width * kTokenChunkBytes)
-          copy_box(to, &params.input, chunk * kTokenChunkBytes, task.tile.first_slot, stage.full());
+        constexpr int kMostChunks = C::stage_chunks(C::kSlotStep);
+        cuda::wait_for_previous_kernel();  // It comes this late, since all that follows it adds to the product's time.
+#pragma unroll
+        for (int chunk = 0; chunk < kMostChunks; ++chunk) {
+          if (chunk > 0 && chunk >= chunks) break;
+          copy_box(to + chunk * task.width * kTokenChunkBytes, &params.input, (first + chunk) * kTokenChunkBytes,
+                   task.tile.first_slot, stage.full());
+        }
       } else if constexpr (C::kCtasPerSm == 1) {
 #pragma unroll 1
         for (int chunk = first; chunk < first + chunks; ++chunk) {
@@ -119,8 +125,8 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
     const Task task = walk.task();
     const int row = (task.first_band + work.band) * kBandRows + 2 * work.first_pair;
     const ThreadTerms<C> terms = load_terms<C>(params.phase, task, row, slot_scales);
-    cuda::wait_for_previous_kernel();
     if constexpr (C::kFp8) {
+      cuda::wait_for_previous_kernel();
       sync_band(work.band, C::kKWays);  // The last task's scales have been used.
       for (auto slot = static_cast<int>(threadIdx.x % 128); work.k_part == 0 && slot < task.tile.slots; slot += 128)
         copy_4_bytes(shared_address(slot_scales + slot), params.slot_scales + task.tile.first_slot + slot);
@@ -134,6 +140,7 @@ __device__ __forceinline__ void multiply_and_store(const Params& params, typenam
       constexpr int kWidth = steps() * C::kSlotStep;
       if constexpr (C::kMovesRegisters) clear<C, kWidth>(acc);
       MainLoop<C, kWidth, Cursor<C>>(work, stage, acc).run(task.chunks);
+      cuda::wait_for_previous_kernel();  // Before the loop, ptxas would move the terms' loads behind it.
       if constexpr (C::kFp8) {
         wait_for_copies();
         sync_band(work.band, C::kKWays);
@@ -195,9 +202,12 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm) band_gemm(const __
       stream_tokens<C>(params, shared);
     } else if (C::kMayStream && producer == 2 && params.order.streams) {
       StreamedSums<C>(params).relay();
+    } else if (C::kCtasPerSm == 1 && producer == 3) {
+      let_next_start();
     }
     const Order& order = params.order;
-    if (order.cluster_ctas.value() == 1 || !order.has_task<false>(order.whole_tasks + blockIdx.x, params.token_tiles()))
+    if (order.cluster_ctas.value() == 1 ||
+        !order.exists(order.piece_at<false>(order.whole_tasks + blockIdx.x), params.token_tiles()))
       return;
     __syncwarp();
     cluster_arrive();  // Its barrier counts every warp.
@@ -265,6 +275,7 @@ void add_entries(std::vector<Kernel>& kernels, std::string_view stem) {
   add.template operator()<kSquare>("_t192_split");
   if constexpr (!kFp8) {
     add.template operator()<kSkinny>("_skinny");
+    add.template operator()<kSkinnyWide>("_skinny_wide");
     add.template operator()<kSkinnyPair>("_skinny_pair");
   }
   // Only FP4 leaves two warpgroups behind DRAM.

@@ -68,14 +68,15 @@ struct Task : TaskPlace {
 template <class C>
 class TaskWalk {
  public:
-  __device__ explicit TaskWalk(const Params& params) : params_(params), token_tiles_(uniform(params.token_tiles())) {}
+  __device__ explicit TaskWalk(const Params& params)
+      : params_(params), token_tiles_(uniform(params.token_tiles())), piece_(piece_at(ticket_)) {}
 
-  __device__ bool has_task() const { return has_task(ticket_); }
-  __device__ bool is_last() const { return !has_task(ticket_ + gridDim.x); }
-  __device__ void advance() { ticket_ += gridDim.x; }
+  __device__ bool has_task() const { return params_.order.exists(piece_, token_tiles_); }
+  __device__ bool is_last() const { return !params_.order.exists(piece_at(ticket_ + gridDim.x), token_tiles_); }
+  __device__ void advance() { piece_ = piece_at(ticket_ += gridDim.x); }
 
   __device__ __forceinline__ Task task() const {
-    const TaskPlace place = params_.order.task_at<C::kMayStream>(ticket_, token_tiles_);
+    const TaskPlace place = params_.order.place_of(piece_, token_tiles_);
     const cuda::TokenTile tile = params_.schedule.tile(place.token_tile, token_tiles_);
     return {{place.token_tile, place.row_tile, uniform(place.first_chunk), uniform(place.chunks), place.is_part},
             {uniform(tile.group), uniform(tile.first_slot), uniform(tile.slots), uniform(tile.group_tiles)},
@@ -84,13 +85,12 @@ class TaskWalk {
   }
 
  private:
-  __device__ bool has_task(uint32_t ticket) const {
-    return params_.order.has_task<C::kMayStream>(ticket, token_tiles_);
-  }
+  __device__ Piece piece_at(uint32_t ticket) const { return params_.order.piece_at<C::kMayStream>(ticket); }
 
   const Params& params_;
   int32_t token_tiles_;
   uint32_t ticket_ = blockIdx.x;
+  Piece piece_;
 };
 
 }  // namespace blockscale::sm90::gemm

@@ -27,7 +27,7 @@ struct Memory {
   // Larger stages cost fewer instructions, but the first one takes longer to arrive. Instructions bound narrow MMAs.
   constexpr int stage_chunks(int slots) const {
     const int narrow_kib = tiling.ctas_per_sm == 1 ? 56 : 35;
-    const int kib = tiling.k_ways == 1 && slots <= 96 ? narrow_kib : 48 / tiling.ctas_per_sm;
+    const int kib = tiling.k_ways == 1 && slots <= 80 ? narrow_kib : 48 / tiling.ctas_per_sm;
     return std::max(tiling.chunks_in(kib << 10, format, slots), tiling.k_ways);
   }
   constexpr int stage_bytes(int slots) const {
@@ -71,12 +71,20 @@ class Divisor {
   uint32_t multiplier_;
 };
 
+// What a CTA does in one turn. Past its last turn, there is no such task.
+struct Piece {
+  uint32_t task;
+  uint32_t first_chunk;
+  uint32_t end_chunk;
+  bool is_part = false;  // The cluster's other CTAs have the rest of K.
+};
+
 struct TaskPlace {
   int32_t token_tile;
   int32_t row_tile;
   int32_t first_chunk;
   int32_t chunks;
-  bool is_part;  // The cluster's other CTAs have the rest of K.
+  bool is_part;
 };
 
 // CTAs take the first `whole_tasks` in turn, which are whole waves. Turn t of CTA c is the ticket t * ctas + c. The
@@ -96,23 +104,29 @@ struct Order {
 
   // The tilings that never stream leave that out, since it would delay their first load.
   template <bool kMayStream = true>
-  constexpr bool has_task(uint32_t ticket, uint32_t token_tiles) const {
-    return piece_at<kMayStream>(ticket).number < token_tiles * row_tiles.value();
+  constexpr Piece piece_at(uint32_t ticket) const {
+    if (ticket < whole_tasks) return {ticket, 0, chunks.value()};
+    if (kMayStream && streams) [[unlikely]]
+      return streamed_piece_at(ticket);
+    const uint32_t rank = cluster_ctas.remainder(ticket);
+    return {whole_tasks + cluster_ctas.quotient(ticket - whole_tasks), cluster_ctas.quotient(rank * chunks.value()),
+            cluster_ctas.quotient((rank + 1) * chunks.value()), cluster_ctas.value() > 1};
+  }
+  constexpr bool exists(const Piece& piece, uint32_t token_tiles) const {
+    return piece.task < token_tiles * row_tiles.value();
   }
 
   // Tasks go through strips of four token tiles, so that a wave shares both its tokens and its weights in L2.
-  template <bool kMayStream = true>
-  constexpr TaskPlace task_at(uint32_t ticket, uint32_t token_tiles) const {
-    const Piece piece = piece_at<kMayStream>(ticket);
-    const uint32_t first_tile = row_tiles.quotient(piece.number) / 4 * 4;
-    const uint32_t in_strip = piece.number - first_tile * row_tiles.value();
+  constexpr TaskPlace place_of(const Piece& piece, uint32_t token_tiles) const {
+    const uint32_t first_tile = row_tiles.quotient(piece.task) / 4 * 4;
+    const uint32_t in_strip = piece.task - first_tile * row_tiles.value();
     const uint32_t height = std::min(token_tiles - first_tile, 4U);
     const uint32_t row_tile = height == 3 ? in_strip / 3 : in_strip >> height / 2;
     return {.token_tile = static_cast<int32_t>(first_tile + in_strip - row_tile * height),
             .row_tile = static_cast<int32_t>(row_tile),
             .first_chunk = static_cast<int32_t>(piece.first_chunk),
             .chunks = static_cast<int32_t>(piece.end_chunk - piece.first_chunk),
-            .is_part = ticket >= whole_tasks && cluster_ctas.value() > 1};
+            .is_part = piece.is_part};
   }
 
   // Whether that CTA's run ends within a task.
@@ -125,29 +139,16 @@ struct Order {
   }
 
  private:
-  struct Piece {
-    uint32_t number;  // Its task's. Past a CTA's last piece, there is no such task.
-    uint32_t first_chunk;
-    uint32_t end_chunk;
-  };
-
   constexpr uint32_t run_start(uint32_t cta) const { return ctas.quotient(cta * streamed_chunks.value()); }
 
-  template <bool kMayStream>
-  constexpr Piece piece_at(uint32_t ticket) const {
-    if (ticket < whole_tasks) return {ticket, 0, chunks.value()};
-    if (kMayStream && streams) {
-      const uint32_t start = run_start(ctas.remainder(ticket));
-      const uint32_t end = run_start(ctas.remainder(ticket) + 1);
-      const uint32_t turn = ctas.quotient(ticket - whole_tasks);
-      const uint32_t last = chunks.quotient(end - 1);
-      const uint32_t task_start = (last - turn) * chunks.value();
-      return {chunks.quotient(start) + turn <= last ? whole_tasks + last - turn : ~0U,
-              std::max(start, task_start) - task_start, std::min(end - task_start, chunks.value())};
-    }
-    const uint32_t rank = cluster_ctas.remainder(ticket);
-    return {whole_tasks + cluster_ctas.quotient(ticket - whole_tasks), cluster_ctas.quotient(rank * chunks.value()),
-            cluster_ctas.quotient((rank + 1) * chunks.value())};
+  constexpr Piece streamed_piece_at(uint32_t ticket) const {
+    const uint32_t start = run_start(ctas.remainder(ticket));
+    const uint32_t end = run_start(ctas.remainder(ticket) + 1);
+    const uint32_t turn = ctas.quotient(ticket - whole_tasks);
+    const uint32_t last = chunks.quotient(end - 1);
+    const uint32_t task_start = (last - turn) * chunks.value();
+    return {chunks.quotient(start) + turn <= last ? whole_tasks + last - turn : ~0U,
+            std::max(start, task_start) - task_start, std::min(end - task_start, chunks.value())};
   }
 };
 

@@ -105,7 +105,9 @@ SmWork work_in_stream(const Tiling& tiling, const Cut& cut, const Problem& probl
   const double task_end = task_end_cycles(band_slots, costs);
   const double last_end = task_end + helpers * (costs.take_over + costs.take_over_per_slot * band_slots);
   const double hand_on = costs.hand_on + costs.hand_on_per_slot * band_slots;
-  return {.chunks = static_cast<double>(ceil_div(tasks * chunks, stream.ctas)),
+  // CTAs at different places in K no longer share their loads from L2.
+  const double unshared = costs.stream_extra * stream.tasks * chunks / stream.ctas;
+  return {.chunks = static_cast<double>(ceil_div(tasks * chunks, stream.ctas)) + unshared,
           .end_cycles = static_cast<double>((tasks - 1) / stream.ctas) * task_end + hand_on + last_end,
           .last_end_cycles = last_end,
           .last_stores = 1};
@@ -121,7 +123,10 @@ double dense_us(const Tiling& tiling, const Cut& cut, const Problem& problem, co
   const double band_slots = tiling.bands() * cut.tile_slots;
   const double mean_chunks =
       static_cast<double>(task_count(tiling, cut, problem)) * chunk_count(tiling, problem) / device.cores;
-  const double cycles = work.chunks * chunk + work.end_cycles + costs.power_per_slot * mean_chunks * band_slots;
+  // CTAs that could stay apart are placed while the kernel before still runs, so some meet all the same.
+  const double meeting = work.ctas_at_once < tiling.ctas_per_sm ? costs.meeting_per_slot * band_slots : 0;
+  const double cycles =
+      work.chunks * (chunk + meeting) + work.end_cycles + costs.power_per_slot * mean_chunks * band_slots;
   // The first stage's wait, and the last task's stores, overlap nothing.
   const double last_store = costs.last_store_per_slot * band_slots * work.last_stores;
   const double launch_us = tiling.ctas_per_sm == 1
@@ -151,6 +156,7 @@ Cut recent_cut(const Tiling& tiling, Splits splits, const Problem& problem, cons
   const std::tuple key{tiling.warpgroups,
                        tiling.k_ways,
                        tiling.ctas_per_sm,
+                       tiling.max_slots,
                        tiling.fp8,
                        splits,
                        problem.op,

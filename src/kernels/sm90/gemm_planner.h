@@ -11,7 +11,8 @@ inline constexpr Tiling kWidest{.warpgroups = 2, .pairs = 1, .k_ways = 1, .max_s
 // A third warpgroup hides more of a narrow MMA's latency, and gives the waves another size.
 inline constexpr Tiling kSquare{.warpgroups = 3, .pairs = 1, .k_ways = 1, .max_slots = 192};
 // These take half an SM. The next kernel's CTAs move in while they finish, so DRAM does not idle between the two.
-inline constexpr Tiling kSkinny{.warpgroups = 2, .pairs = 1, .k_ways = 2, .max_slots = 64, .ctas_per_sm = 2};
+inline constexpr Tiling kSkinny{.warpgroups = 2, .pairs = 1, .k_ways = 2, .max_slots = 32, .ctas_per_sm = 2};
+inline constexpr Tiling kSkinnyWide{.warpgroups = 2, .pairs = 1, .k_ways = 2, .max_slots = 64, .ctas_per_sm = 2};
 inline constexpr Tiling kSkinnyPair{.warpgroups = 2, .pairs = 1, .k_ways = 1, .max_slots = 32, .ctas_per_sm = 2};
 inline constexpr Tiling kSkinnyTrio{.warpgroups = 3, .pairs = 1, .k_ways = 1, .max_slots = 16, .ctas_per_sm = 2};
 

@@ -38,7 +38,15 @@ class StreamedSums {
     do {
       const float4* const from = sums_of<N>(helper);
 #pragma unroll
-      for (int j = 0; j < N / 8; ++j) add_to(acc, j, __ldcg(from + j * kThreads));
+      for (int first = 0; first < N / 8; first += kInFlight) {
+        float4 loaded[kInFlight];
+#pragma unroll
+        for (int j = first; j < min(first + kInFlight, N / 8); ++j) loaded[j - first] = __ldcg(from + j * kThreads);
+#pragma unroll
+        for (int j = first; j < min(first + kInFlight, N / 8); ++j) add_to(acc, j, loaded[j - first]);
+#pragma unroll
+        for (int i = 4 * first; i < 4 * min(first + kInFlight, N / 8); ++i) pin(acc[i]);
+      }
     } while (++helper < blockIdx.x);
   }
 
@@ -63,7 +71,8 @@ class StreamedSums {
 
  private:
   static constexpr int kThreads = C::kMultiplyingThreads;
-  static constexpr int kStored = 1 + C::kBands;  // The named barriers after the bands' own.
+  static constexpr int kInFlight = C::kWarpgroups == 2 ? 16 : 8;  // The registers hold this many loads.
+  static constexpr int kStored = 1 + C::kBands;                   // The named barriers after the bands' own.
   static constexpr int kArrived = kStored + 1;
 
   template <int N>

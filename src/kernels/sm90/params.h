@@ -28,7 +28,7 @@ struct Tiling {
 
   constexpr int bands() const { return warpgroups * pairs / k_ways; }
   // The widths of its MMAs are multiples of this.
-  constexpr int slot_step() const { return !gathers && ctas_per_sm == 1 ? 16 : cuda::kSlotStep; }
+  constexpr int slot_step() const { return !gathers && max_slots > 32 ? 16 : cuda::kSlotStep; }
   constexpr Tiling on_fp8() const { return {warpgroups, pairs, k_ways, max_slots, gathers, ctas_per_sm, true}; }
 
   // A stage is [chunk][slot] of tokens, then [band][chunk] of weights. The fewer the slots, the more chunks it holds.
