@@ -2,6 +2,7 @@
 #include "kernels/sm90/gemm_planner.h"
 #include "support/compare.h"
 #include "support/kernel_cases.h"
+#include "support/streams.h"
 #include "support/trials.h"
 
 namespace blockscale::test {
@@ -78,6 +79,34 @@ TEST_P(StreamedGemm, LeavesNothingInTheWorkspaceThatMisleadsTheNextCall) {
     trial.enqueue();
     ASSERT_TRUE(same_when_rounded(trial.result(), gemm.expected(input), 520, dtype()));
   }
+}
+
+// Each call may start while the one before still runs, and adds to that one's output.
+TEST_P(StreamedGemm, SharesAWorkspaceWithTheCallsAroundItInAGraph) {
+  SeededGemm gemm = make(520, 2592, streamed(128), 0);
+  const std::array trials{GemmTrial(gemm, gemm.input(130)), GemmTrial(gemm, gemm.input(130))};
+  const Tensor output(device(), DType::kF32, 130, 520);
+  const Stream stream;
+  const auto enqueue = [&](int call) {
+    GemmArgs args = trials[call % 2].args(stream.get());
+    args.workspace = trials[0].args().workspace;
+    args.output = output.data();
+    args.output_stride = output.stride();
+    args.linear = {1, call == 0 ? 0.0F : 0.5F, output.data(), output.stride(), DType::kF32};
+    gemm.plan.run(gemm.weights, args);
+  };
+  for (int call = 0; call < 4; ++call) {
+    enqueue(call);
+    stream.synchronize();
+  }
+  const Values apart = output.read("the output");
+  const Graph graph(stream, [&] {
+    for (int call = 0; call < 4; ++call) enqueue(call);
+  });
+  graph.replay(stream);
+  graph.replay(stream);
+  stream.synchronize();
+  EXPECT_TRUE(same_values(output.read("the output"), apart, 520));
 }
 
 std::vector<KernelCase> split_cases() {

@@ -46,7 +46,8 @@ struct Stream {
   int32_t ctas;
 };
 
-// The last whole wave is streamed too. Then no task has more than one helper, whose sums arrive long before their use.
+// The last whole wave, if there is one, is streamed too. Then a task has at most one helper, whose sums arrive long
+// before their use.
 Stream stream_of(int64_t tasks, int32_t chunks, const Device& device) {
   const int ctas = std::min(device.cores, HandOver::kMostCtas);
   const auto streamed = static_cast<int32_t>(tasks < ctas ? tasks : ctas + tasks % ctas);

@@ -43,7 +43,6 @@ __device__ __forceinline__ void weigh_slots(const float* slot_weights, const Tas
 template <class C>
 __device__ __forceinline__ void store_task(const Phase& phase, const typename C::TaskEntry& entry, int task_row,
                                            typename C::Accumulators& acc) {
-  if (phase.slot_weights != nullptr) weigh_slots<C>(phase.slot_weights, entry.task, acc);
   ThreadTerms<C> terms{.slot_scales = entry.slot_scales};
 #pragma unroll
   for (int row = 0; row < 2 * C::kPairs; ++row) {
@@ -52,16 +51,24 @@ __device__ __forceinline__ void store_task(const Phase& phase, const typename C:
   }
   const int row = entry.task.first_band * kBandRows + task_row;
   const SlotRange slots{entry.task.first_slot, uniform(entry.task.slots)};
-  // With these as constants, SiTU's walk has no branch on the function for each value.
-  const cuda::Epilogue& epilogue = phase.product.epilogue;
-  if (epilogue.hidden == cuda::HiddenPath::kAnyGate && epilogue.activation.function == ActivationFunction::kSitu) {
-    Phase known = phase;
-    known.product.epilogue.slot_weights = nullptr;
-    known.product.epilogue.hidden = cuda::HiddenPath::kAnyGate;
-    known.product.epilogue.activation.function = ActivationFunction::kSitu;
-    return store_directly<C>(known, entry.task.group, row, slots, terms, acc);
+  // The walk for any gate branches at each value, so these two go round it. Experts that weigh their input have no
+  // biases. The tests are nested, since each would cost an ordinary task a load of its own.
+  cuda::HiddenPath hidden = phase.product.epilogue.hidden;
+  Phase known = phase;
+  cuda::Epilogue& epilogue = known.product.epilogue;
+  epilogue.slot_weights = nullptr;
+  if (hidden == cuda::HiddenPath::kAnyGate) {
+    if (epilogue.activation.weighs_input) weigh_slots<C>(phase.product.epilogue.slot_weights, entry.task, acc);
+    if (epilogue.activation.function == ActivationFunction::kSitu) {
+      epilogue.hidden = cuda::HiddenPath::kAnyGate;  // As constants, they leave only SiTU in this copy of the walk.
+      epilogue.activation.function = ActivationFunction::kSitu;
+      return store_directly<C>(known, entry.task.group, row, slots, terms, acc);
+    }
+    constexpr auto kOwnCopy = kSigmoidGates;  // Device code cannot refer to a constant of class type.
+    if (kOwnCopy.contains(epilogue.activation.function)) hidden = cuda::HiddenPath::kSigmoidGate;
   }
-  store_directly<C>(phase, entry.task.group, row, slots, terms, acc);
+  epilogue.hidden = hidden;
+  store_directly<C>(known, entry.task.group, row, slots, terms, acc);
 }
 
 // Adds the accumulators of the warpgroups that split a band's K into the first one's, in a fixed order.

@@ -54,7 +54,6 @@ struct Phase {
   int32_t bands;
   int32_t tasks;  // Each token tile has this many.
   bool vector_stores;
-  const float* slot_weights;  // They are taken from the epilogue, and multiply the accumulators before it.
 };
 
 struct Params {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "kernels/cost.h"
 #include "kernels/sm90/costs.h"
@@ -91,13 +90,6 @@ Phase plan_phase(const Tiling& tiling, const cuda::GemmParams& product, Format f
 Params plan_launch(const Tiling& tiling, const cuda::GemmChain& work, Format format) {
   Params params{.list = work.schedule.list, .scales = work.scales};
   for (int i = 0; i < work.product_count; ++i) params.phases[i] = plan_phase(tiling, work.products[i], format);
-  // Experts that weigh their input have no biases, so what is left of their epilogue is an ordinary one.
-  cuda::Epilogue& epilogue = params.phases[0].product.epilogue;
-  if (epilogue.slot_weights != nullptr) {
-    params.phases[0].slot_weights = std::exchange(epilogue.slot_weights, nullptr);
-    epilogue.activation.weighs_input = false;
-    epilogue.hidden = cuda::hidden_path_of(epilogue.activation);
-  }
   return params;
 }
 

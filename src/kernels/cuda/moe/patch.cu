@@ -4,8 +4,8 @@
 // scale in FP32, so no scale has to fit a 16-bit type. A job is a strip of 16 rows by 32 slots, whose K a CTA's warps
 // split. Nearly all strips have no odd row, so a CTA looks at as many jobs at once as it has threads.
 //
-// The product lets this kernel start only after its own wait, so its inputs are ready. Only the stores wait for it, and
-// a job passes while its last tasks do.
+// No kernel can start after a product's until that one has waited (GemmBackend::launch), so the product's inputs are
+// ready. Only the stores wait for it, and a job passes while its last tasks do.
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/mma.cuh"
 #include "kernels/cuda/moe/epilogue.cuh"
@@ -187,6 +187,7 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm) patch_odd_rows(const __g
     shared.scales[byte] = decode_scale(byte, format);
   }
 
+  __threadfence();  // Without a wait, L1 could still hold what an earlier patch read from the workspace.
   const int32_t tiles = params.schedule.tile_count();
   const int64_t jobs = int64_t{tiles} * ceil_div(params.product.rows, kStripRows) * params.tile_jobs;
   for (int64_t first = blockIdx.x; first < jobs; first += int64_t{gridDim.x} * kThreads) {
