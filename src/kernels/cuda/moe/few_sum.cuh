@@ -20,8 +20,11 @@ __device__ __forceinline__ void add(float4& sum, const float4& partial, float we
 
 // The kernel before lets this one start only after its own wait, so the routing can be read at once. Routing a
 // second time costs nothing, since this kernel would only wait meanwhile.
+//
+// With 32 registers, three CTAs fit in the room of one of that kernel's; only the router spills. A CTA that finds no
+// room reads the routing and the biases after that kernel has ended.
 template <class Form, DType kType>
-__global__ void __launch_bounds__(kSumThreads) sum_partials(const __grid_constant__ Params params) {
+__global__ void __maxnreg__(32) sum_partials(const __grid_constant__ Params params) {
   __shared__ union {
     float4 sums[kSumThreads];
     RoutingScratch routing;
