@@ -7,3 +7,6 @@ __attribute__((device)) T __ldca(const T* from);
 
 template <class T>
 __attribute__((device)) void __stwb(T* to, T value);
+
+template <class T>
+__attribute__((device)) void __stcg(T* to, T value);

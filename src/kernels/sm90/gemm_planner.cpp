@@ -5,6 +5,7 @@
 #include <random>
 #include <tuple>
 
+#include "base/limits.h"
 #include "kernels/cost.h"
 #include "kernels/cuda/common/tensor_maps.h"
 #include "kernels/recent.h"
@@ -14,6 +15,8 @@ namespace blockscale::sm90::gemm {
 namespace {
 
 constexpr int64_t kLeastStreamedRows = 65;
+// Order multiplies a CTA's number by the chunks of two waves.
+static_assert(kMaxDimension / kChunkK * 2 * HandOver::kMostCtas * HandOver::kMostCtas < int64_t{1} << 31);
 
 // How many clusters run at once. One of more than two CTAs must fit within a group of SMs. Those are an H100's and an
 // H200's here, and eight more SMs lie outside them. The device is not asked, since then two cards of one model could
@@ -109,7 +112,7 @@ SmWork work_in_stream(const Tiling& tiling, const Cut& cut, const Problem& probl
   // CTAs at different places in K no longer share their loads from L2.
   const double unshared = costs.stream_extra * stream.tasks * chunks / stream.ctas;
   return {.chunks = static_cast<double>(ceil_div(tasks * chunks, stream.ctas)) + unshared,
-          .end_cycles = static_cast<double>((tasks - 1) / stream.ctas) * task_end + hand_on + last_end,
+          .end_cycles = static_cast<double>(ceil_div(tasks, stream.ctas) - 1) * task_end + hand_on + last_end,
           .last_end_cycles = last_end,
           .last_stores = 1};
 }
@@ -210,9 +213,7 @@ Cut best_cut(const Tiling& tiling, Splits splits, const Problem& problem, const 
   const Tuning& forced = device.tuning;
   const int step = tiling.slot_step();
   const int most_ctas = splits == Splits::kNever ? 1 : kMostClusterCtas;
-  // Order multiplies a CTA's number by the chunks of two waves.
-  const bool may_stream = hand_over_bytes(tiling, splits, problem) != 0 &&
-                          chunk_count(tiling, problem) < (1 << 30) / (HandOver::kMostCtas * HandOver::kMostCtas);
+  const bool may_stream = hand_over_bytes(tiling, splits, problem) != 0;
   const int32_t only = forced.cluster_ctas == kStreamK && !may_stream ? 1 : std::min(forced.cluster_ctas, most_ctas);
   Cut best{.us = std::numeric_limits<double>::infinity()};
   const auto consider = [&](int32_t slots) {
