@@ -214,14 +214,16 @@ Cut best_cut(const Tiling& tiling, Splits splits, const Problem& problem, const 
   const int step = tiling.slot_step();
   const int most_ctas = splits == Splits::kNever ? 1 : kMostClusterCtas;
   const bool may_stream = hand_over_bytes(tiling, splits, problem) != 0;
-  const int32_t only = forced.cluster_ctas == kStreamK && !may_stream ? 1 : std::min(forced.cluster_ctas, most_ctas);
   Cut best{.us = std::numeric_limits<double>::infinity()};
   const auto consider = [&](int32_t slots) {
-    for (int ctas = may_stream ? kStreamK : 1; ctas <= most_ctas; ++ctas) {
-      if (ctas == 0 || (only != 0 && ctas != only)) continue;
+    const auto split_by = [&](int32_t ctas) {
       const double us = dense_us(tiling, {slots, ctas}, problem, device);
       if (us < best.us) best = {slots, ctas, us};
-    }
+    };
+    if (forced.cluster_ctas == kStreamK) return split_by(may_stream ? kStreamK : 1);
+    if (forced.cluster_ctas != 0) return split_by(std::min(forced.cluster_ctas, most_ctas));
+    if (may_stream) split_by(kStreamK);
+    for (int ctas = 1; ctas <= most_ctas; ++ctas) split_by(ctas);
   };
   if (forced.tile_slots != 0) {
     consider(static_cast<int32_t>(round_up(std::min<int64_t>({forced.tile_slots, tiling.max_slots, problem.m}), step)));
