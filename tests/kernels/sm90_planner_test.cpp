@@ -120,7 +120,7 @@ TEST(Sm90GemmTasks, StreamEveryChunkOnceAndHandSumsOnlyToLaterCtas) {
   }
 }
 
-// Half an SM holds only three of FP4's deep stages, or of the wide skinny tile's. So does a whole one in a single case.
+// Half an SM holds only three of FP4's deep stages, or of the wide skinny tile's.
 TEST(Sm90GemmMemory, HoldsARingOfFourStagesOrThreeLargeOnesAtEveryWidth) {
   for (const Tiling& tiling : {gemm::kWidest, gemm::kSquare, gemm::kSkinny, gemm::kSkinnyWide, gemm::kSkinnyPair,
                                gemm::kSkinnyTrio, gemm::kWidest.on_fp8(), gemm::kSquare.on_fp8()}) {
@@ -130,9 +130,7 @@ TEST(Sm90GemmMemory, HoldsARingOfFourStagesOrThreeLargeOnesAtEveryWidth) {
       const int least = tiling.ctas_per_sm > 1 && large ? 3 : 4;
       for (int slots = tiling.slot_step(); slots <= tiling.max_slots && (is_fp4(format) || !tiling.fp8);
            slots += tiling.slot_step()) {
-        const bool largest = tiling.fp8 && tiling.bands() == 2 && format == Format::kMxfp4 && slots == 80;
-        EXPECT_GE(memory.stages_beside(memory.output_bytes(slots), memory.stage_bytes(slots)), largest ? 3 : least)
-            << slots;
+        EXPECT_GE(memory.stages_beside(memory.output_bytes(slots), memory.stage_bytes(slots)), least) << slots;
       }
     }
   }

@@ -25,10 +25,11 @@ struct Memory {
   constexpr int bytes() const { return static_cast<int>(kSm90.smem_per_block + 1024) / tiling.ctas_per_sm - 1024; }
 
   // Larger stages cost fewer instructions, but the first one takes longer to arrive. Instructions bound narrow MMAs on
-  // FP4.
+  // FP4 with 16-bit activations.
   constexpr int stage_chunks(int slots) const {
     const int narrow_kib = tiling.ctas_per_sm == 1 ? 56 : 35;
-    const int kib = is_fp4(format) && tiling.k_ways == 1 && slots <= 80 ? narrow_kib : 48 / tiling.ctas_per_sm;
+    const bool narrow = is_fp4(format) && !tiling.fp8 && tiling.k_ways == 1 && slots <= 80;
+    const int kib = narrow ? narrow_kib : 48 / tiling.ctas_per_sm;
     return std::max(tiling.chunks_in(kib << 10, format, slots), tiling.k_ways);
   }
   constexpr int stage_bytes(int slots) const {
