@@ -25,9 +25,10 @@ class WorkerError(Exception):
 
 
 def _cuda_works() -> bool:
-    """A fault in a kernel makes every later CUDA call of the process fail."""
+    """A fault in a kernel makes every later CUDA call of the process fail, and a broken capture every random draw."""
     try:
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.rand(1, device="cuda")
             torch.cuda.synchronize()
     except RuntimeError:
         return False

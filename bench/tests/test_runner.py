@@ -5,8 +5,9 @@ import time
 from functools import partial
 
 import pytest
+import torch
 
-from bench import entries, measure, search
+from bench import entries, measure, search, timing
 from bench.cases import Cell, models
 from bench.contenders import FP8_PEER, NAMES
 from bench.contenders.base import Sources, Variant
@@ -27,6 +28,23 @@ def test_a_worker_outlives_an_exception_and_is_replaced_after_a_crash():
         with pytest.raises(WorkerError, match="died with status 3"):
             worker.call(os._exit, 3)
         assert worker.call(os.getpid) != first
+
+
+def draw():
+    return torch.rand(1, device="cuda").item()
+
+
+def break_a_capture():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        timing._capture(lambda _: draw(), 1)  # A capture cannot wait for a value.
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+def test_a_broken_capture_costs_only_its_own_measurement():
+    with Worker(timeout_s=120) as worker:
+        with pytest.raises(WorkerError, match="capture"):
+            worker.call(break_a_capture)
+        assert 0 <= worker.call(draw) < 1
 
 
 def test_a_worker_that_hangs_is_given_up():
