@@ -13,8 +13,12 @@ CASES = {
     "qwen3-30b": (("--operation=moe", "--model=qwen3-30b"), (1,)),
     "qwen3.6-35b": (("--operation=moe", "--model=qwen3.6-35b"), (1,)),
     "dsv3-tp8": (("--operation=moe", "--model=dsv3-tp8"), (1,)),
+    "qwen3-30b in mxfp8": (("--operation=moe", "--model=qwen3-30b", "--format=mxfp8"), (1,)),
+    "nvfp4/4096x4096": (("--operation=gemm", "--format=nvfp4", *_SQUARE), (4096,)),
+    "int8*nvfp4/4096x4096": (("--operation=gemm", "--format=nvfp4", "--activations=int8", *_SQUARE), (4096,)),
     "mxfp4/4096x4096": (("--operation=gemm", "--format=mxfp4", *_SQUARE), (4096,)),
     "mxfp8/4096x4096": (("--operation=gemm", "--format=mxfp8", *_SQUARE), (16, 4096)),
+    "mxfp8_e5m2/4096x4096": (("--operation=gemm", "--format=mxfp8_e5m2", *_SQUARE), (16, 4096)),
     "mxfp8*mxfp8/4096x4096": (("--operation=block_scaled_gemm", "--format=mxfp8", *_SQUARE), (4096,)),
 }
 

@@ -41,7 +41,7 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--m", nargs="+", type=positive, help=f"default: {' '.join(map(str, cases.SWEEP_ROWS))}")
     add("--format", choices=cases.FORMATS, help="of the sweep's weights; default: nvfp4")
     add("--activations", choices=("bf16", "fp8"), help="blockscale's, in the sweep; default: bf16")
-    add("--contenders", nargs="+", choices=cases.NAMES, default=cases.USUAL_NAMES, help="default: all but the last")
+    add("--contenders", nargs="+", choices=cases.NAMES, default=cases.NAMES, help="default: all")
     add("--search", action="store_true", help="try the peers' neighbouring settings too, and save the fastest")
     add("--settings", type=Path, metavar="FILE", help="default: bench/settings/DEVICE.json")
     recording.add_flags(parser)

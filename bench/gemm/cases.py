@@ -9,8 +9,7 @@ from bench.contenders import OURS, OURS_PORTABLE
 
 DENSE_PEER, GROUPED_PEER = "cublas_bf16", "grouped_mm_bf16"
 PACKED_PEERS = ("humming", "marlin")
-USUAL_NAMES = (OURS, DENSE_PEER, *PACKED_PEERS)
-NAMES = (*USUAL_NAMES, OURS_PORTABLE)
+NAMES = (OURS, DENSE_PEER, *PACKED_PEERS, OURS_PORTABLE)
 
 FORM = "FORMAT/[GROUPSx]NxK@M[:fp8]"
 _SIZE = "([1-9][0-9]*)"

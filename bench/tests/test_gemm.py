@@ -110,10 +110,12 @@ def test_a_portable_kernel_is_forced_on_its_own_packing(saved, monkeypatch):
 
 def test_a_sweep_goes_from_the_flags_to_the_report_though_a_peer_is_missing(tmp_path, monkeypatch):
     monkeypatch.setitem(gemm_measure._CLASSES, "humming", "absent.Humming")
+    monkeypatch.setattr(ours, "_portable_choice", lambda _: "cpu_portable")
     flags = ["--sweep", "--shapes", "llama-3-8b/tp8/o", "--m", "1", "32", f"--output={tmp_path / 'h200.json'}"]
     assert main.run(main.parse_arguments(flags), CpuWorker(), pool=None) == 0
     text = sweeps.dense(json.loads((tmp_path / "h200.json").read_text()))
     assert "| speed over Marlin | 1.00 | 1.00 | n/a |" in text
+    assert "| the portable kernels' speed over Marlin | 1.00 | 1.00 | n/a |" in text
     assert "- Humming has no time in 2 of 2 cells: ModuleNotFoundError" in text
 
 
