@@ -66,7 +66,7 @@ memcheck: build-tests
 
 # It is a hundred times slower, so each kernel gets the few tests that use all of its shared memory, and use it again.
 RACE_TESTS = *TwoSms/Gpu*bf16*:*OneTile*Gpu*bf16*:*RaggedGroups*Gpu*bf16_t*:*Clamped*Gpu*bf16_*:$\
-	*SplitGemm.IsExactAfter*Gpu*nvfp4_bf16:*StreamedGemm.Leaves*Gpu*nvfp4_bf16:*OddMoe*Gpu*bf16_t80_with_mxfp4_bf16:$\
+	*SplitGemm.IsExactAfter*Gpu*nvfp4_bf16*:*StreamedGemm.Leaves*Gpu*nvfp4_bf16*:*OddMoe*Gpu*bf16_t80_with_mxfp4_bf16:$\
 	*FusedNorm.GivesThePlain*Gpu*bf16:*NormBackward.Repeats*Gpu*bf16:*Quantize.EveryRecipe*Gpu*bf16:$\
 	*Dequantize.EveryCode*Gpu*bf16:*Route.MatchesThe*Gpu*bf16
 # Where activations are only rounded first, the kernels are the same.
