@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import math
 
 import blockscale
 import layers
@@ -73,6 +74,26 @@ def test_8_bit_activations_are_asked_for():
     exact, rounded = (QuantLinear.from_weights(weight, activations=kind)(input) for kind in (None, "int8"))
     assert not torch.equal(exact, rounded)
     assert_close(rounded, layers.linear(input, weight))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("activations", "rounding"), [("fp8", math.hypot(0.027, 0.022)), ("int8", math.hypot(0.0065, 0.0084))]
+)
+def test_8_bit_tensor_cores_lose_only_their_rounding(activations, rounding):
+    """`rounding` joins a Gaussian input's and weight's. A layer has three products, and its gate amplifies one."""
+    if activations == "fp8" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper rounds NVFP4 weights to FP8")
+    weight, experts = seeded_weight(256, HIDDEN), seeded_experts(width=128, bias=False)
+    linear = QuantLinear.from_weights(weight, activations=activations, device="cuda")
+    moe = MoE.from_weights(experts, activations=activations, device="cuda")
+    batch = seeded_batch(300, "cuda")
+    for kernel, got, want, expected in (
+        (linear.kernel(300), linear(batch[0]), layers.linear(batch[0], weight), rounding),
+        (moe.kernel(300, layers.TOP_K), moe(*batch), layers.moe(*batch, experts), 2 * rounding),
+    ):
+        assert f"_nvfp4_{activations}_" in kernel
+        assert (got.cpu() - want).norm() / want.norm() == pytest.approx(expected, rel=0.25)
 
 
 def test_block_scaled_activations_wait_for_a_gpu(device):
