@@ -31,7 +31,7 @@ def measured_row(case: str, flags: Sequence[str], size: int, portable: str = "sm
     fastest: dict[str, Json] = {}
     for row in timed:
         side = "portable" if row["kernel"].startswith(portable) else "tuned"
-        fastest.setdefault("cublas_bf16" if row["provider"] == "cublas" else side, row)
+        fastest.setdefault("cublas_bf16" if row["provider"] == "cuBLAS" else side, row)
     ours = fastest.pop("portable")
     if ours["kernel"].endswith("_few"):
         fastest["without_few"] = next(row for row in timed if row["kernel"].startswith(portable) and row is not ours)

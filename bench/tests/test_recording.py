@@ -73,6 +73,14 @@ def test_the_portable_kernel_stands_beside_the_fastest_other(recorded):
     assert "| `nvfp4/256x256` | 16 |" in calls.portable(results)
 
 
+def test_cublas_is_not_taken_for_the_gpus_own_kernel(monkeypatch):
+    same = {"size": 16, "activations": "bf16", "floor_us": 1.0, "rel_error": 0.0}
+    timed = [("blockscale", "sm80_t16", 9.0), ("blockscale", "sm90_skinny", 5.0), ("cuBLAS", "cublasGemmEx", 4.0)]
+    rows = [same | {"provider": provider, "kernel": kernel, "us": us} for provider, kernel, us in timed]
+    monkeypatch.setattr(command, "report", lambda *_: {"rows": rows})
+    assert portable.measured_row("nvfp4/256x256", [], 16)["peers_us"] == {"tuned": 5.0, "cublas_bf16": 4.0}
+
+
 def test_an_expert_without_a_gate_stands_beside_a_swiglu_with_as_many_weights(recorded):
     (nano,) = (row for row in command.report("models")["models"] if row["name"] == "nemotron-3-nano")
     flags, weights = expert_kinds.swiglu_twin(nano)
