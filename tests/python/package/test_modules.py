@@ -10,7 +10,7 @@ import layers
 import pytest
 import torch
 from blockscale import GroupedLinear, MoE, QuantLinear
-from command import same_bytes
+from command import relative_error, same_bytes
 from layers import FORMATS, GPT_OSS, HIDDEN, WIDTH, assert_close, odd_views, seeded_batch, seeded_experts, seeded_weight
 
 
@@ -93,7 +93,7 @@ def test_8_bit_tensor_cores_lose_only_their_rounding(activations, rounding):
         (moe.kernel(300, layers.TOP_K), moe(*batch), layers.moe(*batch, experts), 2 * rounding),
     ):
         assert f"_nvfp4_{activations}_" in kernel
-        assert (got.cpu() - want).norm() / want.norm() == pytest.approx(expected, rel=0.25)
+        assert relative_error(got.cpu(), want) == pytest.approx(expected, rel=0.25)
 
 
 def test_block_scaled_activations_wait_for_a_gpu(device):
